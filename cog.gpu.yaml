@@ -1,0 +1,7 @@
+# The GPU image:
+#   cog push r8.im/YOUR-NAME/YOUR-MODEL -f cog.gpu.yaml --dockerfile Dockerfile.gpu
+# With --dockerfile, Cog ignores build steps and `environment` here. Settings go in config.yaml.
+build:
+  gpu: true
+  python_version: "3.12"
+run: predict.py:Predictor

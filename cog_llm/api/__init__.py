@@ -1,0 +1,1 @@
+"""The pipeline behind each protocol that clients speak."""

@@ -1,0 +1,94 @@
+"""The `cog-llm` command."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Coroutine, Sequence
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..config import Settings, load_settings
+from ..config.settings import SETTINGS
+from ..errors import CogLLMError, InvalidArgument, UserError, suggest
+from ..log import logger, show_logs
+from ..net import redact
+from . import doctor, pack, predict, serve
+
+_COMMANDS = {"predict": predict, "serve": serve, "pack": pack, "doctor": doctor}
+_FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidArgument(f"{redact(message)}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="cog-llm", description="Serve a language model through Cog and Triton.")
+    parser.add_argument("--version", action="version", version=f"cog-llm {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        group = command.add_argument_group(
+            "settings", "Each is also a key of config.yaml, and a COG_LLM_<NAME> variable."
+        )
+        group.add_argument("--config", metavar="FILE", help="default: ./config.yaml")
+        for setting, about in SETTINGS.items():
+            group.add_argument(_FLAGS[setting], metavar="X", help=about["meaning"])
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
+    arguments, unknown = _parser().parse_known_args(argv)
+    for word in unknown:
+        if word.startswith("--"):
+            name = word.partition("=")[0]
+            flags = [f"--{key.replace('_', '-')}" for key in vars(arguments)]
+            hint = suggest(name, flags)
+            if arguments.command == "predict":
+                hint = f"{hint if hint.endswith('?') else ''} Inputs go as -i name=value.".strip()
+            raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
+    if unknown:
+        raise InvalidArgument("Too many arguments. Put quotes around text that has spaces in it.")
+    flags_given = {name: getattr(arguments, name) for name in SETTINGS}
+    flags_given["model"] = getattr(arguments, "source", None) or arguments.model
+    return arguments, load_settings(flags_given, config=arguments.config)
+
+
+async def _until_signalled(command: Coroutine[Any, Any, int]) -> int:
+    """A signal cancels the command, which then cleans up. A second one cuts that short."""
+    task = asyncio.create_task(command)
+    received: list[int] = []
+
+    def interrupt(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        return 128 + received[0]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    show_logs()
+    try:
+        arguments, settings = _parse(argv)
+        show_logs(settings.log_level)
+        return asyncio.run(_until_signalled(_COMMANDS[arguments.command].run(arguments, settings)))
+    except CogLLMError as error:
+        logger.error("%s", error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,89 @@
+"""Say which engines this machine can run, and whether the config and the weights fit."""
+
+import argparse
+import os
+import platform
+import shutil
+
+from ..config import Settings
+from ..errors import CogLLMError
+from ..log import size_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--download", action="store_true", help="fetch and convert the weights if they are not here"
+    )
+
+
+async def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    _report_machine(settings)
+    _report_engines(settings)
+    print("\nDeployment")
+    try:
+        await _report_deployment(settings, download=arguments.download)
+    except CogLLMError as error:
+        _line("problem", str(error))
+        return 1
+    return 0
+
+
+def _line(label: str, text: object) -> None:
+    print(f"  {label:<14}{text}", flush=True)
+
+
+def _report_machine(settings: Settings) -> None:
+    from ..engines.openvino.capacity import available_memory, cpu_quota
+    from ..engines.tensorrt.installation import count_gpus
+    from ..weights.cache import free_space
+
+    print("Machine")
+    _line("python", f"{platform.python_version()} on {platform.machine()}")
+    _line("cores", cpu_quota() or len(os.sched_getaffinity(0)))
+    _line("memory", f"{size_text(available_memory())} free")
+    _line("GPUs", count_gpus())
+    _line("cache", f"{settings.cache_root} ({size_text(free_space(settings.cache_root))} free)")
+    _line("pget", shutil.which("pget") or "not installed; tarballs download without it")
+
+
+def _report_engines(settings: Settings) -> None:
+    from ..engines.choice import ENGINE_TYPES
+
+    print("\nEngines")
+    for name, engine in ENGINE_TYPES.items():
+        try:
+            engine.check_installed(settings)
+            _line(name, "can run")
+        except CogLLMError as error:
+            _line(name, f"cannot run. {error.detail}")
+
+
+async def _report_deployment(settings: Settings, *, download: bool) -> None:
+    from ..engines.choice import check_machine, create_engine, with_model
+    from ..net import redact
+    from ..planning import load_tokenizer, make_planner
+    from ..weights.cache import Cache, NotCached
+    from ..weights.prepare import prepare_model
+    from ..weights.resolve import resolve_model
+
+    settings = with_model(settings)
+    _line("model", redact(str(settings.model)))
+    check_machine(settings)
+    try:
+        model = resolve_model(settings, Cache(settings.cache_root, may_build=False))
+    except NotCached:
+        if not download:
+            _line("weights", "not checked: not yet downloaded or converted. Add --download.")
+            return
+        model = await prepare_model(settings)
+    _line("weights", model.kind.value)
+    engine = create_engine(settings, model)
+    limits = engine.limits
+    _line("engine", engine.name)
+    _line("context", f"{limits.context_length} tokens; prompts of up to {limits.max_prompt}")
+    planner = make_planner(engine, load_tokenizer(model, settings), model, settings)
+    prompts = planner.prompts
+    chats = prompts.chat.available and not prompts.template
+    _line("prompts", "the chat template" if chats else repr(prompts.template or "{prompt}"))
+    _line("end tokens", ", ".join(map(str, planner.end_ids)) or "none: set end_ids")
+    _line("result", "the config and the weights fit together")

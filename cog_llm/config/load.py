@@ -1,0 +1,131 @@
+"""Settings from, strongest first: arguments, the environment, the config file."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import CogLLMError, InvalidConfig, brief, suggest
+from ..log import logger
+from . import cog_triton
+from .files import parse_yaml, read_text
+from .settings import SETTINGS, Settings
+
+PREFIX = "COG_LLM_"
+
+Layer = dict[str, Any]
+ConfigFile = str | os.PathLike[str] | Literal[False] | None
+
+
+def load_settings(
+    arguments: Mapping[str, Any] | None = None,
+    *,
+    config: ConfigFile = None,
+    weights: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+) -> Settings:
+    """`config` names the file, or is False for none. `weights` stands for COG_WEIGHTS."""
+    workdir = Path.cwd()
+    path = _find_config(config, environ, workdir)
+    merged: Layer = {}
+    for layer in (
+        _file_layer(path, environ) if path else {},
+        _environment_layer(environ, weights, workdir),
+        _read_layer(arguments or {}, "the arguments", workdir),
+    ):
+        if "model" in merged and layer.get("model", merged["model"]) != merged["model"]:
+            merged.pop("revision", None)  # it pinned the model that is being replaced
+        for name in layer.keys() & {"defaults", "engine_args"}:
+            layer[name] = merged.get(name, {}) | layer[name]
+        merged |= layer
+    if "model" not in merged:
+        merged["model"] = cog_triton.baked_engine(environ, workdir)
+    return Settings(**merged)
+
+
+def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) -> Path | None:
+    if config is False:
+        return None
+    if named := config or environ.get(f"{PREFIX}CONFIG"):
+        return workdir / named
+    if named := environ.get("COG_TRITON_CONFIG"):
+        if (workdir / named).exists():
+            return workdir / named
+        _warn_once(f"COG_TRITON_CONFIG names {named!r}, which does not exist. Using defaults.")
+        return None
+    return next((p for n in ("config.yaml", "config.yml") if (p := workdir / n).exists()), None)
+
+
+def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
+    # cog-triton's own example repeats a key.
+    content = parse_yaml(read_text(path), str(path), unchecked=cog_triton.SECTIONS) or {}
+    if not isinstance(content, dict):
+        raise InvalidConfig(f"{path} must hold lines of `name: value`, with a space after ':'.")
+    ours = {key: value for key, value in content.items() if key not in cog_triton.SECTIONS}
+    layer = _read_layer(ours, str(path), path.parent)
+    if len(ours) == len(content):
+        return layer
+    translated, unused = cog_triton.translate(content, environ)
+    if unused:
+        _warn_once(f"{path}: these cog-triton keys are no longer needed: {', '.join(unused)}.")
+    old = _read_layer(translated, str(path), path.parent)
+    engine_args = old.get("engine_args", {}) | layer.get("engine_args", {})
+    return old | layer | {"engine_args": engine_args, "cog_triton_style": True}
+
+
+def _environment_layer(environ: Mapping[str, str], weights: str | None, workdir: Path) -> Layer:
+    ours = {PREFIX + name.upper(): name for name in SETTINGS}
+    variables = cog_triton.VARIABLES | {"COG_WEIGHTS": "model"} | ours
+    values = {**environ, "COG_WEIGHTS": weights or environ.get("COG_WEIGHTS", "")}
+    layer: Layer = {}
+    if environ.get("LOG_PERFORMANCE_METRICS"):
+        layer["log_performance_metrics"] = True
+    for variable, name in variables.items():
+        if values.get(variable):
+            layer |= _read_layer({name: values[variable]}, variable, workdir)
+    # Only a warning: Kubernetes gives a service named cog-llm variables with our prefix.
+    for variable in environ.keys() - ours.keys():
+        if variable.startswith(PREFIX) and (
+            close := difflib.get_close_matches(variable, ours, n=1, cutoff=0.85)
+        ):
+            _warn_once(f"{variable} is not a setting. Did you mean {close[0]}?")
+    return layer
+
+
+def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
+    layer: Layer = {}
+    for name, value in raw.items():
+        if name not in SETTINGS:
+            advice = suggest(name, SETTINGS)
+            if name in ("max_tokens", "temperature", "top_p", "top_k", "seed"):
+                advice = "Put it under `defaults`."
+            raise InvalidConfig(f"Unknown setting {brief(name)} in {source}. {advice}")
+        if value is None or (value == "" and name not in ("system_prompt", "stop_sequences")):
+            continue
+        try:
+            layer[name] = _anchor(name, SETTINGS[name]["read"](value), folder)
+        except CogLLMError as error:
+            raise InvalidConfig(f"{name} in {source}: {error.detail}") from None
+        except ValueError as error:
+            ending = "" if str(error).endswith((".", "?")) else "."
+            raise InvalidConfig(f"{name} in {source} {error}{ending}") from None
+    return layer
+
+
+def _anchor(name: str, value: Any, folder: Path) -> Any:
+    """Make a path absolute. A model may be a Hub id instead, unless such a path exists."""
+    if isinstance(value, Path):
+        return folder / value
+    if name in ("model", "tokenizer") and "://" not in value:
+        location, mark, digest = value.partition("#sha256=")
+        path = folder / os.path.expanduser(location)  # noqa: PTH111
+        if location.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110
+            return f"{path}{mark}{digest}"
+    return value
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

@@ -1,0 +1,87 @@
+"""The settings: each with its default, its reader and its line of help."""
+
+import os
+import pickle
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from . import values as v
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+ENGINES = ("auto", "openvino", "tensorrt-llm")
+
+_SECONDS = v.number(float, 0.1, 1e7)
+
+
+def _setting(default: Any, read: v.Reader, meaning: str) -> Any:
+    metadata = {"read": read, "meaning": meaning}
+    if default is dict:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, slots=True, repr=False)  # no repr: a URL may be signed
+class Settings:
+    """Build one with `load_settings`."""
+
+    model: str | None = _setting(None, v.name, "Hub id, folder, tarball path or tarball URL")
+    revision: str | None = _setting(None, v.name, "branch, tag or commit of a Hub model")
+    tokenizer: str | None = _setting(None, v.name, "take the tokenizer from this folder or Hub id")
+    engine: str = _setting("auto", v.choice(*ENGINES), ", ".join(ENGINES))
+    engine_url: str | None = _setting(None, v.url, "use this running server, and start none")
+    engine_args: dict[str, Any] = _setting(dict, v.mapping, "options passed to the engine")
+    world_size: int | None = _setting(None, v.number(int, 1, 1024), "GPUs per model")
+    precision: str | None = _setting(None, v.choice("f16", "int8"), "f16 or int8, on the CPU")
+    launcher: str = _setting("auto", v.choice("auto", "mpirun", "direct"), "auto, mpirun, direct")
+    context_length: int | None = _setting(
+        None, v.number(int, 2, 2**31 - 1), "lower the model's limit on prompt plus reply"
+    )
+    cache_dir: Path | None = _setting(None, v.path, "where downloads and conversions are kept")
+
+    system_prompt: str | None = _setting(None, v.text, "the default system prompt")
+    prompt_template: str | None = _setting(None, v.template, "the default prompt template")
+    chat_template: Path | None = _setting(None, v.path, "a Jinja file to replace the model's")
+    stop_sequences: tuple[str, ...] = _setting((), v.stops, "the default stops")
+    defaults: dict[str, Any] = _setting(dict, v.input_defaults, "defaults for sampling inputs")
+    add_bos: bool | None = _setting(None, v.flag, "give raw prompts the tokenizer's BOS token")
+    end_ids: tuple[int, ...] = _setting((), v.token_ids, "end tokens besides the model's own")
+    pad_id: int | None = _setting(None, v.number(int, -1, 2**31 - 1), "the padding token")
+
+    max_concurrency: int = _setting(64, v.number(int, 1, 4096), "requests in the engine at once")
+    max_queue: int = _setting(1024, v.number(int, 0, 10**9), "requests that may wait beyond those")
+    start_timeout: float = _setting(900.0, _SECONDS, "seconds that the engine may take to load")
+    stall_timeout: float = _setting(60.0, _SECONDS, "seconds of silence before a canary request")
+    drain_timeout: float = _setting(
+        25.0, v.number(float, 0, 1e7), "seconds that streams may run on after SIGTERM"
+    )
+    max_restarts: int = _setting(5, v.number(int, 0, 10**9), "restarts in a row before giving up")
+
+    log_level: str = _setting(
+        "info", v.choice("debug", "info", "warning", "error"), "debug adds the engine's own log"
+    )
+    log_prompts: bool = _setting(False, v.flag, "log every rendered prompt")
+    log_performance_metrics: bool = _setting(False, v.flag, "log the speed of every request")
+    tritonserver: Path | None = _setting(None, v.path, "the tritonserver program")
+    triton_backend_dir: Path | None = _setting(None, v.path, "Triton's folder of backends")
+
+    # Whether the config file has cog-triton's form.
+    cog_triton_style: bool = False
+
+    @property
+    def cache_root(self) -> Path:
+        user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return self.cache_dir or Path(user_cache) / "cog-llm"
+
+    def hand_over(self, folder: Path) -> Path:
+        """Save for a child process, in its private folder: its arguments are public."""
+        (folder / "settings").write_bytes(pickle.dumps(self))
+        return folder / "settings"
+
+    @staticmethod
+    def take_over(path: str) -> "Settings":
+        settings: Settings = pickle.loads(Path(path).read_bytes())
+        return settings
+
+
+SETTINGS = {item.name: item.metadata for item in fields(Settings) if item.metadata}

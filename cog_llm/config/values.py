@@ -1,0 +1,126 @@
+"""Readers for a setting's value, which comes as text from a flag, a variable or a file.
+
+Each returns the value, or raises ValueError with the words that follow the setting's name.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import brief, suggest
+from ..inputs import DEFAULTABLE, Range, check_stops, check_token_ids, split_stops
+from ..limits import MAX_STOPS, text_size
+from ..text.templates import parse_template
+from .files import parse_yaml
+
+Reader = Callable[[Any], Any]
+
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str):
+        raise ValueError(
+            f"must be text, not {brief(value)}. In YAML, put quotes around text that starts with "
+            "a brace or bracket, or that has a colon in it"
+        )
+    text_size("it", value)
+    return value
+
+
+def name(value: Any) -> str:
+    """Text that names a thing, so that space around it is an accident."""
+    if "\0" in (result := text(value).strip()):
+        raise ValueError("has a NUL character")
+    return result
+
+
+def path(value: Any) -> Path:
+    return Path(os.path.expanduser(name(value)))  # noqa: PTH111 - Path's raises on unknown users
+
+
+def template(value: Any) -> str:
+    parse_template(text(value))
+    return text(value)
+
+
+def url(value: Any) -> str:
+    import httpx
+
+    address = name(value) if "://" in name(value) else f"http://{name(value)}"
+    try:
+        parsed = httpx.URL(address)
+        valid = parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 65536
+    except httpx.InvalidURL:
+        valid = False
+    if not valid:
+        raise ValueError("must be a URL such as http://127.0.0.1:8000")
+    return address.rstrip("/")
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(f"must be true or false, not {brief(value)}")
+    return word in _TRUE
+
+
+def choice(*options: str) -> Reader:
+    def read(value: Any) -> str:
+        word = name(value).lower()
+        if word not in options:
+            raise ValueError(f"cannot be {brief(value)}. {suggest(word, options)}")
+        return word
+
+    return read
+
+
+def as_number(value: Any) -> Any:
+    """The number that a text spells, or else the value as it is."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    return value
+
+
+def number(kind: type[int] | type[float], low: float, high: float) -> Reader:
+    return lambda value: Range(kind, low, high).check("it", as_number(value))
+
+
+def stops(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        try:
+            listed = json.loads(value)
+        except ValueError:
+            listed = None
+        is_list = isinstance(listed, list) and all(isinstance(item, str) for item in listed)
+        value = listed if is_list else split_stops(value)
+    return check_stops("it", value)
+
+
+def token_ids(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        value = str(value).strip("[] ").split(",")
+    return check_token_ids("it", [as_number(item) for item in value], MAX_STOPS)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        value = parse_yaml(value, "the value")
+    if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
+        raise ValueError('must hold names and values, such as {"name": 1}')
+    return dict(value)
+
+
+def input_defaults(value: Any) -> dict[str, int | float]:
+    given = mapping(value)
+    for key in given.keys() - DEFAULTABLE.keys():
+        raise ValueError(f"cannot set {brief(key)}. {suggest(key, DEFAULTABLE)}")
+    return {k: DEFAULTABLE[k].check(k, as_number(v)) for k, v in given.items() if v is not None}

@@ -1,0 +1,152 @@
+"""One life of an engine's server: started or reached, probed, and in the end stopped."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import httpx
+import psutil
+
+from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
+from ..log import logger
+from ..net import LOOPBACK, free_port, is_loopback, redact
+from ..process import Child, RunFolder
+from .base import Engine, Request
+
+_PORT_TAKEN = re.compile(r"already in use", re.I)
+_PROBE_INTERVAL = 0.05
+# How long a server that is said to be running may refuse connections.
+_CONNECT_PATIENCE = 2.0
+
+
+class PortTaken(EngineStartFailed):
+    """Another program took the port between our choosing it and the engine binding it."""
+
+    def __str__(self) -> str:
+        return str(EngineStartFailed(self.detail))
+
+
+def _client(url: str) -> httpx.AsyncClient:
+    address = httpx.URL(url)
+    return httpx.AsyncClient(
+        base_url=address,
+        # The supervisor judges silence, since only it can tell a queue from a stall.
+        timeout=httpx.Timeout(None, connect=10),
+        # Cancelling a stream closes its connection anyway, and none can go stale.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=not is_loopback(address.host),
+        verify=address.scheme == "https",  # spares loading the certificates
+    )
+
+
+class Instance:
+    def __init__(self, engine: Engine, url: str | None) -> None:
+        """Launch the engine's server, or use the one at `url`."""
+        self.failure: str | None = None
+        self.retired = asyncio.Event()
+        self.child: Child | None = None
+        self.last_sign = time.monotonic()  # of work, on any stream
+        self._engine = engine
+        self._folder: Path | None = None
+        self._vital_names: Sequence[str] = ()
+        self._vital: list[tuple[str, psutil.Process]] = []
+        self.url = url or self._launch()
+        self.client = _client(self.url)
+
+    def _launch(self) -> str:
+        folder, port = RunFolder(), free_port()
+        try:
+            launch = self._engine.launch(folder.path, port)
+            self.child = Child(
+                launch.command,
+                folder,
+                env=launch.env,
+                cwd=folder.path,
+                on_line=lambda line: logger.debug("engine: %s", line),
+            )
+        except BaseException as error:
+            folder.remove()
+            if isinstance(error, OSError):
+                raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
+            raise
+        self._folder, self._vital_names = folder.path, launch.vital
+        return f"http://{LOOPBACK}:{port}"
+
+    async def wait_until_ready(self, seconds: float) -> None:
+        """Return once the server has produced a token, which its health check does not prove."""
+        proof = asyncio.create_task(self._prove())
+        try:
+            deadline = time.monotonic() + seconds
+            while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
+                # A failed proof may be the first sign of a death, whose log says more.
+                if self.child and await self.child.wait(0.5 if proof.done() else 0):
+                    raise self._exit_error(self.child)
+                if proof.done():
+                    proof.result()
+                if time.monotonic() > deadline:
+                    log = f" Its log says:{self.child.cause()}" if self.child else ""
+                    raise EngineStartTimeout(
+                        f"The {self._engine.name} engine was not ready after {seconds:g} s. Raise "
+                        f"start_timeout if the model needs longer.{log}"
+                    )
+        finally:
+            proof.cancel()
+            await asyncio.gather(proof, return_exceptions=True)
+
+    async def _prove(self) -> None:
+        started = time.monotonic()
+        while True:
+            try:
+                if await self._engine.is_ready(self.client, self._folder):
+                    break
+            except httpx.HTTPError as error:
+                if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
+                    raise EngineStartFailed(
+                        f"Nothing answers at {redact(self.url)} ({type(error).__name__}). Start "
+                        "the server there, or correct engine_url."
+                    ) from None
+            await asyncio.sleep(_PROBE_INTERVAL)
+        for process in self.child.processes() if self.child else ():
+            with contextlib.suppress(psutil.Error, IndexError):
+                if (name := Path(process.cmdline()[0]).name) in self._vital_names:
+                    self._vital.append((name, process))
+        await self.canary()
+
+    def _exit_error(self, child: Child) -> CogLLMError:
+        lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)
+        return (PortTaken if lost_port else EngineStartFailed)(
+            f"The {self._engine.name} engine {child.ending()} while starting. Its log says:"
+            f"{child.cause()}"
+        )
+
+    async def canary(self) -> None:
+        request = Request(prompt_ids=[0], max_tokens=1)
+        async with contextlib.aclosing(self._engine.generate(self.client, request)) as events:
+            async for _ in events:
+                self.last_sign = time.monotonic()
+
+    def death(self) -> str | None:
+        """Say which of the server's processes has died, if one has."""
+        if self.child and self.child.has_ended():
+            return f"its process {self.child.ending()}"
+        for name, process in self._vital:
+            try:
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            except psutil.Error:
+                pass
+            return f"{name} died"
+        return None
+
+    async def stop(self, failure: str | None = None) -> None:
+        """End the server. Its streams break, and find the reason in `failure`."""
+        self.failure = self.failure or failure
+        self.retired.set()
+        try:
+            if self.child:
+                await self.child.stop()
+        finally:
+            await self.client.aclose()

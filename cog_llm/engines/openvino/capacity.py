@@ -1,0 +1,74 @@
+"""How much KV cache the model needs, and how much memory and CPU this machine allows."""
+
+import contextlib
+import math
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from ...errors import EngineUnavailable, UnsupportedModel
+from ...log import size_text
+
+BLOCK_TOKENS = 32
+# Kept free beside a request's own blocks, since a block shared through the prefix cache is
+# copied before it is written to.
+SPARE_BLOCKS = 1
+KV_PRECISIONS = {"f32": 4, "f16": 2, "u8": 1.2}  # bytes a value; u8 also stores scales
+
+# Enough for each slot to hold a short exchange. More would cost memory and gain no speed.
+_TOKENS_PER_SLOT = 256
+_MIN_TOKENS = 256
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def blocks_for(tokens: int) -> int:
+    return math.ceil(tokens / BLOCK_TOKENS) + SPARE_BLOCKS
+
+
+def kv_values_per_token(graph: Path) -> int:
+    """Read from the graph's state, which works for any export."""
+    shapes = re.findall(rb'variable_shape="([^"]*)"', graph.read_bytes())
+    if not shapes:
+        raise UnsupportedModel(
+            f"{graph} keeps no KV cache. Export it with `--task text-generation-with-past`."
+        )
+    return sum(math.prod(int(n) for n in shape.split(b",") if n.isdigit()) for shape in shapes)
+
+
+def kv_cache_tokens(
+    *, bytes_per_token: float, weight_bytes: int, context_length: int, slots: int, memory: int
+) -> int:
+    """Room for the longest request or for every slot, within half of what the weights leave."""
+    wanted = max(context_length, slots * _TOKENS_PER_SLOT)
+    affordable = int((memory - weight_bytes * 1.1) / 2 / bytes_per_token)
+    if affordable < min(_MIN_TOKENS, wanted):
+        raise EngineUnavailable(
+            f"The model's weights take {size_text(weight_bytes)}, and only {size_text(memory)} "
+            "of memory is free. Use `precision: int8`, a smaller model or a larger machine."
+        )
+    return min(wanted, affordable)
+
+
+def available_memory() -> int:
+    """Free memory, within the container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    for limit, stat, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            counters = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
+            available = min(available, int((_CGROUP / limit).read_text()) - int(counters[used]))
+    return int(available)
+
+
+def cpu_quota() -> int | None:
+    """The container's share, where it is less than the cores that OpenVINO would see and use."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
+            if 0 < quota / period < len(os.sched_getaffinity(0)):
+                return max(quota // period, 1)
+    return None

@@ -1,0 +1,110 @@
+"""Sizing and starting the CPU engine."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ...config import Settings, values
+from ...errors import CorruptWeights, WorldSizeMismatch
+from ...log import logger, size_text
+from ...shipped import TRITON_MODELS
+from ...weights.model import OPENVINO_GRAPH, Kind, Model
+from ..args import read_engine_args
+from ..base import Launch
+from ..triton.client import TritonEngine
+from ..triton.command import find_mpirun, triton_launch
+from ..triton.repository import parameter_lines, render_config, write_repository
+from . import capacity
+from .runtime import Runtime
+from .worker.options import Options
+
+_ARGS = {
+    "kv_cache_tokens": values.number(int, capacity.BLOCK_TOKENS, 2**31),
+    "kv_cache_precision": values.choice(*capacity.KV_PRECISIONS),
+    "max_num_batched_tokens": values.number(int, 1, 2**20),
+    "enable_prefix_caching": values.flag,
+    "threads": values.number(int, 1, 4096),
+}
+
+
+class OpenVinoEngine(TritonEngine):
+    name = "openvino"
+
+    @staticmethod
+    def check_installed(settings: Settings) -> None:
+        Runtime.find()
+        if settings.launcher == "mpirun":
+            find_mpirun(prefer_wheel=True)
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        if (settings.world_size or 1) != 1:
+            raise WorldSizeMismatch("The CPU engine runs as one process. Remove world_size.")
+        if settings.precision and model.kind is Kind.OPENVINO:
+            logger.warning("precision is not used: an OpenVINO export loads as it is.")
+        self._settings = settings
+        self._runtime = Runtime.find()
+        args = _read_args(settings)
+        limits = model.limits(settings.context_length)
+        tokens = _size_kv_cache(model, args, limits.context_length, settings.max_concurrency)
+        super().__init__(limits.within(tokens), settings.pad_id)
+        self._options = Options(
+            model=str(model.folder),
+            vocab_size=limits.vocab_size or 2**31,
+            kv_blocks=capacity.blocks_for(tokens),
+            max_sequences=settings.max_concurrency,
+            threads=args.pop("threads", None) or capacity.cpu_quota(),
+            **args,
+        )
+
+    def launch(self, folder: Path, port: int) -> Launch:
+        has_vocabulary = Path(self._options.model, "openvino_detokenizer.xml").is_file()
+        parameters = {
+            "cog_llm_engine": self.name,
+            "cog_llm_context_length": self.limits.context_length,
+            "cog_llm_options": json.dumps(asdict(self._options)),
+            "guided_decoding_backend": "xgrammar" if has_vocabulary else "",
+        }
+        config = render_config(
+            "openvino",
+            {"max_batch_size": 64, "parameters": parameter_lines(parameters)},
+        )
+        uses_mpirun = self._settings.launcher == "mpirun"
+        return triton_launch(
+            self._runtime.tritonserver,
+            self._runtime.write_backends(folder),
+            write_repository(folder, config, TRITON_MODELS / "openvino" / "1" / "model.py"),
+            port,
+            mpirun=find_mpirun(prefer_wheel=True) if uses_mpirun else None,
+            # Docker gives /dev/shm 64 MB, and Triton would take it all for a start.
+            flags=["--backend-config=python,shm-default-byte-size=4194304"],
+            env=self._runtime.write_environment(folder),
+        )
+
+
+def _read_args(settings: Settings) -> dict[str, Any]:
+    given = settings.engine_args
+    if settings.cog_triton_style and (foreign := given.keys() - _ARGS.keys()):
+        logger.warning("The CPU engine has no use for: %s.", ", ".join(sorted(foreign)))
+        given = {key: value for key, value in given.items() if key in _ARGS}
+    return read_engine_args(OpenVinoEngine.name, given, _ARGS)
+
+
+def _size_kv_cache(model: Model, args: dict[str, Any], context: int, slots: int) -> int:
+    graph = model.folder / OPENVINO_GRAPH
+    weights = graph.with_suffix(".bin")
+    if not weights.is_file():
+        raise CorruptWeights(f"{model.name} lacks {weights.name}. Export it again.")
+    width = capacity.KV_PRECISIONS[args.get("kv_cache_precision", Options.kv_cache_precision)]
+    per_token = capacity.kv_values_per_token(graph) * width
+    tokens: int = args.pop("kv_cache_tokens", 0) or capacity.kv_cache_tokens(
+        bytes_per_token=per_token,
+        weight_bytes=weights.stat().st_size,
+        context_length=context,
+        slots=slots,
+        memory=capacity.available_memory(),
+    )
+    logger.info("KV cache: %d tokens (%s)", tokens, size_text(tokens * per_token))
+    if tokens < context:
+        logger.warning("The KV cache limits the context to %d of %d tokens.", tokens, context)
+    return tokens

@@ -1,0 +1,33 @@
+"""One request inside the worker, and the way back to its client."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ....errors import CogLLMError
+from ...base import Logprob, Request
+
+
+class Client(Protocol):
+    def send(self, ids: Sequence[int], logprobs: Sequence[Logprob], *, last: bool) -> None: ...
+
+    def fail(self, error: CogLLMError) -> None: ...
+
+    def has_left(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    client: Client
+    ids: list[int] = field(default_factory=list)  # generated so far
+    handle: Any = None  # the pipeline's, while the job runs
+    silent: bool = True  # since the last round of heartbeats
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.ids)
+
+    @property
+    def final_length(self) -> int:
+        return len(self.request.prompt_ids) + self.request.max_tokens

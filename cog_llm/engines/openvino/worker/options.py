@@ -1,0 +1,17 @@
+"""What the serving process tells the worker, through a parameter of the Triton model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    vocab_size: int
+    kv_blocks: int
+    max_sequences: int
+    threads: int | None = None
+    # With f32, greedy text equals that of transformers.
+    kv_cache_precision: str = "f32"
+    # Running streams wait for each chunk of a new prompt, so chunks are small.
+    max_num_batched_tokens: int = 128
+    enable_prefix_caching: bool = True

@@ -1,0 +1,101 @@
+"""OpenVINO GenAI's continuous-batching pipeline, in our terms."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from ...base import Logprob, Request
+from .options import Options
+
+
+@dataclass(slots=True)
+class Output:
+    ids: list[int]
+    logprobs: list[Logprob]
+    finished: bool
+    dropped: bool  # by the pipeline, for want of KV cache
+
+
+def cpu_properties(options: Options) -> dict[str, Any]:
+    # Left to itself, OpenVINO computes in 16 bits on processors that can.
+    properties: dict[str, Any] = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": options.kv_cache_precision,
+    }
+    if options.threads:
+        properties["INFERENCE_NUM_THREADS"] = options.threads
+    return properties
+
+
+class Pipeline:
+    def __init__(self, options: Options, tokenizer_folder: str | None = None) -> None:
+        config = genai.SchedulerConfig()
+        config.num_kv_blocks = options.kv_blocks
+        config.max_num_seqs = options.max_sequences
+        # Every running sequence needs a place in each step, or prompts would starve.
+        config.max_num_batched_tokens = max(
+            options.max_num_batched_tokens, options.max_sequences + 1
+        )
+        config.dynamic_split_fuse = True
+        config.enable_prefix_caching = options.enable_prefix_caching
+        tokenizer = genai.Tokenizer(tokenizer_folder or options.model)
+        self._pipeline = genai.ContinuousBatchingPipeline(
+            options.model, tokenizer, config, "CPU", **cpu_properties(options)
+        )
+        self._request_ids = itertools.count()
+
+    def add(self, request: Request) -> Any:
+        ids = ov.Tensor(np.array([request.prompt_ids], np.int64))
+        return self._pipeline.add_request(next(self._request_ids), ids, _generation(request))
+
+    def has_work(self) -> bool:
+        return bool(self._pipeline.has_non_finished_requests())
+
+    def step(self) -> None:
+        self._pipeline.step()
+
+    @staticmethod
+    def read(handle: Any, with_logprobs: bool) -> Output:
+        ids: list[int] = []
+        logprobs: list[Logprob] = []
+        while handle.can_read():
+            for piece in handle.read().values():
+                ids += piece.generated_ids
+                if with_logprobs:
+                    logprobs += map(Logprob, piece.generated_log_probs)
+        status = handle.get_status()
+        ended = status != genai.GenerationStatus.RUNNING
+        return Output(ids, logprobs, ended, ended and status != genai.GenerationStatus.FINISHED)
+
+
+def _generation(request: Request) -> Any:
+    sampling = request.sampling
+    config = genai.GenerationConfig()
+    config.max_new_tokens = request.max_tokens
+    if request.end_ids:
+        config.eos_token_id = request.end_ids[0]
+        config.stop_token_ids = set(request.end_ids)
+        config.min_new_tokens = min(request.min_tokens, request.max_tokens)
+    else:
+        config.ignore_eos = True
+    if not sampling.greedy:
+        config.do_sample = True
+        config.temperature = sampling.temperature
+        config.top_p = sampling.top_p
+        config.top_k = sampling.top_k
+        # Its generator takes 32 bits, so fold the upper half in rather than lose it.
+        config.rng_seed = (sampling.seed + (sampling.seed >> 32) * 0x9E3779B1) % 2**32
+    config.presence_penalty = sampling.presence_penalty
+    config.frequency_penalty = sampling.frequency_penalty
+    config.repetition_penalty = sampling.repetition_penalty
+    if request.logprobs is not None:
+        config.logprobs = 1
+    if request.json_schema is not None:
+        structure = genai.StructuredOutputConfig()
+        structure.json_schema = request.json_schema
+        config.structured_output_config = structure
+    return config

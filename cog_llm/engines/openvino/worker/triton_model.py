@@ -1,0 +1,112 @@
+"""The Triton model: tensors to jobs, and tokens back to tensors."""
+
+import json
+import os
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as backend
+
+from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
+from ...base import Logprob, Request, Sampling
+from .job import Job
+from .options import Options
+from .pipeline import Pipeline
+from .scheduler import Scheduler
+from .schema_check import SchemaChecker
+
+_FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class _TritonClient:
+    def __init__(self, request: Any) -> None:
+        self._sender = request.get_response_sender()
+
+    def send(self, ids: Sequence[int], logprobs: Sequence[Logprob], *, last: bool) -> None:
+        tensors = [backend.Tensor("output_ids", np.array([[ids]], np.int32))]
+        if logprobs:
+            values = np.array([[[item.value for item in logprobs]]], np.float32)
+            tensors.append(backend.Tensor("output_log_probs", values))
+        self._sender.send(backend.InferenceResponse(tensors), _FINAL if last else 0)
+
+    def fail(self, error: CogLLMError) -> None:
+        failure = backend.TritonError(str(error), backend.TritonError.INVALID_ARG)
+        self._sender.send(backend.InferenceResponse([], failure), _FINAL)
+
+    def has_left(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+
+def _read_request(triton_request: Any, vocab_size: int) -> Request:
+    tensors = {item.name(): item.as_numpy().ravel().tolist() for item in triton_request.inputs()}
+
+    def one(name: str, default: Any = None) -> Any:
+        return tensors[name][0] if name in tensors else default
+
+    if not one("streaming"):
+        raise UnsupportedOption("This model only streams. Send `streaming: true`.")
+    words = tensors.get("stop_words_list", [])
+    stop_ids, offsets = words[: len(words) // 2], words[len(words) // 2 :]
+    if offsets != list(range(1, len(stop_ids) + 1)):
+        raise UnsupportedOption("This model takes only single tokens in stop_words_list.")
+    end_ids = [*([one("end_id")] if one("end_id", -1) >= 0 else []), *stop_ids]
+    # The pipeline would accept these, and read outside its tables.
+    ids = tensors["input_ids"]
+    if not ids or min(ids + end_ids) < 0 or max(ids + end_ids) >= vocab_size:
+        raise InvalidArgument(f"Token ids must be from 0 to {vocab_size - 1}, and at least one.")
+    if one("guided_decoding_guide_type", b"json_schema") != b"json_schema":
+        raise UnsupportedOption("This model takes only json_schema guides.")
+    schema = one("guided_decoding_guide")
+    # As in TensorRT-LLM, a temperature alone is still greedy.
+    samples = one("runtime_top_k") or one("runtime_top_p")
+    return Request(
+        ids,
+        max_tokens=one("request_output_len"),
+        min_tokens=one("min_tokens", 0),
+        end_ids=end_ids,
+        sampling=Sampling(
+            temperature=one("temperature", 1.0) if samples else 0.0,
+            top_p=one("runtime_top_p", 1.0),
+            top_k=one("runtime_top_k", 0),
+            presence_penalty=one("presence_penalty", 0.0),
+            frequency_penalty=one("frequency_penalty", 0.0),
+            repetition_penalty=one("repetition_penalty", 1.0),
+            seed=one("seed", 0),
+        ),
+        json_schema=None if schema is None else schema.decode(errors="replace"),
+        logprobs=0 if one("return_log_probs") else None,
+    )
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        parameters = json.loads(args["model_config"])["parameters"]
+        options = Options(**json.loads(parameters["cog_llm_options"]["string_value"]))
+        self._vocab_size = options.vocab_size
+        self._scheduler = Scheduler(options, Pipeline(options), SchemaChecker(options))
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            client = _TritonClient(request)
+            try:
+                self._scheduler.submit(Job(_read_request(request, self._vocab_size), client))
+            except CogLLMError as error:
+                client.fail(error)
+
+    def finalize(self) -> None:
+        self._scheduler.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._scheduler.run()
+        except BaseException:  # noqa: BLE001
+            # A pipeline that has thrown stays broken, and Triton would go on reporting it as
+            # ready. Dying makes the supervisor restart it and resume the streams.
+            traceback.print_exc()
+            os._exit(1)

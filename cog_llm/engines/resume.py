@@ -1,0 +1,40 @@
+"""Continuing a reply that a crash cut short, where that breaks no promise."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .base import Limits, Request
+
+
+def lost_state(request: Request) -> str | None:
+    """What an engine would forget about a reply whose start comes back to it as prompt."""
+    if request.sampling.presence_penalty or request.sampling.frequency_penalty:
+        return "its presence and frequency penalties would forget the text so far"
+    if request.json_schema is not None:
+        return "its JSON schema would start over"
+    return None
+
+
+def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None:
+    """Why the reply cannot go on after `ids`, if there is a reason."""
+    if not ids:
+        return None
+    if request.sampling.seed_is_callers and not request.sampling.greedy:
+        return "the rest would not be the text that its seed gives"
+    if len(request.prompt_ids) + len(ids) > limits.max_prompt:
+        return f"with the text so far it exceeds the engine's {limits.max_prompt}-token input limit"
+    return lost_state(request)
+
+
+def remainder(request: Request, ids: Sequence[int]) -> Request:
+    """The request for what comes after `ids`."""
+    if not ids:
+        return request
+    return replace(
+        request,
+        prompt_ids=[*request.prompt_ids, *ids],
+        max_tokens=request.max_tokens - len(ids),
+        min_tokens=max(request.min_tokens - len(ids), 0),
+        # The same seed would replay the draws already used.
+        sampling=replace(request.sampling, seed=(request.sampling.seed + len(ids)) % 2**64),
+    )

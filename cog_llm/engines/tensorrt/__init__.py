@@ -1,0 +1,1 @@
+"""TensorRT-LLM engines, through Triton's `tensorrtllm` backend."""

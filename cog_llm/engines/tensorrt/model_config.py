@@ -1,0 +1,101 @@
+"""The `tensorrt_llm` model's config.pbtxt, from our template and `engine_args`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...config import values as v
+from ...errors import UnexpectedEngineArg
+from ..args import read_engine_args
+from ..triton.repository import parameter_lines, render_config
+
+GRAMMAR_FILE = "xgrammar_tokenizer_info.json"
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_plain, value))
+    return v.name(value if isinstance(value, str | dict) else str(value))
+
+
+def _batching(value: Any) -> str:
+    return str(v.choice("inflight_fused_batching", "inflight_batching")(value))
+
+
+_COUNT = v.number(int, 0, 2**63 - 1)
+_SHARE = v.number(float, 0, 1)
+# The backend takes a value that it cannot parse for one that is missing, so check them here.
+_ARGS: dict[str, v.Reader] = {
+    "triton_max_batch_size": v.number(int, 1, 2**31 - 1),
+    "batching_strategy": _batching,
+    "batch_scheduler_policy": v.choice("guaranteed_no_evict", "max_utilization", "static_batch"),
+    **dict.fromkeys(
+        (
+            *("max_queue_delay_microseconds", "max_queue_size", "max_beam_width"),
+            *("max_tokens_in_paged_kv_cache", "kv_cache_host_memory_bytes", "sink_token_length"),
+            *("cancellation_check_period_ms", "stats_check_period_ms", "recv_poll_period_ms"),
+            *("iter_stats_max_iterations", "request_stats_max_iterations", "cuda_graph_cache_size"),
+            *("lora_cache_host_memory_bytes", "lora_cache_max_adapter_size"),
+            *("lora_cache_optimal_adapter_size", "lookahead_window_size", "lookahead_ngram_size"),
+            "lookahead_verification_set_size",
+        ),
+        _COUNT,
+    ),
+    **dict.fromkeys(
+        (
+            *("kv_cache_free_gpu_mem_fraction", "cross_kv_cache_fraction", "gpu_weights_percent"),
+            "lora_cache_gpu_memory_fraction",
+        ),
+        _SHARE,
+    ),
+    **dict.fromkeys(
+        (
+            *("enable_chunked_context", "enable_kv_cache_reuse", "kv_cache_onboard_blocks"),
+            *("normalize_log_probs", "multi_block_mode", "cuda_graph_mode"),
+            "enable_context_fmha_fp32_acc",
+        ),
+        v.flag,
+    ),
+    **dict.fromkeys(
+        (
+            *("max_attention_window_size", "gpu_device_ids", "decoding_mode", "medusa_choices"),
+            *("eagle_choices", "lora_prefetch_dir", "xgrammar_tokenizer_info_path"),
+        ),
+        _plain,
+    ),
+}
+_TEMPLATE_DEFAULTS = {"max_queue_delay_microseconds": 0, "max_queue_size": 0}
+
+
+def read_args(given: Mapping[str, Any]) -> dict[str, Any]:
+    return read_engine_args("tensorrt-llm", given, _ARGS)
+
+
+def model_config(
+    engine_folder: Path, args: Mapping[str, Any], max_batch_size: int, *, has_grammars: bool = True
+) -> str:
+    """`has_grammars` says whether the installed backend reads a request's JSON schema."""
+    rest = dict(args)
+    defaults = _TEMPLATE_DEFAULTS | {"triton_max_batch_size": max_batch_size}
+    values = {name: rest.pop(name, default) for name, default in defaults.items()}
+    vocabulary = engine_folder / rest.pop("xgrammar_tokenizer_info_path", GRAMMAR_FILE)
+    enforces_schemas = has_grammars and vocabulary.is_file()
+    if "xgrammar_tokenizer_info_path" in args and not enforces_schemas:
+        raise UnexpectedEngineArg(
+            f"xgrammar_tokenizer_info_path needs TensorRT-LLM 0.19 or later, and {vocabulary} "
+            "to exist."
+        )
+    parameters = {
+        "gpt_model_type": rest.pop("batching_strategy", "inflight_fused_batching"),
+        "gpt_model_path": engine_folder,
+        "exclude_input_in_output": True,
+        "enable_kv_cache_reuse": False,
+        "normalize_log_probs": False,
+        # From 0.19 the backend fails to load unless these three exist, if only as empty.
+        "tokenizer_dir": "",
+        "guided_decoding_backend": "xgrammar" if enforces_schemas else "",
+        "xgrammar_tokenizer_info_path": vocabulary if enforces_schemas else "",
+    }
+    return render_config(
+        "tensorrt_llm", values | {"parameters": parameter_lines(parameters | rest)}
+    )

@@ -1,0 +1,46 @@
+"""Writing a Triton model repository from the templates."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from string import Template
+
+from ...errors import InvalidConfig
+from ...shipped import TRITON_MODELS
+from .dialect import MODEL_NAME
+
+
+def escape(value: object) -> str:
+    """A value as the inside of a protobuf string, so that no text can end it early."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return "".join(
+        chr(byte) if 0x20 <= byte < 0x7F and chr(byte) not in "\\\"'" else f"\\{byte:03o}"
+        for byte in text.encode(errors="surrogateescape")
+    )
+
+
+def parameter_lines(parameters: Mapping[str, object]) -> str:
+    return "\n".join(
+        f'parameters {{ key: "{escape(key)}" value {{ string_value: "{escape(value)}" }} }}'
+        for key, value in parameters.items()
+    )
+
+
+def fill_template(path: Path, values: Mapping[str, object]) -> str:
+    try:
+        return Template(path.read_text()).substitute(values)
+    except KeyError as error:
+        raise InvalidConfig(f"{path} has the placeholder {error}, which has no value.") from None
+
+
+def render_config(template: str, values: Mapping[str, object]) -> str:
+    return fill_template(TRITON_MODELS / template / "config.pbtxt", values)
+
+
+def write_repository(folder: Path, config: str, entry_point: Path | None = None) -> Path:
+    version = folder / "models" / MODEL_NAME / "1"
+    version.mkdir(parents=True)
+    (version.parent / "config.pbtxt").write_text(config)
+    if entry_point:
+        shutil.copyfile(entry_point, version / "model.py")
+    return folder / "models"

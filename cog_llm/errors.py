@@ -1,0 +1,233 @@
+"""Every error has a code, and reads ``E1002 PromptTooLong: what to change``.
+
+CogLLMError
+├─ UserError        E1xxx  the request, the settings or the weights need changing
+└─ EngineError      E2xxx  the engine failed or cannot take the request now
+   └─ TritonError   E21xx
+"""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+BY_CODE: dict[str, type["CogLLMError"]] = {}
+
+
+class CogLLMError(Exception):
+    code: ClassVar[str] = ""
+
+    def __init__(self, detail: str, param: str | None = None) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.param = param  # the input at fault, where there is one
+
+    def __init_subclass__(cls, code: str = "") -> None:
+        if code:
+            cls.code = code
+            BY_CODE[code] = cls
+
+    def __str__(self) -> str:
+        return f"{self.code} {type(self).__name__}: {self.detail}" if self.code else self.detail
+
+
+def find_error(text: str) -> CogLLMError | None:
+    """Rebuild an error that another of our processes reported as text."""
+    match = re.search(r"\b(E\d{4}) (\w+): (.*)", text, re.DOTALL)
+    if match and (kind := BY_CODE.get(match[1])) and kind.__name__ == match[2]:
+        return kind(match[3].strip())
+    return None
+
+
+def brief(value: object, width: int = 60) -> str:
+    """Quote a user's value on one short line, whatever it holds."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    if isinstance(value, list | tuple | dict):
+        return "an object" if isinstance(value, dict) else "a list"
+    text = repr(value[: width + 1] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name"."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(str(name)[:100].lower(), names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Use one of: {', '.join(names)}."
+
+
+class UserError(CogLLMError):
+    """The request, the settings or the weights need changing."""
+
+
+class EngineError(CogLLMError):
+    """The engine failed, or cannot take the request now."""
+
+
+class TritonError(EngineError):
+    """Triton failed a request."""
+
+
+class GenericError(UserError, code="E1000"):
+    """The weights are not configured, missing or empty, or their URL has an unknown scheme."""
+
+
+class PromptRequired(UserError, code="E1001"):
+    """The prompt is blank."""
+
+
+class PromptTooLong(UserError, code="E1002"):
+    """The prompt has more tokens than the model or the engine takes."""
+
+
+class BadPromptTemplate(UserError, code="E1003"):
+    """The template has no `{prompt}`, so the prompt would go unused."""
+
+
+class PromptTemplateError(UserError, code="E1004"):
+    """The template has a field other than a plain `{prompt}` or `{system_prompt}`."""
+
+
+class ConflictingInputs(UserError, code="E1005"):
+    """Two inputs cannot be used together."""
+
+
+class InvalidMessages(UserError, code="E1006"):
+    """`messages` is not a list of messages with a role and text."""
+
+
+class ChatTemplateError(UserError, code="E1007"):
+    """The model has no chat template, or its template refused the messages."""
+
+
+class InvalidSchema(UserError, code="E1008"):
+    """The JSON schema is invalid, or uses something the engine cannot enforce."""
+
+
+class LimitExceeded(UserError, code="E1009"):
+    """An input is over a size limit."""
+
+
+class InvalidArgument(UserError, code="E1100"):
+    """An input or a flag is unknown, of the wrong type or out of range."""
+
+
+class InvalidArgumentMinTokens(UserError, code="E1101"):
+    """`min_tokens` and `min_new_tokens` differ."""
+
+
+class InvalidArgumentMaxTokens(UserError, code="E1102"):
+    """`max_tokens` and `max_new_tokens` differ."""
+
+
+class UnsupportedOption(UserError, code="E1103"):
+    """This engine cannot honour the input."""
+
+
+class UnexpectedEngineArg(UserError, code="E1201"):
+    """A key or value in `engine_args` is not one the engine takes."""
+
+
+class InvalidConfig(UserError, code="E1300"):
+    """A setting is unknown or invalid, or the config file cannot be read."""
+
+
+class ModelNotFound(UserError, code="E1301"):
+    """The Hub has no such model or revision."""
+
+
+class ModelGated(UserError, code="E1302"):
+    """The model is gated or private, and `HF_TOKEN` does not open it."""
+
+
+class UnsupportedModel(UserError, code="E1303"):
+    """The engine or the converter does not implement this model."""
+
+
+class CorruptWeights(UserError, code="E1304"):
+    """A file of the model is missing, cut short or inconsistent."""
+
+
+class TokenizerNotFound(UserError, code="E1305"):
+    """The tokenizer is missing or cannot be loaded."""
+
+
+class DownloadFailed(UserError, code="E1306"):
+    """The weights could not be downloaded."""
+
+
+class ChecksumMismatch(UserError, code="E1307"):
+    """The tarball does not match its `#sha256=`."""
+
+
+class BadArchive(UserError, code="E1308"):
+    """The file is not a whole tarball, or an entry would leave the target folder."""
+
+
+class StorageError(UserError, code="E1309"):
+    """The disk is full, or a folder cannot be read or written."""
+
+
+class EngineVersionMismatch(UserError, code="E1310"):
+    """The TensorRT-LLM engine was built by another version than the one installed."""
+
+
+class WorldSizeMismatch(UserError, code="E1311"):
+    """`world_size` is not what the engine needs."""
+
+
+class EngineUnavailable(EngineError, code="E2000"):
+    """This machine lacks a program, a library, a GPU or the memory that the engine needs."""
+
+
+class EngineStartFailed(EngineError, code="E2001"):
+    """The engine or a server exited while starting, or `engine_url` does not answer."""
+
+
+class EngineStartTimeout(EngineError, code="E2002"):
+    """The engine was not ready within `start_timeout`."""
+
+
+class EngineCrashed(EngineError, code="E2003"):
+    """The engine crashed, and this request cannot be resumed. Send it again."""
+
+
+class EngineUnhealthy(EngineError, code="E2004"):
+    """The engine kept crashing and is no longer restarted."""
+
+
+class QueueFull(EngineError, code="E2005"):
+    """`max_queue` requests are already waiting. Send it again later."""
+
+
+class EngineStopped(EngineError, code="E2006"):
+    """The model has not been started, or is shutting down."""
+
+
+class KVCacheTooSmall(EngineError, code="E2007"):
+    """The request could never fit in the engine's KV cache."""
+
+
+class TritonUnknownError(TritonError, code="E2100"):
+    """Triton reported an error that has no code of its own."""
+
+
+class TritonTimeout(TritonError, code="E2101"):
+    """The Triton at `engine_url` stopped producing tokens."""
+
+
+class TritonTokenizerError(TritonError, code="E2102"):
+    """Triton rejected an end token or a stop word: the tokenizer does not fit the engine."""
+
+
+class TritonMalformedJSON(TritonError, code="E2103"):
+    """Triton sent an event that is not JSON."""
+
+
+class TritonMalformedEvent(TritonError, code="E2104"):
+    """Triton sent an event with neither token ids nor an error."""
+
+
+class TritonStreamBroken(TritonError, code="E2105"):
+    """The connection to Triton failed, or its stream ended before the reply did."""

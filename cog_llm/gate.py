@@ -1,0 +1,38 @@
+"""How many requests may be in the engine, and how many may wait for it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from .errors import QueueFull
+
+
+class Gate:
+    def __init__(self, slots: int, queue_length: int) -> None:
+        self.admitted = 0  # preparing, waiting or running
+        self.running = 0
+        self._capacity = slots + queue_length
+        self._slots = asyncio.Semaphore(slots)
+
+    def check_room(self, count: int = 1) -> None:
+        if self.admitted + count > self._capacity:
+            raise QueueFull(
+                f"The model has {self.admitted} requests, and takes {self._capacity} at most. "
+                "Send this one again shortly, or raise max_queue."
+            )
+
+    def enter(self) -> None:
+        self.check_room()
+        self.admitted += 1
+
+    def leave(self) -> None:
+        self.admitted -= 1
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        async with self._slots:
+            self.running += 1
+            try:
+                yield
+            finally:
+                self.running -= 1

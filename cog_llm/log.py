@@ -1,0 +1,41 @@
+"""The package's logger, and how the command line and Cog show it."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("cog_llm")
+
+
+class _CurrentStderr(logging.Handler):
+    # Cog replaces sys.stderr to route each line to its prediction, so look it up every time.
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def show_logs(level: str = "info") -> None:
+    if not any(isinstance(handler, _CurrentStderr) for handler in logger.handlers):
+        logger.addHandler(_CurrentStderr())
+    logger.setLevel(level.upper())
+    logger.propagate = False
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Log how long a step of the start took, if it succeeds."""
+    started = time.monotonic()
+    yield
+    logger.info("%s in %.1f s", name, time.monotonic() - started)
+
+
+def size_text(size: float) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size / 1e3:.1f} kB"

@@ -1,0 +1,40 @@
+"""Addresses: what is loopback, what is free, and what of a URL is safe to show."""
+
+import ipaddress
+import re
+import socket
+
+from .errors import InvalidArgument, brief
+
+LOOPBACK = "127.0.0.1"
+
+_SECRETS = re.compile(r"(\bhttps?://)(?:[^/\s@]*@)?([^\s?#]*)(?:[?#][^\s\"]*)?", re.I)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+        raise InvalidArgument(
+            f"Cannot listen on {brief(host)}, port {port}: {reason}. Change --host or --port."
+        ) from None
+
+
+def redact(text: str) -> str:
+    """Strip the password and the query, where signatures go, from every URL in the text."""
+    return _SECRETS.sub(r"\1\2", text)

@@ -1,0 +1,111 @@
+"""From a caller's inputs to the request that an engine gets."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .config import Settings
+from .config.files import read_text
+from .engines.base import Engine, Request, Sampling
+from .errors import InvalidConfig, TokenizerNotFound
+from .inputs import Inputs
+from .log import logger, phase
+from .text.chat import ChatEncoder
+from .text.prompts import Prompt, PromptBuilder
+from .text.reply import Reply
+from .text.schemas import schema_text
+from .text.tokenizer import Tokenizer
+from .weights.model import Kind, Model
+
+# Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
+_MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
+_MAX_TOP_K = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    prompt: Prompt
+    request: Request
+    reply: Reply
+    seed: int  # as the caller gave it, or would have to
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    engine: Engine
+    prompts: PromptBuilder
+    end_ids: Sequence[int]
+
+    def plan(self, inputs: Inputs) -> Plan:
+        schema = None if inputs.json_schema is None else schema_text(inputs.json_schema)
+        prompt = self.prompts.build(inputs)
+        limits = self.engine.limits
+        max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
+        seed = secrets.randbits(32) if inputs.seed is None else inputs.seed
+        request = Request(
+            prompt.ids,
+            max_tokens,
+            min_tokens=min(max(inputs.min_tokens, 0), max_tokens),
+            end_ids=() if inputs.ignore_eos else self.end_ids,
+            sampling=_sampling(inputs, seed, limits.vocab_size or _MAX_TOP_K),
+            json_schema=schema,
+        )
+        self.engine.check(request)
+        reply = Reply(
+            self.prompts.chat.tokenizer,
+            prompt.ids,
+            max_tokens=request.max_tokens,
+            min_tokens=request.min_tokens,
+            end_ids=request.end_ids,
+            stops=inputs.stop,
+            stop_ids=inputs.stop_token_ids,
+            keep_stop=inputs.include_stop_str_in_output,
+        )
+        return Plan(prompt, request, reply, seed)
+
+
+def load_tokenizer(model: Model, settings: Settings) -> ChatEncoder:
+    with phase("Tokenizer ready"):
+        template = read_text(settings.chat_template) if settings.chat_template else None
+        chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template)
+        if (problem := chat.syntax_error()) and template:
+            raise InvalidConfig(f"{settings.chat_template}, {problem}. Mend the template.")
+        return chat
+
+
+def make_planner(engine: Engine, chat: ChatEncoder, model: Model, settings: Settings) -> Planner:
+    old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
+    if old_style:
+        logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
+    prompts = PromptBuilder(
+        chat,
+        engine.limits.max_prompt,
+        template=settings.prompt_template or ("{prompt}" if old_style else None),
+        system_prompt=settings.system_prompt,
+        add_bos=not old_style if settings.add_bos is None else settings.add_bos,
+    )
+    vocab_size = engine.limits.vocab_size or 2**31
+    if any(token_id >= vocab_size for token_id in settings.end_ids):
+        raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
+    if (size := chat.tokenizer.pretrained.vocab_size) > vocab_size:
+        raise TokenizerNotFound(
+            f"The tokenizer has {size} tokens and the model only {vocab_size}, so it is not this "
+            "model's. Correct `tokenizer`."
+        )
+    found = (*settings.end_ids, chat.tokenizer.eos_id, *model.end_ids())
+    end_ids = [i for i in dict.fromkeys(found) if i is not None and i < vocab_size]
+    return Planner(engine, prompts, end_ids)
+
+
+def _sampling(inputs: Inputs, seed: int, vocab_size: int) -> Sampling:
+    return Sampling(
+        temperature=inputs.temperature if inputs.temperature >= _MIN_TEMPERATURE else 0.0,
+        top_p=max(inputs.top_p, _MIN_TOP_P) if inputs.top_p else 1.0,
+        top_k=inputs.top_k if 0 < inputs.top_k < vocab_size else 0,
+        presence_penalty=inputs.presence_penalty,
+        frequency_penalty=inputs.frequency_penalty,
+        repetition_penalty=inputs.repetition_penalty,
+        length_penalty=inputs.length_penalty,
+        seed=seed % 2**64,
+        seed_is_callers=inputs.seed is not None,
+    )

@@ -1,0 +1,152 @@
+"""A command running under a guardian, with its output kept for error messages."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from ..shipped import IMPORT_ROOT
+from . import guardian
+from .run_folder import MARKER_VARIABLE, RunFolder
+
+_MAX_LINE = 4096
+_CAUSE = re.compile(r"^[EF]\d{4} |error|fail|exception|fatal|abort|fault|out of memory", re.I)
+# Triton prints these on every machine without a GPU.
+_HARMLESS = re.compile(
+    r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error|default", re.I
+)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run one of our modules in this Python, whether or not the package is installed."""
+    start = (
+        "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    )
+    return [sys.executable, "-P", "-u", "-c", start, str(IMPORT_ROOT), module, *arguments]
+
+
+def describe_exit(code: int) -> str:
+    with contextlib.suppress(ValueError):
+        if code < 0:
+            hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+            return f"was killed by {signal.Signals(-code).name}{hint}"
+    return f"exited with code {code}"
+
+
+class Child:
+    """Takes over the run folder. `stop` removes it, and so does the death of our process."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: RunFolder,
+        *,
+        env: Mapping[str, str] = os.environ,
+        cwd: Path | None = None,
+        on_line: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        self.exit_code: int | None = None
+        self.lines: deque[str] = deque(maxlen=300)
+        self._folder = folder
+        self._on_line = on_line
+        self._partial = b""
+        self._ended = asyncio.Event()
+        self._stopping: asyncio.Future[None] | None = None
+        self._guardian = subprocess.Popen(
+            [sys.executable, "-I", "-S", guardian.__file__, str(folder.path), *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            cwd=cwd,
+            env={**env, MARKER_VARIABLE: str(folder.path)},
+            start_new_session=True,
+        )
+        assert self._guardian.stdin
+        assert self._guardian.stdout
+        self._control, self._output = self._guardian.stdin, self._guardian.stdout
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._output, self._read)
+
+    @property
+    def pid(self) -> int:
+        """The guardian's, which is also the id of the whole tree's session."""
+        return self._guardian.pid
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for pid in guardian.session_members(self.pid):
+            with contextlib.suppress(psutil.Error):
+                found.append(psutil.Process(pid))
+        return found
+
+    def has_ended(self) -> bool:
+        return self._ended.is_set() or self._guardian.poll() is not None
+
+    async def wait(self, seconds: float | None = None) -> bool:
+        """Wait for the command to end, and say whether it has."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._ended.wait()
+        return self.has_ended()
+
+    def send_signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._control.write(bytes([number]))
+
+    def ending(self) -> str:
+        return "was killed" if self.exit_code is None else describe_exit(self.exit_code)
+
+    def cause(self) -> str:
+        """The lines of the log that name what went wrong, or else its last few."""
+        useful = [line for line in self.lines if _CAUSE.search(line) and not _HARMLESS.search(line)]
+        useful = list(dict.fromkeys(useful))
+        shown = useful[:4] + useful[4:][-4:] or list(self.lines)[-8:]
+        return "".join(f"\n  {line[:500]}" for line in shown) or " (nothing)"
+
+    async def stop(self) -> None:
+        """End the whole tree at once. A cancelled caller does not interrupt that."""
+        if self._stopping is None:
+            self._control.close()
+            self._stopping = asyncio.ensure_future(self._clean_up())
+        await asyncio.shield(self._stopping)
+
+    async def _clean_up(self) -> None:
+        await asyncio.to_thread(self._reap)
+        await self.wait(0.5)
+        self._loop.remove_reader(self._output)
+        self._output.close()
+        self._ended.set()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._guardian.wait(4)
+        if self._guardian.returncode != 0:  # it was killed or is stuck, so do its job
+            guardian.kill_session(self.pid)
+            self._guardian.wait()
+        self._folder.remove()
+
+    def _read(self) -> None:
+        data = self._output.read(65536)
+        *lines, self._partial = (self._partial + (data or b"\n")).split(b"\n")
+        self._partial = self._partial[:_MAX_LINE]
+        for raw in lines:
+            line = raw[:_MAX_LINE].decode(errors="replace").rstrip()
+            if match := re.fullmatch(rf"{guardian.EXIT_MARK}(-?\d+)", line):
+                self.exit_code = int(match[1])
+                self._ended.set()
+            elif line:
+                self.lines.append(line)
+                self._on_line(line)
+        if not data:
+            self._loop.remove_reader(self._output)
+            self._ended.set()

@@ -1,0 +1,77 @@
+"""A model's tokenizer: text to ids, its special tokens and its chat template."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import TokenizerNotFound
+from .decoding import TokenBytes
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
+def import_transformers() -> Any:
+    """Import it on first use, since that takes seconds, and without its note about torch."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    import transformers
+
+    return transformers
+
+
+def load_pretrained(folder: Path) -> Any:
+    try:
+        pretrained = import_transformers().AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+        pretrained.backend_tokenizer  # noqa: B018 - tokenizers written in Python have none
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise TokenizerNotFound(
+            f"The tokenizer in {folder} cannot be loaded ({type(error).__name__}: {reason}). Code "
+            "that comes with a model is never run. Point `tokenizer` at a folder or Hub model "
+            "with a tokenizer.json."
+        ) from error
+    return pretrained
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for these exact texts, the longest first."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.backend = pretrained.backend_tokenizer
+        # A tokenizer.json saved during training can carry both, and would cut prompts silently.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
+        self.special_text = any_of(self.special_ids)
+        self.token_bytes = TokenBytes(self.backend)
+        self.eos_id: int | None = pretrained.eos_token_id
+        probe = self.backend.encode("a")
+        self._bos_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        return cls(load_pretrained(folder))
+
+    def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
+        """Tokenise a prompt. It never gains a second BOS, nor an end token."""
+        ids = encode_with(self.backend, text)
+        if add_bos and ids[: len(self._bos_ids)] != self._bos_ids:
+            return self._bos_ids + ids
+        return ids
+
+
+def encode_with(backend: Any, text: str) -> list[int]:
+    # Unlike `encode`, the batch call lets other threads run.
+    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)

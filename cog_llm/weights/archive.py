@@ -1,0 +1,138 @@
+"""Unpacking a tarball that may be damaged or hostile, in constant memory."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import os
+import shutil
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Self
+
+import zstandard
+
+from ..errors import BadArchive, ChecksumMismatch, brief
+from .cache import require_space
+from .progress import Progress
+
+_BUFFER = 1 << 20
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ValueError)
+_NAME_CLASH = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"BZh": bz2.open,
+    **dict.fromkeys(
+        (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # pzstd starts with a skippable frame
+        lambda file: zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(
+            file, read_across_frames=True
+        ),
+    ),
+}
+
+
+class _StrictHeader(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            # tarfile takes any bad header for the end, so an archive cut between files would pass.
+            if type(error).__name__ != "EOFHeaderError":
+                raise tarfile.ReadError(str(error)) from None
+            raise
+
+
+def check_start(start: bytes) -> None:
+    """Refuse, by what it is, a file that is commonly mistaken for a tarball."""
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start[257:262] == b"ustar":
+        return
+    for marks, kind, advice in (
+        ((b"<", b"{"), "a web page or an error message", "Use the URL of the file itself"),
+        ((b"pk\x03\x04",), "a zip file", "Make a tarball with `cog-llm pack`"),
+        ((b"version https://git-lfs",), "a Git LFS pointer", "Use the file it points to"),
+        ((b"gguf",), "a GGUF file", "Give the model's safetensors checkpoint"),
+    ):
+        if text.startswith(marks):
+            raise BadArchive(f"The weights are {kind}, not a tarball. {advice}.")
+
+
+def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
+    size = tarball.stat().st_size
+    with tarball.open("rb") as file:
+        start = file.read(512)
+        check_start(start)
+        require_space(target, size, "Unpacking the weights")
+        if checksum:
+            file.seek(0)
+            if (found := hashlib.file_digest(file, "sha256").hexdigest()) != checksum:
+                raise ChecksumMismatch(
+                    f"The tarball's SHA-256 is {found}, not {checksum}. Upload it again, or "
+                    "correct the #sha256= in its address."
+                )
+        file.seek(0)
+        opener = next((v for k, v in _DECOMPRESSORS.items() if start.startswith(k)), None)
+        try:
+            with Progress.wrapattr(file, "read", total=size, desc="Unpacking") as counted:
+                _extract(opener(counted) if opener else counted, target)
+        except (*_DAMAGE, OSError) as error:
+            if isinstance(error, OSError) and error.errno and not isinstance(error, _NAME_CLASH):
+                raise
+            raise BadArchive(
+                f"The weights are not a whole tarball ({error}). Upload it again; it may be "
+                "plain, gzip, xz or zstd."
+            ) from None
+
+
+def _extract(stream: Any, target: Path) -> None:
+    # Symbolic links are made last, so that no file is ever written through one.
+    links: dict[Path, str] = {}
+    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=_BUFFER) as archive:
+        for member in archive:
+            path = _inside(target, member.name)
+            if member.isdir():
+                path.mkdir(parents=True, exist_ok=True)
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if member.issym():
+                links[path] = member.linkname
+            elif member.islnk():
+                os.link(_inside(target, member.linkname), path)
+            elif member.isfile() and (content := archive.extractfile(member)):
+                require_space(target, member.size, f"Unpacking {brief(member.name)}")
+                _write(content, path)
+            else:
+                raise BadArchive(f"{brief(member.name)} in the tarball is not a file. Remove it.")
+    while stream.read(_BUFFER):  # a compressed stream checks itself only at its end
+        pass
+    for path, destination in links.items():
+        path.symlink_to(destination)  # fails if the archive also used this name as a folder
+    root = target.resolve()
+    for path, destination in links.items():
+        # The folder is renamed afterwards, so a link may not go out and come back in, either.
+        climbs = os.path.normpath(path.parent.relative_to(target) / destination).split("/")[0]
+        if climbs in ("", "..") or not Path(os.path.realpath(path)).is_relative_to(root):
+            raise _escape(f"The link {brief(str(path.relative_to(target)))}")
+
+
+def _write(content: IO[bytes], path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with path.open("wb") as file:
+        shutil.copyfileobj(content, file, _BUFFER)
+
+
+def _inside(target: Path, name: str) -> Path:
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise _escape(f"The name {brief(name)}")
+    return target / relative
+
+
+def _escape(what: str) -> BadArchive:
+    return BadArchive(
+        f"{what} in the tarball leads outside it. Make it with `cog-llm pack`, or with `tar -h` "
+        "from inside the model's folder."
+    )

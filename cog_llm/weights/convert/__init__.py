@@ -1,0 +1,1 @@
+"""Safetensors checkpoints to OpenVINO graphs, with numpy alone."""

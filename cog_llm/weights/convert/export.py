@@ -1,0 +1,69 @@
+"""Writing a checkpoint as a folder that the CPU engine loads."""
+
+import json
+import shutil
+from pathlib import Path
+
+from ...config.files import read_model_json
+from ...engines.openvino.telemetry import switch_off_telemetry
+from ...errors import CorruptWeights, StorageError
+from ...log import logger, phase
+from ...text.tokenizer import load_pretrained
+from ..cache import require_space
+from ..model import TOKENIZER_FILES
+from ..progress import Progress
+from ..sources import Source
+from .architecture import read_architecture
+from .checkpoint import Checkpoint
+from .layout import tensor_files
+
+
+def export_model(
+    source: Source, tokenizer: Path, target: Path, precision: str, context_length: int | None
+) -> None:
+    switch_off_telemetry()
+    from .graph import write_graph
+
+    config = read_model_json(source.folder / "config.json")
+    if not config:
+        raise CorruptWeights(f"{source.name} has no config.json. Give the model's own folder.")
+    architecture = read_architecture(source.name, config, context_length)
+    names = tensor_files(source.name, source.folder, source.names)
+    folder = source.tensors()
+    checkpoint = Checkpoint(source.name, [folder / name for name in names])
+    width = 1 if precision == "int8" else 2
+    size = checkpoint.value_count * width
+    require_space(target, size, f"Converting {source.name}")
+    with phase("Converted"):
+        with Progress(desc=f"Converting to {precision}", total=size) as progress:
+            checkpoint.on_read = lambda count: progress.update(count * width)
+            try:
+                write_graph(architecture, checkpoint, precision, target)
+            except RuntimeError as error:
+                if "ios" not in str(error):  # how C++ reports a failed write
+                    raise
+                raise StorageError(f"Cannot write to {target}. Free some space.") from error
+        checkpoint.check_all_read()
+        config["max_position_embeddings"] = architecture.context_length
+        config["vocab_size"] = architecture.vocab_size
+        (target / "config.json").write_text(json.dumps(config, indent=2))
+        if generation := read_model_json(source.folder / "generation_config.json"):
+            (target / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        _export_tokenizer(tokenizer, target)
+
+
+def _export_tokenizer(folder: Path, target: Path) -> None:
+    import openvino as ov
+    from openvino_tokenizers import convert_tokenizer
+
+    for name in TOKENIZER_FILES:
+        if (folder / name).is_file():
+            shutil.copyfile(folder / name, target / name)
+    pretrained = load_pretrained(folder)
+    try:  # the engine needs a vocabulary of its own only to enforce JSON schemas
+        graphs = convert_tokenizer(pretrained, with_detokenizer=True)
+    except Exception as error:  # noqa: BLE001
+        logger.warning("json_schema will be refused: OpenVINO cannot use the tokenizer: %r", error)
+        return
+    for graph, name in zip(graphs, ("tokenizer", "detokenizer"), strict=True):
+        ov.save_model(graph, target / f"openvino_{name}.xml")

@@ -1,0 +1,233 @@
+"""Downloading one large file: with pget where it is installed, else in parallel ranges."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+
+from ..errors import DownloadFailed, StorageError
+from ..log import logger, phase, size_text
+from ..net import is_loopback, redact
+from .archive import check_start
+from .cache import require_space
+from .progress import Progress
+
+PART_BYTES = 32 << 20
+RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_CONNECTIONS = 8
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+
+T = TypeVar("T")
+
+
+class _Passing(Exception):
+    """A failure that another try may not meet."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Remote:
+    size: int | None
+    has_ranges: bool
+    version: str | None  # changes when the file does
+
+
+@contextlib.contextmanager
+def downloaded(url: str, folder: Path) -> Iterator[Path]:
+    """Yield the file. Parts of a download that fails stay in `folder`, for the next try."""
+    keep = False
+    try:
+        folder.mkdir(exist_ok=True)
+        with phase("Downloaded"):
+            _download(url, folder / "file")
+        yield folder / "file"
+    except DownloadFailed:
+        keep = (folder / "parts").exists()
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _download(url: str, path: Path) -> None:
+    logger.info("Downloading %s", redact(url))
+    try:
+        direct = is_loopback(httpx.URL(url).host)
+    except httpx.InvalidURL:
+        raise DownloadFailed("The weights URL is malformed. Correct it.") from None
+    with httpx.Client(
+        follow_redirects=True,
+        timeout=httpx.Timeout(60, connect=15),
+        trust_env=not direct,
+        headers={"Accept-Encoding": "identity"},
+    ) as client:
+        transfer = _Transfer(client, url, path)
+        remote = transfer.probe()
+        if remote.size:
+            held = path.stat().st_blocks * 512 if path.exists() else 0
+            require_space(path, 2 * remote.size - held, "Downloading and unpacking the weights")
+        if remote.size and remote.has_ranges:
+            if not _pget(url, path, remote.size):
+                transfer.in_parts(remote.size, remote.version)
+        else:
+            transfer.whole(remote.size)
+
+
+def _pget(url: str, path: Path, size: int) -> bool:
+    if not (pget := shutil.which("pget")) or path.with_name("parts").exists():
+        return False
+    logger.info("Downloading %s with pget", size_text(size))
+    path.unlink(missing_ok=True)
+    # On standard input, where no other user can read a signature.
+    result = subprocess.run(
+        [pget, "multifile", "-", "--pid-file", "pget.pid"],
+        input=f"{httpx.URL(url)} {path.name}\n".encode(),
+        cwd=path.parent,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    if result.returncode == 0 and path.is_file() and path.stat().st_size == size:
+        return True
+    # Its own words may quote the URL in forms that cannot be redacted safely.
+    logger.warning("pget failed (exit code %d). Downloading without it.", result.returncode)
+    path.unlink(missing_ok=True)
+    return False
+
+
+class _Transfer:
+    def __init__(self, client: httpx.Client, url: str, path: Path) -> None:
+        self._client, self._url, self._path = client, url, path
+        self._abandoned = threading.Event()
+        self._lock = threading.Lock()
+
+    def probe(self) -> _Remote:
+        # A signed URL is signed for GET, so HEAD would be refused.
+        def attempt() -> _Remote:
+            with self._get("bytes=0-511") as response:
+                check_start(next(response.iter_raw(512), b""))
+                total = response.headers.get("content-length", "")
+                if response.status_code == 206:
+                    total = response.headers.get("content-range", "").rpartition("/")[2]
+                size = int(total) if total.isdigit() else None
+                return _Remote(size, response.status_code == 206, _version(response))
+
+        return self._retrying(attempt)
+
+    def whole(self, size: int | None) -> None:
+        def attempt() -> None:
+            with (
+                self._get(None) as response,
+                self._path.open("wb") as file,
+                Progress(desc="Downloading", total=size) as progress,
+            ):
+                for data in response.iter_raw():
+                    progress.update(file.write(data))
+
+        self._retrying(attempt)
+
+    def in_parts(self, size: int, version: str | None) -> None:
+        """The journal names the file's version, then each part that is safely on disk."""
+        journal, header = self._path.with_name("parts"), json.dumps([size, version, PART_BYTES])
+        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
+        if not (version and lines[:1] == [header] and self._path.exists()):
+            lines = [header]
+            self._path.unlink(missing_ok=True)
+        journal.write_text("\n".join([*lines, ""]))
+        done = set(lines[1:])
+        parts = [(at, min(at + PART_BYTES, size)) for at in range(0, size, PART_BYTES)]
+        parts = [part for part in parts if str(part[0]) not in done]
+        left = sum(end - start for start, end in parts)
+        self._path.touch()
+        with (
+            self._path.open("r+b") as file,
+            journal.open("a", buffering=1) as log,
+            Progress(desc="Downloading", total=size, initial=size - left) as progress,
+            ThreadPoolExecutor(_CONNECTIONS) as pool,
+        ):
+
+            def fetch(part: tuple[int, int]) -> None:
+                if self._abandoned.is_set():
+                    return
+                try:
+                    self._fetch_part(file.fileno(), *part, version, progress)
+                    os.fdatasync(file.fileno())
+                except BaseException:
+                    self._abandoned.set()
+                    raise
+                with self._lock:
+                    log.write(f"{part[0]}\n")
+
+            list(pool.map(fetch, parts))
+
+    def _fetch_part(
+        self, descriptor: int, start: int, end: int, version: str | None, progress: Progress
+    ) -> None:
+        position = start
+
+        def attempt() -> None:
+            nonlocal position
+            with self._get(f"bytes={position}-{end - 1}") as response:
+                served = response.headers.get("content-range", "")
+                if _version(response) != version or not re.match(f"bytes {position}-", served):
+                    raise DownloadFailed(
+                        f"{redact(self._url)} changed during the download. Start again."
+                    )
+                for chunk in response.iter_raw():
+                    data = chunk[: end - position]
+                    if os.pwrite(descriptor, data, position) < len(data):
+                        raise StorageError(f"The disk of {self._path} is full. Free some space.")
+                    position += len(data)
+                    with self._lock:
+                        progress.update(len(data))
+            if position < end:
+                raise _Passing("the reply was cut short")
+
+        self._retrying(attempt, lambda: position)
+
+    @contextlib.contextmanager
+    def _get(self, byte_range: str | None) -> Iterator[httpx.Response]:
+        headers = {"Range": byte_range} if byte_range else {}
+        with self._client.stream("GET", self._url, headers=headers) as response:
+            status = response.status_code
+            if status in _PASSING_STATUSES:
+                raise _Passing(f"HTTP {status}")
+            if status not in (200, 206):
+                advice = "Check the URL."
+                if status in (400, 401, 403):
+                    advice = "The file may be private, or the URL's signature may have expired."
+                raise DownloadFailed(f"{redact(self._url)} answered with HTTP {status}. {advice}")
+            yield response
+
+    def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
+        """Only tries that get no further count against the limit."""
+        failures = 0
+        while True:
+            before = position()
+            try:
+                return attempt()
+            except (_Passing, httpx.HTTPError, httpx.InvalidURL) as error:
+                reason = redact(str(error) or type(error).__name__)
+            failures = 0 if position() > before else failures + 1
+            if failures > len(RETRY_DELAYS):
+                raise DownloadFailed(
+                    f"Cannot download {redact(self._url)} ({reason}). Check the URL and the "
+                    "network. The next start goes on from the parts that have arrived."
+                )
+            logger.warning("The download was interrupted (%s). Trying again.", reason)
+            time.sleep(RETRY_DELAYS[max(failures - 1, 0)])
+
+
+def _version(response: httpx.Response) -> str | None:
+    version: str | None = response.headers.get("etag") or response.headers.get("last-modified")
+    return version

@@ -1,0 +1,134 @@
+"""Models on the Hugging Face Hub.
+
+The small files come first, and are kept in our cache with the commit they belong to. So an
+unsupported model is refused before its weights are downloaded, and a later start needs no network.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..errors import DownloadFailed, ModelGated, ModelNotFound
+from ..log import logger
+from ..net import redact
+from .cache import DISK_FULL, Cache, require_space
+from .convert.layout import INDEX, tensor_files
+from .model import TOKENIZER_FILES
+from .sources import Source
+
+_SMALL_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES)
+_BUILT_SUFFIXES = (".xml", ".bin", ".engine", ".json", ".model", ".txt", ".jinja")
+_LISTING = ".hub.json"
+
+
+def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | None) -> Source:
+    def fetch_small_files(staging: Path) -> None:
+        commit, sizes = _list_files(repo, revision, hub_cache)
+        small = {name: size for name, size in sizes.items() if name in _SMALL_FILES}
+        for path in _download(repo, commit, small, hub_cache):
+            shutil.copyfile(path, staging / path.name)
+        (staging / _LISTING).write_text(json.dumps({"commit": commit, "files": sizes}))
+
+    folder = cache.entry("hub", repo, [repo, revision], fetch_small_files)
+    listing = json.loads((folder / _LISTING).read_text())
+    commit, sizes = listing["commit"], listing["files"]
+
+    def download(names: Sequence[str]) -> list[Path]:
+        return _download(repo, commit, {name: sizes.get(name) for name in names}, hub_cache)
+
+    def fetch_whole(staging: Path) -> None:
+        for path in download([n for n in sizes if "/" not in n and n.endswith(_BUILT_SUFFIXES)]):
+            try:
+                os.link(path.resolve(), staging / path.name)
+            except OSError:
+                shutil.copyfile(path, staging / path.name)
+
+    return Source(
+        repo,
+        folder,
+        sizes.keys(),
+        key=f"{repo}@{commit}",
+        whole=lambda: cache.entry("hub", repo, [repo, commit, "whole"], fetch_whole),
+        tensors=lambda: download(tensor_files(repo, folder, sizes.keys()))[0].parent,
+    )
+
+
+def _list_files(
+    repo: str, revision: str | None, hub_cache: Path | None
+) -> tuple[str, dict[str, int | None]]:
+    from huggingface_hub import HfApi, snapshot_download
+
+    logger.info("Looking up %s on the Hugging Face Hub", repo)
+    try:
+        with _hub_errors(repo):
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=60)
+        return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
+    except DownloadFailed as unreachable:
+        try:  # another program may have left the model in the Hub's own cache
+            snapshot = snapshot_download(
+                repo,
+                revision=revision,
+                cache_dir=hub_cache,
+                allow_patterns=list(_SMALL_FILES),
+                local_files_only=True,
+            )
+        except (OSError, ValueError):
+            raise unreachable from None
+        folder = Path(str(snapshot))
+        return folder.name, {path.name: None for path in folder.iterdir()}
+
+
+def _download(
+    repo: str, commit: str, sizes: dict[str, int | None], hub_cache: Path | None
+) -> list[Path]:
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+
+    from .progress import Progress
+
+    missing = [n for n in sizes if not try_to_load_from_cache(repo, n, hub_cache, commit)]
+    needed = sum(sizes[name] or 0 for name in missing)
+    require_space(hub_cache or Path(constants.HF_HUB_CACHE), needed, f"Downloading {repo}")
+    with _hub_errors(repo):
+        return [
+            Path(
+                hf_hub_download(repo, n, revision=commit, cache_dir=hub_cache, tqdm_class=Progress)
+            )
+            for n in sizes
+        ]
+
+
+@contextlib.contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelGated(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set "
+            "HF_TOKEN to an access token of that account."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelNotFound(f"{repo} has no such revision. Correct `revision`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelNotFound(
+            f"{repo!r} is neither a folder here nor a model on the Hub. Check the spelling, or "
+            "set HF_TOKEN if it is private."
+        ) from None
+    except Exception as error:  # the client lets those of its HTTP and Xet libraries through
+        if getattr(error, "filename", None) or getattr(error, "errno", None) in DISK_FULL:
+            raise
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            raise ModelGated(
+                f"The Hub refused access to {repo} (HTTP {status}). Check the name, and set "
+                "HF_TOKEN to a token that may read it."
+            ) from None
+        reason = redact(str(error).strip().partition("\n")[0])[:300]
+        raise DownloadFailed(
+            f"Cannot download {repo} ({type(error).__name__}: {reason}). Check the network and "
+            "try again, or give `model` a local folder."
+        ) from None

@@ -1,0 +1,70 @@
+"""A model's folder: what kind of weights it holds, and what its files say about it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from ..config.files import read_model_json
+from ..engines.base import Limits
+from ..errors import CorruptWeights, InvalidConfig
+
+OPENVINO_GRAPH = "openvino_model.xml"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "n_ctx")
+
+
+class Kind(Enum):
+    CHECKPOINT = "a Hugging Face checkpoint"
+    OPENVINO = "an OpenVINO export"
+    TENSORRT = "a TensorRT-LLM engine"
+
+    @classmethod
+    def of(cls, folder: Path, names: Collection[str]) -> "Kind":
+        if OPENVINO_GRAPH in names:
+            return cls.OPENVINO
+        config = read_model_json(folder / "config.json")
+        is_built = config.keys() & {"build_config", "builder_config"}
+        if is_built or any(name.endswith(".engine") for name in names):
+            return cls.TENSORRT
+        return cls.CHECKPOINT
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str  # safe to show
+    kind: Kind  # as the user gave it, before any conversion
+    folder: Path
+    tokenizer_folder: Path
+    packed: bool = False  # by `cog-llm pack`
+
+    def config(self) -> dict[str, Any]:
+        config = read_model_json(self.folder / "config.json")
+        if not config:
+            raise CorruptWeights(f"{self.name} has no config.json. Add the model's own.")
+        return config | (config.get("text_config") or {})
+
+    def generation_config(self) -> dict[str, Any]:
+        name = "generation_config.json"
+        return read_model_json(self.folder / name) or read_model_json(self.tokenizer_folder / name)
+
+    def end_ids(self) -> list[int]:
+        """Every token that the model's files say ends a reply."""
+        found: list[object] = []
+        for config in (self.generation_config(), read_model_json(self.folder / "config.json")):
+            ids = config.get("eos_token_id")
+            found += ids if isinstance(ids, list) else [ids]
+        return [token_id for token_id in found if isinstance(token_id, int) and token_id >= 0]
+
+    def limits(self, context_length: int | None) -> Limits:
+        """Those that a Hugging Face config states, within the `context_length` setting."""
+        config = self.config() if (self.folder / "config.json").exists() else {}
+        stated = (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int))
+        if not (context := next(stated, context_length)):
+            raise InvalidConfig(f"{self.name} states no context length. Set context_length.")
+        return Limits(context, context - 1, config.get("vocab_size")).within(context_length)

@@ -1,0 +1,107 @@
+"""Writing the tarball that `COG_WEIGHTS` takes."""
+
+import gzip
+import hashlib
+import io
+import lzma
+import tarfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, cast
+
+import zstandard
+
+from ..engines.tensorrt.build import EngineBuild
+from ..errors import InvalidArgument
+from . import manifest
+from .cache import require_space, storage_errors
+from .model import TOKENIZER_FILES, Kind, Model
+from .progress import Progress
+
+# Weights hardly compress, so the fastest levels lose next to nothing.
+_COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
+    (".tar",): nullcontext,
+    (".tar.gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 1, file, mtime=0),
+    (".tar.xz",): partial(lzma.LZMAFile, mode="wb", preset=0),
+    (".tar.zst",): lambda file: zstandard.ZstdCompressor(write_checksum=True).stream_writer(
+        file, closefd=False
+    ),
+}
+_TARBALL_SUFFIXES = tuple(suffix for suffixes in _COMPRESSORS for suffix in suffixes)
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    engine: str
+    size: int
+    checksum: str
+
+
+def check_output(output: Path, *, overwrite: bool) -> None:
+    if not output.name.endswith(_TARBALL_SUFFIXES):
+        raise InvalidArgument(f"The output must end in one of {', '.join(_TARBALL_SUFFIXES)}.")
+    if not output.parent.is_dir():
+        raise InvalidArgument(f"The folder {output.parent} does not exist. Create it first.")
+    if output.is_dir() or (output.exists() and not overwrite):
+        raise InvalidArgument(f"{output} exists. Choose another name, or add --force.")
+
+
+def pack(model: Model, output: Path) -> Packed:
+    """The same files give the same bytes, so a checksum can be reproduced."""
+    engine = "openvino"
+    if model.kind is Kind.TENSORRT:
+        engine = "tensorrt-llm"
+        EngineBuild.read(model).check_files(model)
+    staged = output.with_name(f".{output.name}.partial")
+    compress = next(v for k, v in _COMPRESSORS.items() if output.name.endswith(k))
+    with storage_errors(output.parent):
+        files = _files(model)
+        sizes = {name: path.stat().st_size for name, path in files.items()}
+        require_space(output.parent, sum(sizes.values()), f"Writing {output.name}")
+        # Only a Hub id says something to others; a path is the packer's own business.
+        source = Path(model.name).name if model.name.startswith("/") else model.name
+        try:
+            with staged.open("wb") as file, compress(file) as stream:
+                _write(stream, manifest.manifest_bytes(source, engine, sizes), files, sizes)
+            with staged.open("rb") as written:
+                checksum = hashlib.file_digest(written, "sha256").hexdigest()
+            staged.replace(output)
+        finally:
+            staged.unlink(missing_ok=True)
+    return Packed(engine, output.stat().st_size, checksum)
+
+
+def _files(model: Model) -> dict[str, Path]:
+    files = {path.name: path for path in model.folder.iterdir()}
+    if model.tokenizer_folder != model.folder:
+        # All or nothing: files of two tokenizers would mix.
+        files |= {name: model.tokenizer_folder / name for name in TOKENIZER_FILES}
+        files.setdefault(name := "generation_config.json", model.tokenizer_folder / name)
+    return {
+        name: path
+        for name, path in sorted(files.items())
+        if path.is_file()
+        and name != manifest.NAME
+        and not (name.startswith(".") or name.endswith(_TARBALL_SUFFIXES))
+    }
+
+
+def _write(
+    stream: IO[bytes], listing: bytes, files: dict[str, Path], sizes: dict[str, int]
+) -> None:
+    def header(name: str, size: int) -> tarfile.TarInfo:
+        info = tarfile.TarInfo(name)
+        info.size = size
+        return info
+
+    with (
+        Progress.wrapattr(stream, "write", total=sum(sizes.values()), desc="Packing") as counted,
+        tarfile.open(fileobj=cast("IO[bytes]", counted), mode="w|", bufsize=1 << 16) as archive,
+    ):
+        archive.addfile(header(manifest.NAME, len(listing)), io.BytesIO(listing))
+        for name, path in files.items():
+            with path.open("rb") as content:
+                archive.addfile(header(name, sizes[name]), content)

@@ -1,0 +1,59 @@
+"""From the settings to a model whose folder the chosen engine can load."""
+
+import os
+from pathlib import Path
+
+from ..config import Settings
+from ..engines.choice import choose_engine
+from ..errors import TokenizerNotFound
+from ..text.tokenizer import has_tokenizer
+from .cache import Cache
+from .manifest import verify_manifest
+from .model import Kind, Model
+from .sources import Source, open_source
+
+# Raise this whenever the converter's output changes, so that cached models are converted again.
+CONVERTER_FORMAT = 1
+
+
+def resolve_model(settings: Settings, cache: Cache) -> Model:
+    """Download, unpack and convert, as far as the cache lacks it. This blocks."""
+    source, tokenizer = open_sources(settings, cache)
+    kind = Kind.of(source.folder, source.names)
+    packed = verify_manifest(source.folder)
+    if settings.engine_url:
+        return Model(source.name, kind, source.folder, tokenizer.folder, packed)
+    choose_engine(settings, kind)  # a refusal comes before the long work
+    if kind is Kind.CHECKPOINT:
+        folder = _converted(source, tokenizer, settings, cache)
+        return Model(source.name, kind, folder, tokenizer.folder, packed)
+    return Model(source.name, kind, source.whole(), tokenizer.folder, packed)
+
+
+def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
+    """The sources of the weights and of the tokenizer."""
+    assert settings.model
+    # Share the Hub's own cache with other programs, unless told where files belong.
+    has_own = settings.cache_dir and not os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"}
+    hub_cache = cache.root / "huggingface" if has_own else None
+    source = tokenizer = open_source(settings.model, settings.revision, cache, hub_cache)
+    if settings.tokenizer:
+        tokenizer = open_source(settings.tokenizer, None, cache, hub_cache)
+    if not has_tokenizer(tokenizer.folder):
+        raise TokenizerNotFound(
+            f"{tokenizer.name} has no tokenizer.json or tokenizer.model. Add the tokenizer's "
+            "files to it, or set `tokenizer` to a folder or Hub model that has them."
+        )
+    return source, tokenizer
+
+
+def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cache) -> Path:
+    precision = settings.precision or "f16"
+
+    def convert(staging: Path) -> None:
+        from .convert.export import export_model
+
+        export_model(source, tokenizer.folder, staging, precision, settings.context_length)
+
+    key = [CONVERTER_FORMAT, source.key, tokenizer.key, precision]
+    return cache.entry("openvino", f"{Path(source.name).name}-{precision}", key, convert)

@@ -1,0 +1,140 @@
+"""Telling a folder, a tarball and a Hub id apart, and reaching the files of each."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from ..errors import GenericError, InvalidConfig, brief
+from ..log import logger
+from ..net import redact
+from .cache import INVENTORY, Cache, storage_errors
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_TARBALL = re.compile(r"\.(tar|tgz|txz|tzst|tar\.\w+)$", re.I)
+# The query parameters that sign a URL. They change while the file stays the same.
+_SIGNING = re.compile(
+    r"x-amz-.*|x-goog-.*|x-oss-.*|signature|expires|policy|key-pair-id|awsaccesskeyid"
+    r"|googleaccessid|(access_)?token|sig|s[eptvr]|sp[r]|sk[a-z]+|srt|ss",
+    re.I,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    name: str  # safe to show
+    folder: Path  # holds at least the config and the tokenizer
+    names: Collection[str]  # of all its files, fetched or not
+    key: str  # changes when the files do
+    # Return a folder with the weights too: one that lasts, and one that need only last a while.
+    whole: Callable[[], Path]
+    tensors: Callable[[], Path]
+
+
+def open_source(
+    spec: str, revision: str | None, cache: Cache, hub_cache: Path | None = None
+) -> Source:
+    location, checksum = _split_checksum(spec)
+    if re.match(r"https?://", location, re.I):
+        source = _open_url(location, checksum, cache)
+    elif location.startswith("file://"):
+        source = _open_path(Path(unquote(urlsplit(location).path)), checksum, cache)
+    elif "://" in location:
+        raise GenericError(
+            f"Weights cannot come from {brief(location.partition('://')[0])} URLs. Use an https "
+            "URL, a path or a Hub id."
+        )
+    elif _HUB_ID.fullmatch(spec) and not _TARBALL.search(spec) and len(spec) < 200:
+        from .hub import open_hub
+
+        return open_hub(spec, revision, cache, hub_cache)
+    else:
+        source = _open_path(Path(location), checksum, cache)
+    if revision:
+        raise InvalidConfig(f"revision pins a Hub model, and {source.name} is not one. Remove it.")
+    return source
+
+
+def _split_checksum(spec: str) -> tuple[str, str | None]:
+    location, mark, checksum = spec.partition("#sha256=")
+    if mark and not re.fullmatch(r"[0-9a-fA-F]{64}", checksum):
+        raise InvalidConfig("#sha256= must be followed by 64 hex digits, as `pack` prints them.")
+    if "://" in location and "#" in location:
+        raise InvalidConfig("A weights URL may end only in #sha256=<digest>. Remove what it has.")
+    return location, checksum.lower() or None
+
+
+def _open_url(url: str, checksum: str | None, cache: Cache) -> Source:
+    def fetch(staging: Path) -> None:
+        from .archive import unpack
+        from .download import downloaded
+
+        with downloaded(url, staging.with_suffix(".download")) as tarball:
+            unpack(tarball, staging, checksum)
+
+    query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
+    kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
+    key = [checksum] if checksum else [redact(url), kept]
+    return _open_unpacked(redact(url), cache.entry("tarballs", "", key, fetch))
+
+
+def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
+    def extract(staging: Path) -> None:
+        from .archive import unpack
+
+        unpack(path, staging, checksum)
+
+    with storage_errors(path):
+        if path.is_dir():
+            if checksum:
+                raise InvalidConfig(f"#sha256= checks a tarball, and {path} is a folder.")
+            files = sorted(item for item in path.iterdir() if item.is_file())
+            return _open_folder(str(path), path, repr([_stamp(file) for file in files]))
+        if not path.exists():
+            raise GenericError(
+                f"There is nothing at {str(path)!r}. Give a folder, a tarball, an https URL, or a "
+                "Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
+            )
+        key = [checksum] if checksum else _stamp(path)
+    return _open_unpacked(str(path), cache.entry("tarballs", "", key, extract))
+
+
+def _stamp(path: Path) -> list[object]:
+    stat = path.stat()
+    return [str(path.absolute()), stat.st_size, stat.st_mtime_ns]
+
+
+def _open_unpacked(name: str, entry: Path) -> Source:
+    folder = entry
+    while not (folder / "config.json").exists():
+        inside = [p for p in folder.iterdir() if p.is_dir() and not p.is_symlink()]
+        inside = [p for p in inside if not p.name.startswith((".", "__MACOSX"))]
+        if len(inside) != 1:
+            break
+        folder = inside[0]  # a wrapping folder
+    return _open_folder(name, folder, entry.name)
+
+
+def _open_folder(name: str, folder: Path, key: str) -> Source:
+    names = [path.name for path in folder.iterdir() if path.name != INVENTORY]
+    if all(item.startswith(".") for item in names):
+        raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
+    return Source(name, folder, names, key, lambda: folder, lambda: folder)
+
+
+def link_into(folder: Path, destination: Path, cache: Cache) -> None:
+    """Make `destination` a link to a cached folder. Files that are not ours are never replaced."""
+    with storage_errors(destination):
+        if destination.resolve() == folder.resolve():
+            return
+        if destination.is_symlink() and destination.resolve().is_relative_to(cache.root.resolve()):
+            destination.unlink()
+        elif destination.is_dir() and {p.name for p in destination.iterdir()} <= {".gitkeep"}:
+            (destination / ".gitkeep").unlink(missing_ok=True)
+            destination.rmdir()
+        elif destination.exists():
+            logger.warning("%s already has files, and is left as it is.", destination)
+            return
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        destination.symlink_to(folder.absolute())

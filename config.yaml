@@ -1,0 +1,18 @@
+# This deployment's settings. All are optional; docs/settings.md lists the rest.
+# A flag (--model) or a variable (COG_LLM_MODEL) overrides this file, and so does COG_WEIGHTS.
+
+# A Hub id, a folder, or a tarball's path or URL. The GPU image has no default.
+# model: HuggingFaceTB/SmolLM2-360M-Instruct
+
+# On the CPU: f16 gives the same greedy text as transformers, int8 is smaller and faster.
+# precision: f16
+
+# system_prompt: You are a concise assistant.
+# prompt_template: "Question: {prompt}\nAnswer:"
+# stop_sequences: ["\nQuestion:"]
+
+# defaults:
+#   max_tokens: 512
+#   temperature: 0.7
+
+max_concurrency: 64

@@ -1,0 +1,78 @@
+"""Writes what transformers gives, which the tests compare against.
+
+It needs torch, so run it from the repository's root in an environment of its own:
+
+    pip install torch transformers ml-dtypes
+    python -m tests.reference.make
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.tiny_models import PROMPT_IDS, VARIANTS, write_checkpoint
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_TOKENS = 40
+PROMPTS = [
+    "Why is the sky blue?",
+    "What is the capital of France?",
+    "Write a Python function that adds two numbers.",
+    "List the planets, one on each line.",
+    "Repeat exactly: ok 🦜 鬱 naïve",
+    "Count from 1 to 30, separated by commas.",
+]
+
+
+def greedy(model, ids, count, **options):
+    output = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, **options)
+    return output[0, len(ids) :].tolist()
+
+
+def smollm2():
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    for prompt in PROMPTS:
+        chat = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        reply = greedy(model, ids, MAX_TOKENS)
+        logprobs = model(torch.tensor([ids + reply])).logits[0].log_softmax(-1)
+        yield {
+            "prompt": prompt,
+            "max_tokens": MAX_TOKENS,
+            "text": tokenizer.decode(reply, skip_special_tokens=True),
+            "input_token_count": len(ids),
+            "output_token_count": len(reply),
+            "finish_reason": "stop" if reply[-1] == tokenizer.eos_token_id else "length",
+            "ids": ids + reply,
+            "logprobs": [round(logprobs[n, i].item(), 4) for n, i in enumerate(ids[1:] + reply)],
+        }
+
+
+def tiny(variant):
+    with tempfile.TemporaryDirectory() as folder:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            write_checkpoint(Path(folder), variant), dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(report.values()), report
+        logits = model(torch.tensor([PROMPT_IDS])).logits[0, -1, :48]
+        return {
+            "logits": [round(value, 4) for value in logits.tolist()],
+            "greedy": greedy(model, PROMPT_IDS, 12, eos_token_id=None),
+        }
+
+
+def write(name, rows):
+    lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
+    (Path(__file__).parent / name).write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    made_by = {"made_by": f"transformers {transformers.__version__}, torch {torch.__version__}"}
+    with torch.no_grad():
+        write("smollm2.json", made_by | {row["prompt"]: row for row in smollm2()})
+        write("tiny.json", made_by | {variant: tiny(variant) for variant in VARIANTS})

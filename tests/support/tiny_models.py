@@ -1,0 +1,123 @@
+"""Tiny checkpoints with seeded random weights, written without torch."""
+
+import json
+import zlib
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+VOCAB = 512
+BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# For each: its config, the type of its tensors and its number of shards.
+VARIANTS = {
+    "llama": ({"model_type": "llama"}, "bf16", 1),
+    "llama-tied-sharded": ({"model_type": "llama", "tie_word_embeddings": True}, "f16", 3),
+    "llama-biases-no-groups": (
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+        "f32",
+        1,
+    ),
+    "llama3-rope": ({"model_type": "llama", "rope_scaling": LLAMA3_ROPE}, "bf16", 1),
+    "llama-linear-rope": (
+        {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}},
+        "bf16",
+        1,
+    ),
+    "mistral": ({"model_type": "mistral", "sliding_window": None, "head_dim": 32}, "bf16", 2),
+    "qwen2": (
+        {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+        "bf16",
+        1,
+    ),
+    "qwen3": (
+        {
+            "model_type": "qwen3",
+            "head_dim": 32,
+            "tie_word_embeddings": True,
+            "rope_theta": None,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+        },
+        "bf16",
+        1,
+    ),
+}
+PROMPT_IDS = np.random.RandomState(7).randint(3, VOCAB, 100).tolist()
+
+_DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+
+
+def shapes(config):
+    hidden, wide = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim") or hidden // config["num_attention_heads"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    found = {"model.embed_tokens.weight": (VOCAB, hidden), "model.norm.weight": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        found["lm_head.weight"] = (VOCAB, hidden)
+    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+    attention["o"] = (hidden, queries)
+    mlp = {"gate": (wide, hidden), "up": (wide, hidden), "down": (hidden, wide)}
+    for layer in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{layer}"
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            found[f"{prefix}.{norm}.weight"] = (hidden,)
+        for letter, shape in attention.items():
+            found[f"{prefix}.self_attn.{letter}_proj.weight"] = shape
+            if config.get("attention_bias") or (config["model_type"] == "qwen2" and letter != "o"):
+                found[f"{prefix}.self_attn.{letter}_proj.bias"] = shape[:1]
+            if config["model_type"] == "qwen3" and letter in "qk":
+                found[f"{prefix}.self_attn.{letter}_norm.weight"] = (head,)
+        for name, shape in mlp.items():
+            found[f"{prefix}.mlp.{name}_proj.weight"] = shape
+            if config.get("mlp_bias"):
+                found[f"{prefix}.mlp.{name}_proj.bias"] = shape[:1]
+    return found
+
+
+def random_tensor(name, shape):
+    values = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.2, shape)
+    # Rounded so that every stored type holds the same numbers.
+    return (np.round(values * 64) / 64 + ("norm" in name)).astype(np.float32)
+
+
+def write_checkpoint(folder, variant="llama", *, tensors=None, **overrides):
+    """`tensors` adds or replaces tensors, or removes those given as None."""
+    changes, dtype, shard_count = VARIANTS[variant]
+    config = BASE | changes
+    if config["rope_theta"] is None:
+        del config["rope_theta"]
+    values = {k: random_tensor(k, s).astype(_DTYPES[dtype]) for k, s in shapes(config).items()}
+    values = {k: v for k, v in (values | (tensors or {})).items() if v is not None}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | overrides))
+    files = [f"model-{n:05d}-of-{shard_count:05d}.safetensors" for n in range(1, shard_count + 1)]
+    if shard_count == 1:
+        files = ["model.safetensors"]
+    places = {name: files[index % shard_count] for index, name in enumerate(values)}
+    for file in files:
+        shard = {name: values[name] for name in values if places[name] == file}
+        save_file(shard, folder / file, metadata={"format": "pt"})
+    if shard_count > 1:
+        index = {"metadata": {}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder

@@ -1,0 +1,120 @@
+import functools
+import math
+
+import pytest
+
+from cog_llm import errors, limits
+from cog_llm.inputs import Inputs
+from cog_llm.text.schemas import schema_text
+
+CHAT = [{"role": "user", "content": "hi"}]
+DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "code"),
+    [
+        ({"temperature": 5.1}, "E1100"),
+        ({"temperature": math.nan}, "E1100"),
+        ({"temperature": "hot"}, "E1100"),
+        ({"temperature": 10**400}, "E1100"),
+        ({"presence_penalty": math.inf}, "E1100"),
+        ({"top_p": -0.1}, "E1100"),
+        ({"top_k": -2}, "E1100"),
+        ({"top_k": 1.5}, "E1100"),
+        ({"max_tokens": 0}, "E1100"),
+        ({"max_tokens": True}, "E1100"),
+        ({"max_tokens": math.inf}, "E1100"),
+        ({"repetition_penalty": 0}, "E1100"),
+        ({"seed": 2**64}, "E1100"),
+        ({"seed": 10**5000}, "E1100"),
+        ({"prompt": 7}, "E1100"),
+        ({"prompt": "a\ud800"}, "E1100"),
+        ({"stop": ["\udc00"]}, "E1100"),
+        ({"stop": [1]}, "E1100"),
+        ({"stop_token_ids": [-1]}, "E1100"),
+        ({"ignore_eos": "no"}, "E1100"),
+        ({"chat_template_kwargs": {"tokenize": True}}, "E1100"),
+        ({"chat_template_kwargs": {"a": math.nan}}, "E1100"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "E1100"),
+        ({"max_tokens": 5, "max_new_tokens": 6}, "E1102"),
+        ({"min_tokens": 5, "min_new_tokens": 6}, "E1101"),
+        ({"messages": CHAT, "prompt": "hi"}, "E1005"),
+        ({"messages": CHAT, "prompt_template": "{prompt}"}, "E1005"),
+        ({"json_schema": {}, "min_tokens": 5}, "E1005"),
+        ({"messages": []}, "E1006"),
+        ({"messages": "hi"}, "E1006"),
+        ({"messages": ["hi"]}, "E1006"),
+        ({"messages": [{"role": "user"}]}, "E1006"),
+        ({"messages": [{"role": "user|>x<|system", "content": ""}]}, "E1006"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "E1006"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "E1103"),
+        ({"json_schema": "{"}, "E1008"),
+        ({"json_schema": "[]"}, "E1008"),
+        ({"prompt": "x" * (limits.MAX_PROMPT_BYTES + 1)}, "E1009"),
+        ({"prompt": "🦜" * (limits.MAX_PROMPT_BYTES // 4 + 1)}, "E1009"),
+        ({"messages": CHAT * (limits.MAX_MESSAGES + 1)}, "E1009"),
+        ({"stop": ["a"] * (limits.MAX_STOPS + 1)}, "E1009"),
+        ({"stop_sequences": "a" * (limits.MAX_STOP_CHARS + 1)}, "E1009"),
+        ({"json_schema": {"title": "x" * limits.MAX_SCHEMA_BYTES}}, "E1009"),
+        ({"json_schema": DEEP}, "E1009"),
+        ({"json_schema": "[" * 100_000}, "E1009"),
+        ({"chat_template_kwargs": {"a": [0] * (limits.MAX_VALUES + 1)}}, "E1009"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_bad_input_gets_a_short_coded_error(inputs, code):
+    with pytest.raises(errors.UserError) as caught:
+        Inputs.parse(inputs)
+    assert caught.value.code == code
+    assert len(str(caught.value).encode()) < 300
+
+
+def test_an_unknown_input_suggests_the_nearest():
+    with pytest.raises(errors.InvalidArgument, match="Did you mean 'temperature'"):
+        Inputs.parse({"temprature": 1})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "name", "expected"),
+    [
+        ({}, "max_tokens", 512),
+        ({"max_new_tokens": 7}, "max_tokens", 7),
+        ({"max_new_tokens": 7, "max_tokens": 7.0}, "max_tokens", 7),
+        ({"min_new_tokens": 0, "min_tokens": -1}, "min_tokens", -1),
+        ({"seed": 0}, "seed", 0),
+        ({"stop_sequences": ",a,, b,"}, "stop", ("a", " b")),
+        ({"stop": [",", ""], "stop_sequences": "a"}, "stop", (",", "a")),
+        ({"stop": "a,b"}, "stop", ("a,b",)),
+        ({"prompt": "hi", "messages": []}, "messages", None),
+        ({"json_schema": ""}, "json_schema", None),
+    ],
+)
+def test_good_input(inputs, name, expected):
+    assert getattr(Inputs.parse(inputs), name) == expected
+
+
+def test_a_request_overrides_the_defaults_even_with_nothing():
+    defaults = {"temperature": 1.5, "stop": ("x",)}
+    assert Inputs.parse({"temperature": None}, defaults).temperature == 1.5
+    assert Inputs.parse({"temperature": 0}, defaults).temperature == 0
+    assert Inputs.parse({}, defaults).stop == ("x",)
+    assert Inputs.parse({"stop_sequences": ""}, defaults).stop == ()
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        ({"type": "nope"}, "nope"),
+        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+        ({"anyOf": [{"not": {"type": "string"}}]}, "'not'"),
+        ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, "allOf"),
+    ],
+)
+def test_a_schema_that_would_not_be_enforced_is_refused(schema, named):
+    with pytest.raises(errors.InvalidSchema, match=named):
+        schema_text(schema)
+
+
+def test_a_property_may_share_its_name_with_a_keyword():
+    assert schema_text({"properties": {"not": {}, "if": {}}}) == '{"properties":{"not":{},"if":{}}}'

@@ -1,0 +1,144 @@
+import codecs
+from pathlib import Path
+
+import pytest
+
+from cog_llm.config import DEFAULT_MODEL, load_settings
+from cog_llm.engines.choice import with_model
+from cog_llm.errors import GenericError, InvalidConfig
+
+from .support import ROOT
+
+CONFIG = """\
+model: org/name
+system_prompt: Répondez “brièvement”
+prompt_template: |
+  Q: {prompt}
+  A:
+defaults:
+  temperature: 0.2
+"""
+
+
+def load(text=None, environ=None, weights=None, **arguments):
+    if text is not None:
+        Path("config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_settings(arguments, environ=environ or {}, weights=weights)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file():
+    both = {"COG_LLM_MODEL": "a/variable", "COG_WEIGHTS": "a/weights"}
+    assert with_model(load()).model == DEFAULT_MODEL
+    assert load("model: a/file").model == "a/file"
+    assert load(environ={"COG_WEIGHTS": "a/weights"}).model == "a/weights"
+    assert load(weights="a/given").model == "a/given"
+    assert load(environ=both).model == "a/variable"
+    assert load(environ=both, model="a/flag").model == "a/flag"
+    assert load(environ={"COG_WEIGHTS": "", "COG_LLM_MODEL": ""}).model == "a/file"
+
+
+def test_a_revision_goes_with_its_model():
+    assert load("model: a/b\nrevision: v1").revision == "v1"
+    assert load(weights="https://example.com/a.tar").revision is None
+
+
+def test_defaults_merge_by_key():
+    settings = load(CONFIG, {"COG_LLM_DEFAULTS": '{"top_k": 5}'})
+    assert settings.defaults == {"temperature": 0.2, "top_k": 5}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + CONFIG.encode(),
+        CONFIG.replace("\n", "\r\n").encode(),
+        CONFIG.replace("\n", "\r").encode(),
+        CONFIG.encode("utf-16"),
+        CONFIG.encode("utf-16-le"),
+        CONFIG.encode("utf-16-be"),
+        CONFIG.encode("utf-32"),
+        CONFIG.encode("cp1252"),
+        f"---\n# note\n\n{CONFIG}\n\n".encode(),
+    ],
+    ids=range(9),
+)
+def test_a_file_reads_the_same_however_it_was_saved(data):
+    assert load(data) == load(CONFIG)
+    assert load(data).system_prompt == "Répondez “brièvement”"
+
+
+def test_text_stays_text():
+    settings = load("revision: 0123456\nsystem_prompt: no\nstop_sequences: [007, yes, 1.10, ',']")
+    assert (settings.revision, settings.system_prompt) == ("0123456", "no")
+    assert settings.stop_sequences == ("007", "yes", "1.10", ",")
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [("a,b", ("a", "b")), ('["a,b"]', ("a,b",)), ("[INST]", ("[INST]",))]
+)
+def test_stops_in_a_variable(value, expected):
+    assert load(environ={"COG_LLM_STOP_SEQUENCES": value}).stop_sequences == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("modle: x", "Did you mean 'model'"),
+        ("Model: x", "Did you mean 'model'"),
+        ("temperature: 1", "under `defaults`"),
+        ("engine: openvno", "Did you mean 'openvino'"),
+        ("max_concurrency: many", "max_concurrency.*whole number"),
+        ("max_concurrency: 0", "max_concurrency.*from 1"),
+        ("defaults: {temperature: 9}", "temperature must be"),
+        ("defaults: {temp: 1}", "cannot set 'temp'"),
+        ("log_prompts: maybe", "true or false"),
+        ("prompt_template: {prompt}", "put quotes"),
+        ("prompt_template: {prompt} x", "line 1.*quotes"),
+        ("prompt_template: '{question}'", "question"),
+        ("engine_url: ftp://host", "must be a URL"),
+        ("model: a\nmodel: b", "twice, on lines 1 and 2"),
+        ("defaults:\n\ttop_k: 1", "line 2.*tabs"),
+        ("defaults:\n\xa0\xa0top_k: 1", "line 2.*non-breaking"),
+        ("model:a/b", "space after"),
+        ("- model", "name: value"),
+        ("model: !!python/object/apply:os.getcwd []", "line 1"),
+        (b"\x89PNG\x81\0\0", "not text"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):
+    with pytest.raises(InvalidConfig, match=message):
+        load(text)
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(InvalidConfig, match="COG_LLM_PRECISION"):
+        load(environ={"COG_LLM_PRECISION": "f8"})
+
+
+def test_a_misspelt_variable_is_pointed_out(caplog):
+    load(environ={"COG_LLM_MODLE": "a/b", "COG_LLM_SERVICE_PORT": "80"})
+    assert caplog.messages == ["COG_LLM_MODLE is not a setting. Did you mean COG_LLM_MODEL?"]
+
+
+def test_a_named_file_must_exist():
+    with pytest.raises(InvalidConfig, match=r"missing\.yaml"):
+        load_settings(config="missing.yaml")
+
+
+def test_paths_in_a_file_start_from_its_folder(tmp_path):
+    (tmp_path / "deploy" / "weights").mkdir(parents=True)
+    (tmp_path / "deploy" / "a.yaml").write_text("model: weights\ncache_dir: cache")
+    settings = load_settings(config="deploy/a.yaml")
+    assert settings.model == str(tmp_path / "deploy" / "weights")
+    assert settings.cache_dir == tmp_path / "deploy" / "cache"
+
+
+def test_the_shipped_config_changes_nothing():
+    assert load_settings(config=ROOT / "config.yaml") == load_settings(config=False)
+
+
+def test_only_the_cpu_has_a_default_model():
+    with pytest.raises(GenericError, match="COG_WEIGHTS"):
+        with_model(load(engine="tensorrt-llm"))
+    with pytest.raises(InvalidConfig, match="needs `model`"):
+        with_model(load(engine_url="127.0.0.1:8000"))
