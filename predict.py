@@ -7,6 +7,7 @@ from cog import AsyncConcatenateIterator, BaseRunner, Input
 
 from cog_llm import LLM, TritonError, UserError
 from cog_llm.api.cog_predictor import predict, start_model
+from cog_llm.api.cog_streaming import send_chunks_as_they_come
 from cog_llm.config import Settings
 from cog_llm.text.templates import format_prompt
 
@@ -16,6 +17,9 @@ __all__ = ["Predictor", "TritonError", "UserError", "format_prompt"]
 class Predictor(BaseRunner):
     llm: LLM
     settings: Settings | None = None  # None reads the environment and config.yaml
+
+    def __init__(self) -> None:
+        send_chunks_as_they_come(self)
 
     async def setup(self, weights: str | None = None) -> None:  # type: ignore[override]
         self.llm = await start_model(weights, self.settings)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -54,7 +55,6 @@ def _start(settings: Settings, host: str, port: int) -> Child:
     launcher.chmod(0o700)
     import_path = [str(IMPORT_ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     env = {
-        "COG_LOG_LEVEL": "debug" if settings.log_level == "debug" else "info",
         "COG_MAX_CONCURRENCY": str(settings.max_concurrency),
         **os.environ,
         SETTINGS_VARIABLE: str(settings.hand_over(folder.path)),
@@ -69,7 +69,17 @@ def _start(settings: Settings, host: str, port: int) -> Child:
 
 
 def _relay(line: str) -> None:
-    logger.info("%s", line)
+    """Cog logs JSON. Show the model's lines as text, and Cog's own steps only to debug."""
+    try:
+        record = json.loads(line)
+        message, level = record["fields"]["message"], record["level"]
+    except (ValueError, KeyError, TypeError):
+        logger.info("%s", line)
+        return
+    if record.get("target") in ("coglet::setup", "coglet::user"):
+        logger.info("%s", message)
+    else:
+        logger.log(logging.WARNING if level == "WARN" else logging.DEBUG, "cog: %s", line)
 
 
 async def _wait_until_ready(server: Child, url: str) -> None:

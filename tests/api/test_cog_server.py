@@ -11,10 +11,10 @@ from cog_llm.weights.prepare import prepare_model
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of
-from tests.support.processes import Server, descendants, listening
+from tests.support.processes import STUB, Server, descendants, listening
 
 GREEDY = list(reference.load("smollm2.json").values())
-ENDLESS = {"prompt": "Tell me a story.", "max_tokens": 4000, "min_tokens": 4000}
+ENDLESS = {"prompt": "Tell me a story.", "max_tokens": 8000, "min_tokens": 8000}
 
 
 def greedy(row):
@@ -39,11 +39,14 @@ async def cog(server):
         yield client
 
 
-async def wait_until_idle(server):
+async def is_generating(server):
     """The worker computes without pause while it has any request, and sleeps otherwise."""
-    stub = descendants(server.pid, "triton_python_backend_stub")[0]
-    deadline = time.monotonic() + 20
-    while await asyncio.to_thread(stub.cpu_percent, 0.5) > 10:
+    return await asyncio.to_thread(descendants(server.pid, STUB)[0].cpu_percent, 0.5) > 10
+
+
+async def wait_until_idle(server):
+    deadline = time.monotonic() + 20  # a fraction of what ENDLESS takes
+    while await is_generating(server):
         assert time.monotonic() < deadline, "the engine is still generating"
 
 
@@ -70,6 +73,13 @@ async def test_a_prediction_streams_as_events(cog):
     assert prediction["status"] == "succeeded"
 
 
+async def test_chunks_are_sent_while_the_reply_is_still_being_generated(cog):
+    async with cog.stream(**greedy(GREEDY[0])) as events:
+        names = [name async for name, _ in events]
+    # The metrics are recorded once the reply has ended.
+    assert names[: names.index("metric")].count("output") > 5
+
+
 async def test_eight_at_once_each_get_the_text_of_transformers(cog):
     rows = (GREEDY * 2)[:8]
     replies = await asyncio.gather(*(cog.text(**greedy(row)) for row in rows))
@@ -88,6 +98,7 @@ async def test_lists_and_objects_arrive(cog):
 async def test_a_dropped_client_stops_the_engine(cog, server):
     async with cog.stream(**ENDLESS) as events:
         await first_output(events)
+        assert await is_generating(server)
     await wait_until_idle(server)
 
 
