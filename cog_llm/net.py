@@ -35,6 +35,11 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def public_url(url: str) -> str:
+    """A URL without its password and its query, where signatures go. A path stays as it is."""
+    return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0]) if "://" in url else url
+
+
 def redact(text: str) -> str:
-    """Strip the password and the query, where signatures go, from every URL in the text."""
+    """The same for every URL in a text, such as another library's message."""
     return _SECRETS.sub(r"\1\2", text)

@@ -14,6 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--download", action="store_true", help="fetch and convert the weights if they are not here"
     )
+    parser.add_argument(
+        "--run", action="store_true", help="also start the engine and check how it generates"
+    )
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -21,11 +24,30 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     _report_engines(settings)
     print("\nDeployment")
     try:
-        await _report_deployment(settings, download=arguments.download)
+        await _report_deployment(settings, download=arguments.download or arguments.run)
+        if arguments.run:
+            return await _report_checks(settings)
     except CogLLMError as error:
         _line("problem", str(error))
         return 1
     return 0
+
+
+async def _report_checks(settings: Settings) -> int:
+    from ..checks import checks_for
+    from ..llm import LLM
+
+    print("\nChecks")
+    failures = 0
+    async with LLM(settings) as llm:
+        for check in checks_for(llm):
+            try:
+                passed, reason = await check(llm), ""
+            except CogLLMError as error:
+                passed, reason = False, f" ({error})"
+            failures += not passed
+            _line("ok" if passed else "FAILED", check.__name__.replace("_", " ") + reason)
+    return 1 if failures else 0
 
 
 def _line(label: str, text: object) -> None:
@@ -60,14 +82,14 @@ def _report_engines(settings: Settings) -> None:
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
     from ..engines.choice import check_machine, create_engine, with_model
-    from ..net import redact
+    from ..net import public_url
     from ..planning import load_tokenizer, make_planner
     from ..weights.cache import Cache, NotCached
     from ..weights.prepare import prepare_model
     from ..weights.resolve import resolve_model
 
     settings = with_model(settings)
-    _line("model", redact(str(settings.model)))
+    _line("model", public_url(str(settings.model)))
     check_machine(settings)
     try:
         model = resolve_model(settings, Cache(settings.cache_root, may_build=False))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..config import DEFAULT_MODEL, Settings
 from ..errors import EngineUnavailable, GenericError, InvalidConfig, UnsupportedModel
 from ..log import logger
-from ..net import redact
+from ..net import public_url
 from ..weights.model import Kind, Model
 from .base import Engine, Limits
 from .openvino.engine import OpenVinoEngine
@@ -63,7 +63,7 @@ def choose_engine(settings: Settings, kind: Kind) -> EngineType:
 
 def create_engine(settings: Settings, model: Model) -> Engine:
     if settings.engine_url:
-        logger.info("Engine: the Triton at %s", redact(settings.engine_url))
+        logger.info("Engine: the Triton at %s", public_url(settings.engine_url))
         return TritonEngine(_stated_limits(settings, model), settings.pad_id)
     engine = choose_engine(settings, model.kind)
     reason = f"the weights are {model.kind.value}" if settings.engine == "auto" else "it was chosen"

@@ -12,7 +12,7 @@ import psutil
 
 from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
 from ..log import logger
-from ..net import LOOPBACK, free_port, is_loopback, redact
+from ..net import LOOPBACK, free_port, is_loopback, public_url
 from ..process import Child, RunFolder
 from .base import Engine, Request
 
@@ -105,7 +105,7 @@ class Instance:
             except httpx.HTTPError as error:
                 if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
                     raise EngineStartFailed(
-                        f"Nothing answers at {redact(self.url)} ({type(error).__name__}). Start "
+                        f"Nothing answers at {public_url(self.url)} ({type(error).__name__}). Start "
                         "the server there, or correct engine_url."
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)

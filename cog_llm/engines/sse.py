@@ -1,15 +1,83 @@
-"""Server-sent events from an httpx response."""
+"""Server-sent events.
 
+Libraries drop an unfinished event at the end of a stream without a word. Here it is the only sign
+that a reply was cut short, since Triton marks no end.
+"""
+
+import json
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any
 
 import httpx
-from httpx_sse import EventSource, ServerSentEvent
 
 
-class _AnyContentType(EventSource):
-    def _check_content_type(self) -> None:
-        """Accept any: proxies rewrite it, and a body that is not events yields none."""
+class SSEError(httpx.TransportError):
+    """The stream ended inside an event, or held something else."""
 
 
-def receive_sse(response: httpx.Response) -> AsyncGenerator[ServerSentEvent, None]:
-    return _AnyContentType(response).aiter_sse()
+@dataclass(slots=True)
+class ServerSentEvent:
+    event: str = "message"
+    data: str = ""
+    id: str = ""
+    retry: int | None = None
+
+    def json(self) -> Any:
+        return json.loads(self.data)
+
+
+class EventDecoder:
+    def __init__(self) -> None:
+        self._line: list[bytes] = []
+        self._after_cr = False
+        self._data: list[bytes] = []
+        self._name = self._id = ""
+        self._retry: int | None = None
+
+    def feed(self, chunk: bytes) -> list[ServerSentEvent]:
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._line:
+            lines[0], self._line = b"".join([*self._line, lines[0]]), []
+        if rest:
+            self._line.append(rest)
+        events = []
+        for line in lines:
+            if line:
+                self._take_field(line)
+            elif self._data:
+                data = b"\n".join(self._data).decode(errors="replace")
+                events.append(ServerSentEvent(self._name or "message", data, self._id, self._retry))
+                self._data, self._name, self._retry = [], "", None
+            else:
+                self._name = ""
+        return events
+
+    def finish(self) -> None:
+        if self._line or self._data:
+            raise SSEError("the stream ended inside an event")
+
+    def _take_field(self, line: bytes) -> None:
+        name, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if name == b"data":
+            self._data.append(value)
+        elif name == b"event":
+            self._name = value.decode(errors="replace")
+        elif name == b"id":
+            self._id = value.decode(errors="replace")
+        elif name == b"retry" and value.isdigit():
+            self._retry = int(value[:18])
+
+
+async def receive_sse(response: httpx.Response) -> AsyncGenerator[ServerSentEvent, None]:
+    decoder = EventDecoder()
+    async for chunk in response.aiter_bytes():
+        for event in decoder.feed(chunk):
+            yield event
+    decoder.finish()

@@ -69,6 +69,7 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
     staging.mkdir()
     try:
         build(staging)
+        (staging / INVENTORY).unlink(missing_ok=True)  # the source may be a copy of an entry
         (staging / INVENTORY).write_text(json.dumps(file_sizes(staging)))
         staging.rename(folder)
     finally:

@@ -18,7 +18,7 @@ import httpx
 
 from ..errors import DownloadFailed, StorageError
 from ..log import logger, phase, size_text
-from ..net import is_loopback, redact
+from ..net import is_loopback, public_url, redact
 from .archive import check_start
 from .cache import require_space
 from .progress import Progress
@@ -60,7 +60,7 @@ def downloaded(url: str, folder: Path) -> Iterator[Path]:
 
 
 def _download(url: str, path: Path) -> None:
-    logger.info("Downloading %s", redact(url))
+    logger.info("Downloading %s", public_url(url))
     try:
         direct = is_loopback(httpx.URL(url).host)
     except httpx.InvalidURL:
@@ -181,7 +181,7 @@ class _Transfer:
                 served = response.headers.get("content-range", "")
                 if _version(response) != version or not re.match(f"bytes {position}-", served):
                     raise DownloadFailed(
-                        f"{redact(self._url)} changed during the download. Start again."
+                        f"{public_url(self._url)} changed during the download. Start again."
                     )
                 for chunk in response.iter_raw():
                     data = chunk[: end - position]
@@ -206,7 +206,9 @@ class _Transfer:
                 advice = "Check the URL."
                 if status in (400, 401, 403):
                     advice = "The file may be private, or the URL's signature may have expired."
-                raise DownloadFailed(f"{redact(self._url)} answered with HTTP {status}. {advice}")
+                raise DownloadFailed(
+                    f"{public_url(self._url)} answered with HTTP {status}. {advice}"
+                )
             yield response
 
     def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
@@ -221,7 +223,7 @@ class _Transfer:
             failures = 0 if position() > before else failures + 1
             if failures > len(RETRY_DELAYS):
                 raise DownloadFailed(
-                    f"Cannot download {redact(self._url)} ({reason}). Check the URL and the "
+                    f"Cannot download {public_url(self._url)} ({reason}). Check the URL and the "
                     "network. The next start goes on from the parts that have arrived."
                 )
             logger.warning("The download was interrupted (%s). Trying again.", reason)

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..errors import GenericError, InvalidConfig, brief
 from ..log import logger
-from ..net import redact
+from ..net import public_url
 from .cache import INVENTORY, Cache, storage_errors
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -75,8 +75,8 @@ def _open_url(url: str, checksum: str | None, cache: Cache) -> Source:
 
     query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
     kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
-    key = [checksum] if checksum else [redact(url), kept]
-    return _open_unpacked(redact(url), cache.entry("tarballs", "", key, fetch))
+    key = [checksum] if checksum else [public_url(url), kept]
+    return _open_unpacked(public_url(url), cache.entry("tarballs", "", key, fetch))
 
 
 def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:

@@ -68,7 +68,7 @@ class TritonEngine(Engine):
         self, client: httpx.AsyncClient, request: Request
     ) -> AsyncGenerator[Event, None]:
         body = self.dialect.body(request, self._pad_id)
-        count, last_id = 0, -1
+        heard, count, last_id = False, 0, -1
         try:
             async with client.stream("POST", f"{_MODEL_PATH}/generate_stream", json=body) as reply:
                 if reply.status_code != 200:
@@ -76,6 +76,7 @@ class TritonEngine(Engine):
                 async with aclosing(receive_sse(reply)) as messages:
                     async for message in messages:
                         event = parse_event(message.data, request.logprobs is not None)
+                        heard = True
                         if event.ids:
                             count, last_id = count + len(event.ids), event.ids[-1]
                         yield event
@@ -85,17 +86,13 @@ class TritonEngine(Engine):
                 f"{error}). Send the request again."
             ) from error
         if count < request.max_tokens and last_id not in request.end_ids:
-            if self.dialect.sends_end_token or not request.end_ids or not self._heard(reply):
+            if self.dialect.sends_end_token or not request.end_ids or not heard:
                 raise TritonStreamBroken(
                     f"Triton's stream ended after {count} tokens, before the reply did. Send the "
                     "request again."
                 )
             # TensorRT-LLM may leave out the end token, and gives no finish reason.
             yield Event(ids=request.end_ids[:1])
-
-    @staticmethod
-    def _heard(reply: httpx.Response) -> bool:
-        return reply.num_bytes_downloaded > 0
 
 
 def parse_event(data: str, with_logprobs: bool = False) -> Event:
@@ -107,7 +104,7 @@ def parse_event(data: str, with_logprobs: bool = False) -> Event:
         if "error" in content:
             raise triton_error(str(content["error"]))
         ids = _as_list(content.get("output_ids"))
-        if all(type(token_id) is int and token_id >= -1 for token_id in ids):
+        if all(type(token_id) is int and -1 <= token_id < 2**31 for token_id in ids):
             event = Event([token_id for token_id in ids if token_id >= 0])  # -1 is padding
             if with_logprobs and event.ids:
                 event.logprobs = _parse_logprobs(content, len(event.ids))

@@ -1,0 +1,55 @@
+import ast
+import inspect
+
+from cog_llm import inputs
+from cog_llm.api.cog_predictor import predictor_class
+from cog_llm.api.cog_schema import input_schemas, openapi_document
+from cog_llm.shipped import PREDICTOR
+
+RUN = predictor_class().run
+SCHEMAS = input_schemas(RUN)
+
+
+def test_each_form_of_input_gets_the_schema_that_cog_build_gives_it():
+    def bare(name):
+        return {k: v for k, v in SCHEMAS[name].items() if k not in ("description", "x-order")}
+
+    optional = {"default": None, "nullable": True}
+    assert bare("prompt") == {"title": "Prompt", "type": "string", "default": ""}
+    assert bare("top_p") == optional | {
+        "title": "Top P",
+        "type": "number",
+        "minimum": 0,
+        "maximum": 1,
+    }
+    assert bare("max_new_tokens").items() >= {"type": "integer", "deprecated": True}.items()
+    assert bare("messages").items() >= {"type": "array", "items": {"type": "object"}}.items()
+    either = [{"type": kind, "nullable": True} for kind in ("string", "object")]
+    assert bare("json_schema") == optional | {"title": "Json Schema", "anyOf": either}
+    assert openapi_document(RUN)["paths"]["/predictions"]["post"]["x-cog-streaming"]
+
+
+def test_the_signature_and_the_pipeline_agree_on_names_and_ranges():
+    assert SCHEMAS.keys() <= inputs.NAMES
+    for name, allowed in inputs.DEFAULTABLE.items():
+        assert SCHEMAS[name]["default"] is None
+        assert SCHEMAS[name].get("minimum", allowed.low) == allowed.low
+        assert SCHEMAS[name].get("maximum", allowed.high) == allowed.high
+
+
+def test_the_signature_holds_only_what_cog_can_read_from_source_text():
+    run = next(
+        n for n in ast.walk(ast.parse(PREDICTOR.read_text())) if getattr(n, "name", "") == "run"
+    )
+    assert [ast.unparse(d) for d in run.decorator_list] == [
+        "cog.concurrent(max=64)",
+        "cog.streaming",
+    ]
+    for call, schema in zip(run.args.defaults, SCHEMAS.values(), strict=True):
+        literals = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        # Cog would make an input with a default of None required, unless its type allows None.
+        assert literals["default"] is not None or schema["nullable"]
+
+
+def test_outside_cogs_worker_run_is_an_async_generator():
+    assert inspect.isasyncgenfunction(predictor_class()().run)

@@ -1,0 +1,139 @@
+"""The CPU engine's KV cache, in real Triton, on a tiny model."""
+
+import asyncio
+import os
+
+import httpx
+import pytest
+
+from cog_llm import LLM, errors
+from cog_llm.engines.base import Request
+from cog_llm.engines.openvino import capacity
+from tests.support import SMOLLM2
+from tests.support.tiny_models import VOCAB
+
+CACHE = 1024
+FIXED = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+async def small(tiny_model):
+    async with LLM(tiny_model, engine_args={"kv_cache_tokens": CACHE}) as llm:
+        yield llm
+
+
+async def direct(llm, request):
+    return [event async for event in llm._pipeline.supervisor.generate(request)]
+
+
+async def test_far_more_than_fits_is_all_served_and_right(small):
+    asked = [
+        {
+            "prompt": f"{n} red " * (n % 7 + 1),
+            "max_tokens": 250,
+            "presence_penalty": 0 if n % 4 else 0.1,
+        }
+        for n in range(24)
+    ]
+    alone = [(await small.generate(**inputs, **FIXED)).text for inputs in asked]
+    together = await asyncio.gather(*(small.generate(**inputs, **FIXED) for inputs in asked))
+    assert [reply.text for reply in together] == alone
+    assert small._pipeline.supervisor.restarts == 0
+
+
+async def test_requests_that_may_use_all_the_room_still_start_together(small):
+    replies = await asyncio.gather(
+        *(small.generate(f"{n}", max_tokens=10**6, **FIXED) for n in range(4))
+    )
+    assert max(r.time_to_first_token for r in replies) < min(r.total_time for r in replies)
+    assert {r.input_token_count + r.output_token_count for r in replies} == {CACHE}
+
+
+async def test_a_request_that_cannot_fit_is_an_error_and_harms_no_other(small):
+    with pytest.raises(errors.PromptTooLong, match=str(CACHE - 1)):
+        await small.generate("🦜" * CACHE)
+    too_large, fine = await asyncio.gather(
+        direct(small, Request([5], max_tokens=2 * CACHE)),
+        small.generate("red", max_tokens=50, **FIXED),
+        return_exceptions=True,
+    )
+    assert isinstance(too_large, errors.KVCacheTooSmall)
+    assert fine.output_token_count == 50
+
+
+async def test_ids_outside_the_vocabulary_are_refused(small):
+    with pytest.raises(errors.InvalidArgument, match="Token ids"):
+        await direct(small, Request([VOCAB], max_tokens=1))
+
+
+async def test_a_request_waiting_in_the_engine_can_be_cancelled():
+    # The penalty makes each reserve all the cache, so they run strictly in turn.
+    async with LLM(SMOLLM2, engine_args={"kv_cache_tokens": 8000}) as llm:
+        whole = FIXED | {"max_tokens": 8000, "presence_penalty": 0.1}
+        running = llm.stream("Tell me a story.", **whole)
+        await anext(running)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm.generate("Tell me another.", **whole), 1)
+        await running.aclose()
+        # Were the cancelled request still in the queue, this one would wait for minutes.
+        reply = await asyncio.wait_for(llm.generate("Hi", max_tokens=1), 60)
+    assert reply.output_token_count == 1
+
+
+async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model):
+    async with LLM(tiny_model, engine_url=small._pipeline.supervisor.instance.url) as attached:
+        assert attached._pipeline.planner.engine.limits.context_length == CACHE
+
+
+async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small):
+    body = {"input_ids": [1, 300], "input_lengths": 2, "request_output_len": 3, "streaming": True}
+    url = f"{small._pipeline.supervisor.instance.url}/v2/models/tensorrt_llm/generate_stream"
+    async with httpx.AsyncClient(trust_env=False) as client:
+        response = await client.post(url, json=body | {"temperature": 1.0, "pad_id": 2})
+    assert response.status_code == 200
+    assert response.text.count("output_ids") >= 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({"engine_args": {"thread": 1}}, "E1201"),
+        ({"world_size": 2}, "E1311"),
+        ({"end_ids": [VOCAB]}, "E1300"),
+    ],
+)
+async def test_settings_that_it_cannot_honour_are_refused(tiny_model, settings, code):
+    with pytest.raises(errors.UserError, match=code):
+        await LLM(tiny_model, **settings).start()
+
+
+@pytest.mark.parametrize(
+    ("context", "memory", "tokens"),
+    [(8192, 10**11, 16384), (131072, 10**12, 131072), (131072, 3_100_000_000, 10_000)],
+)
+def test_the_cache_is_sized_from_the_model_and_the_memory(context, memory, tokens):
+    sizes = {"bytes_per_token": 100_000, "weight_bytes": 10**9, "slots": 64}
+    found = capacity.kv_cache_tokens(**sizes, context_length=context, memory=memory)
+    assert found == pytest.approx(tokens, abs=1)
+
+
+def test_a_model_too_large_for_the_memory_is_refused():
+    with pytest.raises(errors.EngineUnavailable, match="int8"):
+        capacity.kv_cache_tokens(
+            bytes_per_token=1, weight_bytes=10**10, context_length=999, slots=1, memory=10**9
+        )
+
+
+def test_a_containers_limits_are_respected(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    files = {
+        "memory.max": "5000\n",
+        "memory.stat": "anon 1000\nfile 9\n",
+        "cpu.max": "250000 100000",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert (capacity.available_memory(), capacity.cpu_quota()) == (4000, 2)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert capacity.cpu_quota() is None

@@ -1,0 +1,166 @@
+"""Killing and freezing the real engine under real streams."""
+
+import asyncio
+import os
+
+import psutil
+import pytest
+
+from cog_llm import LLM, errors
+from cog_llm.engines import resume
+from cog_llm.engines.base import Limits, Request, Sampling
+from tests import reference
+from tests.support import SMOLLM2
+from tests.support.cog_client import CogClient, first_output, rest_of
+from tests.support.processes import (
+    STUB,
+    Server,
+    descendants,
+    engine_process,
+    eventually,
+    is_alive,
+    run_files,
+)
+
+GREEDY = reference.load("smollm2.json")
+SKY, PARROTS = GREEDY["Why is the sky blue?"], GREEDY["Repeat exactly: ok 🦜 鬱 naïve"]
+LONG = {"prompt": "Tell me a story.", "max_tokens": 60, "min_tokens": 60}
+
+
+@pytest.fixture(scope="module")
+async def llm():
+    async with LLM(SMOLLM2, launcher="mpirun", stall_timeout=2, max_restarts=99) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _no_backoff(monkeypatch):
+    monkeypatch.setattr("cog_llm.engines.supervisor._MAX_BACKOFF", 0.1)
+
+
+def greedy(row):
+    return {"prompt": row["prompt"], "temperature": 0, "max_tokens": row["max_tokens"]}
+
+
+async def begun(llm, **inputs):
+    """Starts a stream, and returns a task that gives all its text and its result."""
+    stream = llm.stream(**inputs)
+    first = await anext(stream)
+
+    async def rest():
+        return first + "".join([chunk async for chunk in stream]), stream.result
+
+    return asyncio.create_task(rest())
+
+
+@pytest.mark.parametrize("victim", [STUB, "tritonserver", "mpirun", "guardian", "frozen stub"])
+async def test_streams_resume_where_they_were(llm, victim):
+    supervisor = llm._pipeline.supervisor
+    restarts, guardian = supervisor.restarts, psutil.Process(supervisor.instance.child.pid)
+    old = [guardian, *descendants(guardian.pid)]
+    files = run_files(old)
+    streams = await asyncio.gather(*(begun(llm, **greedy(row)) for row in (SKY, PARROTS)))
+    if victim == "frozen stub":
+        engine_process(llm, STUB).suspend()
+    else:
+        named = {"guardian": guardian, "mpirun": guardian.children()[0]}
+        (named.get(victim) or engine_process(llm, victim)).kill()
+    await eventually(lambda: supervisor.restarts > restarts)
+    assert llm.healthy
+    arrived_meanwhile = await llm.generate(**greedy(SKY))
+    assert arrived_meanwhile.text == SKY["text"]
+    for row, (text, result) in zip((SKY, PARROTS), await asyncio.gather(*streams), strict=True):
+        assert text == row["text"]
+        assert result.input_token_count == row["input_token_count"]
+        assert result.output_token_count == row["output_token_count"]
+    assert supervisor.restarts == restarts + 1
+    assert not [process for process in old if is_alive(process)]
+    assert not [path for path in files if path.exists()]
+
+
+async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 40}
+    doomed = {"schema": await begun(llm, prompt="List some fruits.", json_schema=schema)}
+    doomed["seed"], doomed["penalties"], *fine = await asyncio.gather(
+        begun(llm, **LONG, seed=1),
+        begun(llm, **LONG, frequency_penalty=0.5),
+        begun(llm, **LONG),
+        begun(llm, **LONG, seed=1, temperature=0, repetition_penalty=1.1),
+    )
+    engine_process(llm, STUB).kill()
+    for reason, task in doomed.items():
+        with pytest.raises(errors.EngineCrashed, match=f"E2003.*{reason}"):
+            await task
+    assert [result.output_token_count for _, result in await asyncio.gather(*fine)] == [60, 60]
+
+
+async def test_a_request_is_resumed_only_once(llm):
+    supervisor = llm._pipeline.supervisor
+    task = await begun(llm, prompt="Tell me a story.", max_tokens=2000, min_tokens=2000)
+    first = supervisor.instance
+    engine_process(llm, STUB).kill()
+    await eventually(lambda: supervisor.instance is not first)
+    await llm.generate("Hi", max_tokens=2)
+    engine_process(llm, STUB).kill()
+    with pytest.raises(errors.EngineCrashed, match="through a crash already"):
+        await task
+
+
+async def test_a_long_prefill_and_the_queue_behind_it_are_not_a_stall():
+    async with LLM(SMOLLM2, stall_timeout=1.5) as llm:
+        long, _ = await asyncio.gather(
+            llm.generate("many different words " * 700, max_tokens=1),
+            llm.generate("Hi", max_tokens=1),
+        )
+        assert long.input_token_count > 2000
+        assert llm._pipeline.supervisor.restarts == 0
+
+
+async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny_model):
+    async with LLM(tiny_model, stall_timeout=0.5) as llm:
+        engine_process(llm, STUB).suspend()
+        await eventually(lambda: llm._pipeline.supervisor.restarts == 1)
+        assert (await llm.generate("Hi", max_tokens=1)).output_token_count == 1
+
+
+async def test_an_engine_that_cannot_come_back_fails_those_who_wait(tiny_model, tmp_path):
+    before = descendants(os.getpid())
+    async with LLM(tiny_model, cache_dir=tmp_path, max_restarts=2) as llm:
+        next(tmp_path.rglob("openvino_model.xml")).unlink()
+        engine_process(llm, "tritonserver").kill()
+        with pytest.raises(errors.EngineUnhealthy, match=r"E2004.*2 restarts"):
+            await llm.generate("Hi")
+        assert not llm.healthy
+        assert descendants(os.getpid()) == before
+
+
+async def test_through_cog_a_stream_survives_and_a_crash_loop_shows_in_the_health_check():
+    with Server("--api", "cog", "--model", SMOLLM2, "--max-restarts", 1) as server:
+        cog = CogClient(server.url)
+        async with cog.stream(**greedy(SKY)) as events:
+            first = await first_output(events)
+            descendants(server.pid, STUB)[0].kill()
+            rest, prediction = await rest_of(events)
+        assert first + rest == SKY["text"]
+        assert "Resuming after" in prediction["logs"]
+        assert await cog.health() == "READY"
+
+        descendants(server.pid, STUB)[0].kill()
+        assert "E2004" in (await cog.predict(prompt="Hi"))["error"]
+        assert await cog.health() == "UNHEALTHY"
+
+
+def test_the_budgets_shrink_by_what_was_generated():
+    rest = resume.remainder(Request([1, 2], max_tokens=9, min_tokens=4), [7, 8, 9])
+    assert (rest.prompt_ids, rest.max_tokens, rest.min_tokens) == ([1, 2, 7, 8, 9], 6, 1)
+
+
+def test_the_engines_input_limit_can_forbid_a_resume():
+    request = Request([1, 2], max_tokens=9)
+    assert resume.obstacle(request, [7, 8], Limits(99, 4)) is None
+    assert "input limit" in resume.obstacle(request, [7, 8, 9], Limits(99, 4))
+
+
+def test_a_request_without_a_token_yet_can_always_start_over():
+    request = Request([1], 9, sampling=Sampling(1.0, seed_is_callers=True), json_schema="{}")
+    assert resume.obstacle(request, [], Limits(99, 4)) is None

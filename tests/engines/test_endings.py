@@ -1,0 +1,116 @@
+"""However our process ends, nothing of it is left."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from cog_llm.process import RunFolder
+from tests.support import SMOLLM2
+from tests.support.cog_client import CogClient, first_output, rest_of
+from tests.support.processes import COMMAND, Server, descendants, is_alive, run_files, wait_for
+
+ENDLESS = ["-i", "min_tokens=8000", "-i", "max_tokens=8000"]
+
+
+class Tree:
+    def __init__(self, pid):
+        self.processes = descendants(pid)
+        self.files = run_files(self.processes)
+        assert any(process.name() == "tritonserver" for process in self.processes)
+        assert any(path.parent.name == "shm" for path in self.files)
+
+    def assert_gone(self):
+        wait_for(lambda: not any(map(is_alive, self.processes)), 5)
+        assert not [path for path in self.files if path.exists()]
+
+
+def predicting(*arguments):
+    command = [*COMMAND, "predict", "Tell me a story.", "--model", SMOLLM2, *ENDLESS, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = subprocess.Popen(command, **pipes, start_new_session=True)
+    assert process.stdout.read(1), process.stderr.read()
+    return process
+
+
+@pytest.mark.parametrize(
+    ("number", "launcher", "status"),
+    [
+        (signal.SIGINT, "direct", 130),
+        (signal.SIGTERM, "mpirun", 143),
+        (signal.SIGKILL, "mpirun", -9),
+    ],
+)
+def test_a_signal_in_mid_stream(number, launcher, status):
+    with predicting("--launcher", launcher) as process:
+        tree = Tree(process.pid)
+        os.killpg(process.pid, number)  # as a terminal does
+        assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == status
+    tree.assert_gone()
+
+
+def test_a_reader_that_closes_the_pipe():
+    with predicting() as process:
+        tree = Tree(process.pid)
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 141
+    tree.assert_gone()
+
+
+def test_a_script_that_exits_without_closing_its_model(tiny_model):
+    script = (
+        "import asyncio, sys; from cog_llm import LLM; "
+        "asyncio.run(LLM(sys.argv[1]).start()); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tiny_model], **pipes) as process:
+        process.stdout.readline()
+        tree = Tree(process.pid)
+        process.communicate(b"\n")
+    tree.assert_gone()
+
+
+def test_if_the_guardian_is_killed_too_the_next_start_cleans_up():
+    with predicting() as process:
+        tree, (guardian,) = Tree(process.pid), psutil.Process(process.pid).children()
+        guardian.suspend()
+        process.kill()
+        process.wait()
+        guardian.kill()
+    wait_for(lambda: not is_alive(guardian))
+    RunFolder().remove()
+    tree.assert_gone()
+
+
+def test_a_sweep_leaves_a_living_owners_folder_alone():
+    first, second = RunFolder(), RunFolder()
+    assert first.path.exists()
+    first.remove()
+    second.remove()
+
+
+def test_killing_the_cog_server(tiny_model):
+    with Server("--api", "cog", "--model", tiny_model, "--launcher", "mpirun") as server:
+        tree = Tree(server.pid)
+        server.process.kill()
+        tree.assert_gone()
+
+
+async def test_after_sigterm_streams_finish_for_a_bounded_time():
+    with Server("--api", "cog", "--model", SMOLLM2, "--drain-timeout", 6) as server:
+        cog, tree = CogClient(server.url), Tree(server.pid)
+        async with (
+            cog.stream(prompt="Tell me a story.", min_tokens=8000, max_tokens=8000) as endless,
+            cog.stream(prompt="Tell me a story.", min_tokens=30, max_tokens=30) as short,
+        ):
+            await first_output(endless)
+            await first_output(short)
+            server.process.terminate()
+            assert (await rest_of(short))[1]["metrics"]["output_token_count"] == 30
+            assert server.process.wait(30) == 0
+    tree.assert_gone()

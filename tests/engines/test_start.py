@@ -1,0 +1,102 @@
+"""How the supervisor reports a start that goes wrong. The children are real processes."""
+
+import os
+import socket
+import sys
+
+import pytest
+
+from cog_llm import LLM, errors
+from cog_llm.config import load_settings
+from cog_llm.engines import instance
+from cog_llm.engines.base import Launch, Limits
+from cog_llm.engines.supervisor import Supervisor
+from cog_llm.engines.triton.client import TritonEngine
+from cog_llm.net import free_port
+from cog_llm.weights.prepare import prepare_model
+from tests.support.processes import descendants
+
+
+class Scripted(TritonEngine):
+    def __init__(self, *command):
+        super().__init__(Limits(8, 7))
+        self.command, self.folders = command, []
+
+    def launch(self, folder, port):
+        self.folders.append(folder)
+        return Launch(self.command)
+
+
+async def failure(engine, **settings):
+    before = descendants(os.getpid())
+    with pytest.raises(errors.EngineError) as caught:
+        await Supervisor(engine, load_settings(settings)).start()
+    assert descendants(os.getpid()) == before
+    assert not any(folder.exists() for folder in engine.folders)
+    return str(caught.value)
+
+
+def python(code):
+    return Scripted(sys.executable, "-c", code)
+
+
+async def test_an_exit_is_reported_with_its_code_and_cause_and_not_retried():
+    engine = python("print('Error: CUDA out of memory'); print('bye\\n' * 50); exit(3)")
+    message = await failure(engine)
+    assert message.startswith("E2001 EngineStartFailed")
+    assert "exited with code 3" in message
+    assert message.endswith("Error: CUDA out of memory")
+    assert len(engine.folders) == 1
+
+
+async def test_a_signal_is_named():
+    assert "SIGSEGV" in await failure(python("import os; os.kill(os.getpid(), 11)"))
+
+
+async def test_a_missing_program_is_named():
+    assert "cannot run /no/such/program" in await failure(Scripted("/no/such/program"))
+
+
+async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end():
+    engine = Scripted("sh", "-c", "trap '' TERM; echo loading; setsid sleep 999 & sleep 999")
+    message = await failure(engine, start_timeout=1)
+    assert message.startswith("E2002 EngineStartTimeout")
+    assert "loading" in message
+
+
+async def test_a_lost_port_is_retried_three_times_at_most():
+    engine = python("print('failed to bind: Address already in use'); exit(1)")
+    assert (await failure(engine)).startswith("E2001 EngineStartFailed")
+    assert len(engine.folders) == 4
+
+
+async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
+    llm, tiny_model, monkeypatch
+):
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        other_triton = llm._pipeline.supervisor.instance.client.base_url.port
+        ports = [other_triton, squatter.getsockname()[1], free_port()]
+        monkeypatch.setattr(instance, "free_port", lambda: ports.pop(0))
+        async with LLM(tiny_model) as started:
+            assert started.healthy
+    assert not ports
+
+
+async def test_a_model_that_fails_to_load_says_why(tiny_model, tmp_path):
+    model = await prepare_model(load_settings({"model": tiny_model, "cache_dir": tmp_path}))
+    (model.folder / "openvino_model.bin").write_bytes(b"cut")
+    with pytest.raises(errors.EngineStartFailed, match=r"(?s)exited with code 1.*bin file"):
+        await LLM(model.folder).start()
+
+
+async def test_each_phase_logs_its_time(tiny_model, caplog):
+    async with LLM(tiny_model):
+        pass
+    for phase in (
+        "Weights ready",
+        "Tokenizer ready",
+        "Engine openvino ready",
+        "Warmed up",
+        "Ready",
+    ):
+        assert any(message.startswith(f"{phase} in ") for message in caplog.messages)

@@ -1,0 +1,76 @@
+"""A loopback file server with ranges, and faults on request."""
+
+import contextlib
+import hashlib
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class FileServer:
+    """Serves `files`, a dict from path to bytes or to (status, headers, body)."""
+
+    def __init__(self, files=None):
+        self.files = files or {}
+        self.ranges = True
+        self.budget = None  # bytes it will send before it cuts every reply short
+        self.cut_once_at = None  # an offset that it fails to pass the first time
+        self.statuses = []  # answers to give first
+        self.requests = []
+        self.sent = 0
+        self._lock = threading.Lock()
+        self._tags = {}
+
+    def __enter__(self):
+        owner = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                with contextlib.suppress(ConnectionError):
+                    owner._answer(self)
+
+            do_HEAD = do_GET
+
+            def log_message(self, *arguments):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _answer(self, handler):
+        self.requests.append(handler.path)
+        entry = self.files.get(handler.path.partition("?")[0], (404, {}, b"<html>no</html>"))
+        if self.statuses:
+            entry = (self.statuses.pop(0), {}, b"<html>later</html>")
+        status, headers, body = entry if isinstance(entry, tuple) else (200, {}, entry)
+        if id(body) not in self._tags:
+            self._tags[id(body)] = (body, f'"{hashlib.sha1(body).hexdigest()}"')
+        headers, start, end = {"ETag": self._tags[id(body)][1]} | headers, 0, len(body)
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", handler.headers.get("Range", ""))
+        if asked and self.ranges and status == 200:
+            status, start, end = 206, int(asked[1]), min(int(asked[2] or end) + 1, end)
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
+        handler.send_response(status)
+        for name, value in (headers | {"Content-Length": end - start}).items():
+            handler.send_header(name, str(value))
+        handler.end_headers()
+        if handler.command == "GET":
+            handler.wfile.write(memoryview(body)[start : self._allowed_end(start, end, asked)])
+
+    def _allowed_end(self, start, end, asked):
+        if asked and asked[0] == "bytes=0-511":  # only a look at the file's start
+            return end
+        with self._lock:
+            if self.cut_once_at is not None and start <= self.cut_once_at < end:
+                end, self.cut_once_at = self.cut_once_at, None
+            if self.budget is not None:
+                end = min(end, start + self.budget)
+                self.budget -= end - start
+            self.sent += end - start
+        return end

@@ -1,0 +1,154 @@
+import contextlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from cog_llm import LLM, errors
+from cog_llm.config import load_settings
+from cog_llm.engines.base import Request
+from cog_llm.engines.openvino.worker.options import Options
+from cog_llm.engines.openvino.worker.pipeline import Pipeline
+from cog_llm.weights import resolve
+from cog_llm.weights.cache import Cache, NotCached
+from tests import reference
+from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB
+from tests.support.tiny_tokenizer import write_model
+
+EXPECTED = reference.load("tiny.json")
+
+
+def convert(folder, *, may_build=True, **settings):
+    cache = Cache(folder.parent / "cache", may_build=may_build)
+    return resolve.resolve_model(load_settings({"model": folder, **settings}), cache).folder
+
+
+def last_logits(folder):
+    import openvino
+
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+    model = openvino.Core().compile_model(folder / "openvino_model.xml", "CPU", exact)
+    ids = np.array([PROMPT_IDS])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": np.zeros(1, "i4")}
+    inputs["position_ids"] = np.arange(ids.size)[None]
+    return model.create_infer_request().infer(inputs)["logits"][0, -1, :48]
+
+
+def greedy(folder, count):
+    pipeline = Pipeline(Options(str(folder), VOCAB, 16, 1, max_num_batched_tokens=32))
+    handle = pipeline.add(Request(PROMPT_IDS, count))
+    while pipeline.has_work():
+        pipeline.step()
+    return pipeline.read(handle, False).ids
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_computes_what_transformers_does(tmp_path, variant):
+    folder = convert(write_model(tmp_path / "model", variant))
+    assert last_logits(folder) == pytest.approx(EXPECTED[variant]["logits"], abs=2e-3)
+    assert greedy(folder, 12) == EXPECTED[variant]["greedy"]
+    assert (folder / "openvino_detokenizer.xml").exists()
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3"])
+def test_int8_is_half_the_size_and_close(tmp_path, variant):
+    model = write_model(tmp_path / "model", variant)
+    small, large = convert(model, precision="int8"), convert(model)
+    sizes = [(folder / "openvino_model.bin").stat().st_size for folder in (small, large)]
+    assert sizes[0] < 0.6 * sizes[1]
+    assert np.corrcoef(last_logits(small), EXPECTED[variant]["logits"])[0, 1] > 0.99
+    assert len(greedy(small, 3)) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"variant": "mistral", "sliding_window": 64}, "context_length: 64"),
+        (
+            {"variant": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
+            "sliding_window",
+        ),
+        ({"tensors": {"model.layers.0.mlp.up_proj.bias": np.ones(96, "f2")}}, "up_proj.bias"),
+        ({"tensors": {"model.norm.weight": np.ones(64, "i1")}}, "I8"),
+        ({"tensors": {"model.norm.weight": np.full(64, 1e6, "f4")}}, "16 bits"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_with_the_export_command(tmp_path, changes, named):
+    with pytest.raises(errors.UnsupportedModel, match=f"{named}.*optimum-cli export openvino"):
+        convert(write_model(tmp_path / "model", **changes))
+    assert not list((tmp_path / "cache").rglob("*.xml"))
+
+
+def test_a_sliding_window_is_exact_within_the_window(tmp_path):
+    model = write_model(tmp_path / "model", "mistral", sliding_window=128)
+    folder = convert(model, context_length=128)
+    assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 128
+    assert greedy(folder, 12) == EXPECTED["mistral"]["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "file", "content", "named"),
+    [
+        ({"tensors": {"lm_head.weight": None}}, None, None, "lacks the tensor lm_head"),
+        ({"intermediate_size": 32}, None, None, "shape"),
+        ({"hidden_size": "wide"}, None, None, "config.json.*invalid"),
+        ({"variant": "mistral"}, "model-00002-of-00002.safetensors", None, "lacks its shard"),
+        ({}, "model.safetensors", b"version https://git-lfs", "git lfs pull"),
+        ({}, "config.json", b"{", "not JSON"),
+        ({}, "config.json", None, "no config.json"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(tmp_path, changes, file, content, named):
+    model = write_model(tmp_path / "model", **changes)
+    if file:
+        (model / file).write_bytes(content) if content else (model / file).unlink()
+    with pytest.raises(errors.CorruptWeights, match=named):
+        convert(model)
+
+
+def test_a_conversion_is_reused_until_its_source_its_format_or_its_files_change(
+    tmp_path, monkeypatch
+):
+    model = write_model(tmp_path / "model")
+    folder = convert(model)
+    assert convert(model, may_build=False) == folder
+    with monkeypatch.context() as patch:
+        patch.setattr(resolve, "CONVERTER_FORMAT", 2)
+        with pytest.raises(NotCached):
+            convert(model, may_build=False)
+    (folder / "openvino_model.bin").write_bytes(b"")
+    assert greedy(convert(model), 12) == EXPECTED["llama"]["greedy"]
+    write_model(model, "llama3-rope")
+    assert greedy(convert(model), 12) == EXPECTED["llama3-rope"]["greedy"]
+
+
+async def test_an_export_loads_as_it_is_even_without_its_openvino_tokenizer(tmp_path):
+    export = shutil.copytree(convert(write_model(tmp_path / "model")), tmp_path / "export")
+    for path in export.glob("openvino_*tokenizer.*"):
+        path.unlink()
+    async with LLM(export, cache_dir=tmp_path / "unused") as llm:
+        assert (await llm.generate("red", max_tokens=3, min_tokens=3)).output_token_count == 3
+        with pytest.raises(errors.UnsupportedOption, match="json_schema"):
+            await llm.generate("red", json_schema={})
+    assert not (tmp_path / "unused").exists()
+
+
+async def test_code_that_comes_with_a_model_is_never_run(tmp_path):
+    model = write_model(tmp_path / "model")
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: pass")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    with contextlib.suppress(errors.TokenizerNotFound):
+        async with LLM(model):
+            pass
+    assert not (tmp_path / "ran").exists()
