@@ -50,7 +50,7 @@ async def test_an_install_runs_from_another_folder(tmp_path, source, tiny_model,
             run("git", *words.split(), cwd=source)
         requirement = f"git+{source.as_uri()}"
     command = [
-        new_venv(tmp_path / "venv", requirement, "-c", ROOT / "requirements.txt") / "cog-llm"
+        new_venv(tmp_path / "vénv", requirement, "-c", ROOT / "requirements.txt") / "cog-llm"
     ]
     shutil.rmtree(source)
     settings = ("--model", tiny_model, "--defaults", "{temperature: 0, max_tokens: 8}")

@@ -105,8 +105,8 @@ class Instance:
             except httpx.HTTPError as error:
                 if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
                     raise EngineStartFailed(
-                        f"Nothing answers at {public_url(self.url)} ({type(error).__name__}). Start "
-                        "the server there, or correct engine_url."
+                        f"Nothing answers at {public_url(self.url)} ({type(error).__name__}). "
+                        "Start the server there, or correct engine_url."
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)
         for process in self.child.processes() if self.child else ():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,26 @@ from ..errors import TokenizerNotFound
 from .decoding import TokenBytes
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+# transformers imports its parts lazily, and two threads doing that see it half made.
+_IMPORTING = threading.Lock()
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARIES)
 
 
-def import_transformers() -> Any:
+def from_transformers(name: str) -> Any:
     """Import it on first use, since that takes seconds, and without its note about torch."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import transformers
+    with _IMPORTING:
+        import transformers
 
-    return transformers
+        return getattr(transformers, name)
 
 
 def load_pretrained(folder: Path) -> Any:
     try:
-        pretrained = import_transformers().AutoTokenizer.from_pretrained(
+        pretrained = from_transformers("AutoTokenizer").from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
         pretrained.backend_tokenizer  # noqa: B018 - tokenizers written in Python have none

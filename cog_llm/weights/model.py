@@ -11,6 +11,7 @@ from ..engines.base import Limits
 from ..errors import CorruptWeights, InvalidConfig
 
 OPENVINO_GRAPH = "openvino_model.xml"
+VOCABULARY_FILE, VOCABULARY_NAME = "openvino_detokenizer.xml", "cog-llm vocabulary"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "vocab.json", "merges.txt"),
@@ -42,6 +43,7 @@ class Model:
     folder: Path
     tokenizer_folder: Path
     packed: bool = False  # by `cog-llm pack`
+    vocabulary_folder: Path | None = None  # for the CPU engine's grammars
 
     def config(self) -> dict[str, Any]:
         config = read_model_json(self.folder / "config.json")

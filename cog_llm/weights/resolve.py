@@ -1,6 +1,7 @@
 """From the settings to a model whose folder the chosen engine can load."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ..config import Settings
@@ -9,7 +10,7 @@ from ..errors import TokenizerNotFound
 from ..text.tokenizer import has_tokenizer
 from .cache import Cache
 from .manifest import verify_manifest
-from .model import Kind, Model
+from .model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model
 from .sources import Source, open_source
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
@@ -24,10 +25,12 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
     if settings.engine_url:
         return Model(source.name, kind, source.folder, tokenizer.folder, packed)
     choose_engine(settings, kind)  # a refusal comes before the long work
-    if kind is Kind.CHECKPOINT:
-        folder = _converted(source, tokenizer, settings, cache)
-        return Model(source.name, kind, folder, tokenizer.folder, packed)
-    return Model(source.name, kind, source.whole(), tokenizer.folder, packed)
+    is_checkpoint = kind is Kind.CHECKPOINT
+    folder = _converted(source, tokenizer, settings, cache) if is_checkpoint else source.whole()
+    model = Model(source.name, kind, folder, tokenizer.folder, packed)
+    if kind is Kind.TENSORRT:
+        return model
+    return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
 
 
 def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
@@ -57,3 +60,18 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
 
     key = [CONVERTER_FORMAT, source.key, tokenizer.key, precision]
     return cache.entry("openvino", f"{Path(source.name).name}-{precision}", key, convert)
+
+
+def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:
+    """An export made elsewhere is left as it is, and gets its vocabulary in the cache."""
+    own = model.folder / VOCABULARY_FILE
+    if own.is_file() and VOCABULARY_NAME.encode() in own.read_bytes():
+        return model.folder
+    size = model.config().get("vocab_size")
+
+    def write(staging: Path) -> None:
+        from .convert.vocabulary import write_vocabulary
+
+        write_vocabulary(tokenizer.folder, size, staging)
+
+    return cache.entry("vocabularies", "", [CONVERTER_FORMAT, tokenizer.key, size], write)

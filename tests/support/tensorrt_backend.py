@@ -41,7 +41,8 @@ class TritonPythonModel:
         if version >= (0, 19):
             needed = {"tokenizer_dir", "xgrammar_tokenizer_info_path", "guided_decoding_backend"}
             require(needed <= values.keys(), "Cannot find parameter")
-        engine = json.loads(Path(values["gpt_model_path"], "config.json").read_text())
+        folder = os.fsdecode(values["gpt_model_path"].encode())
+        engine = json.loads(Path(folder, "config.json").read_text())
         ranks = int(os.environ["OMPI_COMM_WORLD_SIZE"])
         require(ranks == engine["pretrained_config"]["mapping"]["world_size"], "wrong world size")
         self.vocab_size = engine["pretrained_config"]["vocab_size"]

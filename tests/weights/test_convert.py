@@ -2,6 +2,7 @@ import contextlib
 import json
 import shutil
 
+import jsonschema
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ from cog_llm.engines.base import Request
 from cog_llm.engines.openvino.worker.options import Options
 from cog_llm.engines.openvino.worker.pipeline import Pipeline
 from cog_llm.weights import resolve
-from cog_llm.weights.cache import Cache, NotCached
+from cog_llm.weights.cache import Cache, NotCached, file_sizes
 from tests import reference
 from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB
 from tests.support.tiny_tokenizer import write_model
@@ -36,7 +37,7 @@ def last_logits(folder):
 
 
 def greedy(folder, count):
-    pipeline = Pipeline(Options(str(folder), VOCAB, 16, 1, max_num_batched_tokens=32))
+    pipeline = Pipeline(Options(str(folder), str(folder), VOCAB, 16, 1, max_num_batched_tokens=32))
     handle = pipeline.add(Request(PROMPT_IDS, count))
     while pipeline.has_work():
         pipeline.step()
@@ -132,15 +133,24 @@ def test_a_conversion_is_reused_until_its_source_its_format_or_its_files_change(
     assert greedy(convert(model), 12) == EXPECTED["llama3-rope"]["greedy"]
 
 
-async def test_an_export_loads_as_it_is_even_without_its_openvino_tokenizer(tmp_path):
-    export = shutil.copytree(convert(write_model(tmp_path / "model")), tmp_path / "export")
-    for path in export.glob("openvino_*tokenizer.*"):
+@pytest.mark.parametrize("made_here", [True, False])
+async def test_an_export_loads_as_it_is_and_schemas_hold_with_byte_fallback(tmp_path, made_here):
+    export = shutil.copytree(convert(write_model(tmp_path / "model")), tmp_path / "modèle 🦜")
+    for path in () if made_here else export.glob("openvino_detokenizer.*"):
         path.unlink()
-    async with LLM(export, cache_dir=tmp_path / "unused") as llm:
-        assert (await llm.generate("red", max_tokens=3, min_tokens=3)).output_token_count == 3
-        with pytest.raises(errors.UnsupportedOption, match="json_schema"):
-            await llm.generate("red", json_schema={})
-    assert not (tmp_path / "unused").exists()
+    files = file_sizes(export)
+    # With random weights, any token that the grammar allows turns up.
+    schema = {
+        "type": "object",
+        "properties": {"a b": {"enum": ["red 🦜", "\n"]}},
+        "required": ["a b"],
+    }
+    async with LLM(export, cache_dir=tmp_path / "câche") as llm:
+        for seed in range(10):
+            reply = await llm.generate("red", json_schema=schema, seed=seed, temperature=2, top_p=1)
+            jsonschema.validate(json.loads(reply.text), schema)
+    assert file_sizes(export) == files
+    assert (tmp_path / "câche").exists() != made_here
 
 
 async def test_code_that_comes_with_a_model_is_never_run(tmp_path):

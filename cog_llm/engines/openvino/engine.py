@@ -16,7 +16,7 @@ from ..triton.client import TritonEngine
 from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository
 from . import capacity
-from .runtime import Runtime
+from .runtime import Runtime, ascii_path
 from .worker.options import Options
 
 _ARGS = {
@@ -50,6 +50,7 @@ class OpenVinoEngine(TritonEngine):
         super().__init__(limits.within(tokens), settings.pad_id)
         self._options = Options(
             model=str(model.folder),
+            vocabulary=str(model.vocabulary_folder),
             vocab_size=limits.vocab_size or 2**31,
             kv_blocks=capacity.blocks_for(tokens),
             max_sequences=settings.max_concurrency,
@@ -58,12 +59,14 @@ class OpenVinoEngine(TritonEngine):
         )
 
     def launch(self, folder: Path, port: int) -> Launch:
-        has_vocabulary = Path(self._options.model, "openvino_detokenizer.xml").is_file()
+        options = asdict(self._options)
+        for name in ("model", "vocabulary"):
+            options[name] = ascii_path(Path(options[name]), folder / name)
         parameters = {
             "cog_llm_engine": self.name,
             "cog_llm_context_length": self.limits.context_length,
-            "cog_llm_options": json.dumps(asdict(self._options)),
-            "guided_decoding_backend": "xgrammar" if has_vocabulary else "",
+            "cog_llm_options": json.dumps(options),
+            "guided_decoding_backend": "xgrammar",
         }
         config = render_config(
             "openvino",

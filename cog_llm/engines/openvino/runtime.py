@@ -17,6 +17,14 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
 
 
+def ascii_path(path: Path, link: Path) -> str:
+    """The stub's Python cannot open a path that has other characters, whatever the locale."""
+    if str(path).isascii():
+        return str(path)
+    link.symlink_to(path)
+    return str(link)
+
+
 @dataclass(frozen=True, slots=True)
 class Runtime:
     triton: Path
@@ -71,13 +79,14 @@ class Runtime:
         packages.mkdir(parents=True)
         paths = [str(IMPORT_ROOT), *(entry for entry in sys.path if "-packages" in entry)]
         paths += os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        (packages / "cog_llm.pth").write_text("\n".join(filter(os.path.isabs, paths)))
-        executable = Path(sys.executable).resolve()
-        (home / "pyvenv.cfg").write_text(
-            f"home = {executable.parent}\ninclude-system-site-packages = false\n"
-        )
+        links = [
+            ascii_path(Path(path), home / f"path-{index}")
+            for index, path in enumerate(filter(os.path.isabs, paths))
+        ]
+        (packages / "cog_llm.pth").write_text("\n".join(links))
+        (home / "pyvenv.cfg").write_text("include-system-site-packages = false\n")
         (home / "bin").mkdir()
-        (home / "bin" / "python3").symlink_to(executable)
+        (home / "bin" / "python3").symlink_to(Path(sys.executable).resolve())
         # Only this one library, so that Python's folder cannot shadow Triton's libraries.
         (home / "lib" / self.libpython.name).symlink_to(self.libpython)
         first = {"PATH": home / "bin", "LD_LIBRARY_PATH": home / "lib"}

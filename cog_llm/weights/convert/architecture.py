@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import CorruptWeights, UnsupportedModel
-from ...text.tokenizer import import_transformers
+from ...text.tokenizer import from_transformers
 from .layout import unsupported
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -39,7 +39,7 @@ def read_architecture(model: str, raw: dict[str, Any], context_length: int | Non
         )
     try:
         # transformers knows each family's defaults, and both spellings of the rope settings.
-        config = import_transformers().CONFIG_MAPPING[family].from_dict(dict(raw)).to_dict()
+        config = from_transformers("CONFIG_MAPPING")[family].from_dict(dict(raw)).to_dict()
         _refuse_unimplemented(model, config)
         head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         return Architecture(

@@ -7,8 +7,7 @@ from pathlib import Path
 from ...config.files import read_model_json
 from ...engines.openvino.telemetry import switch_off_telemetry
 from ...errors import CorruptWeights, StorageError
-from ...log import logger, phase
-from ...text.tokenizer import load_pretrained
+from ...log import phase
 from ..cache import require_space
 from ..model import TOKENIZER_FILES
 from ..progress import Progress
@@ -16,6 +15,7 @@ from ..sources import Source
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .layout import tensor_files
+from .vocabulary import write_vocabulary
 
 
 def export_model(
@@ -49,21 +49,7 @@ def export_model(
         (target / "config.json").write_text(json.dumps(config, indent=2))
         if generation := read_model_json(source.folder / "generation_config.json"):
             (target / "generation_config.json").write_text(json.dumps(generation, indent=2))
-        _export_tokenizer(tokenizer, target)
-
-
-def _export_tokenizer(folder: Path, target: Path) -> None:
-    import openvino as ov
-    from openvino_tokenizers import convert_tokenizer
-
-    for name in TOKENIZER_FILES:
-        if (folder / name).is_file():
-            shutil.copyfile(folder / name, target / name)
-    pretrained = load_pretrained(folder)
-    try:  # the engine needs a vocabulary of its own only to enforce JSON schemas
-        graphs = convert_tokenizer(pretrained, with_detokenizer=True)
-    except Exception as error:  # noqa: BLE001
-        logger.warning("json_schema will be refused: OpenVINO cannot use the tokenizer: %r", error)
-        return
-    for graph, name in zip(graphs, ("tokenizer", "detokenizer"), strict=True):
-        ov.save_model(graph, target / f"openvino_{name}.xml")
+        for name in TOKENIZER_FILES:
+            if (tokenizer / name).is_file():
+                shutil.copyfile(tokenizer / name, target / name)
+        write_vocabulary(tokenizer, architecture.vocab_size, target)

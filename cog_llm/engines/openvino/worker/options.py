@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Options:
     model: str
+    vocabulary: str
     vocab_size: int
     kv_blocks: int
     max_sequences: int

@@ -32,7 +32,7 @@ def cpu_properties(options: Options) -> dict[str, Any]:
 
 
 class Pipeline:
-    def __init__(self, options: Options, tokenizer_folder: str | None = None) -> None:
+    def __init__(self, options: Options) -> None:
         config = genai.SchedulerConfig()
         config.num_kv_blocks = options.kv_blocks
         config.max_num_seqs = options.max_sequences
@@ -42,7 +42,7 @@ class Pipeline:
         )
         config.dynamic_split_fuse = True
         config.enable_prefix_caching = options.enable_prefix_caching
-        tokenizer = genai.Tokenizer(tokenizer_folder or options.model)
+        tokenizer = genai.Tokenizer(options.vocabulary)
         self._pipeline = genai.ContinuousBatchingPipeline(
             options.model, tokenizer, config, "CPU", **cpu_properties(options)
         )

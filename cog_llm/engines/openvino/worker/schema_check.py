@@ -86,8 +86,8 @@ def _try_schema(real: Options, schema: str) -> int:
     toy = Architecture(real.vocab_size, 16, 16, 1, 1, 1, 16, 1e-5, np.ones(8, np.float32), 64)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         write_graph(toy, _Zeros(), "f16", Path(folder))
-        options = Options(folder, real.vocab_size, 4, 1, threads=1)
-        pipeline = Pipeline(options, tokenizer_folder=real.model)
+        options = Options(folder, real.vocabulary, real.vocab_size, 4, 1, threads=1)
+        pipeline = Pipeline(options)
     handle = pipeline.add(Request([0], max_tokens=1, end_ids=[0], json_schema=schema))
     room = psutil.Process().memory_info().data + _MAX_BUILD_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (room, room))
