@@ -1,4 +1,7 @@
-"""The Cog model. Cog reads this signature from the source text, so it holds only literals."""
+"""The Cog model.
+
+Cog reads this signature from the source text, so it holds only literals, each in one piece.
+"""
 
 from contextlib import aclosing
 
@@ -38,8 +41,7 @@ class Predictor(BaseRunner):
             default=None,
         ),
         max_tokens: int | None = Input(
-            description="Most tokens to generate, cut to the room left in the context. "
-            "Defaults to 512.",
+            description="Most tokens to generate, cut to the room left in the context. Defaults to 512.",
             ge=1,
             default=None,
         ),
@@ -55,8 +57,7 @@ class Predictor(BaseRunner):
             default=None,
         ),
         top_p: float | None = Input(
-            description="Sample from the likeliest tokens that add up to this probability. "
-            "0 is off. Defaults to 0.95.",
+            description="Sample from the likeliest tokens that add up to this probability. 0 is off. Defaults to 0.95.",
             ge=0,
             le=1,
             default=None,
@@ -67,8 +68,7 @@ class Predictor(BaseRunner):
             default=None,
         ),
         stop_sequences: str | None = Input(
-            description="Comma-separated texts that end the reply, such as '<end>,<stop>'. "
-            "Defaults to the deployment's.",
+            description="Comma-separated texts that end the reply, such as '<end>,<stop>'. Defaults to the deployment's.",
             default=None,
         ),
         length_penalty: float | None = Input(
@@ -85,8 +85,7 @@ class Predictor(BaseRunner):
             description="Random seed. If blank, one is drawn and logged.", default=None
         ),
         prompt_template: str | None = Input(
-            description="Template with {prompt} and optionally {system_prompt}. '{prompt}' sends "
-            "the prompt as it is. Defaults to the deployment's, then the model's chat template.",
+            description="Template with {prompt} and optionally {system_prompt}. '{prompt}' sends the prompt as it is. Defaults to the deployment's, then the model's chat template.",
             default=None,
         ),
         log_performance_metrics: bool = Input(
@@ -121,6 +120,14 @@ class Predictor(BaseRunner):
         ),
         chat_template_kwargs: dict | None = Input(  # type: ignore[type-arg]
             description="Variables for the model's chat template, such as enable_thinking.",
+            default=None,
+        ),
+        tools: list[dict] | None = Input(  # type: ignore[type-arg]
+            description="Functions that the model may call, in OpenAI's format. Each call comes back as JSON between <tool_call> tags.",
+            default=None,
+        ),
+        tool_choice: str | None = Input(
+            description="auto (the default), none, required, or the name of a function to call.",
             default=None,
         ),
     ) -> AsyncConcatenateIterator[str]:

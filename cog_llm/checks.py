@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .errors import PromptTooLong
-from .generation import Completion
 from .llm import LLM
+from .results import Completion
 
 Check = Callable[[LLM], Awaitable[bool]]
 

@@ -109,6 +109,14 @@ class LimitExceeded(UserError, code="E1009"):
     """An input is over a size limit."""
 
 
+class Unauthorized(UserError, code="E1010"):
+    """The server has an API key, and the request does not carry it."""
+
+
+class UnknownRoute(UserError, code="E1011"):
+    """The server has no such path, or not for this method."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 
@@ -134,7 +142,7 @@ class InvalidConfig(UserError, code="E1300"):
 
 
 class ModelNotFound(UserError, code="E1301"):
-    """The Hub has no such model or revision."""
+    """The Hub has no such model or revision, or the server no model of that name."""
 
 
 class ModelGated(UserError, code="E1302"):
@@ -207,6 +215,10 @@ class EngineStopped(EngineError, code="E2006"):
 
 class KVCacheTooSmall(EngineError, code="E2007"):
     """The request could never fit in the engine's KV cache."""
+
+
+class InternalError(EngineError, code="E2008"):
+    """The server met a fault of its own. Its log has the traceback."""
 
 
 class TritonUnknownError(TritonError, code="E2100"):

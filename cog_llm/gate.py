@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from .errors import QueueFull
+from .errors import LimitExceeded, QueueFull
 
 
 class Gate:
@@ -15,6 +15,11 @@ class Gate:
         self._slots = asyncio.Semaphore(slots)
 
     def check_room(self, count: int = 1) -> None:
+        if count > self._capacity:
+            raise LimitExceeded(
+                f"The request asks for {count} replies, and the model takes {self._capacity} at "
+                "once. Split it."
+            )
         if self.admitted + count > self._capacity:
             raise QueueFull(
                 f"The model has {self.admitted} requests, and takes {self._capacity} at most. "

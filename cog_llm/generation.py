@@ -1,16 +1,15 @@
-"""One request on its way through the pipeline, and the stream that its caller reads.
+"""One request on its way through the pipeline.
 
 A task of its own reads the engine, decodes and matches stops. So the engine's slot is freed as
 soon as the reply ends, however slowly it is read, and what waits for the reader is at most the
-reply. A reader that falls behind gets all that has arrived as one chunk.
+reply. A reader that falls behind gets all that has arrived at once.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Self
 
 from .config import Settings
 from .engines.base import Event
@@ -20,33 +19,18 @@ from .gate import Gate
 from .inputs import Inputs
 from .log import logger
 from .planning import Plan, Planner
-from .text.reply import FinishReason
+from .results import Completion, Item, TokenLogprob
+from .text.tool_calls import ToolCall, ToolCallParser
+from .weights.model import Model
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
 _INLINE_BYTES = 2048
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
-    text: str
-    finish_reason: FinishReason
-    input_token_count: int
-    output_token_count: int
-    seed: int
-    time_to_first_token: float
-    total_time: float
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.output_token_count / self.total_time
-
-    def __str__(self) -> str:
-        return self.text
-
-
-@dataclass(frozen=True, slots=True)
 class Pipeline:
     settings: Settings
+    model: Model
     planner: Planner
     supervisor: Supervisor
     gate: Gate
@@ -55,29 +39,48 @@ class Pipeline:
 class Generation:
     def __init__(self, pipeline: Pipeline, inputs: Inputs) -> None:
         self.inputs = inputs
-        self.plan: Plan | None = None
         self.result: Completion | None = None
+        self.prompt_logprobs: list[TokenLogprob] = []
+        # Told of each event's tokens: how many, the seconds they took, and if they are the first.
+        self.on_tokens: Callable[[int, float, bool], None] | None = None
         self._pipeline = pipeline
-        self._texts: list[str] = []
+        self._plan: Plan | None = None
+        self._parser = ToolCallParser(inputs.tools.accepts) if inputs.tools else None
+        self._items: list[Item] = []
+        self._ids: list[int] = []
         self._news = asyncio.Event()
-        self._started = self._first_token = 0.0
+        self._started = self._first_token = self._last_token = time.monotonic()
 
-    async def chunks(self) -> AsyncGenerator[str, None]:
-        self._started = time.monotonic()
+    async def plan(self) -> Plan:
+        """Render and tokenise, once. This is where a bad prompt is refused."""
+        if self._plan is None:
+            inputs, planner = self.inputs, self._pipeline.planner
+            size = inputs.text_bytes + sum(map(len, inputs.stop))
+            if size > _INLINE_BYTES or inputs.json_schema or inputs.tools:
+                self._plan = await asyncio.to_thread(planner.plan, inputs)
+            else:
+                self._plan = planner.plan(inputs)
+            if self._pipeline.settings.log_prompts:
+                logger.info("Formatted prompt: %r", self._plan.prompt.text)
+        return self._plan
+
+    async def batches(self) -> AsyncGenerator[list[Item], None]:
+        """Yield what has arrived. The first comes with the first token, even if it has no text."""
         self._pipeline.gate.enter()
         task = asyncio.create_task(self._run())
         task.add_done_callback(self._on_done)
         taken = 0
         try:
-            while taken < len(self._texts) or not task.done():
-                if taken < len(self._texts):
-                    text, taken = "".join(self._texts[taken:]), len(self._texts)
-                    yield text
-                else:
-                    self._news.clear()
-                    await self._news.wait()
+            while not task.done():
+                await self._news.wait()
+                self._news.clear()
+                if not task.done():
+                    batch, taken = self._items[taken:], len(self._items)
+                    yield batch
             if task.cancelled():
                 raise EngineStopped("The model is shutting down. Send the request elsewhere.")
+            if taken < len(self._items) or not task.exception():
+                yield self._items[taken:]
             task.result()
         finally:
             if task.cancel():
@@ -90,46 +93,81 @@ class Generation:
             task.exception()  # a reader that has left will not ask for it
 
     async def _run(self) -> None:
-        pipeline, inputs = self._pipeline, self.inputs
-        if inputs.text_bytes + sum(map(len, inputs.stop)) > _INLINE_BYTES or inputs.json_schema:
-            plan = await asyncio.to_thread(pipeline.planner.plan, inputs)
-        else:
-            plan = pipeline.planner.plan(inputs)
-        self.plan = plan
-        if pipeline.settings.log_prompts:
-            logger.info("Formatted prompt: %r", plan.prompt.text)
-        events = pipeline.supervisor.generate(plan.request)
-        async with pipeline.gate.slot(), aclosing(events):
-            async for event in events:
-                self._take(plan, event)
-                if plan.reply.finish_reason:
-                    break
+        plan, supervisor = await self.plan(), self._pipeline.supervisor
+        async with self._pipeline.gate.slot():
+            async with aclosing(supervisor.generate(plan.request)) as events:
+                async for event in events:
+                    if event.ids:
+                        self._take(plan, event)
+                    if plan.reply.finish_reason:
+                        break
+            if plan.reply.finish_reason is None:
+                self._add(plan, plan.reply.finish("stop"))
+            if self._parser:
+                self._items += self._parser.flush()
+            if plan.scores_afterwards:
+                await self._score(plan)
         self._finish(plan)
 
     def _take(self, plan: Plan, event: Event) -> None:
-        reply = plan.reply
-        for token_id in event.ids:
-            if not reply.token_count:
-                self._first_token = time.monotonic()
+        reply, now, is_first = plan.reply, time.monotonic(), not self._ids
+        before, count = len(self._items), reply.token_count
+        for index, token_id in enumerate(event.ids):
+            self._ids.append(token_id)
+            if event.logprobs:
+                logprob = event.logprobs[index]
+                self._items.append(TokenLogprob(token_id, logprob.value, logprob.top))
             if text := reply.feed(token_id):
-                self._texts.append(text)
-                self._news.set()
+                self._add(plan, text)
             if reply.finish_reason:
+                break
+        if is_first:
+            self._first_token = now
+        if self.on_tokens:
+            self.on_tokens(reply.token_count - count, now - self._last_token, is_first)
+            self._last_token = now
+        # Text goes out together with its log-probs, so it waits if they come afterwards.
+        if (is_first or len(self._items) > before) and not plan.scores_afterwards:
+            self._news.set()
+
+    def _add(self, plan: Plan, text: str) -> None:
+        if self._parser is None:
+            self._items.append(text)
+            return
+        assert self.inputs.tools
+        for item in self._parser.feed(text):
+            self._items.append(item)
+            if isinstance(item, ToolCall) and not self.inputs.tools.parallel:
+                plan.reply.finish_reason, self._parser = "stop", None
                 return
 
+    async def _score(self, plan: Plan) -> None:
+        scored: list[TokenLogprob] = []
+        request = plan.scoring_request(self._ids, self.inputs)
+        async with aclosing(self._pipeline.supervisor.generate(request)) as events:
+            async for event in events:
+                pairs = zip(event.ids, event.logprobs, strict=True)
+                scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]
+        if self.inputs.prompt_logprobs:
+            first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
+            self.prompt_logprobs = [first, *scored[: -len(self._ids)]]
+        self._items += scored[-len(self._ids) :]
+
     def _finish(self, plan: Plan) -> None:
-        reply = plan.reply
-        if reply.finish_reason is None and (held := reply.finish("stop")):
-            self._texts.append(held)
-        assert reply.finish_reason
+        reason = plan.reply.finish_reason
+        assert reason
+        calls = [item for item in self._items if isinstance(item, ToolCall)]
         self.result = result = Completion(
-            text="".join(self._texts),
-            finish_reason=reply.finish_reason,
+            text="".join(item for item in self._items if isinstance(item, str)),
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
             input_token_count=len(plan.prompt.ids),
-            output_token_count=reply.token_count,
+            output_token_count=plan.reply.token_count,
             seed=plan.seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,
+            tool_calls=calls,
+            logprobs=[item for item in self._items if isinstance(item, TokenLogprob)],
+            prompt_logprobs=self.prompt_logprobs,
         )
         if self.inputs.log_performance_metrics or self._pipeline.settings.log_performance_metrics:
             logger.info("Tokens processed: %d", result.output_token_count)
@@ -143,7 +181,7 @@ class Stream:
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._chunks = generation.chunks()
+        self._batches = generation.batches()
 
     @property
     def result(self) -> Completion:
@@ -152,16 +190,19 @@ class Stream:
             raise RuntimeError("The stream has not ended. Read it to its end first.")
         return self._generation.result
 
-    def __aiter__(self) -> Self:
+    def __aiter__(self) -> "Stream":
         return self
 
     async def __anext__(self) -> str:
-        return await anext(self._chunks)
+        while True:
+            batch = await anext(self._batches)
+            if text := "".join([item for item in batch if isinstance(item, str)]):
+                return text
 
     async def aclose(self) -> None:
-        await self._chunks.aclose()
+        await self._batches.aclose()
 
-    async def __aenter__(self) -> Self:
+    async def __aenter__(self) -> "Stream":
         return self
 
     async def __aexit__(self, *exception: object) -> None:

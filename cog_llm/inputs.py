@@ -17,6 +17,7 @@ from .errors import (
 from .text.chat import check_variables
 from .text.messages import clean_messages
 from .text.schemas import read_schema
+from .text.tools import Tools
 
 _FLOAT32_MAX = 3.4e38
 
@@ -56,8 +57,12 @@ DEFAULTABLE = {
     "seed": Range(int, -(2**63), 2**64 - 1),
 }
 _NUMBERS = DEFAULTABLE | {"max_new_tokens": Range(int, 1), "min_new_tokens": Range(int, -1)}
+_NUMBERS["logprobs"] = Range(int, 0, limits.MAX_TOP_LOGPROBS)
 _TEXTS = ("prompt", "system_prompt", "prompt_template")
-_FLAGS = ("ignore_eos", "include_stop_str_in_output", "log_performance_metrics")
+_FLAGS = (
+    *("ignore_eos", "include_stop_str_in_output", "log_performance_metrics"),
+    *("add_bos", "prompt_logprobs", "parallel_tool_calls"),
+)
 _TOKEN_ID = Range(int, 0, 2**31 - 1)
 
 
@@ -85,6 +90,11 @@ class Inputs:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     json_schema: dict[str, Any] | None = None
+    tools: Tools | None = None
+    prompt_ids: tuple[int, ...] | None = None
+    add_bos: bool | None = None
+    logprobs: int | None = None  # how many alternatives to give beside each token's own
+    prompt_logprobs: bool = False
     log_performance_metrics: bool = False
     text_bytes: int = field(default=0, metadata={"derived": True})
 
@@ -104,13 +114,19 @@ class Inputs:
         _read_prompt(values)
         if (schema := values.pop("json_schema", "")) != "":
             values["json_schema"] = read_schema(schema)
+        choice, parallel = (
+            values.pop("tool_choice", "") or "auto",
+            values.pop("parallel_tool_calls", True),
+        )
+        tools = values["tools"] = Tools.read(values.get("tools", ()), choice, parallel)
+        if "json_schema" in values or (tools and tools.forced):
             _check_schema_can_end(values)
         return cls(**{**(defaults or {}), **values})
 
 
 NAMES = frozenset(
     {item.name for item in fields(Inputs) if not item.metadata}
-    | {"stop_sequences", "max_new_tokens", "min_new_tokens"}
+    | {"stop_sequences", "max_new_tokens", "min_new_tokens", "tool_choice", "parallel_tool_calls"}
 )
 
 
@@ -132,6 +148,8 @@ def check_token_ids(name: str, ids: object, limit: int) -> tuple[int, ...]:
     if not isinstance(ids, list | tuple):
         raise InvalidArgument(f"{name} must be a list of token ids, not {brief(ids)}.", name)
     limits.check_limit(name, len(ids), limit, "ids")
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= _TOKEN_ID.high:
+        return tuple(ids)  # the usual case, at the speed of C
     return tuple(int(_TOKEN_ID.check(name, token_id)) for token_id in ids)
 
 
@@ -177,6 +195,11 @@ def _read_prompt(values: dict[str, Any]) -> None:
                 )
         size += limits.json_size("messages", values["messages"])
         values["messages"] = clean_messages(values["messages"])
+    if "prompt_ids" in values:
+        if size or "messages" in values:
+            raise ConflictingInputs("prompt_ids is a whole prompt. Send no other.", "prompt_ids")
+        ids = check_token_ids("prompt_ids", values["prompt_ids"], limits.MAX_PROMPT_IDS)
+        values["prompt_ids"], size = ids, len(ids)
     if "chat_template_kwargs" in values:
         variables = values["chat_template_kwargs"]
         if not isinstance(variables, dict):
@@ -193,7 +216,7 @@ def _check_schema_can_end(values: dict[str, Any]) -> None:
     for name in ("min_tokens", "ignore_eos"):
         if values.get(name, 0) > 0:
             raise ConflictingInputs(
-                f"json_schema decides where the reply ends, so {name} cannot be honoured. "
+                f"A JSON schema decides where the reply ends, so {name} cannot be honoured. "
                 "Send one or the other.",
                 name,
             )

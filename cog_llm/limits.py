@@ -6,6 +6,12 @@ from .errors import InvalidArgument, LimitExceeded, brief
 
 MAX_PROMPT_BYTES = 8 << 20  # about two million tokens
 MAX_MESSAGES = 10_000
+MAX_PROMPT_IDS = 2 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_TOOLS = 128
+MAX_CHOICES = 128
+MAX_PROMPTS = 1024
+MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1_000
 MAX_SCHEMA_BYTES = 256 << 10

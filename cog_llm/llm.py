@@ -1,6 +1,7 @@
 """The pipeline behind every front end."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,17 +10,24 @@ from .config import Settings, load_settings
 from .config.load import ConfigFile
 from .engines.choice import check_machine, create_engine, with_model
 from .engines.supervisor import Supervisor
-from .errors import EngineStopped
+from .errors import EngineStopped, PromptTooLong
 from .gate import Gate
-from .generation import Completion, Generation, Pipeline, Stream
+from .generation import Generation, Pipeline, Stream
 from .inputs import Inputs
 from .log import phase
 from .planning import load_tokenizer, make_planner
+from .results import Completion
 from .text.chat import ChatEncoder
 from .weights.model import Model
 from .weights.prepare import prepare_model
 
-_WARM_UP = {"prompt": "Hi", "prompt_template": "{prompt}", "system_prompt": "", "max_tokens": 2}
+# The engine's first prompt of several tokens is slow, so no caller should be the one to send it.
+_WARM_UP = {
+    "prompt_template": "Hello, how are you?",
+    "system_prompt": "",
+    "max_tokens": 2,
+    "temperature": 0,
+}
 
 
 class LLM:
@@ -45,7 +53,6 @@ class LLM:
         if not isinstance(model, Settings):
             model = load_settings({"model": model, **settings}, config=config)
         self.settings = with_model(model)
-        self._model: Model | None = None
         self._pipeline: Pipeline | None = None
 
     async def __aenter__(self) -> Self:
@@ -63,21 +70,21 @@ class LLM:
         with phase("Ready"):
             await asyncio.to_thread(check_machine, settings)
             with phase("Weights ready"):
-                self._model = model = await prepare_model(settings)
+                model = await prepare_model(settings)
             engine = await asyncio.to_thread(create_engine, settings, model)
             supervisor = Supervisor(engine, settings)
             try:
                 chat = await _start_both(supervisor, model, settings)
                 planner = make_planner(engine, chat, model, settings)
                 gate = Gate(settings.max_concurrency, settings.max_queue)
-                self._pipeline = Pipeline(settings, planner, supervisor, gate)
-                with phase("Warmed up"):
-                    async for _ in Generation(self._pipeline, Inputs.parse(_WARM_UP)).chunks():
+                pipeline = Pipeline(settings, model, planner, supervisor, gate)
+                with phase("Warmed up"), contextlib.suppress(PromptTooLong):
+                    async for _ in Generation(pipeline, Inputs.parse(_WARM_UP)).batches():
                         pass
             except BaseException:
-                self._pipeline = None
                 await supervisor.stop()
                 raise
+        self._pipeline = pipeline
 
     async def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
@@ -91,7 +98,7 @@ class LLM:
 
     def stream(self, prompt: str | None = None, **inputs: Any) -> Stream:
         """Stream a reply. The inputs are those of the Cog predictor."""
-        return Stream(self._generation({"prompt": prompt, **inputs}))
+        return Stream(Generation(self._running(), self._inputs({"prompt": prompt, **inputs}, {})))
 
     async def generate(self, prompt: str | None = None, **inputs: Any) -> Completion:
         """Return a whole reply."""
@@ -100,17 +107,17 @@ class LLM:
                 pass
         return stream.result
 
-    def _generation(
-        self, inputs: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-    ) -> Generation:
-        """For front ends, whose `defaults` come below the deployment's."""
-        pipeline = self._running()
+    def _inputs(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inputs:
+        """A front end's own `defaults` come below the deployment's."""
         deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
-        return Generation(pipeline, Inputs.parse(inputs, {**(defaults or {}), **deployed}))
+        return Inputs.parse(given, {**defaults, **deployed})
 
     def _running(self) -> Pipeline:
         if self._pipeline is None:
-            raise EngineStopped("The model is not running. Use `async with LLM(...) as llm`.")
+            raise EngineStopped(
+                "The model has not started, or has stopped. Wait until it is ready; in Python, use "
+                "`async with LLM(...) as llm`."
+            )
         return self._pipeline
 
 

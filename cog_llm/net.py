@@ -35,6 +35,13 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def url_of(listener: socket.socket) -> str:
+    """Where a client on this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def public_url(url: str) -> str:
     """A URL without its password and its query, where signatures go. A path stays as it is."""
     return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0]) if "://" in url else url

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .config import Settings
 from .config.files import read_text
 from .engines.base import Engine, Request, Sampling
-from .errors import InvalidConfig, TokenizerNotFound
+from .errors import InvalidArgument, InvalidConfig, TokenizerNotFound
 from .inputs import Inputs
 from .log import logger, phase
 from .text.chat import ChatEncoder
@@ -15,6 +15,7 @@ from .text.prompts import Prompt, PromptBuilder
 from .text.reply import Reply
 from .text.schemas import schema_text
 from .text.tokenizer import Tokenizer
+from .text.tool_calls import CLOSE, OPEN
 from .weights.model import Kind, Model
 
 # Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
@@ -28,6 +29,12 @@ class Plan:
     request: Request
     reply: Reply
     seed: int  # as the caller gave it, or would have to
+    scores_afterwards: bool  # the log-probs asked for are more than generating gives
+
+    def scoring_request(self, reply_ids: Sequence[int], inputs: Inputs) -> Request:
+        ids = [*self.prompt.ids, *reply_ids]
+        count = len(ids) - 1 if inputs.prompt_logprobs else len(reply_ids)
+        return Request(ids, count, logprobs=inputs.logprobs or 0, scores=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +44,17 @@ class Planner:
     end_ids: Sequence[int]
 
     def plan(self, inputs: Inputs) -> Plan:
-        schema = None if inputs.json_schema is None else schema_text(inputs.json_schema)
+        wanted = inputs.tools.constrain(inputs.json_schema) if inputs.tools else inputs.json_schema
+        schema = None if wanted is None else schema_text(wanted)
         prompt = self.prompts.build(inputs)
         limits = self.engine.limits
+        if limits.vocab_size and max(prompt.ids) >= limits.vocab_size:
+            raise InvalidArgument(
+                f"The prompt has the token id {max(prompt.ids)}, and this model's ids end at "
+                f"{limits.vocab_size - 1}. Use its own tokenizer.",
+                "prompt",
+            )
+        scores = bool(inputs.logprobs) or inputs.prompt_logprobs
         max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
         seed = secrets.randbits(32) if inputs.seed is None else inputs.seed
         request = Request(
@@ -49,8 +64,8 @@ class Planner:
             end_ids=() if inputs.ignore_eos else self.end_ids,
             sampling=_sampling(inputs, seed, limits.vocab_size or _MAX_TOP_K),
             json_schema=schema,
+            logprobs=None if scores else inputs.logprobs,
         )
-        self.engine.check(request)
         reply = Reply(
             self.prompts.chat.tokenizer,
             prompt.ids,
@@ -60,8 +75,13 @@ class Planner:
             stops=inputs.stop,
             stop_ids=inputs.stop_token_ids,
             keep_stop=inputs.include_stop_str_in_output,
+            shown=(OPEN, CLOSE) if inputs.tools else (),
         )
-        return Plan(prompt, request, reply, seed)
+        plan = Plan(prompt, request, reply, seed, scores)
+        self.engine.check(request)
+        if scores:
+            self.engine.check(plan.scoring_request([0], inputs))
+        return plan
 
 
 def load_tokenizer(model: Model, settings: Settings) -> ChatEncoder:

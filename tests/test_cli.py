@@ -66,7 +66,7 @@ def test_a_refusal_is_coded_and_exits_with_2(capsys, arguments, message):
     assert output.out == ""
 
 
-@pytest.mark.parametrize("api", ["cog"])
+@pytest.mark.parametrize("api", ["cog", "openai"])
 def test_a_taken_port_is_reported_before_the_model_loads(capsys, api):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--api", api, "--port", str(taken.getsockname()[1])]) == 2

@@ -50,6 +50,11 @@ async def predict(
     async with llm.stream(**inputs) as stream:
         async for text in stream:
             yield text
+    # Cog's output is text, so calls come in one format whichever the model wrote.
+    for call in stream.result.tool_calls:
+        yield call.as_text()
+    if stream.result.tool_calls:
+        record_metric("tool_calls", [call.as_openai() for call in stream.result.tool_calls])
     for name in _METRICS:
         record_metric(name, getattr(stream.result, name))
     # Replicate shows custom metrics only for some models.

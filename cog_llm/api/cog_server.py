@@ -14,7 +14,7 @@ import httpx
 from ..config import Settings
 from ..errors import EngineStartFailed, find_error
 from ..log import logger
-from ..net import LOOPBACK, listen
+from ..net import listen, url_of
 from ..process import Child, RunFolder
 from ..shipped import IMPORT_ROOT, PREDICTOR
 from .cog_predictor import SETTINGS_VARIABLE, predictor_class
@@ -24,9 +24,7 @@ from .cog_schema import openapi_document
 async def serve_cog(settings: Settings, host: str, port: int) -> None:
     """Serve until cancelled, and then let running predictions finish for a while."""
     with listen(host, port) as probe:  # a taken port gets our message, and port 0 a number
-        host, port = probe.getsockname()[:2]
-    local = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    url = str(httpx.URL(scheme="http", host=local, port=port))
+        (host, port), url = probe.getsockname()[:2], url_of(probe)
     server = _start(settings, f"[{host}]" if ":" in host else host, port)
     try:
         await _wait_until_ready(server, url)

@@ -2,22 +2,38 @@
 
 import argparse
 import asyncio
+import contextlib
 
 from ..config import Settings
-from ..net import LOOPBACK
+from ..errors import InvalidConfig
+from ..log import logger
+from ..net import LOOPBACK, is_loopback
+
+_PORTS = {"openai": 8000, "cog": 5000}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--api", choices=["cog"], required=True, help="the protocol to speak")
+    parser.add_argument("--api", choices=_PORTS, default="openai", help="default: openai")
     parser.add_argument("--host", default=LOOPBACK, help=f"default: {LOOPBACK}")
-    parser.add_argument("--port", type=int, default=5000, help="default: 5000")
+    parser.add_argument("--port", type=int, help="default: 8000, or 5000 for cog; 0 picks one")
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..api.cog_server import serve_cog
+    if arguments.api == "cog":
+        from ..api.cog_server import serve_cog as serve
 
-    try:
-        await serve_cog(settings, arguments.host, arguments.port)
-    except asyncio.CancelledError:
-        return 0  # a signal is how a server is meant to end
+        if settings.api_key:
+            raise InvalidConfig(
+                "Cog's server cannot check api_key. Remove it, or use --api openai."
+            )
+    else:
+        from ..api.openai.server import serve_openai as serve
+    if not (settings.api_key or is_loopback(arguments.host)):
+        logger.warning(
+            "Listening on %r without an API key: anyone who can reach it can use the model.",
+            arguments.host,
+        )
+    port = _PORTS[arguments.api] if arguments.port is None else arguments.port
+    with contextlib.suppress(asyncio.CancelledError):  # a signal is how a server is meant to end
+        await serve(settings, arguments.host, port)
     return 0

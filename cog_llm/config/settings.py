@@ -57,6 +57,11 @@ class Settings:
     )
     max_restarts: int = _setting(5, v.number(int, 0, 10**9), "restarts in a row before giving up")
 
+    api_key: str | None = _setting(None, v.name, "the OpenAI server's bearer key")
+    served_model_name: str | None = _setting(
+        None, v.name, "the only name the OpenAI server accepts"
+    )
+
     log_level: str = _setting(
         "info", v.choice("debug", "info", "warning", "error"), "debug adds the engine's own log"
     )

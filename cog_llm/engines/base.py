@@ -41,6 +41,8 @@ class Request:
     sampling: Sampling = Sampling()
     json_schema: str | None = None
     logprobs: int | None = None  # how many alternatives to give beside each token's own
+    # Generate nothing, but give the prompt's last `max_tokens` ids back with their log-probs.
+    scores: bool = False
     messages: Sequence[Mapping[str, Any]] | None = None
 
 

@@ -114,6 +114,8 @@ class Instance:
                 if (name := Path(process.cmdline()[0]).name) in self._vital_names:
                     self._vital.append((name, process))
         await self.canary()
+        if self.child:
+            self.child.lines.clear()  # the start's log would not explain a later crash
 
     def _exit_error(self, child: Child) -> CogLLMError:
         lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)

@@ -17,7 +17,7 @@ def lost_state(request: Request) -> str | None:
 
 def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None:
     """Why the reply cannot go on after `ids`, if there is a reason."""
-    if not ids:
+    if not ids or request.scores:
         return None
     if request.sampling.seed_is_callers and not request.sampling.greedy:
         return "the rest would not be the text that its seed gives"
@@ -30,6 +30,8 @@ def remainder(request: Request, ids: Sequence[int]) -> Request:
     """The request for what comes after `ids`."""
     if not ids:
         return request
+    if request.scores:
+        return replace(request, max_tokens=request.max_tokens - len(ids))
     return replace(
         request,
         prompt_ids=[*request.prompt_ids, *ids],

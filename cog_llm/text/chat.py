@@ -39,7 +39,10 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
         self.tokenizer = tokenizer
         self._template = template
-        self.available = bool(template or tokenizer.pretrained.chat_template)
+        source = template or tokenizer.pretrained.chat_template
+        self.available = bool(source)
+        # As a variable, not as a word in the template's text. A model may have several templates.
+        self.knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", str(source)))
         # Digits pass through a template's filters and `tojson` unchanged.
         secret = f"{secrets.randbits(100):031d}"
         self._aliases = {text: f"{secret}{i:07d}" for text, i in tokenizer.special_ids.items()}

@@ -1,9 +1,11 @@
 """Checking chat messages, and bringing them to the form that chat templates expect."""
 
+import contextlib
+import json
 from typing import Any
 
 from ..errors import InvalidMessages, UnsupportedOption, brief, suggest
-from ..limits import MAX_MESSAGES, check_limit
+from ..limits import MAX_MESSAGES, check_limit, json_size
 
 # A closed list, since some templates build their special tokens from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -32,8 +34,33 @@ def _clean(message: object, where: str) -> dict[str, Any]:
         content = "\n".join(_part_text(part, where) for part in content)
     elif not isinstance(content, str):
         raise InvalidMessages(f"{where} needs text as content, not {brief(content)}.", "messages")
+    message = {key: value for key, value in message.items() if value not in (None, [])}
+    if "tool_calls" in message:
+        calls = message["tool_calls"]
+        message["tool_calls"] = [
+            _call(c, where) for c in (calls if isinstance(calls, list) else [0])
+        ]
     # Open models know OpenAI's "developer" role by its older name.
     return message | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _call(call: object, where: str) -> dict[str, Any]:
+    """OpenAI sends a call's arguments as JSON text, and templates take them as an object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if (
+        isinstance(call, dict)
+        and isinstance(function, dict)
+        and isinstance(function.get("name"), str)
+    ):
+        arguments = function.get("arguments") or {}
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            json_size("messages", arguments)
+            return call | {"function": {"name": function["name"], "arguments": arguments}}
+    raise InvalidMessages(
+        f"Each of the tool_calls of {where} needs a function with a name and JSON arguments.",
+        "messages",
+    )
 
 
 def _part_text(part: object, where: str) -> str:

@@ -1,14 +1,15 @@
 """Choosing a request's template, and tokenising the result once."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ChatTemplateError, PromptRequired, PromptTooLong
 from ..inputs import Inputs
 from ..log import logger
-from .chat import ChatEncoder, Message, RenderedChat
+from .chat import ChatEncoder, RenderedChat
+from .decoding import Decoder
 from .templates import format_prompt
+from .tools import with_tools_in_text
 
 # Ordinary text has about four characters a token. A prompt this many times the limit is judged
 # by its start, which spares tokenising megabytes only to refuse them.
@@ -30,65 +31,74 @@ class PromptBuilder:
     add_bos: bool = True
 
     def build(self, inputs: Inputs) -> Prompt:
+        if inputs.prompt_ids is not None:
+            ids = self._checked(list(inputs.prompt_ids))
+            decoder = Decoder(self.chat.tokenizer.token_bytes)
+            return Prompt("".join(map(decoder.feed, ids)), ids)
         rendered = self._render(inputs)
         text = rendered if isinstance(rendered, str) else rendered.text
         self._refuse_if_far_too_long(text)
-        if isinstance(rendered, str):
-            ids = self.chat.tokenizer.encode(text, add_bos=self.add_bos)
-        else:
-            ids = self.chat.encode(rendered)
+        if not isinstance(rendered, str):
+            return Prompt(text, self._checked(self.chat.encode(rendered)))
+        add_bos = self.add_bos if inputs.add_bos is None else inputs.add_bos
+        return Prompt(text, self._checked(self.chat.tokenizer.encode(text, add_bos=add_bos)))
+
+    def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
             raise _prompt_required()
         if len(ids) > self.max_tokens:
             raise self._too_long(str(len(ids)))
-        return Prompt(text, ids)
+        return ids
 
     def _render(self, inputs: Inputs) -> str | RenderedChat:
         system = self.system_prompt if inputs.system_prompt is None else inputs.system_prompt
-        variables = inputs.chat_template_kwargs or {}
-        if inputs.messages is not None:
-            if inputs.messages[0]["role"] != "system":
-                return self._render_chat(system, inputs.messages, variables)
-            if inputs.system_prompt:
-                logger.warning("system_prompt is not used: the messages bring their own.")
-            return self.chat.render(inputs.messages, variables)
-        template = inputs.prompt_template or self.template
-        if not template and self.chat.available:
+        messages, template = inputs.messages, inputs.prompt_template or self.template
+        if messages is None and not template and self.chat.available:
             if not inputs.prompt.strip():
                 raise _prompt_required()
-            user = {"role": "user", "content": inputs.prompt}
-            return self._render_chat(system, [user], variables)
-        if variables:
-            raise ChatTemplateError(
-                "chat_template_kwargs has no effect, since this prompt does not go through a "
-                "chat template. Remove it, or send `messages`.",
-                "chat_template_kwargs",
-            )
+            messages = [{"role": "user", "content": inputs.prompt}]
+        if messages is not None:
+            if messages[0]["role"] == "system":
+                if inputs.system_prompt:
+                    logger.warning("system_prompt is not used: the messages bring their own.")
+            elif system:
+                messages = [{"role": "system", "content": system}, *messages]
+            return self._render_chat(messages, inputs)
+        for name in ("chat_template_kwargs", "tools"):
+            if getattr(inputs, name):
+                raise ChatTemplateError(
+                    f"{name} has no effect, since this prompt does not go through a chat "
+                    "template. Remove it, or send `messages`.",
+                    name,
+                )
         text = format_prompt(inputs.prompt, template, system)
         if not text.strip():
             raise _prompt_required()
         return text
 
-    def _render_chat(
-        self, system: str | None, messages: list[dict[str, Any]], variables: Mapping[str, Any]
-    ) -> RenderedChat:
-        if not system:
-            return self.chat.render(messages, variables)
+    def _render_chat(self, messages: list[dict[str, Any]], inputs: Inputs) -> RenderedChat:
+        variables, tools = inputs.chat_template_kwargs or {}, inputs.tools
+        if self.chat.knows_tools:
+            variables = variables | ({"tools": tools.for_template()} if tools else {})
+        elif tools or any("tool_calls" in message for message in messages):
+            messages = with_tools_in_text(messages, tools if tools and tools.allowed else None)
         try:
-            return self.chat.render([{"role": "system", "content": system}, *messages], variables)
+            return self.chat.render(messages, variables)
         except ChatTemplateError:
-            if messages[0]["role"] != "user":
+            if [message["role"] for message in messages[:2]] != ["system", "user"]:
                 raise
         # Some templates, such as Gemma's and early Mistral's, have no system role.
-        first: Message = messages[0] | {"content": f"{system}\n\n{messages[0]['content']}"}
-        return self.chat.render([first, *messages[1:]], variables)
+        system, first, *rest = messages
+        first = first | {"content": f"{system['content']}\n\n{first['content']}"}
+        return self.chat.render([first, *rest], variables)
 
     def _refuse_if_far_too_long(self, text: str) -> None:
         length = _SUSPECT_CHARS_PER_TOKEN * (self.max_tokens + 1000)
-        if len(text) > 2 * length:
+        while len(text) > 2 * length:
             count = len(self.chat.tokenizer.encode(text[:length]))
             if count > self.max_tokens + 1000:
                 raise self._too_long(f"over {count}")
+            length *= 4
 
     def _too_long(self, count: str) -> PromptTooLong:
         return PromptTooLong(

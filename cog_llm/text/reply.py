@@ -27,7 +27,9 @@ class Reply:
         stops: Sequence[str] = (),
         stop_ids: Collection[int] = (),
         keep_stop: bool = False,
+        shown: Sequence[str] = (),
     ) -> None:
+        """`shown` names special tokens whose text a later stage needs."""
         self.finish_reason: FinishReason | None = None
         self.token_count = 0  # includes the token that ended the reply
         self._max_tokens = max_tokens
@@ -39,6 +41,7 @@ class Reply:
         special = tokenizer.special_text
         named = sorted({text for stop in stops for text in special.findall(stop)})
         marks = dict(zip(named, map(chr, _MARKERS), strict=False))
+        marks |= {text: text for text in shown if text in tokenizer.special_ids}
         self._markers = {tokenizer.special_ids[text]: mark for text, mark in marks.items()}
         marked = [special.sub(lambda match: marks.get(match[0], match[0]), s) for s in stops]
         self._stops = StopMatcher([*stops, *marked])

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
-from ..errors import InvalidSchema, LimitExceeded
+from ..errors import InvalidSchema, LimitExceeded, brief
 from ..limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_size
 
 # XGrammar, which the engines use, skips these without a word.
@@ -37,32 +38,60 @@ def read_schema(schema: object) -> dict[str, Any]:
     return schema
 
 
-def schema_text(schema: dict[str, Any]) -> str:
-    """Return the schema as an engine takes it, if it is valid and can be enforced."""
-    import jsonschema
-
+def check_valid(schema: dict[str, Any]) -> str:
+    """Return a valid schema as an engine takes it."""
     try:
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
-        check_limit("json_schema", len(text.encode()), MAX_SCHEMA_BYTES, "bytes")
-        jsonschema.Draft202012Validator.check_schema(schema)
+    except ValueError as error:
+        raise InvalidSchema(f"The schema is invalid: {error}.", "json_schema") from None
+    check_limit("json_schema", len(text.encode()), MAX_SCHEMA_BYTES, "bytes")
+    if problem := _problem(text):
+        raise InvalidSchema(f"The schema is invalid{problem}.", "json_schema")
+    return text
+
+
+@lru_cache(maxsize=64)  # checking takes most of a millisecond for each field
+def _problem(text: str) -> str | None:
+    import jsonschema
+
+    no_formats = jsonschema.FormatChecker(())  # Python is no judge of a grammar's patterns
+    try:
+        jsonschema.Draft202012Validator.check_schema(json.loads(text), format_checker=no_formats)
     except jsonschema.SchemaError as error:
-        raise InvalidSchema(
-            f"json_schema is invalid at {error.json_path[:200]!r}: {error.message[:200]}.",
-            "json_schema",
-        ) from None
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise InvalidSchema(f"json_schema is invalid: {error}.", "json_schema") from None
+        return f" at {error.json_path[:200]!r}: {error.message[:200]}"
+    except RecursionError:
+        return ": it is nested too deep"
+    return None
+
+
+def schema_text(schema: dict[str, Any]) -> str:
+    """The same, if the schema can be enforced too."""
+    text = check_valid(schema)
     for node in subschemas(schema):
         unenforced = [key for key in sorted(_UNENFORCED & node.keys()) if node[key] is not False]
         if len(node.get("allOf", ())) > 1:
             unenforced.append("allOf")
+        if "$ref" in node and not _resolves(node["$ref"], schema):
+            raise InvalidSchema(
+                f"The $ref {brief(node['$ref'])} does not lead to a part of the schema. Put what "
+                "it names under $defs.",
+                "json_schema",
+            )
         if unenforced:
             raise InvalidSchema(
-                f"The engine cannot enforce '{unenforced[0]}' in json_schema. Remove it, and "
+                f"The engine cannot enforce '{unenforced[0]}' in a schema. Remove it, and "
                 "check that rule on the output.",
                 "json_schema",
             )
     return text
+
+
+def _resolves(reference: str, schema: dict[str, Any]) -> bool:
+    start, *keys = reference.split("/")
+    node: Any = schema
+    for key in keys:
+        node = node.get(key) if isinstance(node, dict) else None
+    return start == "#" and node is not None
 
 
 def subschemas(schema: object) -> Iterator[dict[str, Any]]:

@@ -47,6 +47,9 @@ def test_the_signature_holds_only_what_cog_can_read_from_source_text():
     ]
     for call, schema in zip(run.args.defaults, SCHEMAS.values(), strict=True):
         literals = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        # Cog takes the text between the first quote and the last as it stands.
+        source = ast.get_source_segment(PREDICTOR.read_text(), call)
+        assert f'"{literals["description"]}"' in source
         # Cog would make an input with a default of None required, unless its type allows None.
         assert literals["default"] is not None or schema["nullable"]
 

@@ -116,7 +116,11 @@ def _parse_logprobs(content: dict[str, Any], count: int) -> list[Logprob]:
     values = _as_list(content.get("output_log_probs"))[-count:]
     if len(values) != count or not all(isinstance(value, int | float) for value in values):
         raise TritonMalformedEvent("Triton sent tokens without the log-probs that were asked for.")
-    return [Logprob(float(value)) for value in values]
+    top_ids, top_values = (
+        _as_list(content.get(f"top_{name}", [])) for name in ("ids", "log_probs")
+    )
+    pairs, width = list(zip(top_ids, top_values, strict=False)), len(top_ids) // count
+    return [Logprob(value, pairs[n * width :][:width]) for n, value in enumerate(values)]
 
 
 def _as_list(tensor: Any) -> list[Any]:

@@ -64,6 +64,12 @@ class Dialect:
                 "json_schema. Remove it, or see 'JSON output' in the docs.",
                 "json_schema",
             )
+        if request.scores and "score_input" not in self.inputs:
+            raise UnsupportedOption(
+                "This engine gives only the log-prob of each generated token: no alternatives "
+                "(top_logprobs), and none for the prompt (echo). Ask for 0 alternatives.",
+                "logprobs",
+            )
         for name in ("presence_penalty", "frequency_penalty"):
             if self.is_openvino and abs(getattr(request.sampling, name)) > _OPENVINO_PENALTY:
                 raise UnsupportedOption(f"The CPU engine takes a {name} from -2 to 2.", name)
@@ -117,6 +123,8 @@ class Dialect:
             ("repetition_penalty", sampling.repetition_penalty, 1),
             ("len_penalty", sampling.length_penalty, 1),
             ("return_log_probs", request.logprobs is not None, False),
+            ("score_input", request.scores, False),
+            ("num_top_log_probs", request.logprobs or 0, 0),
             ("guided_decoding_guide_type", request.json_schema and "json_schema", None),
             ("guided_decoding_guide", request.json_schema, None),
         ):

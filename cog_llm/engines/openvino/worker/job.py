@@ -23,6 +23,10 @@ class Job:
     ids: list[int] = field(default_factory=list)  # generated so far
     handle: Any = None  # the pipeline's, while the job runs
     silent: bool = True  # since the last round of heartbeats
+    abandoned: bool = False  # by its client
+    read: int = 0  # how many of its tokens the pipeline has been through
+    reading: int = 0  # how many more it has been given, and has not finished
+    steps: int = 0  # since it was last given some
 
     @property
     def length(self) -> int:
@@ -30,4 +34,6 @@ class Job:
 
     @property
     def final_length(self) -> int:
-        return len(self.request.prompt_ids) + self.request.max_tokens
+        return len(self.request.prompt_ids) + (
+            0 if self.request.scores else self.request.max_tokens
+        )

@@ -1,10 +1,17 @@
 """The worker's one thread: admit what fits, take a step, send the tokens.
 
-The pipeline crashes when its KV cache is overcommitted, so every block is accounted for here.
-Reserving each request's `max_tokens` would let a few that allow long replies keep out all others.
-So a job reserves only a little ahead, and if the running jobs outgrow the cache, the youngest goes
-back to the queue and later continues from its ids, which the prefix cache makes cheap. A job that
-could not continue faithfully reserves everything at the start.
+The pipeline has two faults that this works around.
+
+It crashes when its KV cache is overcommitted, so every block is accounted for here. Reserving
+each request's `max_tokens` would let a few that allow long replies keep out all others. So a job
+reserves only a little ahead, and if the running jobs outgrow the cache, the youngest goes back to
+the queue and later continues from its ids, which the prefix cache makes cheap. A job that could
+not continue faithfully reserves everything at the start.
+
+Cancelled in the middle of a prompt, it leaves a half-computed block in the prefix cache, and later
+requests get wrong text. So nothing is cancelled while its prompt is being read. To keep that wait
+short, a long prompt goes in as a series of ever longer prefixes, each building on the cache. Other
+prompts get their turn in between.
 
 Sending from more threads than this one stalls Triton's streams.
 """
@@ -16,28 +23,35 @@ from collections import deque
 
 from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall
 from ... import resume
+from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .job import Job
 from .options import Options
 from .pipeline import Pipeline
 from .schema_check import SchemaChecker
+from .scorer import Scorer
 
 # Triton notices that a client has left only when it has something to send it.
-_HEARTBEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 # The room to grow that every job must have before another is admitted.
 _HEADROOM = 4 * BLOCK_TOKENS
 # A cancelled job frees its blocks only after one more step, so look two tokens ahead.
 _NEXT_STEPS = 2
+# About how many tokens of prompts the pipeline is given at a time.
+_STAGE = 16 * BLOCK_TOKENS
 
 
 class Scheduler:
-    def __init__(self, options: Options, pipeline: Pipeline, schemas: SchemaChecker) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
-        self._pipeline = pipeline
-        self._schemas = schemas
+        self._pipeline = Pipeline(options)
+        self._schemas = SchemaChecker(options)
+        self._scorer = Scorer(options)
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
+        self._scoring: deque[Job] = deque()
+        self._running: list[Job] = []  # they hold blocks; the oldest is first
+        self._between_stages: deque[Job] = deque()  # of the running, those not in the pipeline
         self._releasing = False  # blocks of a cancelled job are still held
         self._last_heartbeat = 0.0
 
@@ -48,56 +62,75 @@ class Scheduler:
     def close(self) -> None:
         self._arrivals.put(None)
 
-    def run(self) -> None:
-        while self._take_arrivals():
-            if time.monotonic() - self._last_heartbeat > _HEARTBEAT_SECONDS:
-                self._check_clients()
-            self._make_room()
-            if not self._releasing:
-                self._admit()
-            if self._pipeline.has_work():
-                self._pipeline.step()
-                self._deliver()
-            self._releasing = False
+    def turn(self) -> bool:
+        """Wait for work and do one step of it. False once closed."""
+        if not self._take_arrivals():
+            return False
+        if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
+            self._check_clients()
+        for job in [job for job in self._running if job.abandoned and self._can_cancel(job)]:
+            self._withdraw(job)
+        self._make_room()
+        if not self._releasing:
+            self._admit()
+            while self._between_stages and self._has_room_to_read():
+                self._read_on(self._between_stages.popleft())
+        if self._pipeline.has_work():
+            self._pipeline.step()
+            self._deliver()
+        self._releasing = False
+        if self._can_score() and self._scorer.step(self._scoring[0]):
+            self._scoring.popleft()
+        return True
+
+    def _can_score(self) -> bool:
+        return bool(self._scoring) and self._scorer.is_ready()
 
     def _take_arrivals(self) -> bool:
-        busy = self._pipeline.has_work()
-        # Jobs that wait while nothing runs are waiting for their schemas, or for the next turn.
-        patience = 0 if busy else 0.005 if self._waiting else None
+        busy = self._running or self._pipeline.has_work() or self._can_score()
+        # Jobs that wait while nothing runs are waiting for another thread's work.
+        patience = 0 if busy else 0.005 if self._waiting or self._scoring else None
         with contextlib.suppress(queue.Empty):
             while job := self._arrivals.get(patience != 0, patience):
                 patience = 0
-                if blocks_for(job.final_length) <= self._options.kv_blocks:
-                    self._waiting.append(job)
-                else:
+                if blocks_for(job.final_length) > self._options.kv_blocks:
                     job.client.fail(self._too_large(job))
+                else:
+                    (self._scoring if job.request.scores else self._waiting).append(job)
             return False
         return True
 
     def _check_clients(self) -> None:
-        for job in (*self._running, *self._waiting):
-            if job.client.has_left():
-                self._withdraw(job)
-                job.client.send((), (), last=True)
-            elif job.silent:
-                job.client.send((), (), last=False)
+        for job in (*self._running, *self._waiting, *self._scoring):
+            if job.abandoned:
+                continue
+            job.abandoned = job.client.has_left()
+            if job.abandoned or job.silent:
+                job.client.send((), (), last=job.abandoned)
             job.silent = True
+        self._waiting = deque(job for job in self._waiting if not job.abandoned)
+        self._scoring = deque(job for job in self._scoring if not job.abandoned)
         self._last_heartbeat = time.monotonic()
 
+    def _can_cancel(self, job: Job) -> bool:
+        return not (job.reading and self._options.enable_prefix_caching)
+
     def _withdraw(self, job: Job) -> None:
-        if job.handle is None:
-            self._waiting.remove(job)
-            return
-        job.handle.cancel()
-        job.handle = None
         self._running.remove(job)
-        self._releasing = True
+        if job.handle is None:
+            self._between_stages.remove(job)
+        else:
+            job.handle.cancel()
+            self._releasing = True
+        job.handle, job.read, job.reading = None, 0, 0
 
     def _make_room(self) -> None:
-        while self._blocks(self._running, _NEXT_STEPS) > self._options.kv_blocks:
-            youngest = next(job for job in reversed(self._running) if _can_pause(job))
-            self._withdraw(youngest)
-            self._waiting.appendleft(youngest)
+        for job in self._running[::-1]:
+            if self._blocks(self._running, _NEXT_STEPS) <= self._options.kv_blocks:
+                return
+            if _can_pause(job) and self._can_cancel(job):
+                self._withdraw(job)
+                self._waiting.appendleft(job)
 
     def _admit(self) -> None:
         if not self._waiting:
@@ -107,34 +140,57 @@ class Scheduler:
             try:
                 if not self._schemas.is_usable(job.request.json_schema):
                     continue  # still being checked, which holds up nobody else
-                needed = self._blocks([job], _HEADROOM)
-                if needed > free or len(self._running) >= self._options.max_sequences:
-                    return
-                self._start(job)
-                free -= needed
             except CogLLMError as error:
                 job.client.fail(error)
+                self._waiting.remove(job)
+                continue
+            free -= self._blocks([job], _HEADROOM)
+            is_full = free < 0 or len(self._running) >= self._options.max_sequences
+            if is_full or not self._has_room_to_read():
+                return
             self._waiting.remove(job)
+            self._running.append(job)
+            self._read_on(job)
 
-    def _start(self, job: Job) -> None:
+    def _has_room_to_read(self) -> bool:
+        return sum(job.reading for job in self._running) < _STAGE
+
+    def _read_on(self, job: Job) -> None:
+        """Give the pipeline the job's next stage, or the job itself once little is left."""
+        request = resume.remainder(job.request, job.ids)
+        # A stage that took one step was in the cache, as the next ones probably are.
+        size = 4 * job.read if job.read and job.steps == 1 else _STAGE
+        if self._options.enable_prefix_caching and job.length - job.read > size + _STAGE // 2:
+            request = Request(request.prompt_ids[: job.read + size], max_tokens=1)
         try:
-            job.handle = self._pipeline.add(resume.remainder(job.request, job.ids))
+            job.handle = self._pipeline.add(request)
         except (RuntimeError, TypeError) as error:
             reason = str(error).strip().rpartition("\n")[2]
-            raise InvalidArgument(f"The engine refused the request: {reason}") from None
-        self._running.append(job)
+            job.client.fail(InvalidArgument(f"The engine refused the request: {reason}"))
+            self._running.remove(job)
+        job.reading, job.steps = len(request.prompt_ids) - job.read, 0
 
     def _deliver(self) -> None:
-        for job in list(self._running):
+        for job in [job for job in self._running if job.handle]:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
-            if output.dropped:
-                job.client.fail(self._too_large(job))
-            elif output.ids or output.finished:
-                job.ids += output.ids
-                job.silent = False
-                job.client.send(output.ids, output.logprobs, last=output.finished)
+            job.steps += 1
+            if not (output.ids or output.finished):
+                continue
+            job.read, job.reading = job.read + job.reading, 0
+            if job.read < job.length and not output.dropped:  # only a stage has ended
+                job.handle = None
+                self._between_stages.append(job)
+                continue
+            job.ids += output.ids
+            job.read, job.silent = job.length, False
             if output.finished:
                 self._running.remove(job)
+            if job.abandoned:
+                continue
+            if output.dropped:
+                job.client.fail(self._too_large(job))
+            else:
+                job.client.send(output.ids, output.logprobs, last=output.finished)
 
     @staticmethod
     def _blocks(jobs: list[Job], ahead: int) -> int:

@@ -14,9 +14,7 @@ from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
 from ...base import Logprob, Request, Sampling
 from .job import Job
 from .options import Options
-from .pipeline import Pipeline
 from .scheduler import Scheduler
-from .schema_check import SchemaChecker
 
 _FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -30,6 +28,10 @@ class _TritonClient:
         if logprobs:
             values = np.array([[[item.value for item in logprobs]]], np.float32)
             tensors.append(backend.Tensor("output_log_probs", values))
+        if logprobs and logprobs[0].top:
+            top = np.array([[item.top for item in logprobs]])
+            tensors.append(backend.Tensor("top_ids", top[..., 0].astype(np.int32)))
+            tensors.append(backend.Tensor("top_log_probs", top[..., 1].astype(np.float32)))
         self._sender.send(backend.InferenceResponse(tensors), _FINAL if last else 0)
 
     def fail(self, error: CogLLMError) -> None:
@@ -59,6 +61,11 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
         raise InvalidArgument(f"Token ids must be from 0 to {vocab_size - 1}, and at least one.")
     if one("guided_decoding_guide_type", b"json_schema") != b"json_schema":
         raise UnsupportedOption("This model takes only json_schema guides.")
+    scores, alternatives = one("score_input", False), one("num_top_log_probs", 0)
+    if not 0 <= alternatives < vocab_size or (
+        scores and not 0 < one("request_output_len") < len(ids)
+    ):
+        raise InvalidArgument("num_top_log_probs or request_output_len is out of range.")
     schema = one("guided_decoding_guide")
     # As in TensorRT-LLM, a temperature alone is still greedy.
     samples = one("runtime_top_k") or one("runtime_top_p")
@@ -77,7 +84,8 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
             seed=one("seed", 0),
         ),
         json_schema=None if schema is None else schema.decode(errors="replace"),
-        logprobs=0 if one("return_log_probs") else None,
+        logprobs=alternatives if one("return_log_probs") else None,
+        scores=scores,
     )
 
 
@@ -86,7 +94,7 @@ class TritonPythonModel:
         parameters = json.loads(args["model_config"])["parameters"]
         options = Options(**json.loads(parameters["cog_llm_options"]["string_value"]))
         self._vocab_size = options.vocab_size
-        self._scheduler = Scheduler(options, Pipeline(options), SchemaChecker(options))
+        self._scheduler = Scheduler(options)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -104,7 +112,8 @@ class TritonPythonModel:
 
     def _run(self) -> None:
         try:
-            self._scheduler.run()
+            while self._scheduler.turn():
+                pass
         except BaseException:  # noqa: BLE001
             # A pipeline that has thrown stays broken, and Triton would go on reporting it as
             # ready. Dying makes the supervisor restart it and resume the streams.

@@ -1,0 +1,61 @@
+"""The server's Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ...llm import LLM
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80)
+
+
+class Metrics(Collector):
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"cog_llm_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"cog_llm_{name}", meaning, buckets=_SECONDS, registry=registry)
+
+        self._requests = counter("http_requests", "HTTP requests.", "route", "status")
+        self._endings = counter("generations", "Replies, by how they ended.", "finish_reason")
+        self._tokens_in = counter("prompt_tokens", "Tokens of the prompts of ended replies.")
+        self._tokens_out = counter("generated_tokens", "Tokens generated.")
+        self._first = histogram("time_to_first_token_seconds", "From request to first token.")
+        self._gaps = histogram("inter_token_seconds", "From one token to the next.")
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def count_ending(self, reason: str, prompt_tokens: int) -> None:
+        self._endings.labels(reason).inc()
+        self._tokens_in.inc(prompt_tokens)
+
+    def count_tokens(self, count: int, seconds: float, are_first: bool) -> None:
+        self._tokens_out.inc(count)
+        if are_first:
+            self._first.observe(seconds)
+        else:
+            for _ in range(count):
+                self._gaps.observe(seconds / count)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("cog_llm_healthy", "1 while it can serve.", self._llm.healthy)
+        if pipeline := self._llm._pipeline:
+            gate, restarts = pipeline.gate, pipeline.supervisor.restarts
+            yield GaugeMetricFamily("cog_llm_running", "Requests in the engine.", gate.running)
+            yield GaugeMetricFamily(
+                "cog_llm_queued", "Requests waiting.", gate.admitted - gate.running
+            )
+            yield CounterMetricFamily(
+                "cog_llm_engine_restarts", "Restarts of the engine.", restarts
+            )
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

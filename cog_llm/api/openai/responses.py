@@ -1,0 +1,90 @@
+"""Sending JSON and events, and stopping the work as soon as the client has left."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from .failures import Failure
+
+_KEEP_ALIVE_SECONDS = 15
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+# As ASCII, so that no client can mistake a character of the text for the end of a line.
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return _encode(content).encode()
+
+
+def failure_response(cause: Exception, path: str) -> Json:
+    failure = Failure(cause)
+    return Json(failure.body(path), failure.status, failure.headers)
+
+
+class Deferred(Response):
+    """A response whose content is made while the connection is watched.
+
+    `make` returns JSON content, or a generator of events. Nothing is sent before the first event,
+    so a failure up to then still gets its own status.
+    """
+
+    def __init__(self, make: Callable[[], Awaitable[Any]]) -> None:
+        super().__init__()
+        self._make = make
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._respond(scope, receive, send))
+        departure = asyncio.create_task(_departure(receive))
+        try:
+            while not (work.done() or departure.done()):
+                done, _ = await asyncio.wait(
+                    [work, departure], timeout=_KEEP_ALIVE_SECONDS, return_when="FIRST_COMPLETED"
+                )
+                if self._streaming and not done:  # or a proxy may take a restart for a dead line
+                    await _send_body(send, ": keep-alive\n\n")
+        finally:
+            work.cancel()
+            departure.cancel()
+            await asyncio.wait([work, departure])
+        if not work.cancelled():
+            work.result()
+        elif not self._streaming:
+            await Response(status_code=499)(scope, receive, send)  # only the metrics see it
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        content = await self._make()
+        if not isinstance(content, AsyncGenerator):
+            await Json(content)(scope, receive, send)
+            return
+        async with aclosing(content):
+            first = await anext(content)
+            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            self._streaming = True
+            try:
+                await _send_body(send, f"data: {_encode(first)}\n\n")
+                async for event in content:
+                    await _send_body(send, f"data: {_encode(event)}\n\n")
+                last = "[DONE]"
+            except Exception as error:  # noqa: BLE001 - the status has gone, so say it in an event
+                last = _encode(Failure(error).body())
+        await _send_body(send, f"data: {last}\n\n", more=False)
+
+
+async def _send_body(send: Send, text: str, *, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

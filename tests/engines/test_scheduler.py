@@ -1,0 +1,108 @@
+"""The worker's scheduler over the real pipeline, turn by turn, with clients that come and go."""
+
+import random
+
+import pytest
+
+from cog_llm.config import load_settings
+from cog_llm.engines.base import Request, Sampling
+from cog_llm.engines.openvino.worker import scheduler
+from cog_llm.engines.openvino.worker.job import Job
+from cog_llm.engines.openvino.worker.options import Options
+from cog_llm.weights.prepare import prepare_model
+from tests.support.tiny_models import VOCAB
+
+
+class Client:
+    def __init__(self):
+        self.logprobs, self.left, self.ended = [], False, False
+
+    def send(self, ids, logprobs, *, last):
+        assert not self.ended, "Triton raises on a send after the last"
+        self.logprobs += [item.value for item in logprobs]
+        self.ended = last
+
+    def fail(self, error):
+        raise error
+
+    def has_left(self):
+        return self.left
+
+
+class Worker(scheduler.Scheduler):
+    def ask(self, prompt, max_tokens=1, **options):
+        self.submit(Job(Request(prompt, max_tokens, logprobs=0, **options), client := Client()))
+        return client
+
+    def turns_until(self, client):
+        count = 0
+        while not client.ended:
+            count += self.turn()
+        return count
+
+    def logprobs(self, *arguments, **options):
+        self.turns_until(client := self.ask(*arguments, **options))
+        return client.logprobs
+
+
+@pytest.fixture
+async def worker(tiny_model, monkeypatch):
+    monkeypatch.setattr(scheduler, "HEARTBEAT_SECONDS", -1)  # so that timing plays no part
+    folder = str((await prepare_model(load_settings({"model": tiny_model}))).folder)
+    return lambda blocks=200, **options: Worker(
+        Options(folder, folder, VOCAB, blocks, 16, max_num_batched_tokens=100, **options)
+    )
+
+
+def prompt_of(length, rng=None):
+    return (rng or random.Random(length)).choices(range(3, VOCAB), k=length)
+
+
+@pytest.mark.parametrize("length", [150, 260, 1500])
+def test_leaving_in_the_middle_of_a_prompt_does_not_spoil_the_prefix_cache(worker, length):
+    expected, cached = worker(enable_prefix_caching=False).logprobs(prompt_of(length), 3), worker()
+    client = cached.ask(prompt_of(length))
+    cached.turn()
+    client.left = True
+    cached.turns_until(client)
+    assert cached.logprobs(prompt_of(length), 3) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_long_prompt_lets_others_in_is_soon_dropped_and_is_quick_once_cached(worker):
+    engine = worker()
+    long = engine.ask(prompt_of(4000))
+    engine.turn()
+    assert engine.turns_until(engine.ask(prompt_of(10))) < 8
+    assert engine.turns_until(long) > 30
+    assert engine.turns_until(engine.ask(prompt_of(4000))) <= 3
+
+    dropped = engine.ask(prompt_of(3999))
+    engine.turn()
+    dropped.left = True
+    assert engine.turns_until(engine.ask(prompt_of(3998))) < 60  # reading both takes over 80
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worker, caching):
+    rng, alone = random.Random(10), worker(enable_prefix_caching=False)
+    shared = prompt_of(40)
+    pool = [
+        (shared + prompt_of(rng.choice([1, 24, 30, 170, 900]), rng), rng.choice([5, 40, 300]))
+        for _ in range(16)
+    ]
+    samplings = [Sampling(presence_penalty=0.1 * (n % 4 == 0)) for n in range(len(pool))]
+    expected = [alone.logprobs(*ask, sampling=s) for ask, s in zip(pool, samplings, strict=True)]
+    engine, live, started, complete = worker(48, enable_prefix_caching=caching), {}, 0, 0
+    while started < 150 or live:
+        if started < 150 and len(live) < 20:
+            n, started = rng.randrange(len(pool)), started + 1
+            live[engine.ask(*pool[n], sampling=samplings[n])] = n
+        engine.turn()
+        for client, n in list(live.items()):
+            if client.ended:
+                wanted = expected[n][: len(client.logprobs) if client.left else None]
+                assert client.logprobs == pytest.approx(wanted, abs=1e-3)
+                complete += not client.left
+                del live[client]
+            client.left |= rng.random() < 0.001
+    assert 50 < complete < 140
