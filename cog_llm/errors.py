@@ -221,6 +221,10 @@ class InternalError(EngineError, code="E2008"):
     """The server met a fault of its own. Its log has the traceback."""
 
 
+class SchemaViolated(EngineError, code="E2009"):
+    """The finished reply breaks its JSON schema, through a gap in the engine's grammar."""
+
+
 class TritonUnknownError(TritonError, code="E2100"):
     """Triton reported an error that has no code of its own."""
 

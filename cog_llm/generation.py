@@ -6,6 +6,7 @@ reply. A reader that falls behind gets all that has arrived at once.
 """
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -21,6 +22,7 @@ from .log import logger
 from .planning import Plan, Planner
 from .results import Completion, Item, TokenLogprob
 from .text.tool_calls import ToolCall, ToolCallParser
+from .text.validation import check_reply
 from .weights.model import Model
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
@@ -48,6 +50,7 @@ class Generation:
         self._parser = ToolCallParser(inputs.tools.accepts) if inputs.tools else None
         self._items: list[Item] = []
         self._ids: list[int] = []
+        self._unparsed: list[str] = []
         self._news = asyncio.Event()
         self._started = self._first_token = self._last_token = time.monotonic()
 
@@ -107,6 +110,9 @@ class Generation:
                 self._items += self._parser.flush()
             if plan.scores_afterwards:
                 await self._score(plan)
+        if plan.request.json_schema and plan.reply.ended_by_model:
+            schema = json.loads(plan.request.json_schema)
+            await asyncio.to_thread(check_reply, "".join(self._unparsed), schema)
         self._finish(plan)
 
     def _take(self, plan: Plan, event: Event) -> None:
@@ -131,6 +137,7 @@ class Generation:
             self._news.set()
 
     def _add(self, plan: Plan, text: str) -> None:
+        self._unparsed.append(text)
         if self._parser is None:
             self._items.append(text)
             return
@@ -138,7 +145,8 @@ class Generation:
         for item in self._parser.feed(text):
             self._items.append(item)
             if isinstance(item, ToolCall) and not self.inputs.tools.parallel:
-                plan.reply.finish_reason, self._parser = "stop", None
+                plan.reply.finish_reason, plan.reply.ended_by_model = "stop", True
+                self._parser = None
                 return
 
     async def _score(self, plan: Plan) -> None:

@@ -109,6 +109,9 @@ def test_a_request_overrides_the_defaults_even_with_nothing():
         ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"anyOf": [{"not": {"type": "string"}}]}, "'not'"),
         ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, "allOf"),
+        ({"type": "object", "required": ["a"]}, "under `properties`"),
+        ({"$ref": "https://example.com/schema"}, "does not lead"),
+        ({"items": {"$ref": "#/$defs/missing"}}, "does not lead"),
     ],
 )
 def test_a_schema_that_would_not_be_enforced_is_refused(schema, named):

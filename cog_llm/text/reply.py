@@ -31,6 +31,7 @@ class Reply:
     ) -> None:
         """`shown` names special tokens whose text a later stage needs."""
         self.finish_reason: FinishReason | None = None
+        self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
         self.token_count = 0  # includes the token that ended the reply
         self._max_tokens = max_tokens
         self._min_tokens = min_tokens
@@ -50,6 +51,7 @@ class Reply:
         """Take the next token, and return the text that is ready to show."""
         self.token_count += 1
         if token_id in self._end_ids and self.token_count > self._min_tokens:
+            self.ended_by_model = True
             return self.finish("stop")
         is_stop = token_id in self._stop_ids
         if is_stop and not self._keep_stop:

@@ -71,6 +71,11 @@ def schema_text(schema: dict[str, Any]) -> str:
         unenforced = [key for key in sorted(_UNENFORCED & node.keys()) if node[key] is not False]
         if len(node.get("allOf", ())) > 1:
             unenforced.append("allOf")
+        if missing := set(node.get("required", ())) - node.get("properties", {}).keys():
+            raise InvalidSchema(
+                f"The schema requires {brief(min(missing))}, so list it under `properties` too.",
+                "json_schema",
+            )
         if "$ref" in node and not _resolves(node["$ref"], schema):
             raise InvalidSchema(
                 f"The $ref {brief(node['$ref'])} does not lead to a part of the schema. Put what "

@@ -1,7 +1,6 @@
 """The tools that a request offers: checking them, describing them, and forcing a call."""
 
 import copy
-import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,10 @@ from ..errors import InvalidArgument, brief
 from ..limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size
 from .schemas import check_valid, subschemas
 from .tool_calls import CLOSE, OPEN, ToolCall
+from .validation import violation
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_MAX_REFS_FOLLOWED = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +71,7 @@ class Tools:
             return False
         if self.forced or not self.functions[name].get("strict"):
             return True
-        return _fits(arguments, self._parameters(name))
+        return violation(arguments, self._parameters(name)) is None
 
     def _parameters(self, name: str) -> dict[str, Any]:
         return {"type": "object"} | (self.functions[name].get("parameters") or _NO_PARAMETERS)
@@ -116,30 +115,6 @@ def _moved(schema: dict[str, Any], index: int) -> dict[str, Any]:
         if node.get("$ref", "").startswith("#"):
             node["$ref"] = _part(index)["$ref"] + node["$ref"][1:]
     return moved
-
-
-def _fits(value: object, schema: dict[str, Any]) -> bool:
-    """Validates in bounded time and without the network, since the schema is a stranger's."""
-    import jsonschema
-    import referencing
-
-    base, followed = jsonschema.Draft202012Validator, itertools.count()
-
-    def follow(*arguments: Any) -> Any:
-        if next(followed) > _MAX_REFS_FOLLOWED:
-            raise RecursionError
-        return base.VALIDATORS["$ref"](*arguments)
-
-    # A pattern can take exponential time, so patterns are left to grammars.
-    plain = copy.deepcopy(schema)
-    try:
-        for node in list(subschemas(plain)):
-            for keyword in ("pattern", "patternProperties", "$schema"):
-                node.pop(keyword, None)
-        validator = jsonschema.validators.extend(base, {"$ref": follow})  # type: ignore[no-untyped-call]
-        return bool(validator(plain, registry=referencing.Registry()).is_valid(value))
-    except Exception:  # noqa: BLE001 - a schema that cannot be applied is not met
-        return False
 
 
 def with_tools_in_text(messages: Sequence[dict[str, Any]], tools: Tools | None) -> list[Any]:

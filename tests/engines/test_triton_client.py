@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import random
+from contextlib import nullcontext
 
 import pytest
 
@@ -192,3 +193,29 @@ async def test_a_wrong_engine_url_is_named(tiny_model):
     async with ScriptedTriton(["text_input"]) as triton:
         with pytest.raises(errors.EngineStartFailed, match="input_ids"):
             await LLM(tiny_model, engine_url=triton.url).start()
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "problem"),
+    [
+        ("2x5", {"type": "number"}, "not JSON"),
+        ('"a\tb"', {"type": "string", "maxLength": 9}, "not JSON"),
+        ('"abc"', {"type": "string", "pattern": "^[a-c]+$", "maxLength": 2}, "too long"),
+        ('"xyz"', {"type": "string", "pattern": "^[a-c]+$"}, "pattern"),
+        ("1", {"$ref": "#"}, "cannot be applied"),
+        (f'"{"a" * 40}"', {"pattern": "^(a|a)+$(?<!a)|^a"}, None),
+    ],
+)
+async def test_a_reply_that_slips_past_the_grammar_is_an_error(
+    tiny_model, ids, text, schema, problem
+):
+    inputs = [*INPUTS, "guided_decoding_guide", "guided_decoding_guide_type"]
+    async with (
+        ScriptedTriton(inputs, {"guided_decoding_backend": "xgrammar"}) as triton,
+        LLM(tiny_model, engine_url=triton.url) as llm,
+    ):
+        triton.script = tokens(*ids(text), EOS)
+        with pytest.raises(errors.SchemaViolated, match=problem) if problem else nullcontext():
+            await llm.generate("hi", json_schema=schema)
+        cut = await llm.generate("hi", json_schema=schema, max_tokens=1)
+    assert cut.finish_reason == "length"

@@ -18,6 +18,7 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.QueueFull, 429),
     (errors.TritonTimeout, 504),
     (errors.TritonError, 502),
+    (errors.SchemaViolated, 502),
     (errors.InternalError, 500),
     (errors.EngineError, 503),
 )
