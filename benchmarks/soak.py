@@ -5,6 +5,7 @@ Exits with an error unless the guarantees of docs/reliability.md held.
 
 import asyncio
 import json
+import logging
 import os
 import random
 import time
@@ -108,4 +109,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    logging.getLogger("cog_llm").setLevel(logging.ERROR)
     asyncio.run(main())

@@ -109,7 +109,7 @@ async def test_settings_that_it_cannot_honour_are_refused(tiny_model, settings, 
 
 @pytest.mark.parametrize(
     ("context", "memory", "tokens"),
-    [(8192, 10**11, 16384), (131072, 10**12, 131072), (131072, 3_100_000_000, 10_000)],
+    [(8192, 10**11, 10240), (131072, 10**12, 131072), (131072, 3_100_000_000, 10_000)],
 )
 def test_the_cache_is_sized_from_the_model_and_the_memory(context, memory, tokens):
     sizes = {"bytes_per_token": 100_000, "weight_bytes": 10**9, "slots": 64}

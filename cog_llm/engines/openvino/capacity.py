@@ -17,8 +17,8 @@ BLOCK_TOKENS = 32
 SPARE_BLOCKS = 1
 KV_PRECISIONS = {"f32": 4, "f16": 2, "u8": 1.2}  # bytes a value; u8 also stores scales
 
-# Enough for each slot to hold a short exchange. More would cost memory and gain no speed.
-_TOKENS_PER_SLOT = 256
+# A short exchange for each slot. With longer ones fewer run at once, which on a CPU costs little.
+_TOKENS_PER_SLOT = 160
 _MIN_TOKENS = 256
 _CGROUP = Path("/sys/fs/cgroup")
 
