@@ -1,5 +1,6 @@
 """The worker's scheduler over the real pipeline, turn by turn, with clients that come and go."""
 
+import itertools
 import random
 
 import pytest
@@ -12,13 +13,16 @@ from cog_llm.engines.openvino.worker.options import Options
 from cog_llm.weights.prepare import prepare_model
 from tests.support.tiny_models import VOCAB
 
+ROUNDS = 1000
+
 
 class Client:
     def __init__(self):
-        self.logprobs, self.left, self.ended = [], False, False
+        self.ids, self.logprobs, self.left, self.ended = [], [], False, False
 
     def send(self, ids, logprobs, *, last):
         assert not self.ended, "Triton raises on a send after the last"
+        self.ids += ids
         self.logprobs += [item.value for item in logprobs]
         self.ended = last
 
@@ -106,3 +110,39 @@ def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worke
                 del live[client]
             client.left |= rng.random() < 0.001
     assert 50 < complete < 140
+
+
+@pytest.mark.parametrize("extras", [(3, 4, 4, 50), (83, 83)])
+def test_prompts_that_extend_the_same_reply_do_not_overwrite_each_other(worker, extras):
+    alone, engine = worker(enable_prefix_caching=False), worker()
+    for length, delay in itertools.product((5, 31, 32, 40), (0, 1, 2)):
+        start = prompt_of(length, random.Random(delay))
+        engine.logprobs(start)
+        branches = [start + prompt_of(extra) for extra in extras]
+        clients = []
+        for branch in branches:
+            clients.append(engine.ask(branch, 8))
+            for _ in range(delay):
+                engine.turn()
+        for branch, client in zip(branches, clients, strict=True):
+            engine.turns_until(client)
+            assert client.logprobs == pytest.approx(alone.logprobs(branch, 8), abs=1e-3)
+
+
+def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
+    rng, alone, engine = random.Random(12), worker(enable_prefix_caching=False), worker(60)
+    known, live = [[5]], {}
+    for _ in range(ROUNDS):
+        for _ in range(rng.choice([0, 0, 1, 3]) * (len(live) < 12) or not live):
+            prompt = rng.choice(known[-8:]) + prompt_of(rng.choice([0, 1, 2, 9, 40, 120]), rng)
+            prompt = prompt if len(prompt) < 300 else prompt_of(3, rng)
+            live[engine.ask(prompt, rng.choice([1, 2, 12]))] = prompt
+            known.append(prompt)
+        engine.turn()
+        for client, prompt in list(live.items()):
+            if client.ids and rng.random() < 0.3:
+                known.append(prompt + client.ids[: rng.choice([-1, None])])
+            client.left |= rng.random() < 0.02
+            if client.ended and live.pop(client) and client.ids:
+                expected = alone.logprobs(prompt, len(client.ids))
+                assert client.logprobs == pytest.approx(expected, abs=1e-3)

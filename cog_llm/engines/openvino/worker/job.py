@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ....errors import CogLLMError
 from ...base import Logprob, Request
+from .prefixes import Lineage
 
 
 class Client(Protocol):
@@ -27,6 +28,7 @@ class Job:
     read: int = 0  # how many of its tokens the pipeline has been through
     reading: int = 0  # how many more it has been given, and has not finished
     steps: int = 0  # since it was last given some
+    lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
 
     @property
     def length(self) -> int:

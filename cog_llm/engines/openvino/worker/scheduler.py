@@ -1,6 +1,6 @@
 """The worker's one thread: admit what fits, take a step, send the tokens.
 
-The pipeline has two faults that this works around.
+The pipeline has three faults that this works around. `prefixes.py` explains one.
 
 It crashes when its KV cache is overcommitted, so every block is accounted for here. Reserving
 each request's `max_tokens` would let a few that allow long replies keep out all others. So a job
@@ -28,6 +28,7 @@ from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .job import Job
 from .options import Options
 from .pipeline import Pipeline
+from .prefixes import Prefixes
 from .schema_check import SchemaChecker
 from .scorer import Scorer
 
@@ -47,6 +48,7 @@ class Scheduler:
         self._pipeline = Pipeline(options)
         self._schemas = SchemaChecker(options)
         self._scorer = Scorer(options)
+        self._prefixes = Prefixes(options.kv_blocks)
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._scoring: deque[Job] = deque()
@@ -73,8 +75,9 @@ class Scheduler:
         self._make_room()
         if not self._releasing:
             self._admit()
-            while self._between_stages and self._has_room_to_read():
-                self._read_on(self._between_stages.popleft())
+            for job in list(self._between_stages):
+                if self._read_on(job):
+                    self._between_stages.remove(job)
         if self._pipeline.has_work():
             self._pipeline.step()
             self._deliver()
@@ -122,7 +125,7 @@ class Scheduler:
         else:
             job.handle.cancel()
             self._releasing = True
-        job.handle, job.read, job.reading = None, 0, 0
+        job.handle, job.lineage, job.read, job.reading = None, None, 0, 0
 
     def _make_room(self) -> None:
         for job in self._running[::-1]:
@@ -146,29 +149,41 @@ class Scheduler:
                 continue
             free -= self._blocks([job], _HEADROOM)
             is_full = free < 0 or len(self._running) >= self._options.max_sequences
-            if is_full or not self._has_room_to_read():
+            if is_full or not self._read_on(job):
                 return
             self._waiting.remove(job)
-            self._running.append(job)
-            self._read_on(job)
 
-    def _has_room_to_read(self) -> bool:
-        return sum(job.reading for job in self._running) < _STAGE
+    def _read_on(self, job: Job) -> bool:
+        """Give the pipeline the job's next stage, or the job itself once little is left.
 
-    def _read_on(self, job: Job) -> None:
-        """Give the pipeline the job's next stage, or the job itself once little is left."""
+        Returns False if it must wait for other prompts.
+        """
+        if sum(other.reading for other in self._running) >= _STAGE:
+            return False
         request = resume.remainder(job.request, job.ids)
-        # A stage that took one step was in the cache, as the next ones probably are.
-        size = 4 * job.read if job.read and job.steps == 1 else _STAGE
-        if self._options.enable_prefix_caching and job.length - job.read > size + _STAGE // 2:
-            request = Request(request.prompt_ids[: job.read + size], max_tokens=1)
+        if self._options.enable_prefix_caching:
+            # A stage that took one step was in the cache, as the next ones probably are.
+            size = 4 * job.read if job.read and job.steps == 1 else _STAGE
+            if is_stage := job.length - job.read > size + _STAGE // 2:
+                request = Request(request.prompt_ids[: job.read + size], max_tokens=1)
+            lineage = self._prefixes.lineage(request.prompt_ids)
+            if any(
+                other.lineage and other.lineage.clashes_with(lineage) for other in self._running
+            ):
+                return False
+            self._prefixes.remember(lineage, is_new_base=not is_stage)  # a stage fills its blocks
+            job.lineage = lineage
         try:
             job.handle = self._pipeline.add(request)
         except (RuntimeError, TypeError) as error:
             reason = str(error).strip().rpartition("\n")[2]
             job.client.fail(InvalidArgument(f"The engine refused the request: {reason}"))
-            self._running.remove(job)
+            self._running = [other for other in self._running if other is not job]
+            return True
+        if job not in self._running:
+            self._running.append(job)
         job.reading, job.steps = len(request.prompt_ids) - job.read, 0
+        return True
 
     def _deliver(self) -> None:
         for job in [job for job in self._running if job.handle]:
@@ -176,9 +191,11 @@ class Scheduler:
             job.steps += 1
             if not (output.ids or output.finished):
                 continue
+            if not job.reading:  # the first step of generating copies a shared block
+                job.lineage = None
             job.read, job.reading = job.read + job.reading, 0
             if job.read < job.length and not output.dropped:  # only a stage has ended
-                job.handle = None
+                job.handle = job.lineage = None
                 self._between_stages.append(job)
                 continue
             job.ids += output.ids
