@@ -83,7 +83,7 @@ async def main():
         for number, (inputs, index, cancel) in work:
             if number in KILLS:
                 note_processes()
-                guardian = psutil.Process(llm._pipeline.supervisor.instance.child.pid)
+                guardian = psutil.Process(llm.pipeline.supervisor.instance.child.pid)
                 is_mpirun = KILLS[number] == "mpirun"
                 (guardian.children()[0] if is_mpirun else engine_process(llm, KILLS[number])).kill()
             expected = None if index is None else undisturbed[index]
@@ -95,7 +95,7 @@ async def main():
         warm, started = psutil.Process().memory_info().rss, time.monotonic()
         await asyncio.gather(*(client() for _ in range(CONCURRENT)))
         growth = psutil.Process().memory_info().rss / warm - 1
-        restarts = llm._pipeline.supervisor.restarts
+        restarts = llm.pipeline.supervisor.restarts
         note_processes()
     left = [p.pid for p in seen if is_alive(p)] + [str(path) for path in files if path.exists()]
     share = outcomes["complete"] / (REQUESTS - outcomes["cancelled"])

@@ -41,7 +41,7 @@ async def timed(request):
 
 async def main():
     async with ScriptedTriton() as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
-        tokenizer = llm._pipeline.planner.prompts.chat.tokenizer
+        tokenizer = llm.pipeline.planner.prompts.chat.tokenizer
         early, late = map(
             statistics.median, zip(*(seconds_per_token(tokenizer) for _ in range(200)), strict=True)
         )

@@ -44,7 +44,7 @@ async def a_stop_ends_the_reply(llm: LLM) -> bool:
 
 
 async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
-    has_chat = llm._running().planner.prompts.chat.available
+    has_chat = llm.pipeline.planner.prompts.chat.available
     ask: dict[str, Any] = (
         {"messages": _QUESTION} if has_chat else {"prompt": _QUESTION[0]["content"]}
     )
@@ -58,7 +58,7 @@ async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
 
 async def a_prompt_over_the_limit_is_refused(llm: LLM) -> bool:
     try:
-        await llm.generate("x y " * llm._running().planner.engine.limits.max_prompt)
+        await llm.generate("x y " * llm.pipeline.planner.engine.limits.max_prompt)
     except PromptTooLong:
         return True
     return False
@@ -70,7 +70,7 @@ async def eight_requests_run_together(llm: LLM) -> bool:
 
 
 async def a_stream_survives_a_crash(llm: LLM) -> bool:
-    supervisor = llm._running().supervisor
+    supervisor = llm.pipeline.supervisor
     assert supervisor.instance
     assert supervisor.instance.child
     restarts, processes = supervisor.restarts, supervisor.instance.child.processes()

@@ -8,9 +8,10 @@ reply. A reader that falls behind gets all that has arrived at once.
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from .config import Settings
 from .engines.base import Event
@@ -36,6 +37,11 @@ class Pipeline:
     planner: Planner
     supervisor: Supervisor
     gate: Gate
+
+    def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
+        """Check a request's inputs. A front end's own `defaults` come below the deployment's."""
+        deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
+        return Inputs.parse(given, {**(defaults or {}), **deployed})
 
 
 class Generation:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Mapping
 from typing import Any, Self
 
 from .config import Settings, load_settings
@@ -52,6 +51,8 @@ class LLM:
     ) -> None:
         if not isinstance(model, Settings):
             model = load_settings({"model": model, **settings}, config=config)
+        elif settings or config is not None:
+            raise TypeError("Give either a Settings object or keyword arguments.")
         self.settings = with_model(model)
         self._pipeline: Pipeline | None = None
 
@@ -98,7 +99,7 @@ class LLM:
 
     def stream(self, prompt: str | None = None, **inputs: Any) -> Stream:
         """Stream a reply. The inputs are those of the Cog predictor."""
-        return Stream(Generation(self._running(), self._inputs({"prompt": prompt, **inputs}, {})))
+        return Stream(Generation(self.pipeline, self.pipeline.read({"prompt": prompt, **inputs})))
 
     async def generate(self, prompt: str | None = None, **inputs: Any) -> Completion:
         """Return a whole reply."""
@@ -107,12 +108,9 @@ class LLM:
                 pass
         return stream.result
 
-    def _inputs(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Inputs:
-        """A front end's own `defaults` come below the deployment's."""
-        deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
-        return Inputs.parse(given, {**defaults, **deployed})
-
-    def _running(self) -> Pipeline:
+    @property
+    def pipeline(self) -> Pipeline:
+        """The running parts, for this package's own front ends."""
         if self._pipeline is None:
             raise EngineStopped(
                 "The model has not started, or has stopped. Wait until it is ready; in Python, use "

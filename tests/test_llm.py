@@ -121,7 +121,7 @@ async def test_a_bad_schema_fails_alone(llm, schema):
     before, refused, after = await asyncio.gather(sky(llm), bad, sky(llm), return_exceptions=True)
     assert isinstance(refused, errors.InvalidSchema)
     assert before.text == after.text == SKY["text"]
-    assert llm._pipeline.supervisor.restarts == 0
+    assert llm.pipeline.supervisor.restarts == 0
 
 
 async def test_prompts_are_not_logged_unless_asked(llm, triton, tiny_model, caplog):
@@ -134,7 +134,7 @@ async def test_prompts_are_not_logged_unless_asked(llm, triton, tiny_model, capl
 
 
 async def test_engine_url_uses_a_triton_that_already_runs(llm):
-    url = llm._pipeline.supervisor.instance.url
+    url = llm.pipeline.supervisor.instance.url
     async with LLM(SMOLLM2, engine_url=url) as attached:
         assert (await sky(attached)).text == SKY["text"]
     assert (await sky(llm)).text == SKY["text"]

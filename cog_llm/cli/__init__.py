@@ -75,6 +75,13 @@ async def _until_signalled(command: Coroutine[Any, Any, int]) -> int:
         return await task
     except asyncio.CancelledError:
         return 128 + received[0]
+    except CogLLMError as error:
+        return _report(error)  # now, since closing the loop waits for its threads
+
+
+def _report(error: CogLLMError) -> int:
+    logger.error("%s", error)
+    return 2 if isinstance(error, UserError) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,8 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         show_logs(settings.log_level)
         return asyncio.run(_until_signalled(_COMMANDS[arguments.command].run(arguments, settings)))
     except CogLLMError as error:
-        logger.error("%s", error)
-        return 2 if isinstance(error, UserError) else 1
+        return _report(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

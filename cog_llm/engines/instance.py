@@ -52,7 +52,7 @@ class Instance:
         self._engine = engine
         self._folder: Path | None = None
         self._vital_names: Sequence[str] = ()
-        self._vital: list[tuple[str, psutil.Process]] = []
+        self._vital: dict[psutil.Process, str] = {}
         self.url = url or self._launch()
         self.client = _client(self.url)
 
@@ -81,9 +81,12 @@ class Instance:
         try:
             deadline = time.monotonic() + seconds
             while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
-                # A failed proof may be the first sign of a death, whose log says more.
-                if self.child and await self.child.wait(0.5 if proof.done() else 0):
-                    raise self._exit_error(self.child)
+                self._find_vital()
+                if self.child and (proof.done() or self.death()):
+                    # The command may be about to exit, and its code and its log say more.
+                    await self.child.wait(1)
+                    if self.death():
+                        raise self._exit_error(self.child)
                 if proof.done():
                     proof.result()
                 if time.monotonic() > deadline:
@@ -109,19 +112,22 @@ class Instance:
                         "Start the server there, or correct engine_url."
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)
-        for process in self.child.processes() if self.child else ():
-            with contextlib.suppress(psutil.Error, IndexError):
-                if (name := Path(process.cmdline()[0]).name) in self._vital_names:
-                    self._vital.append((name, process))
+        self._find_vital()
         await self.canary()
         if self.child:
             self.child.lines.clear()  # the start's log would not explain a later crash
 
+    def _find_vital(self) -> None:
+        for process in self.child.processes() if self.child else ():
+            with contextlib.suppress(psutil.Error, IndexError):
+                if (name := Path(process.cmdline()[0]).name) in self._vital_names:
+                    self._vital[process] = name
+
     def _exit_error(self, child: Child) -> CogLLMError:
         lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)
+        what = child.ending() if child.has_ended() else f"failed ({self.death()})"
         return (PortTaken if lost_port else EngineStartFailed)(
-            f"The {self._engine.name} engine {child.ending()} while starting. Its log says:"
-            f"{child.cause()}"
+            f"The {self._engine.name} engine {what} while starting. Its log says:{child.cause()}"
         )
 
     async def canary(self) -> None:
@@ -134,7 +140,7 @@ class Instance:
         """Say which of the server's processes has died, if one has."""
         if self.child and self.child.has_ended():
             return f"its process {self.child.ending()}"
-        for name, process in self._vital:
+        for process, name in self._vital.items():
             try:
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     continue

@@ -138,6 +138,8 @@ class Supervisor:
         except Exception as error:  # noqa: BLE001 - or waiting requests would hang
             logger.exception("The supervisor failed.")
             self._finish(EngineUnhealthy(f"The supervisor failed: {error!r}. Restart the model."))
+            assert self.instance
+            await self.instance.stop()
 
     async def _keep_running(self, instance: Instance) -> None:
         attempts = 0

@@ -23,7 +23,7 @@ async def small(tiny_model):
 
 
 async def direct(llm, request):
-    return [event async for event in llm._pipeline.supervisor.generate(request)]
+    return [event async for event in llm.pipeline.supervisor.generate(request)]
 
 
 async def test_far_more_than_fits_is_all_served_and_right(small):
@@ -38,7 +38,7 @@ async def test_far_more_than_fits_is_all_served_and_right(small):
     alone = [(await small.generate(**inputs, **FIXED)).text for inputs in asked]
     together = await asyncio.gather(*(small.generate(**inputs, **FIXED) for inputs in asked))
     assert [reply.text for reply in together] == alone
-    assert small._pipeline.supervisor.restarts == 0
+    assert small.pipeline.supervisor.restarts == 0
 
 
 async def test_requests_that_may_use_all_the_room_still_start_together(small):
@@ -81,13 +81,13 @@ async def test_a_request_waiting_in_the_engine_can_be_cancelled():
 
 
 async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model):
-    async with LLM(tiny_model, engine_url=small._pipeline.supervisor.instance.url) as attached:
-        assert attached._pipeline.planner.engine.limits.context_length == CACHE
+    async with LLM(tiny_model, engine_url=small.pipeline.supervisor.instance.url) as attached:
+        assert attached.pipeline.planner.engine.limits.context_length == CACHE
 
 
 async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small):
     body = {"input_ids": [1, 300], "input_lengths": 2, "request_output_len": 3, "streaming": True}
-    url = f"{small._pipeline.supervisor.instance.url}/v2/models/tensorrt_llm/generate_stream"
+    url = f"{small.pipeline.supervisor.instance.url}/v2/models/tensorrt_llm/generate_stream"
     async with httpx.AsyncClient(trust_env=False) as client:
         response = await client.post(url, json=body | {"temperature": 1.0, "pad_id": 2})
     assert response.status_code == 200

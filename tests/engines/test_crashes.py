@@ -55,7 +55,7 @@ async def begun(llm, **inputs):
 
 @pytest.mark.parametrize("victim", [STUB, "tritonserver", "mpirun", "guardian", "frozen stub"])
 async def test_streams_resume_where_they_were(llm, victim):
-    supervisor = llm._pipeline.supervisor
+    supervisor = llm.pipeline.supervisor
     restarts, guardian = supervisor.restarts, psutil.Process(supervisor.instance.child.pid)
     old = [guardian, *descendants(guardian.pid)]
     files = run_files(old)
@@ -95,7 +95,7 @@ async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
 
 
 async def test_a_request_is_resumed_only_once(llm):
-    supervisor = llm._pipeline.supervisor
+    supervisor = llm.pipeline.supervisor
     task = await begun(llm, prompt="Tell me a story.", max_tokens=2000, min_tokens=2000)
     first = supervisor.instance
     engine_process(llm, STUB).kill()
@@ -113,13 +113,13 @@ async def test_a_long_prefill_and_the_queue_behind_it_are_not_a_stall():
             llm.generate("Hi", max_tokens=1),
         )
         assert long.input_token_count > 2000
-        assert llm._pipeline.supervisor.restarts == 0
+        assert llm.pipeline.supervisor.restarts == 0
 
 
 async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny_model):
     async with LLM(tiny_model, stall_timeout=0.5) as llm:
         engine_process(llm, STUB).suspend()
-        await eventually(lambda: llm._pipeline.supervisor.restarts == 1)
+        await eventually(lambda: llm.pipeline.supervisor.restarts == 1)
         assert (await llm.generate("Hi", max_tokens=1)).output_token_count == 1
 
 

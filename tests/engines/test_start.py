@@ -1,5 +1,6 @@
 """How the supervisor reports a start that goes wrong. The children are real processes."""
 
+import asyncio
 import os
 import socket
 import sys
@@ -14,7 +15,8 @@ from cog_llm.engines.supervisor import Supervisor
 from cog_llm.engines.triton.client import TritonEngine
 from cog_llm.net import free_port
 from cog_llm.weights.prepare import prepare_model
-from tests.support.processes import descendants
+from tests.support import SMOLLM2
+from tests.support.processes import STUB, descendants, eventually
 
 
 class Scripted(TritonEngine):
@@ -74,7 +76,7 @@ async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
     llm, tiny_model, monkeypatch
 ):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
-        other_triton = llm._pipeline.supervisor.instance.client.base_url.port
+        other_triton = llm.pipeline.supervisor.instance.client.base_url.port
         ports = [other_triton, squatter.getsockname()[1], free_port()]
         monkeypatch.setattr(instance, "free_port", lambda: ports.pop(0))
         async with LLM(tiny_model) as started:
@@ -100,3 +102,14 @@ async def test_each_phase_logs_its_time(tiny_model, caplog):
         "Ready",
     ):
         assert any(message.startswith(f"{phase} in ") for message in caplog.messages)
+
+
+async def test_a_stub_that_is_killed_while_loading_is_reported():
+    before = set(descendants(os.getpid(), STUB))
+    starting = asyncio.create_task(LLM(SMOLLM2).start())
+    (stub,) = await eventually(lambda: set(descendants(os.getpid(), STUB)) - before)
+    stub.suspend()  # as if the model were large
+    await asyncio.sleep(0.5)
+    stub.kill()
+    with pytest.raises(errors.EngineStartFailed, match="while starting"):
+        await asyncio.wait_for(starting, 30)

@@ -56,7 +56,9 @@ class _Routes:
     async def ruler(self, body: RulerBody) -> Response:
         async def make() -> list[str]:
             self._check_window(body.max_attention_window_size)
-            choices = await Choices.prepare(self._llm, self._metrics, body.inputs_by_prompt(), {})
+            choices = await Choices.prepare(
+                self._llm.pipeline, self._metrics, body.inputs_by_prompt(), {}
+            )
             return [result.text for result in await choices.results()]
 
         return Deferred(make)
@@ -70,8 +72,7 @@ class _Routes:
         return Json(self._model_card())
 
     async def health(self) -> Response:
-        self._llm._running()
-        if not self._llm.healthy:
+        if not self._llm.pipeline.supervisor.healthy:
             raise EngineUnhealthy("The engine does not generate. The server's log says why.")
         return Json({"status": "ok"})
 
@@ -84,11 +85,11 @@ class _Routes:
         if self._llm.settings.served_model_name and body.model not in (None, self._name):
             raise self._no_such_model(body.model)
         defaults = self._sampling_defaults | {"max_tokens": max_tokens}
-        return Choices.prepare(self._llm, self._metrics, inputs, defaults, body.n)
+        return Choices.prepare(self._llm.pipeline, self._metrics, inputs, defaults, body.n)
 
     @cached_property
     def _sampling_defaults(self) -> dict[str, Any]:
-        config, defaults = self._llm._running().model.generation_config(), dict(_OPENAI_DEFAULTS)
+        config, defaults = self._llm.pipeline.model.generation_config(), dict(_OPENAI_DEFAULTS)
         for name in _FROM_THE_MODEL:
             with contextlib.suppress(CogLLMError):
                 defaults[name] = DEFAULTABLE[name].check(name, config.get(name))
@@ -96,15 +97,15 @@ class _Routes:
 
     @property
     def _name(self) -> str:
-        return self._llm.settings.served_model_name or self._llm._running().model.name
+        return self._llm.settings.served_model_name or self._llm.pipeline.model.name
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        return self._llm._running().planner.prompts.chat.tokenizer
+        return self._llm.pipeline.planner.prompts.chat.tokenizer
 
     @property
     def _context_length(self) -> int:
-        return self._llm._running().planner.engine.limits.context_length
+        return self._llm.pipeline.planner.engine.limits.context_length
 
     def _model_card(self) -> dict[str, Any]:
         card = {"id": self._name, "object": "model", "created": self._created}

@@ -6,8 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...generation import Generation
-from ...llm import LLM
+from ...generation import Generation, Pipeline
 from ...results import Completion, Item
 from ...text.prompts import Prompt
 from .metrics import Metrics
@@ -30,18 +29,17 @@ class Choices:
     @classmethod
     async def prepare(
         cls,
-        llm: LLM,
+        pipeline: Pipeline,
         metrics: Metrics,
         inputs_by_prompt: Sequence[Mapping[str, Any]],
         defaults: Mapping[str, Any],
         per_prompt: int = 1,
     ) -> "Choices":
         """Check and tokenise every prompt, so that a bad one is refused before anything runs."""
-        pipeline = llm._running()
         pipeline.gate.check_room(len(inputs_by_prompt) * per_prompt)
         choices = cls([], per_prompt, metrics)
         for given in inputs_by_prompt:
-            inputs = llm._inputs(given, defaults)
+            inputs = pipeline.read(given, defaults)
             for offset in range(per_prompt):
                 seed = None if inputs.seed is None else (inputs.seed + offset) % 2**64
                 generation = Generation(pipeline, replace(inputs, seed=seed))

@@ -1,11 +1,13 @@
 """The server's Prometheus metrics."""
 
+import contextlib
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ...errors import EngineStopped
 from ...llm import LLM
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5, 10, 20, 40, 80)
@@ -47,7 +49,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("cog_llm_healthy", "1 while it can serve.", self._llm.healthy)
-        if pipeline := self._llm._pipeline:
+        with contextlib.suppress(EngineStopped):
+            pipeline = self._llm.pipeline
             gate, restarts = pipeline.gate, pipeline.supervisor.restarts
             yield GaugeMetricFamily("cog_llm_running", "Requests in the engine.", gate.running)
             yield GaugeMetricFamily(
