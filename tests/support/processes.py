@@ -63,7 +63,7 @@ def descendants(pid, program=None):
 
 
 def engine_process(llm, program):
-    return descendants(llm._pipeline.supervisor.instance.child.pid, program)[0]
+    return descendants(llm.pipeline.supervisor.instance.child.pid, program)[0]
 
 
 def run_files(processes):

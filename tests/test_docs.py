@@ -1,0 +1,51 @@
+"""The reference tables name everything that the code has."""
+
+import re
+
+import pytest
+
+from cog_llm import errors, inputs, limits
+from cog_llm.api.openai.bodies import ChatBody, CompletionBody, RulerBody
+from cog_llm.config import cog_triton
+from cog_llm.config.settings import SETTINGS
+
+from .support import ROOT
+
+PARAMETERS = {name for body in (ChatBody, CompletionBody, RulerBody) for name in body.model_fields}
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("inputs.md", inputs.NAMES),
+        ("settings.md", SETTINGS),
+        ("from-cog-triton.md", cog_triton.VARIABLES),
+        ("openai.md", PARAMETERS - {"model"}),
+    ],
+)
+def test_every_name_is_documented(name, names):
+    assert not set(names) - set(re.findall(r"`(\w+)", page(name)))
+
+
+def test_the_table_of_errors_is_that_of_the_code():
+    rows = re.findall(r"^\| (E\d{4}) \| `(\w+)` \| (.*) \|$", page("errors.md"), re.MULTILINE)
+    assert sorted(rows) == sorted((c, k.__name__, k.__doc__) for c, k in errors.BY_CODE.items())
+
+
+def test_every_limit_is_stated():
+    text = page("reliability.md")
+    for name, value in vars(limits).items():
+        if name.startswith("MAX_"):
+            spellings = (f"{value:,}", f"{value >> 10} KiB", f"{value >> 20} MiB")
+            assert any(f" {spelling} " in text for spelling in spellings), name
+
+
+def test_links_lead_somewhere():
+    for path in [ROOT / "README.md", *(ROOT / "docs").iterdir()]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+            text = (path.parent / target if target else path).read_text()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (path, anchor)
