@@ -99,6 +99,7 @@ def test_stops_in_a_variable(value, expected):
         ("model: a\nmodel: b", "twice, on lines 1 and 2"),
         ("defaults:\n\ttop_k: 1", "line 2.*tabs"),
         ("defaults:\n\xa0\xa0top_k: 1", "line 2.*non-breaking"),
+        ("```yaml\nmodel: a\n```", "Markdown fence"),
         ("model:a/b", "space after"),
         ("- model", "name: value"),
         ("model: !!python/object/apply:os.getcwd []", "line 1"),

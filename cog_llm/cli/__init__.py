@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import io
 import os
 import signal
 import sys
@@ -86,6 +87,8 @@ def _report(error: CogLLMError) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     show_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path in a report may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments, settings = _parse(argv)
         show_logs(settings.log_level)

@@ -47,7 +47,7 @@ def _typed(name: str, text: str, schema: Mapping[str, Any]) -> Any:
     except (ValueError, RecursionError) as error:
         if is_texts:
             return [text]
-        problem = error if kind == "boolean" else f"must be JSON: {error}"
+        problem = error if kind == "boolean" else f"must be JSON, not {brief(text, 30)} ({error})"
         raise InvalidArgument(f"{name} {problem}.", name) from None
     if is_texts and not (isinstance(value, list) and all(isinstance(v, str) for v in value)):
         return [text]

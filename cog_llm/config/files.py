@@ -70,7 +70,9 @@ def parse_yaml(
         mark = error.context_mark or error.problem_mark
         line = mark.line + 1 if mark else 1
         advice = "Check the indentation, and put quotes around text that has : # { or [ in it."
-        if "\\t" in str(error.problem):
+        if "'`'" in str(error.problem):
+            advice = "Remove the Markdown fence (```), or put quotes around that text."
+        elif "\\t" in str(error.problem):
             advice = "Use spaces instead of tabs."
         raise InvalidConfig(f"{source}, line {line}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
