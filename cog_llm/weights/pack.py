@@ -75,7 +75,7 @@ def pack(model: Model, output: Path) -> Packed:
 
 
 def _files(model: Model) -> dict[str, Path]:
-    files = {path.name: path for path in model.folder.iterdir()}
+    files = {str(path.relative_to(model.folder)): path for path in model.folder.rglob("*")}
     if model.tokenizer_folder != model.folder:
         # All or nothing: files of two tokenizers would mix.
         files |= {name: model.tokenizer_folder / name for name in TOKENIZER_FILES}
@@ -85,7 +85,7 @@ def _files(model: Model) -> dict[str, Path]:
         for name, path in sorted(files.items())
         if path.is_file()
         and name != manifest.NAME
-        and not (name.startswith(".") or name.endswith(_TARBALL_SUFFIXES))
+        and not ("/." in f"/{name}" or name.endswith(_TARBALL_SUFFIXES))
     }
 
 

@@ -102,6 +102,14 @@ async def test_a_dropped_client_stops_the_engine(cog, server):
     await wait_until_idle(server)
 
 
+async def test_a_client_that_stops_waiting_for_json_stops_the_engine(cog, server):
+    request = asyncio.create_task(cog.predict(**ENDLESS))
+    while not await is_generating(server):
+        assert not request.done()
+    request.cancel()
+    await wait_until_idle(server)
+
+
 async def test_the_cancel_route_stops_the_engine(cog, server):
     async with cog.stream("doomed", **ENDLESS) as events:
         await first_output(events)

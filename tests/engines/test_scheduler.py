@@ -146,3 +146,12 @@ def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
             if client.ended and live.pop(client) and client.ids:
                 expected = alone.logprobs(prompt, len(client.ids))
                 assert client.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
+    engine, rng = worker(), random.Random(13)
+    long = engine.ask(prompt_of(2000))
+    for _ in range(100):
+        engine.ask(prompt_of(300, rng))
+        engine.turn()
+    assert long.ended

@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import random
+import threading
 from contextlib import nullcontext
 
 import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.net import free_port
+from cog_llm.text.tokenizer import Tokenizer
 from tests.support.file_server import FileServer
 from tests.support.processes import eventually
 from tests.support.scripted_triton import CUT, HANG, INPUTS, ScriptedTriton, event, tokens
@@ -219,3 +221,17 @@ async def test_a_reply_that_slips_past_the_grammar_is_an_error(
             await llm.generate("hi", json_schema=schema)
         cut = await llm.generate("hi", json_schema=schema, max_tokens=1)
     assert cut.finish_reason == "length"
+
+
+async def test_tokenising_a_long_prompt_holds_up_no_other_request(scripted, monkeypatch):
+    encode, other_is_done = Tokenizer.encode, threading.Event()
+
+    def slow(self, text, **options):
+        assert len(text) < 1000 or other_is_done.wait(20)
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow)
+    long = asyncio.create_task(scripted.generate("red " * 1000, max_tokens=1))
+    await scripted.generate("hi", max_tokens=5)
+    other_is_done.set()
+    assert (await long).output_token_count == 1

@@ -54,6 +54,9 @@ async def test_the_same_files_pack_to_the_same_bytes_and_load(tiny_model, suffix
 
 def test_an_existing_file_is_replaced_only_on_request(tmp_path):
     engine = write_engine(tmp_path / "engine")
+    (engine / "lora").mkdir()
+    (engine / "lora" / "a.bin").write_text("x")
+    (engine / ".env").write_text("HF_TOKEN=secret")
     (tmp_path / "a.tar").write_text("precious")
     assert_refused(run_cli("pack", engine, "-o", "a.tar"), "E1100")
     assert_refused(run_cli("pack", engine, "-o", "a.zip"), "E1100")
@@ -63,6 +66,7 @@ def test_an_existing_file_is_replaced_only_on_request(tmp_path):
         manifest = json.load(archive.extractfile("cog-llm.json"))
     assert (manifest["format"], manifest["engine"]) == (1, "tensorrt-llm")
     assert manifest["files"]["rank0.engine"] == len(b"engine")
+    assert manifest["files"].keys() & {"lora/a.bin", ".env"} == {"lora/a.bin"}
 
 
 def test_an_engine_without_a_tokenizer_is_not_packed(tmp_path):

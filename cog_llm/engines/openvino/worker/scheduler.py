@@ -74,10 +74,10 @@ class Scheduler:
             self._withdraw(job)
         self._make_room()
         if not self._releasing:
+            # New prompts may go before a long one's next stage, but only once.
+            self._next_stages([job for job in self._between_stages if job.passed_over])
             self._admit()
-            for job in list(self._between_stages):
-                if self._read_on(job):
-                    self._between_stages.remove(job)
+            self._next_stages(list(self._between_stages))
         if self._pipeline.has_work():
             self._pipeline.step()
             self._deliver()
@@ -152,6 +152,12 @@ class Scheduler:
             if is_full or not self._read_on(job):
                 return
             self._waiting.remove(job)
+
+    def _next_stages(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            job.passed_over = not self._read_on(job)
+            if not job.passed_over:
+                self._between_stages.remove(job)
 
     def _read_on(self, job: Job) -> bool:
         """Give the pipeline the job's next stage, or the job itself once little is left.

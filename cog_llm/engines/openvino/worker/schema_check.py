@@ -5,6 +5,7 @@ rejects breaks the pipeline for everyone, and one that takes minutes to build st
 So it is first tried on a toy model with the real vocabulary, where neither matters.
 """
 
+import contextlib
 import dataclasses
 import json
 import resource
@@ -53,15 +54,18 @@ class SchemaChecker:
         return True
 
     def _find_problem(self, schema: str) -> str | None:
-        trial = subprocess.run(
-            python_command(__name__),
-            input=json.dumps([dataclasses.asdict(self._options), schema]).encode(),
-            capture_output=True,
-            check=False,
-        )
-        if trial.returncode == 0:
-            return None
-        verdict = trial.stdout.decode(errors="replace").partition(_VERDICT)[2].strip()
+        verdict = ""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            trial = subprocess.run(
+                python_command(__name__),
+                input=json.dumps([dataclasses.asdict(self._options), schema]).encode(),
+                capture_output=True,
+                timeout=6 * MAX_BUILD_SECONDS,  # in case it hangs before it has set its alarm
+                check=False,
+            )
+            if trial.returncode == 0:
+                return None
+            verdict = trial.stdout.decode(errors="replace").partition(_VERDICT)[2].strip()
         return verdict or (
             f"its grammar could not be built in {MAX_BUILD_SECONDS} s and "
             f"{_MAX_BUILD_BYTES >> 30} GiB. Use fewer or smaller bounds, patterns and choices."
