@@ -6,7 +6,7 @@ Cog reads this signature from the source text, so it holds only literals, each i
 from contextlib import aclosing
 
 import cog
-from cog import AsyncConcatenateIterator, BaseRunner, Input
+from cog import AsyncConcatenateIterator, BaseRunner, Input, Path
 
 from cog_llm import LLM, TritonError, UserError
 from cog_llm.api.cog_predictor import predict, start_model
@@ -128,6 +128,10 @@ class Predictor(BaseRunner):
         ),
         tool_choice: str | None = Input(
             description="auto (the default), none, required, or the name of a function to call.",
+            default=None,
+        ),
+        image: Path | None = Input(
+            description="An image for a vision model: PNG, JPEG, GIF or WebP, up to 20 MiB.",
             default=None,
         ),
     ) -> AsyncConcatenateIterator[str]:

@@ -7,7 +7,7 @@ import time
 
 from cog_llm import LLM
 from cog_llm.errors import UserError
-from cog_llm.text.reply import Reply
+from cog_llm.text.reply import TokenReply
 from tests.support import SMOLLM2
 from tests.support.scripted_triton import ScriptedTriton
 
@@ -18,7 +18,7 @@ TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very 
 def seconds_per_token(tokenizer):
     """Over the same 200 tokens, once around token 100 and once around token 8,000."""
     ids = list(itertools.islice(itertools.cycle(tokenizer.encode(TEXT)), 200))
-    reply, spans = Reply(tokenizer, [], max_tokens=10**6, stops=STOPS), []
+    reply, spans = TokenReply(tokenizer, [], max_tokens=10**6, stops=STOPS), []
     for _ in range(41):
         started = time.perf_counter()
         for token_id in ids:

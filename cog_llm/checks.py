@@ -6,6 +6,7 @@ from typing import Any
 
 from .errors import PromptTooLong
 from .llm import LLM
+from .planning import Planner
 from .results import Completion
 
 Check = Callable[[LLM], Awaitable[bool]]
@@ -24,7 +25,9 @@ _NEUTRAL |= {"stop": [], "presence_penalty": 0, "frequency_penalty": 0, "repetit
 
 
 async def _story(llm: LLM, **inputs: Any) -> Completion:
-    return await llm.generate(_STORY, **_NEUTRAL | inputs)
+    # A hosted API may have no minimum length.
+    free = {"min_tokens": 0} if llm.pipeline.planner.engine.is_metered else {}
+    return await llm.generate(_STORY, **_NEUTRAL | free | inputs)
 
 
 async def greedy_text_repeats(llm: LLM) -> bool:
@@ -44,7 +47,8 @@ async def a_stop_ends_the_reply(llm: LLM) -> bool:
 
 
 async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
-    has_chat = llm.pipeline.planner.prompts.chat.available
+    planner = llm.pipeline.planner
+    has_chat = not isinstance(planner, Planner) or planner.prompts.chat.available
     ask: dict[str, Any] = (
         {"messages": _QUESTION} if has_chat else {"prompt": _QUESTION[0]["content"]}
     )
@@ -92,4 +96,6 @@ def checks_for(llm: LLM) -> list[Check]:
         a_prompt_over_the_limit_is_refused,
         eight_requests_run_together,
     ]
+    if llm.pipeline.planner.engine.is_metered:  # where a prompt that did fit would be paid for
+        checks.remove(a_prompt_over_the_limit_is_refused)
     return checks if llm.settings.engine_url else [*checks, a_stream_survives_a_crash]

@@ -3,7 +3,7 @@
 CogLLMError
 ├─ UserError        E1xxx  the request, the settings or the weights need changing
 └─ EngineError      E2xxx  the engine failed or cannot take the request now
-   └─ TritonError   E21xx
+   └─ UpstreamError        the engine's server failed it: E21xx to E25xx, by engine
 """
 
 import difflib
@@ -65,8 +65,32 @@ class EngineError(CogLLMError):
     """The engine failed, or cannot take the request now."""
 
 
-class TritonError(EngineError):
+class UpstreamError(EngineError):
+    """The engine's server failed a request."""
+
+
+class UpstreamTimeout(UpstreamError):
+    """The engine's server fell silent."""
+
+
+class TritonError(UpstreamError):
     """Triton failed a request."""
+
+
+class VLLMError(UpstreamError):
+    """vLLM failed a request."""
+
+
+class TrtllmServeError(UpstreamError):
+    """trtllm-serve failed a request."""
+
+
+class LMDeployError(UpstreamError):
+    """LMDeploy failed a request."""
+
+
+class RemoteError(UpstreamError):
+    """The remote API failed a request."""
 
 
 class GenericError(UserError, code="E1000"):
@@ -117,6 +141,14 @@ class UnknownRoute(UserError, code="E1011"):
     """The server has no such path, or not for this method."""
 
 
+class InvalidImage(UserError, code="E1012"):
+    """An image is not a whole PNG, JPEG, GIF or WebP, names a file, or cannot be fetched."""
+
+
+class RequestRefused(UserError, code="E1013"):
+    """The engine's server refused the request, for the reason quoted."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 
@@ -133,8 +165,16 @@ class UnsupportedOption(UserError, code="E1103"):
     """This engine cannot honour the input."""
 
 
+class VLLMUnknownError(UserError, code="E1200"):
+    """vLLM exited while starting, most often for the weights, `engine_args` or GPU memory."""
+
+
 class UnexpectedEngineArg(UserError, code="E1201"):
     """A key or value in `engine_args` is not one the engine takes."""
+
+
+class InvalidPredictorConfig(UserError, code="E1202"):
+    """The `predictor_config.json` of cog-vllm's weights is invalid."""
 
 
 class InvalidConfig(UserError, code="E1300"):
@@ -185,6 +225,10 @@ class WorldSizeMismatch(UserError, code="E1311"):
     """`world_size` is not what the engine needs."""
 
 
+class EngineKeyRejected(UserError, code="E1312"):
+    """The server at `engine_url` wants a key, and `COG_LLM_ENGINE_API_KEY` does not open it."""
+
+
 class EngineUnavailable(EngineError, code="E2000"):
     """This machine lacks a program, a library, a GPU or the memory that the engine needs."""
 
@@ -229,7 +273,7 @@ class TritonUnknownError(TritonError, code="E2100"):
     """Triton reported an error that has no code of its own."""
 
 
-class TritonTimeout(TritonError, code="E2101"):
+class TritonTimeout(TritonError, UpstreamTimeout, code="E2101"):
     """The Triton at `engine_url` stopped producing tokens."""
 
 
@@ -247,3 +291,55 @@ class TritonMalformedEvent(TritonError, code="E2104"):
 
 class TritonStreamBroken(TritonError, code="E2105"):
     """The connection to Triton failed, or its stream ended before the reply did."""
+
+
+class VLLMRequestFailed(VLLMError, code="E2200"):
+    """vLLM reported an error of its own."""
+
+
+class VLLMTimeout(VLLMError, UpstreamTimeout, code="E2201"):
+    """The vLLM at `engine_url` stopped producing tokens."""
+
+
+class VLLMStreamBroken(VLLMError, code="E2202"):
+    """The connection to vLLM failed, or its stream was cut short or malformed."""
+
+
+class TrtllmServeRequestFailed(TrtllmServeError, code="E2300"):
+    """trtllm-serve reported an error of its own."""
+
+
+class TrtllmServeTimeout(TrtllmServeError, UpstreamTimeout, code="E2301"):
+    """The trtllm-serve at `engine_url` stopped producing tokens."""
+
+
+class TrtllmServeStreamBroken(TrtllmServeError, code="E2302"):
+    """The connection to trtllm-serve failed, or its stream was cut short or malformed."""
+
+
+class LMDeployRequestFailed(LMDeployError, code="E2400"):
+    """LMDeploy reported an error of its own."""
+
+
+class LMDeployTimeout(LMDeployError, UpstreamTimeout, code="E2401"):
+    """The LMDeploy at `engine_url` stopped producing tokens."""
+
+
+class LMDeployStreamBroken(LMDeployError, code="E2402"):
+    """The connection to LMDeploy failed, or its stream was cut short or malformed."""
+
+
+class RemoteRequestFailed(RemoteError, code="E2500"):
+    """The remote API reported an error of its own, on every attempt."""
+
+
+class RemoteTimeout(RemoteError, UpstreamTimeout, code="E2501"):
+    """The remote API sent nothing for `stall_timeout` seconds."""
+
+
+class RemoteStreamBroken(RemoteError, code="E2502"):
+    """The connection to the remote API failed, or its stream was cut short or malformed."""
+
+
+class RemoteRateLimited(RemoteError, code="E2503"):
+    """The remote API answered 429 until the retries ran out."""

@@ -13,6 +13,12 @@ class Gate:
         self.running = 0
         self._capacity = slots + queue_length
         self._slots = asyncio.Semaphore(slots)
+        self._open, self._idle = asyncio.Event(), asyncio.Event()
+        self._open.set()
+
+    @property
+    def is_shut(self) -> bool:
+        return not self._open.is_set()
 
     def check_room(self, count: int = 1) -> None:
         if count > self._capacity:
@@ -36,8 +42,27 @@ class Gate:
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         async with self._slots:
+            await self.until_open()
             self.running += 1
             try:
                 yield
             finally:
                 self.running -= 1
+                if not self.running:
+                    self._idle.set()
+
+    async def until_open(self) -> None:
+        while self.is_shut:
+            await self._open.wait()
+
+    @asynccontextmanager
+    async def shut(self) -> AsyncIterator[None]:
+        """Let the running requests finish, and hold back the others."""
+        self._open.clear()
+        try:
+            while self.running:
+                self._idle.clear()
+                await self._idle.wait()
+            yield
+        finally:
+            self._open.set()

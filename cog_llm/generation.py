@@ -18,10 +18,12 @@ from .engines.base import Event
 from .engines.supervisor import Supervisor
 from .errors import EngineStopped
 from .gate import Gate
+from .images import load_images
 from .inputs import Inputs
 from .log import logger
-from .planning import Plan, Planner
+from .planning import Plan, Planner, RemotePlanner
 from .results import Completion, Item, TokenLogprob
+from .text.reply import TokenReply
 from .text.tool_calls import ToolCall, ToolCallParser
 from .text.validation import check_reply
 from .weights.model import Model
@@ -30,11 +32,13 @@ from .weights.model import Model
 _INLINE_BYTES = 2048
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Pipeline:
+    """A reload replaces every part but the gate, while that is shut."""
+
     settings: Settings
     model: Model
-    planner: Planner
+    planner: Planner | RemotePlanner
     supervisor: Supervisor
     gate: Gate
 
@@ -53,7 +57,9 @@ class Generation:
         self.on_tokens: Callable[[int, float, bool], None] | None = None
         self._pipeline = pipeline
         self._plan: Plan | None = None
-        self._parser = ToolCallParser(inputs.tools.accepts) if inputs.tools else None
+        self._planner: object = None  # that made the plan
+        self._parser: ToolCallParser | None = None
+        self._usage: tuple[int, int] | None = None  # the engine's, where we cannot count
         self._items: list[Item] = []
         self._ids: list[int] = []
         self._unparsed: list[str] = []
@@ -61,17 +67,34 @@ class Generation:
         self._started = self._first_token = self._last_token = time.monotonic()
 
     async def plan(self) -> Plan:
-        """Render and tokenise, once. This is where a bad prompt is refused."""
-        if self._plan is None:
-            inputs, planner = self.inputs, self._pipeline.planner
+        """Render and tokenise, once for each model. This is where a bad prompt is refused."""
+        await self._pipeline.gate.until_open()
+        return await self._current_plan()
+
+    async def _current_plan(self) -> Plan:
+        inputs, planner, settings = self.inputs, self._pipeline.planner, self._pipeline.settings
+        if self._plan is None or self._planner is not planner:
             size = inputs.text_bytes + sum(map(len, inputs.stop))
-            if size > _INLINE_BYTES or inputs.json_schema or inputs.tools:
-                self._plan = await asyncio.to_thread(planner.plan, inputs)
+            if size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.has_images:
+                plan = await asyncio.to_thread(planner.plan, inputs)
             else:
-                self._plan = planner.plan(inputs)
-            if self._pipeline.settings.log_prompts:
-                logger.info("Formatted prompt: %r", self._plan.prompt.text)
+                plan = planner.plan(inputs)
+            if inputs.has_images:
+                await load_images(plan.prompt.messages or (), settings.image_hosts)
+            if settings.log_prompts and plan.prompt.text:
+                logger.info("Formatted prompt: %r", plan.prompt.text)
+            self._plan, self._planner = plan, planner
         return self._plan
+
+    @property
+    def usage(self) -> tuple[int, int]:
+        """The tokens in and out so far."""
+        assert self._plan
+        tokens_in, tokens_out = self._usage or (0, 0)
+        counted = self._plan.reply.token_count
+        return len(
+            self._plan.prompt.ids
+        ) or tokens_in, counted if self._ids else tokens_out or counted
 
     async def batches(self) -> AsyncGenerator[list[Item], None]:
         """Yield what has arrived. The first comes with the first token, even if it has no text."""
@@ -102,16 +125,12 @@ class Generation:
             task.exception()  # a reader that has left will not ask for it
 
     async def _run(self) -> None:
-        plan, supervisor = await self.plan(), self._pipeline.supervisor
+        await self.plan()
         async with self._pipeline.gate.slot():
-            async with aclosing(supervisor.generate(plan.request)) as events:
-                async for event in events:
-                    if event.ids:
-                        self._take(plan, event)
-                    if plan.reply.finish_reason:
-                        break
-            if plan.reply.finish_reason is None:
-                self._add(plan, plan.reply.finish("stop"))
+            plan = await self._current_plan()  # the model may have changed during the wait
+            if self.inputs.tools and not plan.request.tools:
+                self._parser = ToolCallParser(self.inputs.tools.accepts)
+            await self._read(plan)
             if self._parser:
                 self._items += self._parser.flush()
             if plan.scores_afterwards:
@@ -121,25 +140,45 @@ class Generation:
             await asyncio.to_thread(check_reply, "".join(self._unparsed), schema)
         self._finish(plan)
 
+    async def _read(self, plan: Plan) -> None:
+        reply, last = plan.reply, Event()
+        async with aclosing(self._pipeline.supervisor.generate(plan.request)) as events:
+            async for last in events:
+                self._usage = last.usage or self._usage
+                if last.ids or last.text:
+                    if reply.finish_reason:
+                        break
+                    self._take(plan, last)
+                # Only the engine can count a prompt that it tokenised, and may do so at the end.
+                if reply.finish_reason and (plan.prompt.ids or self._usage or reply.met_stop):
+                    break
+        if reply.finish_reason is None:
+            reply.ended_by_model = last.finish_reason == "stop" and not last.tool_calls
+            self._add(plan, reply.finish(last.finish_reason or "stop"))
+            self._items += last.tool_calls
+
     def _take(self, plan: Plan, event: Event) -> None:
-        reply, now, is_first = plan.reply, time.monotonic(), not self._ids
+        reply, now = plan.reply, time.monotonic()
         before, count = len(self._items), reply.token_count
-        for index, token_id in enumerate(event.ids):
-            self._ids.append(token_id)
-            if event.logprobs:
-                logprob = event.logprobs[index]
-                self._items.append(TokenLogprob(token_id, logprob.value, logprob.top))
-            if text := reply.feed(token_id):
-                self._add(plan, text)
-            if reply.finish_reason:
-                break
-        if is_first:
+        if not isinstance(reply, TokenReply):
+            self._add(plan, reply.feed_text(event.text))
+        else:
+            for index, token_id in enumerate(event.ids):
+                self._ids.append(token_id)
+                if event.logprobs:
+                    logprob = event.logprobs[index]
+                    self._items.append(TokenLogprob(token_id, logprob.value, logprob.top))
+                if text := reply.feed(token_id):
+                    self._add(plan, text)
+                if reply.finish_reason:
+                    break
+        if not count:
             self._first_token = now
         if self.on_tokens:
-            self.on_tokens(reply.token_count - count, now - self._last_token, is_first)
+            self.on_tokens(reply.token_count - count, now - self._last_token, not count)
             self._last_token = now
         # Text goes out together with its log-probs, so it waits if they come afterwards.
-        if (is_first or len(self._items) > before) and not plan.scores_afterwards:
+        if (not count or len(self._items) > before) and not plan.scores_afterwards:
             self._news.set()
 
     def _add(self, plan: Plan, text: str) -> None:
@@ -174,8 +213,8 @@ class Generation:
         self.result = result = Completion(
             text="".join(item for item in self._items if isinstance(item, str)),
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            input_token_count=len(plan.prompt.ids),
-            output_token_count=plan.reply.token_count,
+            input_token_count=self.usage[0],
+            output_token_count=self.usage[1],
             seed=plan.seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,

@@ -14,6 +14,7 @@ from .errors import (
     brief,
     suggest,
 )
+from .images import image_part, images_in
 from .text.chat import check_variables
 from .text.messages import clean_messages
 from .text.schemas import read_schema
@@ -96,6 +97,7 @@ class Inputs:
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     prompt_logprobs: bool = False
     log_performance_metrics: bool = False
+    has_images: bool = field(default=False, metadata={"derived": True})
     text_bytes: int = field(default=0, metadata={"derived": True})
 
     @classmethod
@@ -126,7 +128,14 @@ class Inputs:
 
 NAMES = frozenset(
     {item.name for item in fields(Inputs) if not item.metadata}
-    | {"stop_sequences", "max_new_tokens", "min_new_tokens", "tool_choice", "parallel_tool_calls"}
+    | {
+        "image",
+        "stop_sequences",
+        "max_new_tokens",
+        "min_new_tokens",
+        "tool_choice",
+        "parallel_tool_calls",
+    }
 )
 
 
@@ -195,6 +204,12 @@ def _read_prompt(values: dict[str, Any]) -> None:
                 )
         size += limits.json_size("messages", values["messages"])
         values["messages"] = clean_messages(values["messages"])
+        size -= sum(len(image["url"]) for image in images_in(values["messages"]))
+    if (image := values.pop("image", "")) != "":
+        _attach(image, values)
+    count = len(list(images_in(values.get("messages"))))
+    limits.check_limit("messages", count, limits.MAX_IMAGES, "images")
+    values["has_images"] = count > 0
     if "prompt_ids" in values:
         if size or "messages" in values:
             raise ConflictingInputs("prompt_ids is a whole prompt. Send no other.", "prompt_ids")
@@ -209,6 +224,26 @@ def _read_prompt(values: dict[str, Any]) -> None:
     name = "messages" if "messages" in values else "prompt"
     limits.check_limit(name, size, limits.MAX_PROMPT_BYTES, "bytes")
     values["text_bytes"] = size
+
+
+def _attach(image: object, values: dict[str, Any]) -> None:
+    """Put the image before the text of the last user's turn."""
+    if values.get("prompt_template"):
+        raise ConflictingInputs(
+            "An image goes through the model's chat template, so prompt_template would not be "
+            "used. Send one or the other.",
+            "prompt_template",
+        )
+    messages = values.setdefault(
+        "messages", [{"role": "user", "content": values.pop("prompt", "")}]
+    )
+    turn = next((message for message in messages[::-1] if message["role"] == "user"), None)
+    if turn is None:
+        raise ConflictingInputs("An image needs a user's message to go with.", "image")
+    parts = turn["content"]
+    if isinstance(parts, str):
+        parts = [{"type": "text", "text": parts}] if parts else []
+    turn["content"] = [image_part(image), *parts]
 
 
 def _check_schema_can_end(values: dict[str, Any]) -> None:

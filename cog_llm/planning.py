@@ -2,25 +2,34 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .config import Settings
 from .config.files import read_text
-from .engines.base import Engine, Request, Sampling
-from .errors import InvalidArgument, InvalidConfig, TokenizerNotFound
+from .engines.base import Engine, Limits, Request, Sampling
+from .errors import (
+    InvalidArgument,
+    InvalidConfig,
+    InvalidPredictorConfig,
+    TokenizerNotFound,
+    UnsupportedOption,
+)
 from .inputs import Inputs
 from .log import logger, phase
 from .text.chat import ChatEncoder
-from .text.prompts import Prompt, PromptBuilder
-from .text.reply import Reply
-from .text.schemas import schema_text
+from .text.prompts import Prompt, PromptBuilder, choose_form
+from .text.reply import Reply, TokenReply
+from .text.schemas import check_valid, schema_text
 from .text.tokenizer import Tokenizer
 from .text.tool_calls import CLOSE, OPEN
+from .weights import cog_vllm
 from .weights.model import Kind, Model
 
 # Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
 _MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
 _MAX_TOP_K = 2**31 - 1
+_NO_INPUTS = Inputs()
+_ITS_OWN_END = (-1,)  # stands for end tokens that only the engine knows
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,31 +52,27 @@ class Planner:
     prompts: PromptBuilder
     end_ids: Sequence[int]
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prompts.chat.tokenizer
+
     def plan(self, inputs: Inputs) -> Plan:
         wanted = inputs.tools.constrain(inputs.json_schema) if inputs.tools else inputs.json_schema
         schema = None if wanted is None else schema_text(wanted)
-        prompt = self.prompts.build(inputs)
+        prompt = self._with_images(inputs) if inputs.has_images else self.prompts.build(inputs)
         limits = self.engine.limits
-        if limits.vocab_size and max(prompt.ids) >= limits.vocab_size:
+        if limits.vocab_size and max(prompt.ids, default=0) >= limits.vocab_size:
             raise InvalidArgument(
                 f"The prompt has the token id {max(prompt.ids)}, and this model's ids end at "
                 f"{limits.vocab_size - 1}. Use its own tokenizer.",
                 "prompt",
             )
-        scores = bool(inputs.logprobs) or inputs.prompt_logprobs
-        max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
-        seed = secrets.randbits(32) if inputs.seed is None else inputs.seed
-        request = Request(
-            prompt.ids,
-            max_tokens,
-            min_tokens=min(max(inputs.min_tokens, 0), max_tokens),
-            end_ids=() if inputs.ignore_eos else self.end_ids,
-            sampling=_sampling(inputs, seed, limits.vocab_size or _MAX_TOP_K),
-            json_schema=schema,
-            logprobs=None if scores else inputs.logprobs,
-        )
-        reply = Reply(
-            self.prompts.chat.tokenizer,
+        scores = inputs.prompt_logprobs
+        scores |= bool(inputs.logprobs) and not self.engine.streams_alternatives
+        seed, request = _request(inputs, prompt, limits, self.end_ids)
+        request = replace(request, json_schema=schema, logprobs=None if scores else inputs.logprobs)
+        reply = TokenReply(
+            self.tokenizer,
             prompt.ids,
             max_tokens=request.max_tokens,
             min_tokens=request.min_tokens,
@@ -83,17 +88,88 @@ class Planner:
             self.engine.check(plan.scoring_request([0], inputs))
         return plan
 
+    def _with_images(self, inputs: Inputs) -> Prompt:
+        if not self.engine.takes_images:
+            raise UnsupportedOption(
+                f"This model on the {self.engine.name} engine takes only text. An image needs a "
+                "vision model, on the vllm, lmdeploy or remote engine.",
+                "image",
+            )
+        for name in ("tools", "prompt_logprobs"):
+            if getattr(inputs, name):
+                raise UnsupportedOption(f"A prompt with images cannot have {name}.", name)
+        if self.prompts.chat.is_replaced:
+            raise UnsupportedOption(
+                "The engine renders a prompt with images, and would not use this deployment's "
+                "chat template. Put that template among the model's files instead.",
+                "image",
+            )
+        return self.prompts.for_images(inputs)
 
-def load_tokenizer(model: Model, settings: Settings) -> ChatEncoder:
+
+@dataclass(frozen=True, slots=True)
+class RemotePlanner:
+    """For an engine that takes text and gives text, with no tokenizer here."""
+
+    engine: Engine
+    template: str | None
+    system_prompt: str | None
+    tokenizer = None
+
+    def plan(self, inputs: Inputs) -> Plan:
+        for name in ("prompt_ids", "stop_token_ids", "logprobs", "prompt_logprobs", "add_bos"):
+            if getattr(inputs, name) != getattr(_NO_INPUTS, name):
+                raise UnsupportedOption(
+                    f"The {self.engine.name} engine has no tokenizer, so it cannot honour {name}. "
+                    "Leave it out.",
+                    name,
+                )
+        form = choose_form(inputs, self.template, self.system_prompt, has_chat=True)
+        prompt = Prompt(form, []) if isinstance(form, str) else Prompt("", [], form)
+        seed, request = _request(inputs, prompt, self.engine.limits, _ITS_OWN_END)
+        schema = None if inputs.json_schema is None else check_valid(inputs.json_schema)
+        request = replace(request, json_schema=schema, tools=inputs.tools, prompt_text=prompt.text)
+        self.engine.check(request)
+        reply = Reply(inputs.stop, keep_stop=inputs.include_stop_str_in_output)
+        return Plan(prompt, request, reply, seed, scores_afterwards=False)
+
+
+def _request(
+    inputs: Inputs, prompt: Prompt, limits: Limits, end_ids: Sequence[int]
+) -> tuple[int, Request]:
+    max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
+    seed = secrets.randbits(32) if inputs.seed is None else inputs.seed
+    return seed, Request(
+        prompt.ids,
+        max_tokens,
+        min_tokens=min(max(inputs.min_tokens, 0), max_tokens),
+        end_ids=() if inputs.ignore_eos else end_ids,
+        sampling=_sampling(inputs, seed, limits.vocab_size or _MAX_TOP_K),
+        messages=prompt.messages,
+        template_variables=(prompt.messages and inputs.chat_template_kwargs) or {},
+    )
+
+
+def load_tokenizer(model: Model, settings: Settings) -> ChatEncoder | None:
+    if model.kind is Kind.HOSTED:
+        return None
     with phase("Tokenizer ready"):
-        template = read_text(settings.chat_template) if settings.chat_template else None
+        packed = model.predictor_config()
+        template = packed.chat_template if packed else None
+        if settings.chat_template:
+            template = read_text(settings.chat_template)
         chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template)
         if (problem := chat.syntax_error()) and template:
-            raise InvalidConfig(f"{settings.chat_template}, {problem}. Mend the template.")
+            kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
+            raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Mend the template.")
         return chat
 
 
-def make_planner(engine: Engine, chat: ChatEncoder, model: Model, settings: Settings) -> Planner:
+def make_planner(
+    engine: Engine, chat: ChatEncoder | None, model: Model, settings: Settings
+) -> Planner | RemotePlanner:
+    if chat is None:
+        return RemotePlanner(engine, settings.prompt_template, settings.system_prompt)
     old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
     if old_style:
         logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
+from cog import Path
 from cog.input import FieldInfo
 
 Schema = dict[str, Any]
@@ -35,6 +36,8 @@ def _input_schema(parameter: inspect.Parameter) -> Schema:
 def _type_schema(annotation: Any) -> Schema:
     if get_origin(annotation) is list:
         return {"type": "array", "items": _type_schema(get_args(annotation)[0])}
+    if annotation is Path:
+        return {"type": "string", "format": "uri"}
     if not isinstance(annotation, UnionType):
         return {"type": _TYPES[annotation]}
     nullable = {"nullable": True} if NoneType in get_args(annotation) else {}

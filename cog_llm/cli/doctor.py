@@ -6,7 +6,7 @@ import platform
 import shutil
 
 from ..config import Settings
-from ..errors import CogLLMError
+from ..errors import CogLLMError, UnsupportedOption
 from ..log import size_text
 
 
@@ -43,6 +43,9 @@ async def _report_checks(settings: Settings) -> int:
         for check in checks_for(llm):
             try:
                 passed, reason = await check(llm), ""
+            except UnsupportedOption as error:
+                _line("not offered", f"{check.__name__.replace('_', ' ')} ({error.param})")
+                continue
             except CogLLMError as error:
                 passed, reason = False, f" ({error})"
             failures += not passed
@@ -55,8 +58,8 @@ def _line(label: str, text: object) -> None:
 
 
 def _report_machine(settings: Settings) -> None:
+    from ..engines.gpus import count_gpus
     from ..engines.openvino.capacity import available_memory, cpu_quota
-    from ..engines.tensorrt.installation import count_gpus
     from ..weights.cache import free_space
 
     print("Machine")
@@ -69,21 +72,18 @@ def _report_machine(settings: Settings) -> None:
 
 
 def _report_engines(settings: Settings) -> None:
-    from ..engines.choice import ENGINE_TYPES
+    from ..engines.choice import ENGINE_TYPES, lack
 
     print("\nEngines")
-    for name, engine in ENGINE_TYPES.items():
-        try:
-            engine.check_installed(settings)
-            _line(name, "can run")
-        except CogLLMError as error:
-            _line(name, f"cannot run. {error.detail}")
+    for name in ENGINE_TYPES:
+        problem = lack(name, settings)
+        _line(name, f"cannot run. {problem}" if problem else "can run")
 
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
     from ..engines.choice import check_machine, create_engine, with_model
     from ..net import public_url
-    from ..planning import load_tokenizer, make_planner
+    from ..planning import Planner, load_tokenizer, make_planner
     from ..weights.cache import Cache, NotCached
     from ..weights.prepare import prepare_model
     from ..weights.resolve import resolve_model
@@ -102,8 +102,11 @@ async def _report_deployment(settings: Settings, *, download: bool) -> None:
     engine = create_engine(settings, model)
     limits = engine.limits
     _line("engine", engine.name)
-    _line("context", f"{limits.context_length} tokens; prompts of up to {limits.max_prompt}")
     planner = make_planner(engine, load_tokenizer(model, settings), model, settings)
+    if not isinstance(planner, Planner):
+        _line("result", "the config is valid. Add --run to try the API")
+        return
+    _line("context", f"{limits.context_length} tokens; prompts of up to {limits.max_prompt}")
     prompts = planner.prompts
     chats = prompts.chat.available and not prompts.template
     _line("prompts", "the chat template" if chats else repr(prompts.template or "{prompt}"))

@@ -19,7 +19,10 @@ def read_input_flags(pairs: Sequence[str], schemas: Mapping[str, Any]) -> dict[s
             raise InvalidArgument(f"-i takes name=value, not {brief(pair)}.")
         if name not in schemas:
             raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, schemas)}")
-        value = _typed(name, _expand(text), schemas[name])
+        if schemas[name].get("format") == "uri" and text.startswith("@"):
+            value: Any = Path(text[1:])
+        else:
+            value = _typed(name, _expand(text), schemas[name])
         if name in inputs and not isinstance(value, list):
             raise InvalidArgument(f"{name} is given twice. Give it once.")
         inputs[name] = inputs.get(name, []) + value if isinstance(value, list) else value

@@ -10,18 +10,16 @@ from urllib.parse import quote
 from ..config import Settings
 from ..log import size_text
 
-_DEPLOY = {
-    "openvino": """\
+_DEPLOY_ON_CPU = """\
 Upload it, then add to `environment` in cog.yaml:
   - COG_WEIGHTS={url}
 and push:
-  cog push r8.im/YOUR-NAME/YOUR-MODEL""",
-    "tensorrt-llm": """\
+  cog push r8.im/YOUR-NAME/YOUR-MODEL"""
+_DEPLOY_ON_GPU = """\
 Upload it, then set in config.yaml:
   model: {url}
-and push:
-  cog push r8.im/YOUR-NAME/YOUR-MODEL -f cog.gpu.yaml --dockerfile Dockerfile.gpu""",
-}
+and, with ENGINE={engine} in Dockerfile.gpu, push:
+  cog push r8.im/YOUR-NAME/YOUR-MODEL -f cog.gpu.yaml --dockerfile Dockerfile.gpu"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from ..engines.choice import SERVERS
     from ..weights.pack import check_output, pack
     from ..weights.prepare import prepare_model
 
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
-    model = await prepare_model(replace(settings, engine="auto", engine_url=None))
+    engine = settings.engine if settings.engine in SERVERS else "auto"
+    model = await prepare_model(replace(settings, engine=engine, engine_url=None))
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -49,5 +49,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     print(f"Packed {output} ({size_text(packed.size)}) for the {packed.engine} engine.")
     print(f"sha256: {packed.checksum}\n\nTry it:")
     print(f"  COG_WEIGHTS={shlex.quote(f'{output}{fragment}')} cog-llm predict 'Hello'")
-    print(_DEPLOY[packed.engine].format(url=f"https://YOUR-HOST/{quote(output.name)}{fragment}"))
+    advice = _DEPLOY_ON_CPU if packed.engine == "openvino" else _DEPLOY_ON_GPU
+    url = f"https://YOUR-HOST/{quote(output.name)}{fragment}"
+    print(advice.format(url=url, engine=packed.engine))
     return 0

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from .files import parse_yaml, read_text
 from .settings import SETTINGS, Settings
 
 PREFIX = "COG_LLM_"
+_AS_WRITTEN = "model as written"
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
@@ -42,7 +44,17 @@ def load_settings(
         merged |= layer
     if "model" not in merged:
         merged["model"] = cog_triton.baked_engine(environ, workdir)
+    written = merged.pop(_AS_WRITTEN, None)
+    if merged.get("engine") == "remote":  # a name, even if a folder here has it too
+        merged["model"] = written
     return Settings(**merged)
+
+
+def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
+    """The settings for other weights, which the old `revision` does not pin."""
+    layer: Layer = {"revision": None, **_read_layer(arguments, "the arguments", Path.cwd())}
+    layer.pop(_AS_WRITTEN, None)
+    return replace(settings, **layer)
 
 
 def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) -> Path | None:
@@ -106,6 +118,8 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
             continue
         try:
             layer[name] = _anchor(name, SETTINGS[name]["read"](value), folder)
+            if name == "model":
+                layer[_AS_WRITTEN] = SETTINGS[name]["read"](value)
         except CogLLMError as error:
             raise InvalidConfig(f"{name} in {source}: {error.detail}") from None
         except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from . import values as v
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-ENGINES = ("auto", "openvino", "tensorrt-llm")
+ENGINES = ("auto", "openvino", "tensorrt-llm", "vllm", "trtllm-serve", "lmdeploy", "remote")
 
 _SECONDS = v.number(float, 0.1, 1e7)
 
@@ -30,6 +30,9 @@ class Settings:
     tokenizer: str | None = _setting(None, v.name, "take the tokenizer from this folder or Hub id")
     engine: str = _setting("auto", v.choice(*ENGINES), ", ".join(ENGINES))
     engine_url: str | None = _setting(None, v.url, "use this running server, and start none")
+    engine_executable: Path | None = _setting(
+        None, v.path, "the vllm, trtllm-serve or lmdeploy program, or its environment"
+    )
     engine_args: dict[str, Any] = _setting(dict, v.mapping, "options passed to the engine")
     world_size: int | None = _setting(None, v.number(int, 1, 1024), "GPUs per model")
     precision: str | None = _setting(None, v.choice("f16", "int8"), "f16 or int8, on the CPU")
@@ -58,6 +61,7 @@ class Settings:
     max_restarts: int = _setting(5, v.number(int, 0, 10**9), "restarts in a row before giving up")
 
     api_key: str | None = _setting(None, v.name, "the OpenAI server's bearer key")
+    image_hosts: tuple[str, ...] = _setting((), v.names, "hosts that image URLs are fetched from")
     served_model_name: str | None = _setting(
         None, v.name, "the only name the OpenAI server accepts"
     )

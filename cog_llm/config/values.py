@@ -5,6 +5,7 @@ Each returns the value, or raises ValueError with the words that follow the sett
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .files import parse_yaml
 
 Reader = Callable[[Any], Any]
 
+_JSON_SCALAR = r"true|false|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e[+-]?[0-9]{1,2})?"
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -37,6 +39,10 @@ def name(value: Any) -> str:
     if "\0" in (result := text(value).strip()):
         raise ValueError("has a NUL character")
     return result
+
+
+def names(value: Any) -> tuple[str, ...]:
+    return tuple(filter(None, map(name, stops(value))))
 
 
 def path(value: Any) -> Path:
@@ -87,6 +93,17 @@ def as_number(value: Any) -> Any:
                 return kind(value)
             except ValueError:
                 continue
+    return value
+
+
+def typed(value: Any) -> Any:
+    """What YAML left as text, with its numbers and switches, for a program that takes JSON."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(_JSON_SCALAR, value.lower()):
+        return json.loads(value.lower())
     return value
 
 

@@ -5,10 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-if TYPE_CHECKING:  # the CPU engine's worker uses this module, and has no need of httpx
+from ..errors import CogLLMError, EngineStartFailed, TritonTimeout, UpstreamTimeout
+
+if TYPE_CHECKING:  # the CPU engine's worker uses this module, and has no need of these
     import httpx
+
+    from ..text.tool_calls import ToolCall
+    from ..text.tools import Tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +37,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Holds ids, or else messages for an engine that renders prompts itself."""
+    """Holds ids, or else messages or text for an engine that tokenises them itself."""
 
     prompt_ids: Sequence[int]
     max_tokens: int
@@ -44,6 +49,9 @@ class Request:
     # Generate nothing, but give the prompt's last `max_tokens` ids back with their log-probs.
     scores: bool = False
     messages: Sequence[Mapping[str, Any]] | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    tools: "Tools | None" = None
+    prompt_text: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +69,9 @@ class Event:
     ids: Sequence[int] = ()
     text: str = ""
     logprobs: Sequence[Logprob] = ()
-    finish_reason: str | None = None
+    finish_reason: Literal["stop", "length"] | None = None
     usage: tuple[int, int] | None = None  # tokens in and out
+    tool_calls: "Sequence[ToolCall]" = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,13 +89,26 @@ class Limits:
 class Launch:
     command: Sequence[str]
     env: Mapping[str, str] = field(default_factory=lambda: os.environ)
-    # Programs that the engine cannot lose and keep working, besides the command itself.
+    # How the names start of programs that the engine cannot lose, besides the command itself.
     vital: Sequence[str] = ()
 
 
 class Engine(ABC):
     name: str
     limits: Limits
+    api_key: str | None = None
+    timeout_error: type[UpstreamTimeout] = TritonTimeout
+    takes_images = False
+    streams_alternatives = False  # log-probs of other tokens need no second pass
+    is_metered = False  # requests cost money, so it gets no canaries
+
+    def address(self, url: "httpx.URL") -> "httpx.URL":
+        """Where its paths start, given `engine_url` as a user wrote it."""
+        return url
+
+    def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
+        """The error for a server that exited while starting."""
+        return EngineStartFailed(detail)
 
     @abstractmethod
     def launch(self, folder: Path, port: int) -> Launch:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import httpx
@@ -29,10 +28,12 @@ class PortTaken(EngineStartFailed):
         return str(EngineStartFailed(self.detail))
 
 
-def _client(url: str) -> httpx.AsyncClient:
-    address = httpx.URL(url)
+def _client(url: str, engine: Engine) -> httpx.AsyncClient:
+    address = engine.address(httpx.URL(url))
     return httpx.AsyncClient(
-        base_url=address,
+        base_url=address.copy_with(query=None),
+        params=address.params,
+        headers={"authorization": f"Bearer {engine.api_key}"} if engine.api_key else None,
         # The supervisor judges silence, since only it can tell a queue from a stall.
         timeout=httpx.Timeout(None, connect=10),
         # Cancelling a stream closes its connection anyway, and none can go stale.
@@ -51,10 +52,11 @@ class Instance:
         self.last_sign = time.monotonic()  # of work, on any stream
         self._engine = engine
         self._folder: Path | None = None
-        self._vital_names: Sequence[str] = ()
+        self._vital_names: tuple[str, ...] = ()
+        self._is_sick = False
         self._vital: dict[psutil.Process, str] = {}
         self.url = url or self._launch()
-        self.client = _client(self.url)
+        self.client = _client(self.url, engine)
 
     def _launch(self) -> str:
         folder, port = RunFolder(), free_port()
@@ -72,7 +74,7 @@ class Instance:
             if isinstance(error, OSError):
                 raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
             raise
-        self._folder, self._vital_names = folder.path, launch.vital
+        self._folder, self._vital_names = folder.path, tuple(launch.vital)
         return f"http://{LOOPBACK}:{port}"
 
     async def wait_until_ready(self, seconds: float) -> None:
@@ -113,22 +115,29 @@ class Instance:
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)
         self._find_vital()
-        await self.canary()
+        if not self._engine.is_metered:
+            await self.canary()
         if self.child:
             self.child.lines.clear()  # the start's log would not explain a later crash
 
     def _find_vital(self) -> None:
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, IndexError):
-                if (name := Path(process.cmdline()[0]).name) in self._vital_names:
+                if (name := Path(process.cmdline()[0]).name).startswith(self._vital_names):
                     self._vital[process] = name
 
     def _exit_error(self, child: Child) -> CogLLMError:
         lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)
         what = child.ending() if child.has_ended() else f"failed ({self.death()})"
-        return (PortTaken if lost_port else EngineStartFailed)(
+        detail = (
             f"The {self._engine.name} engine {what} while starting. Its log says:{child.cause()}"
         )
+        return PortTaken(detail) if lost_port else self._engine.start_error(detail, child.lines)
+
+    async def examine(self) -> None:
+        """A server can outlive its workers, and then fails every request."""
+        with contextlib.suppress(httpx.HTTPError, CogLLMError, RuntimeError):
+            self._is_sick |= not await self._engine.is_ready(self.client, self._folder)
 
     async def canary(self) -> None:
         request = Request(prompt_ids=[0], max_tokens=1)
@@ -147,7 +156,7 @@ class Instance:
             except psutil.Error:
                 pass
             return f"{name} died"
-        return None
+        return "its health check fails" if self._is_sick else None
 
     async def stop(self, failure: str | None = None) -> None:
         """End the server. Its streams break, and find the reason in `failure`."""

@@ -19,6 +19,8 @@ def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None
     """Why the reply cannot go on after `ids`, if there is a reason."""
     if not ids or request.scores:
         return None
+    if request.messages:
+        return "its prompt has images, and only the engine has its tokens"
     if request.sampling.seed_is_callers and not request.sampling.greedy:
         return "the rest would not be the text that its seed gives"
     if len(request.prompt_ids) + len(ids) > limits.max_prompt:

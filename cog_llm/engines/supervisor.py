@@ -13,7 +13,6 @@ from ..errors import (
     EngineStopped,
     EngineUnhealthy,
     KVCacheTooSmall,
-    TritonTimeout,
 )
 from ..log import logger, phase
 from . import resume
@@ -46,7 +45,12 @@ class Supervisor:
         return self._watcher is not None and self._final is None and self._answering
 
     async def start(self) -> None:
-        self._watcher = asyncio.create_task(self._watch(await self._bring_up()))
+        try:
+            instance = await self._bring_up()
+        except CogLLMError as error:
+            self._finish(EngineUnhealthy(f"The engine did not start: {error}"))
+            raise
+        self._watcher = asyncio.create_task(self._watch(instance))
 
     async def stop(self) -> None:
         self._finish(EngineStopped("The model is shutting down. Send the request elsewhere."))
@@ -101,13 +105,14 @@ class Supervisor:
         if instance.child and not isinstance(error, KVCacheTooSmall):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_DEATH_LAG):
+                    await instance.examine()
                     await instance.retired.wait()
         if self._final:
             raise type(self._final)(self._final.detail) from None
         if instance.failure is None:
             raise error
         if not instance.child:
-            raise TritonTimeout(
+            raise self.engine.timeout_error(
                 f"The server at engine_url has failed: {instance.failure}. Restart it, or raise "
                 "stall_timeout if it is only busy."
             ) from None
@@ -133,6 +138,8 @@ class Supervisor:
         return instance
 
     async def _watch(self, instance: Instance) -> None:
+        if self.engine.is_metered:
+            return
         try:
             await (self._keep_running if instance.child else self._keep_in_touch)(instance)
         except Exception as error:  # noqa: BLE001 - or waiting requests would hang

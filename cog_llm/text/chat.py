@@ -39,6 +39,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
         self.tokenizer = tokenizer
         self._template = template
+        self.is_replaced = template is not None
         source = template or tokenizer.pretrained.chat_template
         self.available = bool(source)
         # As a variable, not as a word in the template's text. A model may have several templates.
@@ -75,6 +76,15 @@ class ChatEncoder:
         if sum(token_id in self._forgeable for token_id in ids) > written:
             return self._encode_guarded(self._swap(chat.text))
         return ids
+
+    def find_special(self, value: Any) -> str | None:
+        """The first special token whose text is anywhere in a JSON value."""
+        if isinstance(value, str):
+            match = self.tokenizer.special_text.search(value)
+            return match[0] if match else None
+        items = value.items() if isinstance(value, Mapping) else value
+        is_nested = isinstance(value, Mapping | list | tuple)
+        return next(filter(None, map(self.find_special, items)), None) if is_nested else None
 
     def syntax_error(self) -> str | None:
         """Compile the template, which the first request would otherwise wait for."""

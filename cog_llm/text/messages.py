@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from ..errors import InvalidMessages, UnsupportedOption, brief, suggest
+from ..images import image_part
 from ..limits import MAX_MESSAGES, check_limit, json_size
 
 # A closed list, since some templates build their special tokens from the role.
@@ -31,7 +32,9 @@ def _clean(message: object, where: str) -> dict[str, Any]:
     if content is None and role == "assistant":
         content = ""
     elif isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, where) for part in content)
+        content = [_part(part, where) for part in content]
+        if all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise InvalidMessages(f"{where} needs text as content, not {brief(content)}.", "messages")
     message = {key: value for key, value in message.items() if value not in (None, [])}
@@ -63,14 +66,21 @@ def _call(call: object, where: str) -> dict[str, Any]:
     )
 
 
-def _part_text(part: object, where: str) -> str:
+def _part(part: object, where: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and kind in ("text", "refusal"):
         if isinstance(text := part.get(kind), str):
-            return text
+            return {"type": "text", "text": text}
+    elif isinstance(part, dict) and kind == "image_url":
+        given = part.get(kind)
+        given = given if isinstance(given, dict) else {"url": given}
+        image = image_part(given.get("url"))
+        if given.get("detail") in ("low", "high"):
+            image[kind]["detail"] = given["detail"]
+        return image
     elif isinstance(kind, str):
         raise UnsupportedOption(
-            f"{where} has a {brief(kind)} part, but this engine takes only text.", "messages"
+            f"{where} has a {brief(kind)} part. Send text and image_url parts only.", "messages"
         )
     raise InvalidMessages(
         f'Each part of {where} must look like {{"type": "text", "text": "..."}}.', "messages"

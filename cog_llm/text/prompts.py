@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ChatTemplateError, PromptRequired, PromptTooLong
+from ..errors import ChatTemplateError, InvalidMessages, PromptRequired, PromptTooLong
 from ..inputs import Inputs
 from ..log import logger
 from .chat import ChatEncoder, RenderedChat
@@ -19,7 +19,38 @@ _SUSPECT_CHARS_PER_TOKEN = 16
 @dataclass(frozen=True, slots=True)
 class Prompt:
     text: str
-    ids: list[int]
+    ids: list[int]  # none if the engine tokenises it
+    messages: list[dict[str, Any]] | None = None  # if the engine renders it too
+
+
+def choose_form(
+    inputs: Inputs, template: str | None, system: str | None, has_chat: bool
+) -> str | list[dict[str, Any]]:
+    """The filled-in template, or else the messages for a chat template."""
+    system = system if inputs.system_prompt is None else inputs.system_prompt
+    messages, template = inputs.messages, inputs.prompt_template or template
+    if messages is None and not template and has_chat:
+        if not inputs.prompt.strip():
+            raise _prompt_required()
+        messages = [{"role": "user", "content": inputs.prompt}]
+    if messages is not None:
+        if messages[0]["role"] == "system":
+            if inputs.system_prompt:
+                logger.warning("system_prompt is not used: the messages bring their own.")
+        elif system:
+            messages = [{"role": "system", "content": system}, *messages]
+        return messages
+    for name in ("chat_template_kwargs", "tools"):
+        if getattr(inputs, name):
+            raise ChatTemplateError(
+                f"{name} has no effect, since this prompt does not go through a chat "
+                "template. Remove it, or send `messages`.",
+                name,
+            )
+    text = format_prompt(inputs.prompt, template, system)
+    if not text.strip():
+        raise _prompt_required()
+    return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,30 +82,19 @@ class PromptBuilder:
         return ids
 
     def _render(self, inputs: Inputs) -> str | RenderedChat:
-        system = self.system_prompt if inputs.system_prompt is None else inputs.system_prompt
-        messages, template = inputs.messages, inputs.prompt_template or self.template
-        if messages is None and not template and self.chat.available:
-            if not inputs.prompt.strip():
-                raise _prompt_required()
-            messages = [{"role": "user", "content": inputs.prompt}]
-        if messages is not None:
-            if messages[0]["role"] == "system":
-                if inputs.system_prompt:
-                    logger.warning("system_prompt is not used: the messages bring their own.")
-            elif system:
-                messages = [{"role": "system", "content": system}, *messages]
-            return self._render_chat(messages, inputs)
-        for name in ("chat_template_kwargs", "tools"):
-            if getattr(inputs, name):
-                raise ChatTemplateError(
-                    f"{name} has no effect, since this prompt does not go through a chat "
-                    "template. Remove it, or send `messages`.",
-                    name,
-                )
-        text = format_prompt(inputs.prompt, template, system)
-        if not text.strip():
-            raise _prompt_required()
-        return text
+        form = choose_form(inputs, self.template, self.system_prompt, self.chat.available)
+        return form if isinstance(form, str) else self._render_chat(form, inputs)
+
+    def for_images(self, inputs: Inputs) -> Prompt:
+        """The engine will render it, so our guard against forged turns cannot be used."""
+        messages = choose_form(inputs, None, self.system_prompt, has_chat=True)
+        assert not isinstance(messages, str)
+        if match := self.chat.find_special([messages, inputs.chat_template_kwargs]):
+            raise InvalidMessages(
+                f"A prompt with images cannot have the text of a special token. Remove {match!r}.",
+                "messages",
+            )
+        return Prompt("", [], messages)
 
     def _render_chat(self, messages: list[dict[str, Any]], inputs: Inputs) -> RenderedChat:
         variables, tools = inputs.chat_template_kwargs or {}, inputs.tools

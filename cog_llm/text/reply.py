@@ -1,4 +1,4 @@
-"""One reply: token ids in, finished text out, and the decision that it has ended."""
+"""One reply: token ids or text in, finished text out, and the decision that it has ended."""
 
 from collections.abc import Collection, Sequence
 from typing import Literal
@@ -16,6 +16,39 @@ _WITHOUT_MARKERS = dict.fromkeys(_MARKERS)
 
 
 class Reply:
+    """As it is, a reply that an engine sends as text. Each piece counts as a token."""
+
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
+        self.token_count = 0  # includes the token that ended the reply
+        self._keep_stop = keep_stop
+        self._stops = StopMatcher(stops)
+
+    @property
+    def met_stop(self) -> bool:
+        return self._stops.matched is not None
+
+    def feed_text(self, text: str) -> str:
+        """Take the next piece, and return the text that is ready to show."""
+        self.token_count += 1
+        return self._match(text)
+
+    def finish(self, reason: FinishReason) -> str:
+        """End the reply, and return what was held back."""
+        self.finish_reason = reason
+        return self._stops.flush()
+
+    def _match(self, text: str) -> str:
+        text = self._stops.feed(text)
+        if self._stops.matched is not None:
+            self.finish_reason = "stop"
+            if self._keep_stop:
+                text += self._stops.matched
+        return text
+
+
+class TokenReply(Reply):
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -30,14 +63,10 @@ class Reply:
         shown: Sequence[str] = (),
     ) -> None:
         """`shown` names special tokens whose text a later stage needs."""
-        self.finish_reason: FinishReason | None = None
-        self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
-        self.token_count = 0  # includes the token that ended the reply
         self._max_tokens = max_tokens
         self._min_tokens = min_tokens
         self._end_ids = frozenset(end_ids)
         self._stop_ids = frozenset(stop_ids)
-        self._keep_stop = keep_stop
         self._decoder = Decoder(tokenizer.token_bytes, prompt_ids)
         special = tokenizer.special_text
         named = sorted({text for stop in stops for text in special.findall(stop)})
@@ -45,7 +74,7 @@ class Reply:
         marks |= {text: text for text in shown if text in tokenizer.special_ids}
         self._markers = {tokenizer.special_ids[text]: mark for text, mark in marks.items()}
         marked = [special.sub(lambda match: marks.get(match[0], match[0]), s) for s in stops]
-        self._stops = StopMatcher([*stops, *marked])
+        super().__init__([*stops, *marked], keep_stop=keep_stop)
 
     def feed(self, token_id: int) -> str:
         """Take the next token, and return the text that is ready to show."""
@@ -56,23 +85,16 @@ class Reply:
         is_stop = token_id in self._stop_ids
         if is_stop and not self._keep_stop:
             return self.finish("stop")
-        text = self._match(self._markers.get(token_id) or self._decoder.feed(token_id))
+        text = self._visible(
+            self._match(self._markers.get(token_id) or self._decoder.feed(token_id))
+        )
         if self.finish_reason is None and (is_stop or self.token_count >= self._max_tokens):
             text += self.finish("stop" if is_stop else "length")
         return text
 
     def finish(self, reason: FinishReason) -> str:
-        """End the reply, and return what was held back."""
         self.finish_reason = reason
-        return self._match(self._decoder.flush()) + self._visible(self._stops.flush())
-
-    def _match(self, text: str) -> str:
-        text = self._stops.feed(text)
-        if self._stops.matched is not None:
-            self.finish_reason = "stop"
-            if self._keep_stop:
-                text += self._stops.matched
-        return self._visible(text)
+        return self._visible(self._match(self._decoder.flush()) + self._stops.flush())
 
     def _visible(self, text: str) -> str:
         return text.translate(_WITHOUT_MARKERS) if self._markers else text

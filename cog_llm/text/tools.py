@@ -45,6 +45,13 @@ class Tools:
     def for_template(self) -> list[dict[str, Any]]:
         return [{"type": "function", "function": item} for item in self.functions.values()]
 
+    def as_openai(self) -> dict[str, Any]:
+        choice: Any = "required" if self.forced else "auto" if self.allowed else "none"
+        if self.forced and len(self.allowed) == 1:
+            choice = {"type": "function", "function": {"name": self.allowed[0]}}
+        serial = {} if self.parallel else {"parallel_tool_calls": False}
+        return {"tools": self.for_template(), "tool_choice": choice, **serial}
+
     def constrain(self, content_schema: dict[str, Any] | None) -> dict[str, Any] | None:
         """The schema for a reply that must be a call, or may be one in place of its JSON."""
         if not self.allowed or not (self.forced or content_schema is not None):

@@ -14,13 +14,14 @@ from pathlib import Path
 from ..errors import DownloadFailed, ModelGated, ModelNotFound
 from ..log import logger
 from ..net import redact
+from . import cog_vllm
 from .cache import DISK_FULL, Cache, require_space
-from .convert.layout import INDEX, tensor_files
-from .model import TOKENIZER_FILES
+from .convert.layout import INDEX, SINGLE, tensor_files
+from .model import TOKENIZER_FILES, Kind
 from .sources import Source
 
-_SMALL_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES)
-_BUILT_SUFFIXES = (".xml", ".bin", ".engine", ".json", ".model", ".txt", ".jinja")
+_SMALL_FILES = ("config.json", "generation_config.json", INDEX, cog_vllm.NAME, *TOKENIZER_FILES)
+_SUFFIXES = (".xml", ".engine", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 _LISTING = ".hub.json"
 
 
@@ -40,7 +41,13 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
         return _download(repo, commit, {name: sizes.get(name) for name in names}, hub_cache)
 
     def fetch_whole(staging: Path) -> None:
-        for path in download([n for n in sizes if "/" not in n and n.endswith(_BUILT_SUFFIXES)]):
+        # A checkpoint often has its weights in several formats, and one is enough.
+        is_checkpoint = Kind.of(folder, sizes.keys()) is Kind.CHECKPOINT
+        has_tensors = is_checkpoint and sizes.keys() & {INDEX, SINGLE}
+        suffixes = _SUFFIXES if has_tensors else (*_SUFFIXES, ".bin")
+        names = [name for name in sizes if "/" not in name and name.endswith(suffixes)]
+        names += tensor_files(repo, folder, sizes.keys()) if has_tensors else []
+        for path in download(names):
             try:
                 os.link(path.resolve(), staging / path.name)
             except OSError:

@@ -9,6 +9,7 @@ from typing import Any
 from ..config.files import read_model_json
 from ..engines.base import Limits
 from ..errors import CorruptWeights, InvalidConfig
+from .cog_vllm import PredictorConfig, read_predictor_config
 
 OPENVINO_GRAPH = "openvino_model.xml"
 VOCABULARY_FILE, VOCABULARY_NAME = "openvino_detokenizer.xml", "cog-llm vocabulary"
@@ -24,6 +25,7 @@ class Kind(Enum):
     CHECKPOINT = "a Hugging Face checkpoint"
     OPENVINO = "an OpenVINO export"
     TENSORRT = "a TensorRT-LLM engine"
+    HOSTED = "kept by the API"
 
     @classmethod
     def of(cls, folder: Path, names: Collection[str]) -> "Kind":
@@ -44,6 +46,7 @@ class Model:
     tokenizer_folder: Path
     packed: bool = False  # by `cog-llm pack`
     vocabulary_folder: Path | None = None  # for the CPU engine's grammars
+    engine: str = ""  # the one to launch, for which the folder was prepared
 
     def config(self) -> dict[str, Any]:
         config = read_model_json(self.folder / "config.json")
@@ -55,11 +58,20 @@ class Model:
         name = "generation_config.json"
         return read_model_json(self.folder / name) or read_model_json(self.tokenizer_folder / name)
 
+    def predictor_config(self) -> PredictorConfig | None:
+        return read_predictor_config(self.folder)
+
+    def has_vision(self) -> bool:
+        return any(
+            "vision" in key or "visual" in key
+            for key in read_model_json(self.folder / "config.json")
+        )
+
     def end_ids(self) -> list[int]:
         """Every token that the model's files say ends a reply."""
         found: list[object] = []
         for config in (self.generation_config(), read_model_json(self.folder / "config.json")):
-            ids = config.get("eos_token_id")
+            ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
             found += ids if isinstance(ids, list) else [ids]
         return [token_id for token_id in found if isinstance(token_id, int) and token_id >= 0]
 

@@ -51,9 +51,8 @@ def check_output(output: Path, *, overwrite: bool) -> None:
 
 def pack(model: Model, output: Path) -> Packed:
     """The same files give the same bytes, so a checksum can be reproduced."""
-    engine = "openvino"
+    engine = model.engine
     if model.kind is Kind.TENSORRT:
-        engine = "tensorrt-llm"
         EngineBuild.read(model).check_files(model)
     staged = output.with_name(f".{output.name}.partial")
     compress = next(v for k, v in _COMPRESSORS.items() if output.name.endswith(k))

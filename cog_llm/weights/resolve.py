@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import Settings
-from ..engines.choice import choose_engine
+from ..engines.choice import SERVERS, choose_engine
 from ..errors import TokenizerNotFound
 from ..text.tokenizer import has_tokenizer
 from .cache import Cache
@@ -15,20 +15,29 @@ from .sources import Source, open_source
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
 CONVERTER_FORMAT = 1
+_NO_FILES = Path(os.devnull)
 
 
 def resolve_model(settings: Settings, cache: Cache) -> Model:
     """Download, unpack and convert, as far as the cache lacks it. This blocks."""
+    if settings.engine == "remote":
+        return Model(str(settings.model), Kind.HOSTED, _NO_FILES, _NO_FILES)
     source, tokenizer = open_sources(settings, cache)
     kind = Kind.of(source.folder, source.names)
-    packed = verify_manifest(source.folder)
+    model = Model(
+        source.name, kind, source.folder, tokenizer.folder, verify_manifest(source.folder)
+    )
     if settings.engine_url:
-        return Model(source.name, kind, source.folder, tokenizer.folder, packed)
-    choose_engine(settings, kind)  # a refusal comes before the long work
-    is_checkpoint = kind is Kind.CHECKPOINT
-    folder = _converted(source, tokenizer, settings, cache) if is_checkpoint else source.whole()
-    model = Model(source.name, kind, folder, tokenizer.folder, packed)
-    if kind is Kind.TENSORRT:
+        return model
+    # Refusals come before the long work.
+    model.predictor_config()
+    engine = choose_engine(settings, kind)
+    converts = engine == "openvino" and kind is Kind.CHECKPOINT
+    folder = _converted(source, tokenizer, settings, cache) if converts else source.whole()
+    model = replace(model, folder=folder, engine=engine)
+    if source is tokenizer and engine in SERVERS:
+        return replace(model, tokenizer_folder=folder)
+    if engine != "openvino":
         return model
     return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
 

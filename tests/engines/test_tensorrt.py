@@ -8,8 +8,8 @@ import tarfile
 import pytest
 
 from cog_llm import LLM, errors
+from cog_llm.engines.gpus import count_gpus
 from cog_llm.engines.tensorrt.build import EngineBuild
-from cog_llm.engines.tensorrt.installation import count_gpus
 from cog_llm.weights.model import Kind, Model
 from tests.support.cog_client import CogClient, rest_of
 from tests.support.file_server import FileServer

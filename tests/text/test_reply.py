@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from cog_llm.text.reply import Reply
+from cog_llm.text.reply import TokenReply
 
 from .test_decoding import one_shot
 from .test_stops import naive
 
 
 def play(tokenizer, ids, max_tokens=99, **options):
-    reply, text = Reply(tokenizer, [], max_tokens=max_tokens, **options), ""
+    reply, text = TokenReply(tokenizer, [], max_tokens=max_tokens, **options), ""
     for token_id in ids:
         text += reply.feed(token_id)
         if reply.finish_reason:

@@ -72,7 +72,7 @@ class _Routes:
         return Json(self._model_card())
 
     async def health(self) -> Response:
-        if not self._llm.pipeline.supervisor.healthy:
+        if not (self._llm.pipeline and self._llm.healthy):
             raise EngineUnhealthy("The engine does not generate. The server's log says why.")
         return Json({"status": "ok"})
 
@@ -100,8 +100,8 @@ class _Routes:
         return self._llm.settings.served_model_name or self._llm.pipeline.model.name
 
     @property
-    def _tokenizer(self) -> Tokenizer:
-        return self._llm.pipeline.planner.prompts.chat.tokenizer
+    def _tokenizer(self) -> Tokenizer | None:
+        return self._llm.pipeline.planner.tokenizer
 
     @property
     def _context_length(self) -> int:
@@ -129,7 +129,11 @@ class _Routes:
 
 async def _send(body: SamplingBody, replies: Replies) -> Any:
     if body.stream:
-        return replies.chunks(include_usage=bool(body.stream_options.include_usage))
+        options = body.stream_options
+        return replies.chunks(
+            include_usage=bool(options.include_usage),
+            running_usage=bool(options.continuous_usage_stats),
+        )
     return await replies.whole()
 
 

@@ -55,6 +55,7 @@ class _Body(BaseModel):
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class JsonSchema(BaseModel):

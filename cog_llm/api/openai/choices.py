@@ -73,9 +73,9 @@ class Choices:
         return [found[index] for index in sorted(found)]
 
     def usage(self, *, counts_output: bool = True) -> dict[str, int]:
-        tokens_in = sum(len(prompt.ids) for prompt in self.prompts[:: self._per_prompt])
-        results = [generation.result for generation in self.generations if counts_output]
-        tokens_out = sum(result.output_token_count for result in results if result)
+        counts = [generation.usage for generation in self.generations]
+        tokens_in = sum(count for count, _ in counts[:: self._per_prompt])
+        tokens_out = sum(count for _, count in counts) if counts_output else 0
         return {
             "prompt_tokens": tokens_in,
             "completion_tokens": tokens_out,
@@ -95,4 +95,4 @@ class Choices:
             ending = "error"
             await queue.put(error)
         finally:
-            self._metrics.count_ending(ending, len(self.prompts[index].ids))
+            self._metrics.count_ending(ending, generation.usage[0])

@@ -13,11 +13,13 @@ RULER_PATH = "/generate"
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.Unauthorized, 401),
     (errors.ModelNotFound, 404),
+    (errors.EngineKeyRejected, 502),  # the deployer's fault, not the caller's
     (errors.UserError, 400),
     (errors.KVCacheTooSmall, 400),
     (errors.QueueFull, 429),
-    (errors.TritonTimeout, 504),
-    (errors.TritonError, 502),
+    (errors.RemoteRateLimited, 429),
+    (errors.UpstreamTimeout, 504),
+    (errors.UpstreamError, 502),
     (errors.SchemaViolated, 502),
     (errors.InternalError, 500),
     (errors.EngineError, 503),

@@ -29,9 +29,9 @@ class Replies(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, choices: Choices, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, choices: Choices, model: str, tokenizer: Tokenizer | None) -> None:
         self._choices = choices
-        self._tokenizer = tokenizer
+        self._local_tokenizer = tokenizer
         self._wants_logprobs = choices.generations[0].inputs.logprobs is not None
         self._begun: set[int] = set()
         self._head = {
@@ -40,12 +40,19 @@ class Replies(ABC):
             "model": model,
         }
 
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        assert self._local_tokenizer  # an engine without one refuses log-probs
+        return self._local_tokenizer
+
     async def whole(self) -> Object:
         results = await self._choices.results()
         listed = [{"index": n} | self._whole_choice(n, result) for n, result in enumerate(results)]
         return self._head | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
 
-    async def chunks(self, *, include_usage: bool) -> AsyncGenerator[Object, None]:
+    async def chunks(
+        self, *, include_usage: bool, running_usage: bool = False
+    ) -> AsyncGenerator[Object, None]:
         head = (
             self._head | {"object": self.chunk_object} | ({"usage": None} if include_usage else {})
         )
@@ -55,7 +62,8 @@ class Replies(ABC):
                 self._begun.add(update.index)
                 for choice in self._chunk_choices(update, is_first):
                     blank = {"index": update.index, "logprobs": None, "finish_reason": None}
-                    yield head | {"choices": [blank | choice]}
+                    usage = {"usage": self._usage()} if include_usage and running_usage else {}
+                    yield head | {"choices": [blank | choice]} | usage
         if include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
@@ -80,7 +88,7 @@ class Replies(ABC):
 class ChatReplies(Replies):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, choices: Choices, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, choices: Choices, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(choices, model, tokenizer)
         self._calls_sent = [0] * len(choices.generations)
 
@@ -123,13 +131,20 @@ class TextReplies(Replies):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, choices: Choices, model: str, tokenizer: Tokenizer, *, echo: bool, echoes_only: bool
+        self,
+        choices: Choices,
+        model: str,
+        tokenizer: Tokenizer | None,
+        *,
+        echo: bool,
+        echoes_only: bool,
     ) -> None:
         super().__init__(choices, model, tokenizer)
         self._echo, self._echoes_only = echo, echoes_only
         # Offsets count from the start of the prompt, echoed or not.
         self._offsets = [len(prompt.text) for prompt in choices.prompts]
-        self._decoders = [Decoder(tokenizer.token_bytes, p.ids) for p in choices.prompts]
+        prompts = choices.prompts if self._wants_logprobs else []
+        self._decoders = [Decoder(self._tokenizer.token_bytes, prompt.ids) for prompt in prompts]
 
     def _usage(self) -> dict[str, int]:
         return self._choices.usage(counts_output=not self._echoes_only)

@@ -3,13 +3,12 @@
 import os
 import re
 import shutil
-import subprocess
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 from ...config import Settings
 from ...errors import EngineUnavailable
+from ..gpus import count_gpus
 from ..triton.command import find_mpirun, pytriton_folder
 
 OLDEST, NEWEST = (0, 16), (1, 2)
@@ -37,7 +36,7 @@ class Installation:
     def find(cls, settings: Settings) -> "Installation":
         tritonserver = _find_tritonserver(settings)
         backends = settings.triton_backend_dir or tritonserver.resolve().parent.parent / "backends"
-        version = _installed_version()
+        version = installed_version()
         gpus = count_gpus()
         lacks = []
         if not any((backends / "tensorrtllm").glob("*")):
@@ -72,23 +71,13 @@ def _find_tritonserver(settings: Settings) -> Path:
     )
 
 
-def _installed_version() -> str | None:
+def installed_version(*prefixes: Path) -> str | None:
     """From the package's record, since it lives in another Python and takes long to import."""
-    for prefix in [Path(folder).parent for folder in os.get_exec_path()] + _NGC_PREFIXES:
+    for prefix in [
+        *prefixes,
+        *(Path(folder).parent for folder in os.get_exec_path()),
+        *_NGC_PREFIXES,
+    ]:
         for record in prefix.glob("lib/python3*/*-packages/tensorrt_llm-*.dist-info"):
             return record.stem.partition("-")[2]
     return None
-
-
-def count_gpus() -> int:
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30, check=True)
-        found = re.findall(rb"^\s*(GPU|MIG) ", listing.stdout, re.MULTILINE)
-        count = max(found.count(b"GPU"), found.count(b"MIG"))
-    except (OSError, subprocess.SubprocessError):
-        count = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA reads the list up to its first invalid entry.
-        named = takewhile(lambda name: name.strip()[:1] not in ("", "-"), visible.split(","))
-        count = min(count, len(list(named)))
-    return count

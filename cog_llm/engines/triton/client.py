@@ -19,7 +19,6 @@ from ...errors import (
     TritonStreamBroken,
     TritonTokenizerError,
     TritonUnknownError,
-    UnsupportedOption,
     brief,
     find_error,
 )
@@ -60,8 +59,6 @@ class TritonEngine(Engine):
         return True
 
     def check(self, request: Request) -> None:
-        if request.messages is not None:
-            raise UnsupportedOption("Triton engines take token ids, not messages.", "messages")
         self.dialect.check(request)
 
     async def generate(

@@ -8,6 +8,7 @@ from ...config.files import read_model_json
 from ...engines.openvino.telemetry import switch_off_telemetry
 from ...errors import CorruptWeights, StorageError
 from ...log import phase
+from .. import cog_vllm
 from ..cache import require_space
 from ..model import TOKENIZER_FILES
 from ..progress import Progress
@@ -52,4 +53,6 @@ def export_model(
         for name in TOKENIZER_FILES:
             if (tokenizer / name).is_file():
                 shutil.copyfile(tokenizer / name, target / name)
+        if (source.folder / cog_vllm.NAME).is_file():
+            shutil.copyfile(source.folder / cog_vllm.NAME, target / cog_vllm.NAME)
         write_vocabulary(tokenizer, architecture.vocab_size, target)

@@ -8,7 +8,7 @@ from ...config.files import read_model_json
 from ...errors import CorruptWeights, UnsupportedModel
 
 INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
+SINGLE = "model.safetensors"
 
 
 def unsupported(model: str, reason: str) -> UnsupportedModel:
@@ -21,10 +21,10 @@ def unsupported(model: str, reason: str) -> UnsupportedModel:
 
 
 def tensor_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
-    if _SINGLE in names:
-        return [_SINGLE]
+    if SINGLE in names:
+        return [SINGLE]
     if INDEX not in names:
-        raise unsupported(model, f"it has no {_SINGLE} or {INDEX}")
+        raise unsupported(model, f"it has no {SINGLE} or {INDEX}")
     shards = read_model_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise CorruptWeights(f"{INDEX} of {model} lists no tensors. Fetch the model again.")

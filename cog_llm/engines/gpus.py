@@ -1,0 +1,21 @@
+"""The NVIDIA GPUs that this process may use."""
+
+import os
+import re
+import subprocess
+from itertools import takewhile
+from pathlib import Path
+
+
+def count_gpus() -> int:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30, check=True)
+        found = re.findall(rb"^\s*(GPU|MIG) ", listing.stdout, re.MULTILINE)
+        count = max(found.count(b"GPU"), found.count(b"MIG"))
+    except (OSError, subprocess.SubprocessError):
+        count = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA reads the list up to its first invalid entry.
+        named = takewhile(lambda name: name.strip()[:1] not in ("", "-"), visible.split(","))
+        count = min(count, len(list(named)))
+    return count

@@ -1,0 +1,159 @@
+"""A server that loads a Hugging Face checkpoint, takes token ids and streams token ids."""
+
+import re
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import httpx
+
+from ...config import Settings, values
+from ...errors import CogLLMError, EngineStartFailed, UnexpectedEngineArg
+from ...log import logger
+from ...weights.model import Model
+from ..args import read_engine_args
+from ..base import Engine, Event, Launch, Limits, Request
+from .launching import environment, find_program, flag_words, normalised
+from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
+
+_COUNT = values.number(int, 1, 2**31 - 1)
+_OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")
+_BAD_FLAG = re.compile(
+    r"unrecognized arguments|No such option|error: argument |Invalid value for|ambiguous option"
+    r"|Option '.*' (requires|does not take)|unexpected extra argument"
+)
+
+
+class ServerEngine(Engine):
+    wire: Wire
+    # Its flags for world_size, context_length and max_concurrency.
+    world_flag: ClassVar[str]
+    context_flag: ClassVar[str]
+    batch_flag: ClassVar[str]
+    aliases: ClassVar[Mapping[str, str]] = {}
+    readers: ClassVar[Mapping[str, values.Reader]] = {}  # for the values that we can check
+    statements: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
+    vital: ClassVar[Sequence[str]] = ()
+    sends_end_token = True
+    can_be_named = True
+
+    @classmethod
+    def check_installed(cls, settings: Settings) -> None:
+        find_program(cls.name, settings)
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model, self.settings = model, settings
+        self.served_name = str(settings.model)
+        self.takes_images = self.takes_images and model.has_vision()
+        self.args = self._read_args(normalised(settings.engine_args, self.aliases))
+        if isinstance(
+            length := self.args.get(self.context_flag), int
+        ):  # which may be above the model's own
+            self.limits = replace(
+                model.limits(length), context_length=length, max_prompt=length - 1
+            )
+        else:
+            self.limits = model.limits(settings.context_length)
+        if settings.engine_url:
+            self.wire = replace(self.wire, key=read_key(KEY_VARIABLE))
+            self.api_key = self.wire.key
+            return
+        if settings.precision:
+            logger.warning("precision is not used: it is for the CPU engine. See engine_args.")
+        self.program = find_program(self.name, settings)
+        self._env = environment(self.program, self.args.pop("devices", None))
+
+    def _read_args(self, given: Object) -> Object:
+        settings = self.settings
+        for key in given:
+            if settings.engine_url and key not in self.statements:
+                raise UnexpectedEngineArg(f"{key} cannot reach a server that already runs.")
+            if _OURS.fullmatch(key):
+                raise UnexpectedEngineArg(f"{key} in engine_args is set by cog-llm. Remove it.")
+        counts = dict.fromkeys((self.world_flag, self.context_flag, self.batch_flag), _COUNT)
+        readers = {**counts, **self.readers}
+        args = self.default_args() | given
+        args |= read_engine_args(self.name, {k: args[k] for k in args.keys() & readers}, readers)
+        for flag, name in ((self.world_flag, "world_size"), (self.context_flag, "context_length")):
+            if value := getattr(settings, name):
+                if flag in given and args[flag] != value:
+                    raise UnexpectedEngineArg(
+                        f"{flag} in engine_args contradicts {name}. Keep one."
+                    )
+                args[flag] = value
+        return {self.batch_flag: settings.max_concurrency} | args
+
+    def default_args(self) -> Object:
+        return {}
+
+    @abstractmethod
+    def command(self, folder: Path, port: int) -> list[str]:
+        """What follows the program's name. A server that can be named gets the folder's."""
+
+    @abstractmethod
+    def request_for(self, request: Request) -> tuple[str, Object]:
+        """The path and the body, less the model's name."""
+
+    @abstractmethod
+    def read(self, choice: Object, request: Request) -> Event:
+        """The ids and log-probs in one chunk."""
+
+    def flags(self, args: Mapping[str, Any], joiner: str = "-") -> list[str]:
+        return [w for k, v in args.items() for w in flag_words(f"--{k.replace('_', joiner)}", v)]
+
+    def launch(self, folder: Path, port: int) -> Launch:
+        env = {"VLLM_RPC_BASE_PATH": str(folder), **self._env}
+        return Launch([str(self.program), *self.command(folder, port)], env, self.vital)
+
+    def address(self, url: httpx.URL) -> httpx.URL:
+        return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+
+    def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
+        if line := next(filter(_BAD_FLAG.search, log), None):
+            return UnexpectedEngineArg(f"Mend engine_args. {self.wire.title} says: {line[:500]}")
+        return super().start_error(detail, log)
+
+    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
+        health = await client.get("/health", timeout=10)
+        if health.status_code >= 500:
+            return False
+        cards = {card["id"]: card for card in await list_models(client, "/v1/models")}
+        if folder and (not cards or (self.can_be_named and folder.name not in cards)):
+            return False  # someone else's server has the port, and ours is about to say so
+        if not cards:
+            raise EngineStartFailed(
+                f"The server at engine_url lists no model. Check that it is {self.wire.title}, and "
+                f"set {KEY_VARIABLE} if it needs a key."
+            )
+        card = cards.get(str(self.settings.model)) or next(iter(cards.values()))
+        self.served_name = card["id"]
+        if isinstance(length := card.get("max_model_len"), int):
+            stated = Limits(length, length - 1, self.limits.vocab_size)
+            self.limits = stated.within(self.settings.context_length)
+        return True
+
+    def room(self, request: Request, field: str) -> Object:
+        """How long a prompt with images is, only the server knows. A long reply might not fit,
+        so it is left to the server to end it, or to us."""
+        may_not_fit = request.messages and request.max_tokens > self.limits.context_length // 2
+        return {} if may_not_fit else {field: request.max_tokens}
+
+    async def generate(
+        self, client: httpx.AsyncClient, request: Request
+    ) -> AsyncGenerator[Event, None]:
+        path, body = self.request_for(request)
+        body["model"], last_id = self.served_name, -1
+        events = self.wire.events(client, path, body, lambda choice: self.read(choice, request))
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    last_id = event.ids[-1] if event.ids else last_id
+                    is_unmarked = event.finish_reason == "stop" and last_id not in request.end_ids
+                    if is_unmarked and not self.sends_end_token:
+                        event.ids = [*event.ids, *request.end_ids[:1]]
+                    yield event
+        except Busy as busy:
+            raise busy.error from None

@@ -1,0 +1,84 @@
+"""Finding a server's program, and turning `engine_args` into its flags."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...config import Settings
+from ...config.values import typed
+from ...errors import EngineUnavailable, UnexpectedEngineArg, brief
+from ...net import LOOPBACK
+from ...shipped import IMPORT_ROOT
+
+_NAME = re.compile(r"[A-Za-z][\w.]*", re.ASCII)
+_NO_REPORTS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_NO_REPORTS |= {"VLLM_NO_USAGE_STATS": "1", "TRTLLM_NO_USAGE_STATS": "1"}
+# Workers on one machine would otherwise meet on its public address.
+_ON_LOOPBACK = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def find_program(name: str, settings: Settings) -> Path:
+    """`engine_executable` is the program, or the environment that has it."""
+    given = settings.engine_executable
+    if given is None:
+        folders = [*os.get_exec_path(), str(Path(sys.executable).parent)]
+        found = shutil.which(name, path=os.pathsep.join(folders))
+    elif given.is_dir():
+        found = shutil.which(name, path=os.pathsep.join([str(given / "bin"), str(given)]))
+    else:
+        found = shutil.which(given) if settings.engine == name or name in given.name else None
+    if found is None:
+        raise EngineUnavailable(
+            f"There is no `{name}` program {f'at {given}' if given else 'on PATH'}. Install it, in "
+            "any environment, and set engine_executable to it."
+        )
+    return Path(found).absolute()
+
+
+def environment(program: Path, devices: object) -> dict[str, str]:
+    env = {**_ON_LOOPBACK, **os.environ, **_NO_REPORTS, "PYTHONUNBUFFERED": "1"}
+    # As if its environment were active, and not ours, whose packages would shadow its own.
+    env["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
+    paths = env.pop("PYTHONPATH", "").split(os.pathsep)
+    if kept := [path for path in paths if path and Path(path) != IMPORT_ROOT]:
+        env["PYTHONPATH"] = os.pathsep.join(kept)
+    env.pop("VLLM_API_KEY", None)  # it would lock us out
+    if devices is not None:
+        listed = devices if isinstance(devices, list | tuple) else str(devices).split(",")
+        names = [str(item).strip() for item in listed]
+        if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
+            raise UnexpectedEngineArg("devices in engine_args must list GPUs, as in [0, 1].")
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    return env
+
+
+def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Keys with underscores, however they were written. A bare flag becomes True."""
+    found: dict[str, Any] = {}
+    for written, value in args.items():
+        key = written.lstrip("-").replace("-", "_")
+        if not _NAME.fullmatch(key):
+            raise UnexpectedEngineArg(f"{brief(written)} in engine_args is not a flag's name.")
+        if (key := aliases.get(key, key)) in found:
+            raise UnexpectedEngineArg(f"engine_args has {key} twice. Keep one.")
+        is_word = isinstance(value, str) and value.lower() in ("true", "false")
+        found[key] = True if value is None else typed(value) if is_word else value
+    return found
+
+
+def flag_words(flag: str, value: Any) -> list[str]:
+    """No value can be mistaken for another flag."""
+    if isinstance(value, bool):
+        return [flag] if value else []
+    if isinstance(value, Mapping):
+        value = json.dumps(typed(value))
+    items = [str(item) for item in value] if isinstance(value, list | tuple) else None
+    words = [f"{flag}={value}"] if items is None else [flag, *items]
+    if any(item.startswith("-") for item in items or ()) or any("\0" in word for word in words):
+        raise UnexpectedEngineArg(f"{flag} in engine_args has a value that cannot be passed.")
+    return words

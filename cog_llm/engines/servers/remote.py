@@ -1,0 +1,178 @@
+"""Any OpenAI-compatible API: messages or text in, text out, and nothing on this machine."""
+
+import asyncio
+import contextlib
+import email.utils
+import itertools
+import random
+import re
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from ...config import Settings, values
+from ...errors import (
+    EngineStartFailed,
+    InvalidConfig,
+    RemoteRateLimited,
+    RemoteRequestFailed,
+    RemoteStreamBroken,
+    RemoteTimeout,
+)
+from ...log import logger
+from ...net import is_loopback
+from ...text.tool_calls import ToolCall
+from ...weights.model import Model
+from ..args import read_engine_args
+from ..base import Engine, Event, Launch, Limits, Request
+from .bodies import chat_fields, check_openai_ranges, refuse, response_format, sampling_fields
+from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
+
+_ARGS = {
+    "max_retries": values.number(int, 0, 100),
+    "retry_seconds": values.number(float, 0, 1e6),
+    "vllm_extensions": values.flag,
+    "max_tokens_field": values.choice("max_tokens", "max_completion_tokens"),
+    "extra_body": lambda value: values.typed(values.mapping(value)),
+}
+_OPENAI = "api.openai.com"
+_UNKNOWN_LENGTH = 2**31 - 1
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 20.0
+# Each is sent only if it asks for something, since a provider may reject even its name.
+_NEUTRAL = {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_EXTENSIONS = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "min_tokens": 0}
+_EXTENSIONS |= {"ignore_eos": False}
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+
+
+class RemoteEngine(Engine):
+    name = "remote"
+    takes_images = True
+    is_metered = True
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        if settings.tokenizer or settings.chat_template or settings.end_ids:
+            raise InvalidConfig(
+                "The remote engine has no use for tokenizer, chat_template or end_ids. Remove them."
+            )
+        url = httpx.URL(str(settings.engine_url))
+        is_openai = url.host == _OPENAI
+        # OpenAI's key goes to nobody else.
+        self.api_key = read_key(KEY_VARIABLE, *["OPENAI_API_KEY"] * is_openai)
+        if self.api_key and url.scheme == "http" and not is_loopback(url.host):
+            logger.warning("engine_url is not https, so its key travels unencrypted.")
+        wire = Wire("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
+        self._wire = replace(wire, key=self.api_key)
+        self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
+        self._args.setdefault("max_tokens_field", f"max_{'completion_' * is_openai}tokens")
+        self._model, self._patience = model.name, settings.stall_timeout
+        self.limits = Limits(_UNKNOWN_LENGTH, _UNKNOWN_LENGTH).within(settings.context_length)
+
+    def launch(self, folder: Path, port: int) -> Launch:
+        raise EngineStartFailed("The remote engine needs engine_url.")
+
+    def address(self, url: httpx.URL) -> httpx.URL:
+        path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/"))
+        return url.copy_with(path=path or "/v1")
+
+    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
+        """Not every provider lists its models, so the first request is the real proof."""
+        cards = await list_models(client, "/models")
+        for card in [card for card in cards if card["id"] == self._model or len(cards) == 1]:
+            self._args.setdefault("vllm_extensions", card.get("owned_by") in ("vllm", "cog-llm"))
+            if isinstance(length := card.get("max_model_len"), int):
+                self.limits = self.limits.within(length)
+        return True
+
+    def check(self, request: Request) -> None:
+        check_openai_ranges(self.name, request)
+        if not self._args.get("vllm_extensions"):
+            for name in sorted(self._body(request).keys() & {*_EXTENSIONS, *_TEMPLATE_FIELDS}):
+                if name not in self._args.get("extra_body", {}):
+                    why = "OpenAI's API lacks it, and vllm_extensions is not set in engine_args"
+                    raise refuse(self.name, name, why)
+
+    def _body(self, request: Request) -> Object:
+        extended = self._args.get("vllm_extensions")
+        body = sampling_fields(request) | {"min_tokens": request.min_tokens}
+        if request.sampling.greedy:
+            body["top_k"] = 0
+            del body["seed"]
+        if not extended:  # vLLM would fill these from the model's files
+            neutral = _NEUTRAL | _EXTENSIONS
+            body = {key: value for key, value in body.items() if neutral.get(key, ...) != value}
+        running = {"continuous_usage_stats": True} if extended else {}
+        body |= {"model": self._model, "stream_options": {"include_usage": True, **running}}
+        if request.messages is None:
+            body |= {"prompt": request.prompt_text, "max_tokens": request.max_tokens}
+        else:
+            body |= chat_fields(request) | (request.tools.as_openai() if request.tools else {})
+            if request.max_tokens < self.limits.context_length:  # else all the room there is
+                body[self._args["max_tokens_field"]] = request.max_tokens
+        body |= response_format(request) | self._args.get("extra_body", {})
+        return {key: value for key, value in body.items() if value is not None}
+
+    async def generate(
+        self, client: httpx.AsyncClient, request: Request
+    ) -> AsyncGenerator[Event, None]:
+        path = "/completions" if request.messages is None else "/chat/completions"
+        body, deadline = self._body(request), time.monotonic() + self._args.get("retry_seconds", 60)
+        for attempt in itertools.count():
+            calls = _Calls()
+            events = self._wire.events(client, path, body, calls.read, self._patience)
+            try:
+                async with contextlib.aclosing(events):
+                    async for event in events:
+                        if event.finish_reason == "stop":
+                            event.tool_calls = calls.finished()
+                        yield event
+                return
+            except Busy as busy:
+                await asyncio.sleep(self._pause(busy, attempt, deadline))
+
+    def _pause(self, busy: Busy, attempt: int, deadline: float) -> float:
+        """The seconds to wait before the next attempt. If there is to be none, raise."""
+        backoff = min(_FIRST_BACKOFF * 2**attempt, _MAX_BACKOFF) * random.uniform(0.5, 1)
+        # On top of what the server asks, or all who were refused would come back together.
+        pause = backoff + (retry_after(busy.response.headers) if busy.response else 0)
+        if attempt >= self._args.get("max_retries", 5) or time.monotonic() + pause > deadline:
+            is_limited = busy.response and busy.response.status_code == 429
+            kind = RemoteRateLimited if is_limited else type(busy.error)
+            raise kind(f"{busy.error.detail} (Attempts: {attempt + 1}.)") from None
+        logger.warning("Trying again in %.1f s. %s", pause, busy.error.detail)
+        return float(pause)
+
+
+def retry_after(headers: httpx.Headers) -> float:
+    text = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError):
+        return max(0, float(text))
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0, email.utils.parsedate_to_datetime(text).timestamp() - time.time())
+    return 0
+
+
+class _Calls:
+    """Reads a reply's chunks, and gathers its tool calls, which come in pieces."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[object, dict[str, str]] = {}
+
+    def read(self, choice: Object) -> Event:
+        delta = choice.get("delta") or {}
+        for piece in delta.get("tool_calls") or ():
+            function = piece.get("function") or {}
+            place = piece.get("index", piece.get("id"))
+            call = self._pieces.setdefault(place, {"name": "", "arguments": ""})
+            call["arguments"] += function.get("arguments") or ""
+            named = {"name": function.get("name"), "id": piece.get("id")}
+            call |= {key: str(value) for key, value in named.items() if value}
+        return Event(text=delta.get("content") or delta.get("refusal") or choice.get("text") or "")
+
+    def finished(self) -> list[ToolCall]:
+        return [
+            ToolCall(**c | {"arguments": c["arguments"] or "{}"}) for c in self._pieces.values()
+        ]

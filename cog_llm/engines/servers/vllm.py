@@ -1,0 +1,131 @@
+"""vLLM."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...config import values
+from ...errors import (
+    CogLLMError,
+    EngineStartFailed,
+    VLLMRequestFailed,
+    VLLMStreamBroken,
+    VLLMTimeout,
+    VLLMUnknownError,
+)
+from ...log import logger
+from ...net import LOOPBACK
+from ..base import Event, Logprob, Request
+from ..gpus import count_gpus
+from .bodies import chat_fields, check_openai_ranges, response_format, sampling_fields
+from .engine import ServerEngine
+from .launching import normalised
+from .wire import Object, Wire
+
+# Arguments of the vLLM in cog-vllm that later ones lack, none of which changed the text.
+_RETIRED = frozenset(
+    {"model", "served_model_name", "disable_log_requests", "engine_use_ray", "worker_use_ray"}
+    | {"use_v2_block_manager", "swap_space", "num_lookahead_slots", "preemption_mode", "device"}
+    | {"max_seq_len_to_capture", "max_context_len_to_capture", "scheduler_delay_factor"}
+    | {"guided_decoding_backend", "tokenizer_pool_size", "tokenizer_pool_type"}
+)
+_MOVED_TO_OVERRIDES = ("rope_scaling", "rope_theta")
+
+
+def _read_length(value: Any) -> Any:
+    """vLLM's own words for "what fits" pass, and it then tells us the length."""
+    return value if str(value) in ("auto", "-1") else values.number(int, 2, 2**31 - 1)(value)
+
+
+class VllmEngine(ServerEngine):
+    name = "vllm"
+    wire = Wire("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
+    timeout_error = VLLMTimeout
+    world_flag, context_flag, batch_flag = "tensor_parallel_size", "max_model_len", "max_num_seqs"
+    aliases: ClassVar = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
+    readers: ClassVar = {
+        "gpu_memory_utilization": values.number(float, 0, 1),
+        "max_model_len": _read_length,
+    }
+    # Its front process outlives these by seconds.
+    vital = ("VLLM::EngineCore", "VLLM::Worker")
+    takes_images = streams_alternatives = True
+
+    def default_args(self) -> Object:
+        args: Object = {"disable_uvicorn_access_log": True}
+        if self.model.tokenizer_folder != self.model.folder:
+            args["tokenizer"] = self.model.tokenizer_folder
+        packed = self.model.predictor_config()
+        if packed is None or self.settings.engine_url:
+            return args
+        given = {key: value for key, value in packed.engine_args.items() if value is not None}
+        given = normalised(given, self.aliases)
+        if retired := sorted(given.keys() & _RETIRED):
+            logger.warning("predictor_config.json: no longer needed: %s.", ", ".join(retired))
+        if overrides := {key: given.pop(key) for key in _MOVED_TO_OVERRIDES if key in given}:
+            given["hf_overrides"] = overrides
+        args[self.world_flag] = max(count_gpus(), 1)  # as under cog-vllm
+        return args | {key: value for key, value in given.items() if key not in retired}
+
+    def command(self, folder: Path, port: int) -> list[str]:
+        # Its switches have a --no- form, but for a few that are off unless given.
+        negated = {
+            f"no_{key}": True
+            for key, value in self.args.items()
+            if value is False and not key.startswith(("disable_", "no_"))
+        }
+        own = {"host": LOOPBACK, "port": port, "served_model_name": folder.name}
+        return ["serve", str(self.model.folder), *self.flags(self.args | negated | own)]
+
+    def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
+        error = super().start_error(detail, log)
+        return VLLMUnknownError(detail) if isinstance(error, EngineStartFailed) else error
+
+    def check(self, request: Request) -> None:
+        check_openai_ranges(self.name, request)
+
+    def request_for(self, request: Request) -> tuple[str, Object]:
+        body = sampling_fields(request) | response_format(request)
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        body |= {"min_tokens": request.min_tokens, "stop_token_ids": list(request.end_ids)}
+        if request.messages:
+            body |= chat_fields(request) | self.room(request, "max_completion_tokens")
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+            if request.logprobs is not None:
+                body |= {"logprobs": True, "top_logprobs": request.logprobs}
+            return "/v1/chat/completions", body
+        body |= {"prompt": list(request.prompt_ids), "logprobs": request.logprobs}
+        length = {"echo": True, "max_tokens": 0} if request.scores else {}
+        return "/v1/completions", body | {"max_tokens": request.max_tokens} | length
+
+    def read(self, choice: Object, request: Request) -> Event:
+        ids = choice.get("token_ids") or []
+        if not ids and (choice.get("text") or choice.get("delta", {}).get("content")):
+            raise KeyError("token_ids")
+        if request.logprobs is None or not ids:
+            return Event(ids)
+        if request.messages:
+            rows = [
+                (
+                    row["token"],
+                    row["logprob"],
+                    {t["token"]: t["logprob"] for t in row["top_logprobs"]},
+                )
+                for row in choice["logprobs"]["content"]
+            ]
+        else:
+            columns = (choice["logprobs"][k] for k in ("tokens", "token_logprobs", "top_logprobs"))
+            rows = list(zip(*columns, strict=True))
+        if request.scores:
+            rows = rows[: len(request.prompt_ids)][-request.max_tokens :]
+        logprobs = [Logprob(value, _best(top, request.logprobs)) for _, value, top in rows]
+        return Event([_id(token) for token, _, _ in rows], logprobs=logprobs)
+
+
+def _id(token: str) -> int:
+    return int(token.removeprefix("token_id:"))
+
+
+def _best(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
+    """vLLM adds the chosen token to the alternatives, even if it is not among the best."""
+    return sorted(((_id(t), value) for t, value in top.items()), key=lambda pair: -pair[1])[:count]

@@ -1,0 +1,186 @@
+"""Reading an OpenAI-style stream, and giving its failures our codes."""
+
+import json
+import os
+import re
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from ...errors import (
+    CogLLMError,
+    EngineKeyRejected,
+    InvalidConfig,
+    ModelNotFound,
+    PromptTooLong,
+    RequestRefused,
+    UpstreamError,
+    brief,
+)
+from ...net import redact
+from ..base import Event
+from ..sse import receive_sse
+
+Object = dict[str, Any]
+
+KEY_VARIABLE = "COG_LLM_ENGINE_API_KEY"
+
+_TOO_LONG = re.compile(
+    r"maximum context length|maximum model length|model context length|context_length_exceeded"
+    r"|should not exceed max_(num_tokens|seq_len)|exceeds maximum input length|^E1002 "
+)
+_REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"}
+_MAX_ERROR_BYTES = 1 << 16
+
+
+def read_key(*variables: str) -> str | None:
+    for variable in variables:
+        if key := os.environ.get(variable, "").strip():
+            # An HTTP library would quote the whole header in its complaint.
+            if not re.fullmatch(r"[!-~]+", key):
+                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Mend it.")
+            return key
+    return None
+
+
+def signed_seed(seed: int) -> int:
+    """These servers take 64 bits with a sign, and to some -1 means no seed."""
+    signed = seed - 2**64 if seed >= 2**63 else seed
+    return -(2**63) if signed == -1 else signed
+
+
+class Busy(Exception):
+    """The server failed before any of the reply, in a way that may pass."""
+
+    def __init__(self, error: CogLLMError, response: httpx.Response | None = None) -> None:
+        self.error, self.response = error, response
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """One server's name and error codes."""
+
+    title: str
+    failed: type[UpstreamError]
+    broken: type[UpstreamError]
+    timeout: type[UpstreamError]
+    key: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Wire({self.title!r})"  # not the key
+
+    async def events(
+        self,
+        client: httpx.AsyncClient,
+        path: str,
+        body: Object,
+        read: Callable[[Object], Event],
+        seconds: float | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        """`read` makes an event of a choice. The last one has the finish reason and the usage."""
+        last, usage, heard = None, None, False
+        timeout = httpx.Timeout(seconds, connect=10)
+        try:
+            async with client.stream("POST", path, json=body, timeout=timeout) as response:
+                await self._check_status(response)
+                async with aclosing(receive_sse(response)) as messages:
+                    async for message in messages:
+                        if message.data == "[DONE]":
+                            break
+                        event, heard = self._parse(message.data, read), True
+                        usage = event.usage or usage
+                        if last is None and event.finish_reason:
+                            last = event  # held, since the usage may follow
+                        elif last is None:
+                            yield event
+        except httpx.ReadTimeout:
+            raise self.timeout(
+                f"{self.title} sent nothing for {seconds:g} s. Send the request again, or raise "
+                "stall_timeout."
+            ) from None
+        except httpx.HTTPError as cause:
+            error = self.broken(
+                f"The connection to {self.title} failed ({type(cause).__name__}: "
+                f"{self._safe(str(cause))}). Send the request again."
+            )
+            raise (error if heard else Busy(error)) from None
+        if last is None:
+            raise self.broken(
+                f"The stream from {self.title} ended before the reply did. Send the request again."
+            )
+        last.usage = usage
+        yield last
+
+    async def _check_status(self, response: httpx.Response) -> None:
+        status = response.status_code
+        if status == 200 and "event-stream" in response.headers.get("content-type", ""):
+            return
+        data = b""
+        async for part in response.aiter_bytes():
+            if len(data := data + part) > _MAX_ERROR_BYTES:
+                break
+        try:
+            content = json.loads(data)
+        except (ValueError, RecursionError):
+            content = data.decode(errors="replace")
+        error = self.error(status, content)
+        raise Busy(error, response) if status == 429 or status >= 500 else error
+
+    def _parse(self, data: str, read: Callable[[Object], Event]) -> Event:
+        try:
+            content = json.loads(data)
+            if content.get("error") or content.get("object") == "error":
+                raise self.error(None, content)
+            choices, counts = content.get("choices"), content.get("usage")
+            event = read(choices[0]) if choices else Event()
+            if not (isinstance(event.text, str) and all(_is_id(i) for i in event.ids)):
+                raise TypeError
+            if counts:
+                event.usage = int(counts["prompt_tokens"]), int(counts["completion_tokens"])
+            if reason := choices and choices[0].get("finish_reason"):
+                if reason not in _REASONS:
+                    raise self.failed(f"{self.title} ended the reply with {brief(reason)}.")
+                event.finish_reason = "length" if reason == "length" else "stop"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self.broken(
+                f"{self.title} sent {brief(self._safe(data), 200)}, which is not the chunk that "
+                "was asked for. Check that `engine` names this server, and that it is recent."
+            ) from None
+        return event
+
+    def error(self, status: int | None, content: Any) -> CogLLMError:
+        """`status` is None for an error inside a stream, which may state its own."""
+        if isinstance(content, dict):
+            content = content.get("error") or content
+        code = content.get("code") if isinstance(content, dict) else None
+        if isinstance(content, dict):
+            content = content.get("message") or content.get("detail") or content
+        says = f"{self.title} says: {self._safe(str(content))[:600]!r}"
+        status = status or (code if isinstance(code, int) else 500)
+        if _TOO_LONG.search(f"{content} {code}"):
+            return PromptTooLong(f"Shorten the prompt, or lower max_tokens. {says}", "prompt")
+        if status in (401, 403):
+            return EngineKeyRejected(f"Set {KEY_VARIABLE} to a key that it accepts. {says}")
+        if status == 404:
+            return ModelNotFound(f"Check `model`, `engine` and `engine_url`. {says}")
+        if 400 <= status < 500 and status != 429:
+            return RequestRefused(f"Change the request. {says}")
+        return self.failed(f"The request failed with HTTP {status}. {says}")
+
+    def _safe(self, text: str) -> str:
+        return redact(text.replace(self.key, "<key>") if self.key else text)
+
+
+def _is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+async def list_models(client: httpx.AsyncClient, path: str) -> list[Object]:
+    response = await client.get(path, timeout=10)
+    try:
+        return [card for card in response.json()["data"] if isinstance(card["id"], str)]
+    except (ValueError, LookupError, TypeError):
+        return []
