@@ -69,7 +69,7 @@ async def test_engine_args_and_odd_paths_reach_the_backend_as_text(tmp_path, mac
     (engine / "xgrammar_tokenizer_info.json").write_text("{}")
     args = {"kv_cache_free_gpu_mem_fraction": "0.5", "gpu_device_ids": [0, 1]}
     async with LLM(engine, engine_args=args) as llm:
-        await llm.generate("red", json_schema={})
+        await llm.generate("1", json_schema={})  # the stand-in echoes
         # The stand-in does not chunk, so here it is the engine itself that refuses.
         with pytest.raises(errors.PromptTooLong, match=r"maximum input length \(128\)"):
             await llm.generate("🦜" * 40)

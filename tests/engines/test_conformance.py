@@ -1,0 +1,209 @@
+"""What every engine must do. One real model is behind them all, so they must give the same text.
+
+To add a real vLLM, name its program in COG_LLM_TEST_VLLM, and its engine_args, if it needs any,
+in COG_LLM_TEST_VLLM_ARGS.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+from dataclasses import dataclass
+
+import pytest
+
+from cog_llm import LLM, errors
+from tests import reference
+from tests.support import SMOLLM2
+from tests.support.processes import STUB, descendants, engine_process, is_alive
+from tests.support.stand_ins import SERVERS, StandIns, openai_server
+
+REAL_VLLM = os.environ.get("COG_LLM_TEST_VLLM")
+ENGINES = [*SERVERS, *["real-vllm"] * bool(REAL_VLLM), "openvino", "remote"]
+EXPECTED = reference.load("smollm2.json")
+SKY, FRANCE = "Why is the sky blue?", "What is the capital of France?"
+CONTEXT = 1024
+LACKS = {
+    "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
+    "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty"},
+    "remote": {"logprobs", "alternatives", "prompt_logprobs", "stop_token_ids"},
+}
+
+
+@dataclass
+class Subject:
+    name: str
+    llm: LLM
+    worker: LLM  # whose engine runs the model
+
+    async def greedy(self, prompt=SKY, **inputs):
+        return await self.llm.generate(prompt, **{"temperature": 0, "max_tokens": 12} | inputs)
+
+    def offers(self, feature):
+        refused = pytest.raises(errors.UnsupportedOption, match=self.name)
+        return refused if feature in LACKS.get(self.name, ()) else contextlib.nullcontext()
+
+    async def is_busy(self):
+        if self.name == "real-vllm":
+            page = await self.llm.pipeline.supervisor.instance.client.get("/metrics")
+            return float(re.search(r"\nvllm:num_requests_running\S* (\S+)", page.text)[1]) > 0
+        stub = engine_process(self.worker, STUB)
+        before = sum(stub.cpu_times()[:2])
+        await asyncio.sleep(0.3)
+        return sum(stub.cpu_times()[:2]) - before > 0.05
+
+
+@pytest.fixture(scope="module")
+async def cpu():
+    async with LLM(SMOLLM2, context_length=CONTEXT) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+async def subject(request, cpu, tmp_path_factory):
+    name = request.param
+    async with contextlib.AsyncExitStack() as stack:
+        if name == "remote":
+            url = await stack.enter_async_context(openai_server(cpu))
+            settings = {"engine": name, "engine_url": url}
+        elif name == "real-vllm":
+            settings = {"engine": "vllm", "engine_executable": REAL_VLLM}
+            settings["engine_args"] = os.environ.get("COG_LLM_TEST_VLLM_ARGS")
+        else:
+            settings = StandIns(tmp_path_factory.mktemp("servers"), cpu).settings(name)
+        llm = cpu
+        if name != "openvino":
+            llm = await stack.enter_async_context(LLM(SMOLLM2, context_length=CONTEXT, **settings))
+        yield Subject(name, llm, cpu)
+
+
+async def test_greedy_text_and_counts_are_those_of_transformers(subject):
+    rows = list(EXPECTED.values())
+    replies = await asyncio.gather(
+        *(subject.greedy(row["prompt"], max_tokens=row["max_tokens"]) for row in rows)
+    )
+    for reply, row in zip(replies, rows, strict=True):
+        for name in ("text", "finish_reason", "input_token_count", "output_token_count"):
+            assert getattr(reply, name) == row[name]
+    assert max(r.time_to_first_token for r in replies) < max(r.total_time for r in replies)
+
+
+async def test_text_streams_and_a_stop_cuts_it_inside_a_token(subject):
+    stream = subject.llm.stream(SKY, temperature=0, stop=["scattering", "cess cal"])
+    chunks = [chunk async for chunk in stream]
+    assert "".join(chunks) == "The sky is blue because of a pro"
+    assert len(chunks) > 1
+    assert stream.result.finish_reason == "stop"
+    assert (stream.result.input_token_count, stream.result.output_token_count) == (36, 9)
+    kept = await subject.greedy(stop=["s bl"], include_stop_str_in_output=True)
+    assert kept.text == "The sky is bl"
+
+
+async def test_text_held_back_for_a_stop_comes_at_the_end(subject):
+    assert (await subject.greedy(FRANCE, stop=["Paris. And"])).text == EXPECTED[FRANCE]["text"]
+
+
+async def test_a_raw_prompt_is_continued(subject):
+    reply = await subject.greedy("1, 2, 3,", prompt_template="{prompt}", max_tokens=6)
+    assert (reply.text, reply.finish_reason) == (" 4, 5,", "length")
+
+
+async def test_a_seed_repeats_and_another_differs(subject):
+    texts = [
+        (await subject.greedy(temperature=1.8, top_p=0, top_k=-1, seed=seed, max_tokens=6)).text
+        for seed in (0, 0, 2**64 - 1, -1)
+    ]
+    assert texts[0] == texts[1] != texts[2] == texts[3]
+
+
+@pytest.mark.parametrize("inputs", [{"min_tokens": 11}, {"ignore_eos": True}])
+async def test_the_end_token_can_be_held_off(subject, inputs):
+    reply = await subject.greedy(FRANCE, max_tokens=11, **inputs)
+    assert reply.text.startswith(EXPECTED[FRANCE]["text"])
+    assert (reply.output_token_count, reply.finish_reason) == (11, "length")
+
+
+async def test_the_context_limits_the_prompt_and_cuts_the_reply(subject):
+    raw = {"prompt_template": "{prompt}", "ignore_eos": True, "max_tokens": 10**6}
+    with pytest.raises(errors.PromptTooLong):
+        await subject.greedy(" red" * CONTEXT, **raw)
+    reply = await subject.greedy(" red" * (CONTEXT - 3), **raw)
+    assert (reply.output_token_count, reply.finish_reason) == (3, "length")
+
+
+async def test_a_json_schema_is_enforced(subject):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    reply = await subject.greedy(
+        json_schema=schema | {"additionalProperties": False}, max_tokens=30
+    )
+    assert json.loads(reply.text).keys() == {"ok"}
+
+
+async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):
+    echo = {"prompt": "red red red red", "prompt_template": "{prompt}", "max_tokens": 6}
+    plain = (await subject.greedy(**echo)).text
+    assert (await subject.greedy(**echo, repetition_penalty=10)).text != plain
+    with subject.offers("presence_penalty"):
+        assert (await subject.greedy(**echo, presence_penalty=2, frequency_penalty=2)).text != plain
+    with subject.offers("stop_token_ids"):
+        blue = subject.worker.pipeline.planner.tokenizer.encode(" blue")
+        assert (await subject.greedy(stop_token_ids=blue)).text == "The sky is"
+
+
+@pytest.mark.parametrize(
+    ("feature", "inputs"),
+    [
+        ("logprobs", {"logprobs": 0}),
+        ("alternatives", {"logprobs": 1}),
+        ("prompt_logprobs", {"logprobs": 0, "prompt_logprobs": True}),
+    ],
+)
+async def test_logprobs_are_the_models_or_are_refused_by_name(subject, feature, inputs):
+    def flat(reply):
+        tokens = [*reply.prompt_logprobs[1:], *reply.logprobs]
+        return [n for t in tokens for pair in [(t.id, t.logprob), *t.top] for n in pair]
+
+    with subject.offers(feature):
+        reply = await subject.greedy(FRANCE, **inputs)
+        expected = await subject.worker.generate(FRANCE, temperature=0, **inputs)
+        assert len(reply.logprobs) == 8
+        assert flat(reply) == pytest.approx(flat(expected), abs=0.01)
+
+
+async def test_bad_input_gets_a_code_and_harms_nothing(subject):
+    image = "data:image/png;base64,iVBORw0KGgo="
+    for inputs, code in [
+        ({"prompt": " "}, "E1001"),
+        ({"json_schema": {"type": "nope"}}, "E1008"),
+        ({"image": image}, "E1103"),
+        ({"presence_penalty": 3, "logprobs": 0}, "E1103"),
+    ]:
+        with pytest.raises(errors.UserError, match=code):
+            await subject.greedy(**inputs)
+    assert (await subject.greedy(max_tokens=2)).text == "The sky"
+
+
+async def test_a_dropped_stream_stops_the_engine(subject):
+    async with subject.llm.stream(SKY, ignore_eos=True, max_tokens=CONTEXT) as stream:
+        await anext(stream)
+        while not await subject.is_busy():
+            await anext(stream)
+    for _ in range(10):  # the rest of the reply would take far longer
+        if not await subject.is_busy():
+            return
+        await asyncio.sleep(0.2)
+    pytest.fail("The engine kept generating.")
+
+
+async def test_a_stream_survives_a_crash_of_the_engine(subject):
+    owner = subject.worker if subject.name == "remote" else subject.llm
+    supervisor = owner.pipeline.supervisor
+    restarts, processes = supervisor.restarts, descendants(supervisor.instance.child.pid)
+    stream = subject.llm.stream(SKY, temperature=0, max_tokens=40)
+    text = await anext(stream)
+    max(processes, key=lambda process: process.memory_info().rss).kill()
+    text += "".join([chunk async for chunk in stream])
+    assert text == EXPECTED[SKY]["text"]
+    assert supervisor.restarts == restarts + 1
+    assert not any(map(is_alive, processes))

@@ -1,0 +1,211 @@
+"""A program that stands in for vllm, trtllm-serve or lmdeploy: its flags, routes and streams.
+
+The tokens come from a Triton, whose URL is in the file $STAND_IN_FOLDER/upstream. A request's
+seed can ask for a fault.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+from tokenizers import Tokenizer
+
+from .server_contracts import TOO_LONG, complaint, parse_flags
+
+FAULTS = dict(enumerate(["refuse", "fail", "fail later", "cut", "garble", "abort", "sicken"], 9000))
+IMAGE_TOKENS = 7
+
+
+class Refusal(Exception):
+    pass
+
+
+class StandIn:
+    def __init__(self, kind, words):
+        self.kind, self.flags = kind, parse_flags(kind, words)
+        self.folder, model = Path(os.environ["STAND_IN_FOLDER"]), Path(self.flags.model)
+        config = json.loads((model / "config.json").read_text())
+        self.name = self.flags.name or model.name
+        self.context = int(self.flags.context or config["max_position_embeddings"])
+        self.end_id, self.healthy, self.running = config["eos_token_id"], True, 0
+        if not list(model.glob("*.safetensors")):
+            sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
+        self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        self.client = httpx.AsyncClient(trust_env=False, verify=False, timeout=None)
+        start = vars(self.flags) | {"env": dict(os.environ)}
+        if path := start.get("extra_llm_api_options"):
+            start["options"] = Path(path).read_text()
+        (self.folder / "start.json").write_text(json.dumps(start))
+
+    async def serve(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+            method, path = head.split()[:2]
+            if method == "get":
+                return _reply(writer, *self.page(path))
+            body = json.loads(
+                await reader.readexactly(int(head.split("content-length:")[1].split()[0]))
+            )
+            with (self.folder / "requests.jsonl").open("a") as log:
+                print(json.dumps(body), file=log)
+            try:
+                self.running += 1
+                await self.stream(writer, body, self.prompt_ids(path, body))
+            except Refusal as refusal:
+                _reply(writer, refusal.args[0], self.error(*refusal.args))
+            finally:
+                self.running -= 1
+
+    def page(self, path):
+        card = {"id": self.name} | ({"max_model_len": self.context} if self.kind == "vllm" else {})
+        pages = {
+            "/v1/models": {"data": [card]},
+            "/version": {"version": os.environ.get("STAND_IN_VERSION", "1.3.0")},
+            "/metrics": f"\nnum_requests_running {self.running}\n",
+        }
+        return (200, pages[path]) if path in pages else (200 if self.healthy else 503, {})
+
+    def error(self, status, message):
+        error = {"message": message, "type": "error", "code": status}
+        return {"error": error} if self.kind == "vllm" else error | {"object": "error"}
+
+    def prompt_ids(self, path, body):
+        if body["model"] != self.name:
+            raise Refusal(404, f"The model `{body['model']}` does not exist.")
+        fault = FAULTS.get(body["seed"])
+        self.healthy &= fault != "sicken"
+        if fault == "fail" or not self.healthy:
+            raise Refusal(500, "An internal server error occurred.")
+        if problem := complaint(self.kind, path, body) or (fault == "refuse" and "Not like that."):
+            raise Refusal(400, problem)
+        ids = body.get("prompt") or body.get("input_ids") or self.render(body["messages"])
+        total = len(ids) + (body.get("max_tokens", 1) if self.kind == "vllm" else 1)
+        if total > self.context:
+            raise Refusal(400, TOO_LONG[self.kind].format(n=total, limit=self.context))
+        return ids
+
+    def render(self, messages):
+        text = ""
+        for message in messages:
+            parts = message["content"]
+            parts = [{"text": parts}] if isinstance(parts, str) else parts
+            assert all(p["image_url"]["url"].startswith("data:") for p in parts if "image_url" in p)
+            content = "".join(part.get("text", " red" * IMAGE_TOKENS) for part in parts)
+            text += f"<|im_start|>{message['role']}\n{content}<|im_end|>\n"
+        return self.tokenizer.encode(f"{text}<|im_start|>assistant\n").ids
+
+    async def tokens(self, body, ids, ends):
+        """Yield (id, log-prob) from the Triton."""
+        wanted = body.get("response_format") or {}
+        room = self.context - len(ids)
+        tensors = {name: body[name] for name in body if name.endswith("_penalty")} | {
+            "input_ids": ids,
+            "input_lengths": len(ids),
+            "request_output_len": min(
+                body.get("max_tokens") or body.get("max_completion_tokens") or room, room
+            ),
+            "streaming": True,
+            "return_log_probs": True,
+            "min_tokens": body.get("min_tokens", body.get("min_new_tokens", 0)),
+            "temperature": body["temperature"],
+            "runtime_top_k": body["top_k"],
+            "runtime_top_p": body["top_p"],
+            "seed": body["seed"] % 2**64,
+        }
+        if ends:
+            tensors["stop_words_list"] = [*ends, *range(1, len(ends) + 1)]
+        if wanted:
+            tensors["guided_decoding_guide"] = json.dumps(
+                wanted.get("json_schema", wanted)["schema"]
+            )
+        if body.get("echo"):
+            tensors |= {"score_input": True, "request_output_len": len(ids) - 1}
+        url = f"{(self.folder / 'upstream').read_text()}/v2/models/tensorrt_llm/generate_stream"
+        async with self.client.stream("POST", url, json=tensors) as response:
+            async for line in response.aiter_lines():
+                if line and (event := json.loads(line[5:]))["output_ids"] != []:
+                    columns = [event["output_ids"], event["output_log_probs"]]
+                    for pair in zip(
+                        *(c if isinstance(c, list) else [c] for c in columns), strict=True
+                    ):
+                        yield pair
+
+    async def stream(self, writer, body, ids):
+        def send(content):
+            data = f"data: {content if isinstance(content, str) else json.dumps(content)}\n\n"
+            writer.write(b"%x\r\n%s\r\n" % (len(data), data.encode()))
+
+        def usage():
+            return {"prompt_tokens": len(ids), "completion_tokens": count}
+
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n")
+        writer.write(b"transfer-encoding: chunked\r\n\r\n")
+        ends = [] if body["ignore_eos"] else sorted({self.end_id, *body.get("stop_token_ids", [])})
+        options, fault = body.get("stream_options", {}), FAULTS.get(body["seed"])
+        count, reason, echoed = 0, "length", [(ids[0], None)]
+        async with contextlib.aclosing(self.tokens(body, ids, ends)) as tokens:
+            async for token in tokens:
+                reason, count = "stop" if token[0] in ends else "length", count + 1
+                if body.get("echo"):
+                    echoed.append(token)
+                    continue
+                is_shown = self.kind == "vllm" or body.get("include_stop_str_in_output")
+                chunk = {
+                    "choices": [self.choice(body, [token] if reason != "stop" or is_shown else [])]
+                }
+                send(chunk | ({"usage": usage()} if options.get("continuous_usage_stats") else {}))
+                await writer.drain()
+                if fault:
+                    break
+        if fault in ("fail later", "garble"):
+            send(
+                "{not json" if fault == "garble" else {"error": {"message": "Oh no.", "code": 500}}
+            )
+        if fault != "cut":
+            last = self.choice(body, echoed if body.get("echo") else [])
+            send({"choices": [last | {"finish_reason": fault or reason}]})
+            if options.get("include_usage"):
+                send({"choices": [], "usage": usage()})
+            send("[DONE]")
+        writer.write(b"0\r\n\r\n")
+
+    def choice(self, body, tokens):
+        ids = [token_id for token_id, _ in tokens]
+        text = self.tokenizer.decode(ids) if body.get("detokenize", True) else ""
+        choice = {"delta": {"content": text}} if "messages" in body else {"text": text}
+        if body.get("return_token_ids") or body.get("detokenize") is False:
+            choice["output_ids" if self.kind == "lmdeploy" else "token_ids"] = ids
+        if body.get("return_logprob"):
+            choice["output_token_logprobs"] = [(value, i) for i, value in tokens]
+        if self.kind == "vllm" and body.get("logprobs") is not None:
+            rows = [{"token": f"token_id:{i}", "logprob": value} for i, value in tokens]
+            choice["logprobs"] = {"content": [row | {"top_logprobs": [row]} for row in rows]}
+            if "prompt" in body:
+                choice["logprobs"] = {
+                    "tokens": [row["token"] for row in rows],
+                    "token_logprobs": [row["logprob"] for row in rows],
+                    "top_logprobs": [{row["token"]: row["logprob"]} for row in rows],
+                }
+        return choice
+
+
+def _reply(writer, status, content):
+    data = (content if isinstance(content, str) else json.dumps(content)).encode()
+    writer.write(b"HTTP/1.1 %d X\r\ncontent-length: %d\r\n\r\n%s" % (status, len(data), data))
+
+
+async def main(kind, *words):
+    stand_in = StandIn(kind, words)
+    if kind == "vllm":  # whose model runs in a second process
+        subprocess.Popen(["VLLM::EngineCore", "100000"], executable="/bin/sleep")
+    server = await asyncio.start_server(stand_in.serve, stand_in.flags.host, stand_in.flags.port)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,80 @@
+"""What vLLM, trtllm-serve and LMDeploy accept, as flags and in a request's body."""
+
+import argparse
+
+_SHARED = {"model", "stream", "stream_options", "response_format", "max_tokens", "seed", "min_p"}
+_SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_output"}
+_SHARED |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+_CHAT = {"messages", "max_completion_tokens", "chat_template_kwargs", "logprobs", "top_logprobs"}
+_VLLM = _SHARED | {"min_tokens", "stop_token_ids", "return_token_ids", "return_tokens_as_token_ids"}
+FIELDS = {
+    ("vllm", "/v1/completions"): _VLLM | {"prompt", "logprobs", "echo"},
+    ("vllm", "/v1/chat/completions"): _VLLM | _CHAT | {"add_generation_prompt"},
+    ("trtllm-serve", "/v1/completions"): _SHARED
+    | {"prompt", "min_tokens", "stop_token_ids", "detokenize"},
+    ("lmdeploy", "/v1/chat/completions"): _SHARED
+    | _CHAT
+    | {"input_ids", "min_new_tokens", "return_token_ids", "return_logprob"},
+}
+TOO_LONG = {
+    "vllm": "This model's maximum context length is {limit} tokens. However, you requested {n}.",
+    "trtllm-serve": "The sum of prompt length ({n}), query length (0) should not exceed "
+    "max_num_tokens ({limit})",
+    "lmdeploy": "Input length ({n}) must be smaller than the model context length ({limit}).",
+}
+# The words before the model, then its flags for the host, port, name and context, then others.
+_FLAGS = {
+    "vllm": "serve | --host --port --served-model-name --max-model-len --tensor-parallel-size "
+    "--max-num-seqs --gpu-memory-utilization --dtype --tokenizer --hf-overrides --quantization",
+    "trtllm-serve": "| --host --port --served_model_name --max_seq_len --tp_size --pp_size "
+    "--max_batch_size --max_num_tokens --tokenizer --extra_llm_api_options",
+    "lmdeploy": "serve api_server | --server-name --server-port --model-name --session-len --tp "
+    "--max-batch-size --backend --cache-max-entry-count --quant-policy --vision-max-batch-size "
+    "--logprobs-mode --dtype",
+}
+
+
+def parse_flags(kind, words):
+    verbs, flags = (part.split() for part in _FLAGS[kind].split("|"))
+    parser = argparse.ArgumentParser(kind, allow_abbrev=False)
+    for verb in verbs:
+        parser.add_argument(verb, choices=[verb])
+    parser.add_argument("model")
+    for flag, name in zip(flags, ["host", "port", "name", "context", *[None] * 20], strict=False):
+        parser.add_argument(flag, dest=name)
+    if kind == "vllm":
+        parser.add_argument("--disable-uvicorn-access-log", action="store_true")
+        parser.add_argument("--disable-log-stats", action="store_true")
+        for flag in ("--enforce-eager", "--enable-prefix-caching"):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    else:
+        bare = "--eager-mode" if kind == "lmdeploy" else "--trust_remote_code"
+        parser.add_argument(bare, action="store_true")
+    return parser.parse_args(words)
+
+
+def complaint(kind, path, body):
+    """Why the real server would refuse the body, or take it and do something else."""
+    if unknown := body.keys() - FIELDS[kind, path]:
+        return f"Extra inputs are not permitted: {sorted(unknown)}"
+    length = body.get("max_tokens", body.get("max_completion_tokens", 1))
+    penalties = [abs(body[name]) for name in ("presence_penalty", "frequency_penalty")]
+    wanted = (body.get("response_format") or {}).get("type")
+    rules = {
+        "stream": body["stream"] is True,
+        "temperature": 0 <= body["temperature"] <= (1e9 if kind == "trtllm-serve" else 2),
+        "top_p": 0 < body["top_p"] <= 1,
+        "top_k": body["top_k"] >= (-1 if kind == "vllm" else 0),
+        "repetition_penalty": body["repetition_penalty"] > 0,
+        "max_tokens": length >= 1 or body.get("echo"),
+        "min_tokens": 0 <= body.get("min_tokens", 0) <= length,
+        "penalties": max(penalties) <= {"vllm": 2, "lmdeploy": 0}.get(kind, 1e39),
+        "seed": -(2**63) <= body["seed"] < 2**63 and body["seed"] != -1
+        if kind == "vllm"
+        else 0 <= body["seed"] < 2**64,
+        "response_format": wanted in (None, "json" if kind == "trtllm-serve" else "json_schema"),
+        "a prompt": sum(bool(body.get(key)) for key in ("prompt", "input_ids", "messages")) == 1,
+    }
+    if kind == "lmdeploy":
+        rules |= {"messages": "messages" in body, "temperature": 0 < body["temperature"] <= 2}
+    return next((f"Invalid {name}." for name, holds in rules.items() if not holds), None)

@@ -1,0 +1,58 @@
+"""An environment with stand-ins for the three GPU servers, and our own server as a hosted API."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import sys
+
+import uvicorn
+
+from cog_llm.api.openai.app import create_app
+from cog_llm.net import LOOPBACK, listen, url_of
+
+from . import ROOT
+from .gpu_machine import write_program
+from .gpu_server import FAULTS
+
+SERVERS = ("vllm", "trtllm-serve", "lmdeploy")
+FAULT_SEEDS = {name: seed for seed, name in FAULTS.items()}
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
+
+
+class StandIns:
+    def __init__(self, folder, upstream, version="1.3.0"):
+        """`upstream` is the LLM that does their work."""
+        self.folder = folder
+        (folder / f"lib/python3.12/site-packages/tensorrt_llm-{version}.dist-info").mkdir(
+            parents=True
+        )
+        variables = {"STAND_IN_FOLDER": folder, "STAND_IN_VERSION": version, "PYTHONPATH": ROOT}
+        words = ["env", *(f"{k}={v}" for k, v in variables.items()), sys.executable, "-m"]
+        for name in SERVERS:
+            command = shlex.join([*words, "tests.support.gpu_server", name])
+            write_program(folder / "bin" / name, f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "upstream").write_text(upstream.pipeline.supervisor.instance.url)
+
+    def settings(self, engine):
+        return {"engine": engine, "engine_executable": self.folder}
+
+    def started_with(self):
+        return json.loads((self.folder / "start.json").read_text())
+
+    def last_request(self):
+        return json.loads((self.folder / "requests.jsonl").read_text().splitlines()[-1])
+
+
+@contextlib.asynccontextmanager
+async def openai_server(llm):
+    """Serve a started LLM from this process, and yield the URL."""
+    server = uvicorn.Server(uvicorn.Config(create_app(llm), lifespan="off", log_config=None))
+    server.capture_signals = contextlib.nullcontext
+    with listen(LOOPBACK, 0) as socket:
+        serving = asyncio.create_task(server.serve([socket]))
+        try:
+            yield url_of(socket)
+        finally:
+            server.should_exit = server.force_exit = True
+            await serving
