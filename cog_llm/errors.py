@@ -185,6 +185,42 @@ class WorldSizeMismatch(UserError, code="E1311"):
     """`world_size` is not what the engine needs."""
 
 
+class UnreadableInput(UserError, code="E1400"):
+    """The batch's input is missing, empty or not in its format."""
+
+
+class MissingColumn(UserError, code="E1401"):
+    """The batch's input lacks the column that the prompt, the template or the export needs."""
+
+
+class BadRow(UserError, code="E1402"):
+    """One row cannot be read. The others still run."""
+
+
+class DuplicateId(UserError, code="E1403"):
+    """Two rows have the same id."""
+
+
+class JobChanged(UserError, code="E1404"):
+    """The rows, the model or the settings are not those of the results so far."""
+
+
+class OutputBusy(UserError, code="E1405"):
+    """Another run is writing this output."""
+
+
+class ForeignOutput(UserError, code="E1406"):
+    """The output or the export exists, and `cog-llm batch` did not write it."""
+
+
+class CannotResume(UserError, code="E1407"):
+    """The output or its `.resume` file is damaged, or in a newer format."""
+
+
+class MissingExtra(UserError, code="E1408"):
+    """Reading this input needs an extra that is not installed."""
+
+
 class EngineUnavailable(EngineError, code="E2000"):
     """This machine lacks a program, a library, a GPU or the memory that the engine needs."""
 

@@ -15,9 +15,9 @@ from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError, suggest
 from ..log import logger, show_logs
 from ..net import redact
-from . import doctor, pack, predict, serve
+from . import batch, doctor, pack, predict, serve
 
-_COMMANDS = {"predict": predict, "serve": serve, "pack": pack, "doctor": doctor}
+_COMMANDS = {"predict": predict, "serve": serve, "batch": batch, "pack": pack, "doctor": doctor}
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 
 
@@ -51,7 +51,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
             name = word.partition("=")[0]
             flags = [f"--{key.replace('_', '-')}" for key in vars(arguments)]
             hint = suggest(name, flags)
-            if arguments.command == "predict":
+            if arguments.command in ("predict", "batch"):
                 hint = f"{hint if hint.endswith('?') else ''} Inputs go as -i name=value.".strip()
             raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
     if unknown:

@@ -1,0 +1,192 @@
+"""Plain rows: a prompt, an id, inputs that override the job's, and columns to carry along."""
+
+import asyncio
+import difflib
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ..errors import (
+    BadPromptTemplate,
+    BadRow,
+    CogLLMError,
+    InvalidSchema,
+    PromptRequired,
+    UnreadableInput,
+    UnsupportedOption,
+    brief,
+)
+from ..generation import Generation
+from ..llm import LLM
+from ..log import logger
+from ..results import Completion
+from .overrides import PROMPTS, SAMPLES, merged, read_cell, schemas
+from .reading.records import Object, is_blank, loose, no_such_column
+from .reading.source import Source
+from .rows import Answer, Form, Request, Row
+from .tasks import task_group
+from .template import Template
+
+# A column with one of these names is carried as input_NAME.
+_RESULT_KEYS = {"id", "output", "finish_reason", "finish_reasons", "usage", "seed", "error"}
+_RESULT_KEYS |= {"tool_calls", "model_input"}
+
+_loose = lru_cache(maxsize=4096)(loose)
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    """Which columns have a meaning. Names match whatever their case and spacing."""
+
+    id: str | None = None
+    prompt: str | None = None
+    template: Template | None = None
+    data: tuple[str, ...] = ()  # never read as inputs
+    also_needed: tuple[str, ...] = ()
+
+    @property
+    def for_prompt(self) -> list[str]:
+        if self.template:
+            return self.template.columns
+        return [self.prompt] if self.prompt else list(PROMPTS)
+
+    def needs(self) -> list[list[str]]:
+        """Of each list, the input must have one."""
+        prompt = [[name] for name in self.for_prompt] if self.template else [self.for_prompt]
+        return prompt + [[name] for name in (self.id, *self.data, *self.also_needed) if name]
+
+
+class PlainForm(Form):
+    name = "plain"
+
+    def __init__(
+        self, columns: Columns, defaults: Object, *, is_table: bool, shows_model_input: bool
+    ) -> None:
+        self._columns, self._defaults = columns, defaults
+        self._is_table, self._shows_model_input = is_table, shows_model_input
+        self._id = loose(columns.id or "id")
+        taken = {self._id, *map(loose, columns.data)}
+        if columns.template or columns.prompt:
+            taken |= {*PROMPTS, *map(loose, columns.for_prompt)}
+        self._inputs = schemas().keys() - taken
+
+    def id_column(self, cells: Object) -> str | None:
+        return next((name for name in cells if _loose(name) == self._id), None)
+
+    def check_columns(self, source: Source) -> None:
+        seen: dict[str, str] = {}
+        missing, problem = self._columns.needs(), None
+        for record in source.records():
+            if record.problem:
+                problem = problem or f"{source.name}, {record.place}: {record.problem}"
+            seen |= {_loose(name): name for name in record.cells}
+            missing = [names for names in missing if not seen.keys() & map(_loose, names)]
+            if not missing:
+                self._describe(seen)
+                return
+        if seen:
+            raise no_such_column(source.name, missing[0], seen.values())
+        raise UnreadableInput(
+            f"No row can be read. {problem}" if problem else f"{source.name} has no rows."
+        )
+
+    def _describe(self, seen: dict[str, str]) -> None:
+        if overriding := sorted(seen.keys() & self._inputs - set(PROMPTS)):
+            logger.info("Columns that set inputs: %s.", ", ".join(overriding))
+        used = {_loose(name) for names in self._columns.needs() for name in names}
+        for name in sorted(seen.keys() - schemas().keys() - used):
+            if close := difflib.get_close_matches(name[:100], self._inputs, n=1, cutoff=0.87):
+                logger.warning(
+                    "The column %s is only copied. Did you mean %r?", brief(seen[name]), close[0]
+                )
+
+    def request(self, row: Row, job_seed: int) -> Request:
+        inputs = merged(self._defaults, self._own_inputs(row))
+        inputs.setdefault("seed", row.seed(job_seed))
+        return Request(row, inputs, int(SAMPLES.check("n", inputs.pop("n", 1))))
+
+    def _own_inputs(self, row: Row) -> Object:
+        cells: Object = {}
+        for name, value in row.cells.items():
+            if (key := _loose(name)) in cells and (key in self._inputs or key == self._id):
+                raise BadRow(f"Two keys mean {brief(key)}. Keep one.")
+            cells[key] = value
+        own = {}
+        for name in sorted(cells.keys() & self._inputs):
+            value = cells[name]
+            # A table cannot tell empty from absent. A stop, though, may well be a line break.
+            if self._is_table and value.strip(" " if name.startswith("stop") else None):
+                own[name] = read_cell(name, value)
+            elif not self._is_table and value is not None:
+                own[name] = value
+        if self._columns.template:
+            own["prompt"] = self._columns.template.fill(cells)
+        elif self._columns.prompt:
+            value = cells.get(_loose(self._columns.prompt))
+            own["messages" if isinstance(value, list) else "prompt"] = value
+        if is_blank(own.get("prompt")) and own.get("messages") in (None, []):
+            names = " or ".join(map(brief, self._columns.for_prompt))
+            raise PromptRequired(f"The row has nothing under {names}.")
+        return own
+
+    async def answer(self, llm: LLM, request: Request) -> Answer:
+        given, count = request.inputs, request.samples
+        inputs = llm.pipeline.read(given)
+        assert inputs.seed is not None
+        seeds = [inputs.seed, *((inputs.seed + offset) % 2**64 for offset in range(1, count))]
+        results = await _sample(llm, given, seeds)
+        reasons = [result.finish_reason for result in results]
+        tokens_in = results[0].input_token_count
+        tokens_out = sum(result.output_token_count for result in results)
+        usage = {"prompt_tokens": tokens_in, "completion_tokens": tokens_out}
+        usage["total_tokens"] = tokens_in + tokens_out
+        line: Object = {"id": request.row.id, "output": [result.text for result in results]}
+        line["finish_reason"] = "length" if "length" in reasons else reasons[0]
+        if count > 1:
+            line["finish_reasons"] = reasons
+        if any(result.tool_calls for result in results):
+            line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
+        line |= {"usage": usage, "seed": inputs.seed}
+        if self._shows_model_input:
+            plan = await Generation(llm.pipeline, inputs).plan()
+            line["model_input"] = plan.prompt.text or inputs.prompt
+        return Answer(line | self._carried(request.row), usage)
+
+    def failure(self, row: Row, error: Object) -> Object:
+        return {"id": row.id, "error": error} | self._carried(row)
+
+    def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
+        return (
+            isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate)
+            and error.param in self._defaults
+            and error.param not in map(_loose, row.cells)
+        )
+
+    def _carried(self, row: Row) -> Object:
+        carried = {}
+        for name, value in row.cells.items():
+            key = _loose(name)
+            if key == self._id or (key == "seed" and key in self._inputs):
+                continue
+            if key in self._inputs:
+                name = key
+            elif key in _RESULT_KEYS:
+                name = f"input_{key}"
+                while name in row.cells or name in carried:
+                    name = f"input_{name}"
+            carried[name] = value
+        return carried
+
+
+async def _sample(llm: LLM, inputs: Object, seeds: list[int]) -> list[Completion]:
+    if len(seeds) == 1:
+        return [await llm.generate(**inputs)]
+    room = asyncio.Semaphore(llm.settings.max_concurrency)
+
+    async def one(seed: int) -> Completion:
+        async with room:
+            seeded: Object = inputs | {"seed": seed}
+            return await llm.generate(**seeded)
+
+    async with task_group() as group:
+        tasks = [group.create_task(one(seed)) for seed in seeds]
+    return [task.result() for task in tasks]

@@ -1,0 +1,100 @@
+"""How far a run has come: a bar on a terminal, a line now and then in a log."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from ..errors import CogLLMError, brief
+from ..log import logger
+from .rows import Row
+
+_LOG_SECONDS = 10
+_FAILURES_LOGGED = 10
+
+
+class Progress:
+    def __init__(self, total: int, earlier: int) -> None:
+        self.total, self.earlier = total, earlier
+        self.succeeded = self.tokens_in = self.tokens_out = 0
+        self.failures: Counter[str] = Counter()
+        self._started = self._logged = self._latest = time.monotonic()
+        self._bar: tqdm[NoReturn] | None = None
+
+    @property
+    def failed(self) -> int:
+        return self.failures.total()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._started = self._logged = self._latest = time.monotonic()
+        if sys.stderr and sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=self.total, bar_format=layout, leave=False, dynamic_ncols=True)
+            self.show()
+        try:
+            yield
+        finally:
+            self._latest = time.monotonic()
+            if self._bar is not None:
+                self._bar.close()
+
+    def succeed(self, usage: dict[str, int]) -> None:
+        self.succeeded += 1
+        self.tokens_in += usage["prompt_tokens"]
+        self.tokens_out += usage["completion_tokens"]
+        self._latest = time.monotonic()
+
+    def fail(self, row: Row, error: CogLLMError) -> None:
+        self.failures[f"{error.code} {type(error).__name__}"] += 1
+        if self.failed <= _FAILURES_LOGGED:
+            if self._bar is not None:
+                self._bar.clear()
+            text = str(error)  # it may quote the row, or a provider
+            text = text if text.isprintable() else repr(text)
+            logger.warning("Row %s failed, on %s. %s", brief(row.id), row.place, text)
+
+    def show(self) -> None:
+        if self._bar is not None:
+            self._bar.n = self.earlier + self.succeeded + self.failed
+            self._bar.set_description_str(self._status())
+        elif time.monotonic() - self._logged >= _LOG_SECONDS:
+            self._logged = time.monotonic()
+            logger.info("%s", self._status())
+
+    def _status(self) -> str:
+        ended = self.earlier + self.succeeded + self.failed
+        parts = [f"{ended:,}/{self.total:,} rows"]
+        if self.failed:
+            parts.append(f"{self.failed:,} failed")
+        if self.succeeded:
+            # Up to the latest row's end, since tokens are counted only then.
+            left = (self.total - ended) * self._seconds / self.succeeded
+            parts += [self._speed, f"{tqdm.format_interval(left)} left"]
+        return ", ".join(parts)
+
+    @property
+    def _seconds(self) -> float:
+        return max(self._latest - self._started, 1e-6)
+
+    @property
+    def _speed(self) -> str:
+        return f"{self.tokens_out / self._seconds:,.0f} tokens/s"
+
+    def summary(self) -> str:
+        text = f"{self.earlier + self.succeeded:,} of {self.total:,} rows done"
+        if self.earlier:
+            text += f" ({self.earlier:,} in earlier runs)"
+        if self.failed:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.failures.most_common())
+            text += f", {self.failed:,} failed ({kinds})"
+        if self.succeeded:
+            text += (
+                f". {self.tokens_in:,} tokens in and {self.tokens_out:,} out in "
+                f"{self._seconds:.1f} s, {self._speed}"
+            )
+        return f"{text}."

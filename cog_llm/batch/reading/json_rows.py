@@ -1,0 +1,140 @@
+"""JSON rows: one a line, in an array, or indented one after another.
+
+ijson would stream an array too, but cannot say on which line a row or a fault is.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ...errors import UnreadableInput, brief
+from .records import MAX_ROW_CHARS, Object, Record, as_json
+from .text import TextFile, encoding_problem
+
+_CHUNK = 1 << 16
+_CONTENT = re.compile(r"[^\s\ufeff\x1a]")
+_SPANS_LINES = re.compile(r'\[|\{\s*\n\s*"')
+_LONGEST_TOKEN = len(r"\ud83e\udd9c")
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._repeated: str | None = None
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=self._object,
+            parse_float=lambda text: as_json(float(text)),
+            parse_constant=lambda text: None,  # NaN, as pandas writes an empty cell
+        )
+
+    def parse(self, text: str, start: int, line: int) -> tuple[Record, int]:
+        """The row that begins at `start`, and where it ends."""
+        self._repeated = None
+        value, end = self._decoder.raw_decode(text, start)
+        place, problem = f"line {line}", encoding_problem(text[start:end])
+        if isinstance(value, str):
+            value = {"prompt": value}
+        if not isinstance(value, dict):
+            problem = f'A row is an object such as {{"prompt": "Hello"}}, not {brief(value)}.'
+            return Record(place, problem=problem), end
+        if self._repeated is not None:
+            problem = f"The key {brief(self._repeated)} is there twice. Keep one."
+        return Record(place, value, problem), end
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> Object:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            self._repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        return found
+
+
+def read_json(file: TextFile) -> Iterator[Record]:
+    with file.open() as stream:
+        if _SPANS_LINES.match(stream.read(_CHUNK).lstrip("\ufeff \t\n")):
+            stream.seek(0)
+            yield from _Values(stream, file.name).records()
+            return
+    parser = _Parser()
+    for number, line in file.lines():
+        if text := line.strip():
+            try:
+                record, end = parser.parse(text, 0, number)
+                if text[end:].strip() not in ("", ","):
+                    raise json.JSONDecodeError("More follows the row", text, end)
+                yield record
+            except (ValueError, RecursionError) as error:
+                yield Record(f"line {number}", problem=f"It is not JSON: {_reason(error)}.")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        return f"{error.msg.removesuffix(' at')} at {brief(found) if found else 'its end'}"
+    return "it is nested too deeply, or has a huge number"
+
+
+class _Values:
+    """Past a fault here there is no telling where the next row starts, so it ends the reading."""
+
+    def __init__(self, stream: IO[str], name: str) -> None:
+        self._stream, self._name = stream, name
+        self._parser = _Parser()
+        self._text, self._at, self._line = "", 0, 1
+
+    def records(self) -> Iterator[Record]:
+        while char := self._peek():
+            if char != "[":
+                yield self._record()
+                continue
+            self._at += 1
+            while (char := self._peek()) != "]":
+                if not char:
+                    raise self._fault(self._line, "the file ends before the array's ]")
+                yield self._record()
+                if (char := self._peek()) == ",":
+                    self._at += 1
+                elif char not in ("]", ""):
+                    raise self._fault(self._line, f"a comma is missing before {brief(char)}")
+            self._at += 1
+
+    def _record(self) -> Record:
+        while True:
+            try:
+                record, end = self._parser.parse(self._text, self._at, self._line)
+            except json.JSONDecodeError as error:
+                near_end = error.pos >= len(self._text) - _LONGEST_TOKEN
+                if not ((near_end or error.msg.startswith("Unterminated")) and self._read_more()):
+                    line = self._line + self._text.count("\n", self._at, error.pos)
+                    raise self._fault(line, _reason(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise self._fault(self._line, _reason(error)) from None
+            else:
+                # A number that ends near the end of the buffer may go on.
+                if end < len(self._text) - _LONGEST_TOKEN or not self._read_more():
+                    self._move(end)
+                    return record
+
+    def _peek(self) -> str:
+        while not (match := _CONTENT.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(match.start())
+        return match[0]
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_ROW_CHARS:
+            raise self._fault(self._line, f"one row has over {MAX_ROW_CHARS:,} characters")
+        # Doubling keeps the parsing of a long row linear.
+        if more := self._stream.read(max(_CHUNK, held)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _fault(self, line: int, reason: str) -> UnreadableInput:
+        return UnreadableInput(f"{self._name}, line {line}: {reason}. Mend the JSON there.")

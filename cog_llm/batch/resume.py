@@ -1,0 +1,123 @@
+"""OUTPUT.resume: what the results in the output were made from.
+
+Format 1 is a line of JSON, then a line for each row: its id's key and its cells' fingerprint, in
+hex. The file is replaced whole before a run writes any result, so it always covers the output.
+A later format must go on reading this one: tests/batch/format_1 holds an interrupted job.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CannotResume, ForeignOutput, JobChanged, brief
+from .durable import disk_errors, replace_file
+from .index import Index
+from .output import Output
+from .reading.records import Object
+from .rows import id_key
+
+FORMAT = 1
+_MARK = "cog-llm batch"
+_NAMED = 5
+START_OVER = "or choose another -o, or delete the output to start over."
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    seed: int
+    job: Object  # everything that decides a reply, besides the row and the weights
+    weights: str | None
+    exports: list[str]  # the files that are ours to replace, relative to the output's folder
+
+
+class ResumeFile:
+    def __init__(self, output: Output) -> None:
+        self.path = Path(f"{output.path}.resume")
+        self._output = output
+
+    def read(self) -> Saved | None:
+        if not self.path.exists():
+            if self._output.is_empty:
+                return None
+            raise ForeignOutput(
+                f"{self._output.name} exists, and has no {self.path.name} beside it to show that "
+                "it is a batch's output. Choose another -o, or remove it."
+            )
+        with disk_errors(self.path), self.path.open("rb") as file:
+            line = file.readline()
+        if not line.startswith(f'{{"{_MARK}":'.encode()):
+            raise ForeignOutput(f"{self.path} is not a batch's. Choose another -o, or remove it.")
+        try:
+            header = json.loads(line)
+            if header[_MARK] > FORMAT:
+                raise CannotResume(
+                    f"{self.path} is in format {header[_MARK]}, and this cog-llm reads up to "
+                    f"{FORMAT}. Upgrade it."
+                )
+            return Saved(
+                int(header["seed"]), dict(header["job"]), header["weights"], list(header["exports"])
+            )
+        except (ValueError, KeyError, TypeError):
+            if self._output.is_empty:
+                return None
+            raise self._damaged(1) from None
+
+    def write(self, saved: Saved, index: Index, rows: range) -> None:
+        header = {_MARK: FORMAT, "seed": saved.seed, "job": saved.job, "weights": saved.weights}
+        header["exports"] = saved.exports
+        chosen = itertools.islice(index.positions.items(), rows.start, max(rows.stop, rows.start))
+        lines = (b"%024x %016x\n" % (key, index.fingerprints[at]) for key, at in chosen)
+        replace_file(self.path, itertools.chain([json.dumps(header).encode() + b"\n"], lines))
+
+    def adopt_results(self, index: Index, rows: range) -> int:
+        """Tell the output which rows it has, and count them. Only unfinished rows may change."""
+        output, total = self._output, len(index.fingerprints)
+        known: list[bool | None] = [None] * total  # whether a row is as it was
+        for key, fingerprint in () if output.is_empty else self._rows():
+            if (position := index.positions.get(key)) is not None:
+                known[position] = index.fingerprints[position] == fingerprint
+        faults: dict[str, list[Any]] = {}
+        counts: dict[str, int] = {}
+        finished = 0
+        for result in output.read(total):
+            position = index.positions.get(id_key(result.id))
+            if position is None:
+                fault = "no longer in the input"
+            elif position not in rows:
+                fault = "outside --start, --end or --shard"
+            elif not known[position]:
+                fault = "changed" if known[position] is False else f"not in {self.path.name}"
+            else:
+                output.keep(position, result)
+                finished += 1
+                continue
+            counts[fault] = counts.get(fault, 0) + 1
+            if counts[fault] <= _NAMED:
+                faults.setdefault(fault, []).append(result.id)
+        if faults:
+            listed = "; ".join(_listed(fault, ids, counts[fault]) for fault, ids in faults.items())
+            raise JobChanged(
+                f"{output.name} has results for rows that are now {listed}. Restore those rows, or "
+                f"remove their lines from the output, {START_OVER}"
+            )
+        return finished
+
+    def _rows(self) -> Iterator[tuple[int, int]]:
+        with disk_errors(self.path), self.path.open("rb") as file:
+            for number, line in enumerate(itertools.islice(file, 1, None), 2):
+                try:
+                    key, fingerprint = (int(word, 16) for word in line.split())
+                except ValueError:
+                    raise self._damaged(number) from None
+                yield key, fingerprint
+
+    def _damaged(self, line: int) -> CannotResume:
+        return CannotResume(f"{self.path}, line {line} is damaged. Restore it, {START_OVER}")
+
+
+def _listed(fault: str, ids: list[Any], count: int) -> str:
+    more = f" and {count - len(ids):,} more" if count > len(ids) else ""
+    return f"{fault} (id {', '.join(map(brief, ids))}{more})"

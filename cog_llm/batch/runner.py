@@ -1,0 +1,125 @@
+"""Keeping the engine full, and telling a row's failure from the engine's."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from ..errors import (
+    BadRow,
+    CogLLMError,
+    EngineError,
+    EngineStopped,
+    EngineUnhealthy,
+    InternalError,
+    KVCacheTooSmall,
+    ModelGated,
+    ModelNotFound,
+    SchemaViolated,
+    Unauthorized,
+    UserError,
+)
+from ..llm import LLM
+from ..log import logger
+from .output import Output
+from .progress import Progress
+from .rows import Answer, Form, Request, Row
+from .tasks import task_group
+
+RETRY_SECONDS = 1.0
+_TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
+
+
+def _may_be_the_engines(error: CogLLMError) -> bool:
+    is_rows_own = isinstance(error, KVCacheTooSmall | SchemaViolated | InternalError)
+    return not is_rows_own and isinstance(
+        error, EngineError | Unauthorized | ModelNotFound | ModelGated
+    )
+
+
+class Runner:
+    def __init__(self, llm: LLM, form: Form, seed: int, output: Output, progress: Progress) -> None:
+        self._llm, self._form, self._seed = llm, form, seed
+        self._output, self._progress = output, progress
+        slots = llm.settings.max_concurrency
+        # As many again wait at the gate, so that a free slot is taken at once.
+        self._window = slots + min(slots, llm.settings.max_queue)
+        self._room = asyncio.Semaphore(self._window)
+        self._probing = asyncio.Lock()
+        self._probed = 0.0
+
+    async def run(self, rows: AsyncIterator[Row]) -> None:
+        with self._progress.running():
+            async with task_group() as outer:
+                ticker = outer.create_task(self._tick())
+                async with task_group() as group:
+                    async for row in rows:
+                        if request := self._request(row):
+                            places = min(request.samples, self._window)
+                            for _ in range(places):
+                                await self._room.acquire()
+                            group.create_task(self._run_row(request, places))
+                ticker.cancel()
+
+    def _request(self, row: Row) -> Request | None:
+        try:
+            if row.problem:
+                raise BadRow(row.problem)
+            return self._form.request(row, self._seed)
+        except UserError as error:
+            self._fail(row, error)
+            return None
+
+    async def _run_row(self, request: Request, places: int) -> None:
+        row = request.row
+        outcome = await self._attempt(request)
+        if isinstance(outcome, CogLLMError) and _may_be_the_engines(outcome):
+            # Once only: a row that crashes the engine must not use up its restarts.
+            await asyncio.sleep(RETRY_SECONDS)
+            outcome = await self._attempt(request)
+        if isinstance(outcome, Answer):
+            self._output.append(row.index, outcome.line)
+            self._progress.succeed(outcome.usage)
+        elif self._form.is_jobs_fault(row, outcome):
+            raise outcome
+        else:
+            if _may_be_the_engines(outcome):
+                await self._check_engine()
+            self._fail(row, outcome)
+        for _ in range(places):
+            self._room.release()
+
+    async def _attempt(self, request: Request) -> Answer | CogLLMError:
+        try:
+            return await self._form.answer(self._llm, request)
+        except (EngineUnhealthy, EngineStopped):
+            raise
+        except CogLLMError as error:
+            return error
+        except Exception:  # noqa: BLE001 - one row must not end the job
+            logger.exception("The row on %s failed unexpectedly.", request.row.place)
+            return InternalError("The row failed unexpectedly. The log has the traceback.")
+
+    async def _check_engine(self) -> None:
+        """End the job if even a trivial request fails, rather than fail every row in turn."""
+        failed_at = time.monotonic()
+        async with self._probing:
+            if self._probed < failed_at:
+                try:
+                    await self._llm.generate("Hello", max_tokens=1, min_tokens=0)
+                except CogLLMError as error:
+                    if _may_be_the_engines(error):
+                        raise
+                self._probed = time.monotonic()
+
+    def _fail(self, row: Row, error: CogLLMError) -> None:
+        message = f"{type(error).__name__} on {row.place}: {error.detail}"
+        line = self._form.failure(row, {"code": error.code, "message": message})
+        self._output.append(row.index, line)
+        self._progress.fail(row, error)
+
+    async def _tick(self) -> None:
+        while True:
+            for _ in range(_TICKS_PER_SYNC):
+                await asyncio.sleep(_TICK_SECONDS)
+                self._progress.show()
+            await asyncio.to_thread(self._output.sync)  # bounds what a power cut can take

@@ -1,0 +1,99 @@
+"""Run every row of a file through the model. The same command resumes an interrupted run."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..batch.presets import PRESETS
+from ..batch.reading.source import FORMATS, Location
+from ..config import Settings
+from ..errors import InvalidArgument, brief
+from .input_flags import read_input_flags
+
+if TYPE_CHECKING:
+    from ..batch.options import Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "rows",
+        metavar="INPUT",
+        help="a file, a data set's folder, hf://datasets/OWNER/NAME, or - for standard input",
+    )
+    parser.add_argument("-o", "--output", type=Path, required=True, help="FILE.jsonl")
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a default for every row: a predictor input, n, stop_token_ids, "
+        "include_stop_str_in_output or ignore_eos; seed is the job's",
+    )
+    add = parser.add_argument_group("reading").add_argument
+    add("--format", choices=FORMATS, help="default: by the file's name")
+    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
+    add("--subset", metavar="NAME", help="a data set's subset (its config)")
+    add("--split", metavar="NAME", help="a data set's split, if it has several")
+    columns = parser.add_argument_group("columns")
+    add = columns.add_mutually_exclusive_group().add_argument
+    add("--prompt-column", metavar="NAME", help="default: prompt, or messages")
+    add("--template", metavar="TEXT", help="make the prompt from {columns}; @FILE reads a file")
+    add = columns.add_argument
+    add("--id-column", metavar="NAME", help="default: id, or else the row's number")
+    add(
+        "--data-column",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only copy this column, though it has the name of an input",
+    )
+    add("--preset", choices=PRESETS, help="an evaluation set's columns and stops")
+    add(
+        "--export", type=Path, metavar="FILE", help="also write the JSON for the preset's evaluator"
+    )
+    add = parser.add_argument_group("a part of the input").add_argument
+    add("--start", type=int, default=0, metavar="ROW", help="the first row, counted from 0")
+    add("--end", type=int, metavar="ROW", help="the first row to leave out")
+    add("--shard", default="0/1", metavar="I/N", help="part I of N of those rows, counted from 0")
+
+
+def read_options(arguments: argparse.Namespace) -> "Options":
+    from ..batch.index import Selection
+    from ..batch.options import Options
+    from ..batch.overrides import read_defaults
+    from ..batch.plain import Columns
+    from ..batch.template import Template
+
+    if not (shard := re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard.strip())):
+        raise InvalidArgument(f"--shard takes I/N, such as 0/4, not {brief(arguments.shard)}.")
+    template = None
+    if arguments.template is not None:
+        flag = read_input_flags([f"template={arguments.template}"], {"template": {}})
+        template = Template(flag["template"])
+    return Options(
+        Location(
+            arguments.rows, arguments.format, arguments.encoding, arguments.subset, arguments.split
+        ),
+        arguments.output,
+        read_defaults(arguments.input),
+        Columns(
+            arguments.id_column, arguments.prompt_column, template, tuple(arguments.data_column)
+        ),
+        Selection(arguments.start, arguments.end, int(shard[1]), int(shard[2])),
+        arguments.preset,
+        arguments.export,
+    )
+
+
+async def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from ..batch.job import run_job
+    from ..llm import LLM
+
+    options, llm = read_options(arguments), LLM(settings)
+    try:
+        progress = await run_job(options, llm)
+    finally:
+        await llm.close()
+    return 1 if progress.failed else 0
