@@ -4,6 +4,7 @@ Lines are appended as rows end, and put in input order when the job does. The lo
 itself, so it holds under any name for it and ends with the process.
 """
 
+import codecs
 import contextlib
 import fcntl
 import json
@@ -161,7 +162,7 @@ class Output:
                 for position, offset in enumerate(self._offsets):
                     if offset != _ABSENT:
                         file.seek(offset)
-                        line = file.readline().rstrip(b"\r\n") + b"\n"
+                        line = file.readline().removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") + b"\n"
                         offsets[position], end = end, end + len(line)
                         yield line
 
@@ -188,5 +189,8 @@ def _parse(line: bytes) -> Object | None:
 
 
 def _is_torn(line: bytes) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(line)
+        return False  # whole, so another program's
     # After a power cut, a file can end in zeros.
     return not line.endswith(b"\n") and _START.startswith(line.rstrip(b"\0")[: len(_START)])
