@@ -185,6 +185,14 @@ class WorldSizeMismatch(UserError, code="E1311"):
     """`world_size` is not what the engine needs."""
 
 
+class BeamNotInstalled(UserError, ImportError, code="E1450"):
+    """`cog_llm.beam` is imported without the `beam` extra."""
+
+
+class SecretInPipeline(UserError, code="E1451"):
+    """A Beam handler's argument holds a secret, which would be stored with the pipeline."""
+
+
 class EngineUnavailable(EngineError, code="E2000"):
     """This machine lacks a program, a library, a GPU or the memory that the engine needs."""
 

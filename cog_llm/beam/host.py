@@ -1,0 +1,195 @@
+"""The process that runs a machine's engine, for as long as any worker is connected to it.
+
+    python -m cog_llm.beam.host LISTENING_SOCKET
+
+Beam's own sharing keeps a model inside the first worker that asks for it, so the others lose the
+model when that worker ends, and nothing ever stops it. This process belongs to no worker.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+import sys
+from collections import deque
+from dataclasses import replace
+
+from .. import errors
+from ..llm import LLM
+from ..log import logger
+from ..process import RunFolder
+from . import wire
+
+_ATTEMPTS = 3
+_RETRY_SECONDS = 0.5
+# A UserError under one of these is about the deployment, and every row would get it.
+_NOT_THE_ROWS_FAULT = ("E1000", "E1010", "E1011", "E12", "E13")
+
+
+def is_rows_fault(error: errors.CogLLMError) -> bool:
+    if isinstance(error, errors.UserError):
+        return not error.code.startswith(_NOT_THE_ROWS_FAULT)
+    return isinstance(error, errors.KVCacheTooSmall | errors.SchemaViolated)
+
+
+class _Relay(logging.Handler):
+    """Hands each log line to one worker, since a runner collects only its workers' logs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.readers: list[asyncio.StreamWriter] = []
+        self._lines: deque[wire.Log] = deque(maxlen=1000)
+        self._loop = asyncio.get_running_loop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(wire.Log(record.levelno, self.format(record)))
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.deliver)
+
+    def deliver(self) -> None:
+        while self.readers and self._lines:
+            _send(self.readers[0], self._lines.popleft())
+
+
+class Host:
+    def __init__(self) -> None:
+        self._relay = _Relay()
+        self._workers: set[asyncio.StreamWriter] = set()
+        self._recipe: asyncio.Future[wire.Recipe] = asyncio.Future()
+        self._started: asyncio.Future[LLM | errors.CogLLMError] = asyncio.Future()
+        self._slots = asyncio.Semaphore()
+        self._ending = asyncio.Event()
+        self._stopped = asyncio.Event()
+
+    async def run(self, listener: socket.socket) -> None:
+        logger.addHandler(self._relay)
+        server = await asyncio.start_unix_server(self._serve, sock=listener, backlog=4096)
+        engine = asyncio.create_task(self._keep_engine())
+        await self._ending.wait()
+        engine.cancel()
+        await asyncio.wait([engine])
+        # Only now is the address given up, so the next engine finds the memory free.
+        server.close()
+        self._stopped.set()
+        await asyncio.sleep(0)
+
+    async def _keep_engine(self) -> None:
+        recipe = await self._recipe
+        settings, folder = recipe.settings, None
+        logger.setLevel(settings.log_level.upper())
+        # Rows beyond these wait here, so no batch is too large for the pipeline's queue.
+        self._slots = asyncio.Semaphore(settings.max_concurrency)
+        try:
+            if recipe.template is not None:
+                folder = RunFolder()
+                path = folder.path / "chat_template.jinja"
+                path.write_text(recipe.template, encoding="utf-8")
+                settings = replace(settings, chat_template=path)
+            async with LLM(settings) as llm:
+                self._started.set_result(llm)
+                await asyncio.Future()  # until cancelled
+        except Exception as cause:  # noqa: BLE001 - or the workers would wait for ever
+            error = _coded(cause)
+            if folder:
+                error.detail = error.detail.replace(str(path), recipe.template_name)
+            if not self._started.done():
+                self._started.set_result(error)
+        finally:
+            if folder:
+                folder.remove()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer):
+            if not wire.is_same_user(writer.get_extra_info("socket")):
+                return
+            if not self._ending.is_set():
+                self._workers.add(writer)
+                with contextlib.suppress(OSError, EOFError):
+                    answer = asyncio.create_task(self._answer(await wire.receive(reader), writer))
+                    try:
+                        await reader.read()
+                    finally:
+                        answer.cancel()
+                self._workers.remove(writer)
+                if not self._workers:
+                    self._ending.set()
+            if self._ending.is_set():
+                await self._stopped.wait()
+
+    async def _answer(
+        self, request: wire.Recipe | dict[int, str], writer: asyncio.StreamWriter
+    ) -> None:
+        if isinstance(request, wire.Recipe) and not self._recipe.done():
+            self._recipe.set_result(request)
+        self._relay.readers.append(writer)
+        self._relay.deliver()
+        try:
+            if not self._recipe.done():  # a batch for a host that has been replaced
+                writer.write_eof()
+                return
+            llm = await asyncio.shield(self._started)
+            if not isinstance(llm, LLM):
+                _send(writer, llm)
+                self._ending.set()  # so that the runner's next try starts afresh
+            elif isinstance(request, wire.Recipe):
+                _send(writer, wire.READY)
+            else:
+                await self._run_batch(llm, request, writer)
+        finally:
+            self._relay.readers.remove(writer)
+
+    async def _run_batch(
+        self, llm: LLM, batch: dict[int, str], writer: asyncio.StreamWriter
+    ) -> None:
+        async def run_row(number: int, inputs: str) -> None:
+            async with self._slots:
+                _send(writer, wire.Row(number, await _generate(llm, inputs)))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for number, inputs in batch.items():
+                    group.create_task(run_row(number, inputs))
+        except ExceptionGroup as failures:
+            error = _coded(failures.exceptions[0])
+            self._relay.deliver()
+            _send(writer, error)
+            if isinstance(error, errors.EngineUnhealthy):
+                self._ending.set()  # so that the runner's next try gets a new engine
+
+
+async def _generate(llm: LLM, inputs: str) -> wire.Outcome:
+    attempt = 1
+    while True:
+        try:
+            return await llm.generate(**json.loads(inputs))
+        except (errors.EngineCrashed, errors.QueueFull):
+            # Nobody has read the part that was written, so the row can start over.
+            if attempt == _ATTEMPTS:
+                raise
+        except errors.CogLLMError as error:
+            if is_rows_fault(error):
+                return error
+            raise
+        await asyncio.sleep(_RETRY_SECONDS * attempt)
+        attempt += 1
+
+
+def _coded(cause: Exception) -> errors.CogLLMError:
+    if isinstance(cause, errors.CogLLMError):
+        return cause
+    logger.error("The engine's host failed unexpectedly.", exc_info=cause)
+    return errors.InternalError(f"The engine's host failed: {cause!r}. Its log has the details.")
+
+
+def _send(writer: asyncio.StreamWriter, message: object) -> None:
+    if not writer.is_closing():
+        writer.write(wire.pack(message))
+
+
+async def _main(descriptor: int) -> None:
+    await Host().run(socket.socket(fileno=descriptor))
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(int(sys.argv[1])))

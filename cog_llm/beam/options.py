@@ -1,0 +1,120 @@
+"""A handler's arguments: checked where the pipeline is built, and resolved on each worker."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from apache_beam.io.filesystems import FileSystems
+
+from ..config import load_settings, values
+from ..config.files import decode_text
+from ..config.load import PREFIX, ConfigFile
+from ..engines.choice import with_model
+from ..errors import CogLLMError, InvalidConfig, SecretInPipeline
+from ..net import public_url, redact
+from .wire import Recipe
+
+EnvVars = Mapping[str, str | Callable[[], str]]
+
+_ONE_ENGINE = "A machine's workers always share one engine. Remove it."
+_NO_DYNAMO = "Dynamo is not one of the engines. Remove it."
+# The arguments of Beam's own handlers.
+_ADVICE = {
+    "model_name": "Name it `model`.",
+    "chat_template_path": "Name it `chat_template`.",
+    "vllm_server_kwargs": "Name it `engine_args`, and add engine='vllm'.",
+    "large_model": _ONE_ENGINE,
+    "model_copies": _ONE_ENGINE,
+    "use_dynamo": _NO_DYNAMO,
+    "dynamo_frontend_kwargs": _NO_DYNAMO,
+}
+_SECRET_NAME = re.compile(
+    r"(api.?key|access.key|(hf|hub|access|auth|session).token|secret|password|authorization)$", re.I
+)
+_SECRET_URL = re.compile(
+    r"^\s*\w+://([^/?#]*@|[^?]*\?(.*&)?[\w-]*(sig|signature|token|key)=)", re.I
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """This is pickled into the pipeline, so it holds only what the caller wrote."""
+
+    arguments: dict[str, Any]
+    config: ConfigFile
+    chat_template: str | None
+    env_vars: EnvVars
+
+    def check(self) -> int:
+        """Refuse what would fail on any machine. Returns `max_concurrency`, as far as is known."""
+        for name in sorted(self.arguments.keys() & _ADVICE):
+            raise InvalidConfig(f"This handler does not take {name}. {_ADVICE[name]}", name)
+        settings = load_settings(self.arguments, config=False, environ={})
+        for name, value in self.env_vars.items():
+            if not (isinstance(value, str) or callable(value)):
+                raise InvalidConfig(
+                    f"{name} in env_vars must be text, or a function that gives it."
+                )
+            _refuse_secret(name, value, name)
+        for name in self.arguments:
+            _refuse_secret(name, getattr(settings, name), PREFIX + name.upper())
+        return settings.max_concurrency
+
+    def with_model(self, model: str) -> "Options":
+        return replace(self, arguments=self.arguments | {"model": model, "revision": None})
+
+    def resolve(self) -> tuple[Recipe, dict[str, str]]:
+        """Add this machine's environment and files. Returns the engine's environment too."""
+        environ = dict(os.environ)
+        for name, value in self.env_vars.items():
+            environ[name] = value() if callable(value) else value
+            if not isinstance(environ[name], str):
+                raise InvalidConfig(f"The function for {name} in env_vars must return text.")
+        settings = with_model(load_settings(self.arguments, config=self.config, environ=environ))
+        path = self.chat_template or str(settings.chat_template or "")
+        template = _read_template(path) if path else None
+        return Recipe(replace(settings, chat_template=None), template, public_url(path)), environ
+
+
+def template_path(value: object) -> str | None:
+    """As text, since a `Path` would turn gs://bucket into gs:/bucket."""
+    try:
+        return None if value is None else os.path.expanduser(values.name(value))  # noqa: PTH111
+    except ValueError:
+        raise InvalidConfig("chat_template must be the path of a Jinja file.") from None
+
+
+def _refuse_secret(name: str, value: object, variable: str) -> None:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _refuse_secret(str(key), item, variable)
+    elif (
+        isinstance(value, str) and value and (_SECRET_NAME.search(name) or _SECRET_URL.match(value))
+    ):
+        raise SecretInPipeline(
+            f"{name} holds a secret, which the runner would store with the pipeline. Set "
+            f"{variable} on the workers, or pass env_vars={{'{variable}': function}}, with a "
+            "function that fetches it there.",
+            name,
+        )
+
+
+def _read_template(path: str) -> str:
+    name = public_url(path)
+    if "{{" in path or "{%" in path:
+        raise InvalidConfig("chat_template must be the path of a Jinja file, not its text.")
+    try:
+        with FileSystems.open(path) as file:
+            text = decode_text(file.read(), name)
+    except CogLLMError:
+        raise
+    except Exception as error:  # each file system has errors of its own
+        raise InvalidConfig(
+            f"Cannot read the chat template {name}: {redact(str(error)).rstrip('.')}. It must be "
+            "somewhere that every worker can reach."
+        ) from error
+    if not text.strip():
+        raise InvalidConfig(f"The chat template {name} is empty. Fill it, or name none.")
+    return text

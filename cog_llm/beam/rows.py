@@ -1,0 +1,128 @@
+"""From a pipeline's elements and `inference_args` to the inputs of a request."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..api.openai.bodies import ChatBody, CompletionBody
+from ..errors import InvalidArgument, InvalidMessages, UnsupportedOption, brief, suggest
+from ..inputs import NAMES, Inputs
+from ..limits import json_size
+
+Object = dict[str, Any]
+
+_PROMPTS = ("prompt", "messages", "prompt_ids")
+_NO_PLACE = {
+    "n": "Each row gives one reply: repeat the row for more.",
+    "stream": "A reply comes whole.",
+    "echo": "The result's `example` is the prompt.",
+}
+
+
+def read_inference_args(given: Mapping[str, Any] | None, *, chat: bool) -> Object:
+    """Take the predictor's inputs, and the arguments of OpenAI's client that Beam's handlers do."""
+    if not isinstance(given or {}, Mapping):
+        raise InvalidArgument(f"inference_args must be a dict, not {brief(given)}.")
+    given = dict(given or {})
+    if not isinstance(extra := given.pop("extra_body", None) or {}, Mapping):
+        raise InvalidArgument(f"extra_body must be a dict, not {brief(extra)}.", "extra_body")
+    given = {name: _plain(v) for name, v in (given | dict(extra)).items() if v is not None}
+    for name in sorted(given.keys() & {*_PROMPTS, "model"}):
+        where = "the handler" if name == "model" else "each row"
+        raise InvalidArgument(f"{name} comes from {where}. Remove it from inference_args.", name)
+    if chat and "prompt_template" in given:
+        raise InvalidArgument(
+            "A conversation goes through the chat template. For prompt_template, use "
+            "CompletionModelHandler.",
+            "prompt_template",
+        )
+    # To OpenAI's chat, `logprobs` is a switch; to us and to its completions, a count.
+    theirs = {
+        name: given.pop(name)
+        for name, value in list(given.items())
+        if name not in NAMES or (chat and name == "logprobs" and isinstance(value, bool))
+    }
+    inputs = given | _from_openai(theirs, chat) if theirs else given
+    Inputs.parse(given)
+    if variables := given.get("chat_template_kwargs"):
+        inputs["chat_template_kwargs"] = variables | inputs["chat_template_kwargs"]
+    Inputs.parse(inputs)
+    return inputs
+
+
+def _from_openai(given: Object, chat: bool) -> Object:
+    kind = ChatBody if chat else CompletionBody
+    no_prompt: Object = {"messages": []} if chat else {"prompt": ""}
+    try:
+        body = kind.model_validate(given | no_prompt)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise InvalidArgument(f"{name}: {problem['msg']}.", name) from None
+    except InvalidArgument as error:
+        hint = suggest(error.param, NAMES | kind.model_fields.keys())
+        raise InvalidArgument(f"Unknown input {brief(error.param)}. {hint}", error.param) from None
+    for name, advice in _NO_PLACE.items():
+        if name in given and given[name] != kind.model_fields[name].default:
+            raise UnsupportedOption(f"{name} cannot be honoured in a pipeline. {advice}", name)
+    if isinstance(body, ChatBody):
+        inputs = body.inputs()
+    else:
+        inputs = body.sampling_inputs() | {"add_bos": body.add_special_tokens}
+    inputs |= {"messages": None, "chat_template_kwargs": inputs.get("chat_template_kwargs") or None}
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
+def completion_inputs(element: object) -> Object:
+    return _fields(element) or {"prompt": element}
+
+
+def chat_inputs(element: object) -> Object:
+    inputs = _fields(element) or {"prompt" if isinstance(element, str) else "messages": element}
+    if "role" in inputs:
+        raise InvalidMessages(
+            "A row is a whole conversation. Put the message in a list.", "messages"
+        )
+    if isinstance(messages := _plain(inputs.get("messages")), list | tuple):
+        inputs["messages"] = [_message(message) for message in messages]
+    elif messages is None and isinstance(prompt := inputs.get("prompt"), str) and prompt.strip():
+        # As a message, so that a model without a chat template refuses it.
+        inputs["messages"] = [{"role": "user", "content": inputs.pop("prompt")}]
+    return inputs
+
+
+def as_json(shared: Object, row: Object) -> str:
+    """The host cannot import a pipeline's own classes, so a row goes to it as JSON."""
+    for name in row.keys() - NAMES:
+        raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, NAMES)}", str(name))
+    given = {name: _plain(value) for name, value in row.items() if value is not None}
+    for name, value in given.items():
+        if name == "prompt" and not isinstance(value, str):
+            raise InvalidArgument(f"prompt must be text, not {brief(value)}.", name)
+        if name != "prompt_ids" or not isinstance(value, list | tuple):
+            json_size(name, value)
+    try:
+        return json.dumps(shared | given)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"The row must be plain JSON: {error}.") from None
+
+
+def _fields(value: Any) -> Object | None:
+    """Those of a dict, a `beam.Row` or a named tuple."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    return dict(value) if isinstance(value, Mapping) else None
+
+
+def _message(message: Any) -> Any:
+    # By its shape, since importing Beam's OpenAIChatMessage needs the `openai` package.
+    if (fields := _fields(message)) is None and hasattr(message, "role"):
+        return {"role": message.role, "content": getattr(message, "content", None)}
+    return message if fields is None else fields
+
+
+def _plain(value: Any) -> Any:
+    """Rows from pandas and Parquet hold numpy's numbers and arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
