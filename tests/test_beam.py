@@ -25,12 +25,21 @@ from apache_beam.ml.inference.vllm_inference import OpenAIChatMessage
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.util import assert_that, equal_to
 
-from cog_llm import errors
+from cog_llm import LLM, errors
 from cog_llm.beam import ChatModelHandler, CompletionModelHandler, SplitErrors
+from cog_llm.beam.host import generate_row, is_rows_fault
 from cog_llm.beam.rows import read_inference_args
 
 from .support import ROOT
-from .support.processes import STUB, descendants, eventually, is_alive, run_files, wait_for
+from .support.processes import (
+    STUB,
+    descendants,
+    engine_process,
+    eventually,
+    is_alive,
+    run_files,
+    wait_for,
+)
 from .support.scripted_triton import CUT, HANG, ScriptedTriton, tokens
 from .support.tiny_tokenizer import EOS
 
@@ -82,11 +91,7 @@ def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path
         grpc._server._Server, "add_insecure_port", lambda self, _: listen(self, "127.0.0.1:0")
     )
     others = set(descendants(os.getpid()))
-    # A seeded sample cannot be resumed, so the even rows have to start over.
-    rows = [
-        (n, {"prompt": f"red {n % 8}", "seed": 1, "temperature": 1 - n % 2, "top_k": 1})
-        for n in range(96)
-    ]
+    rows = [(n, {"prompt": f"red {n % 8}", "temperature": 0}) for n in range(96)]
     rows[40] = (40, {"prompt": "red " * 5000})
 
     def meet(result):
@@ -313,10 +318,30 @@ def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tin
         wait_for(lambda: not any(map(is_alive, processes)))  # making way for the runner's retry
 
 
-def test_a_failed_start_keeps_its_code_and_leaves_nothing(tmp_path):
+async def test_a_row_that_cannot_be_resumed_starts_over(tiny_model):
+    inputs = {"prompt": "red", "seed": 1, "max_tokens": 300, "ignore_eos": True}
+    async with LLM(tiny_model) as llm:
+        instance, triton = llm.pipeline.supervisor.instance, engine_process(llm, "tritonserver")
+        quiet_since = instance.last_sign
+        row = asyncio.create_task(generate_row(llm, json.dumps(inputs)))
+        while instance.last_sign == quiet_since:
+            await asyncio.sleep(0)
+        triton.kill()
+        assert (await row).text == (await llm.generate(**inputs)).text
+        assert llm.pipeline.supervisor.restarts == 1
+
+
+def test_only_a_rows_own_faults_set_it_aside():
+    own = [errors.PromptTooLong, errors.UnsupportedOption, errors.KVCacheTooSmall]
+    others = [errors.Unauthorized, errors.ModelNotFound, errors.InvalidConfig, errors.EngineCrashed]
+    assert [kind for kind in own + others if is_rows_fault(kind(""))] == own
+
+
+def test_a_failed_start_names_its_cause_and_leaves_nothing(tiny_model):
     others = hosts()
-    with pytest.raises(errors.GenericError, match="absent"):
-        CompletionModelHandler(tmp_path / "absent").load_model()
+    Path("bad.jinja").write_text("fine\n{% for m in %}")
+    with pytest.raises(errors.InvalidConfig, match=r": bad\.jinja, line 2"):
+        ChatModelHandler(tiny_model, "bad.jinja").load_model()
     wait_for(lambda: hosts() == others)
 
 

@@ -144,7 +144,7 @@ class Host:
     ) -> None:
         async def run_row(number: int, inputs: str) -> None:
             async with self._slots:
-                _send(writer, wire.Row(number, await _generate(llm, inputs)))
+                _send(writer, wire.Row(number, await generate_row(llm, inputs)))
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -158,7 +158,8 @@ class Host:
                 self._ending.set()  # so that the runner's next try gets a new engine
 
 
-async def _generate(llm: LLM, inputs: str) -> wire.Outcome:
+async def generate_row(llm: LLM, inputs: str) -> wire.Outcome:
+    """Return the row's reply or its own error. Raise what is not its fault."""
     attempt = 1
     while True:
         try:
