@@ -13,6 +13,7 @@ from cog_llm.text.tokenizer import Tokenizer
 
 from .support import SMOLLM2
 from .support.scripted_triton import ScriptedTriton
+from .support.stand_ins import StandIns, for_stand_ins
 from .support.tiny_tokenizer import write_model
 
 switch_off_telemetry()
@@ -83,3 +84,11 @@ async def scripted(triton, tiny_model):
     async with LLM(tiny_model, engine_url=triton.url) as running:
         triton.requests.clear()
         yield running
+
+
+@pytest.fixture
+def stand_ins(triton, tmp_path):
+    """Programs in the place of the GPU servers, over the `triton` fixture."""
+    triton.script = for_stand_ins
+    triton.inputs = [*triton.inputs, "guided_decoding_guide"]
+    return StandIns(tmp_path / "servers", triton.url)

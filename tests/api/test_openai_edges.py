@@ -73,7 +73,7 @@ async def test_bad_input_is_refused_by_name_before_any_stream(http, triton):
     for path, body, code, param in [
         (CHAT, {"messages": None}, "E1100", "messages"),
         (CHAT, {"messages": []}, "E1006", "messages"),
-        (CHAT, {"messages": image}, "E1103", "messages"),
+        (CHAT, {"messages": image}, "E1012", "image"),
         (CHAT, {"temperature": "hot"}, "E1100", "temperature"),
         (CHAT, {"temperature": 9}, "E1100", "temperature"),
         (CHAT, {"temperature": float("nan")}, "E1100", "temperature"),

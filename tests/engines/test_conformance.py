@@ -71,7 +71,8 @@ async def subject(request, cpu, tmp_path_factory):
             settings = {"engine": "vllm", "engine_executable": REAL_VLLM}
             settings["engine_args"] = os.environ.get("COG_LLM_TEST_VLLM_ARGS")
         else:
-            settings = StandIns(tmp_path_factory.mktemp("servers"), cpu).settings(name)
+            upstream = cpu.pipeline.supervisor.instance.url
+            settings = StandIns(tmp_path_factory.mktemp("servers"), upstream).settings(name)
         llm = cpu
         if name != "openvino":
             llm = await stack.enter_async_context(LLM(SMOLLM2, context_length=CONTEXT, **settings))

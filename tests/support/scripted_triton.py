@@ -30,7 +30,7 @@ class ScriptedTriton:
         self.script = lambda body: tokens(*[300] * body["request_output_len"])
         self.requests = []
         self.open_streams = 0
-        self._inputs = inputs
+        self.inputs = inputs
         values = {name: {"string_value": value} for name, value in (parameters or {}).items()}
         self._pages = {
             "/v2": {"name": "triton", "version": "2.51.0"},
@@ -58,7 +58,7 @@ class ScriptedTriton:
             length = int(head.partition("content-length:")[2].split()[0])
             body = json.loads(await reader.readexactly(length))
             # Triton would take an unknown key for a parameter, and ignore it.
-            assert body.keys() <= set(self._inputs)
+            assert body.keys() <= set(self.inputs)
             assert body["input_lengths"] == len(body["input_ids"])
             self.requests.append(body)
             self.open_streams += 1

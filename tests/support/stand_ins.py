@@ -14,6 +14,7 @@ from cog_llm.net import LOOPBACK, listen, url_of
 from . import ROOT
 from .gpu_machine import write_program
 from .gpu_server import FAULTS
+from .scripted_triton import event
 
 SERVERS = ("vllm", "trtllm-serve", "lmdeploy")
 FAULT_SEEDS = {name: seed for seed, name in FAULTS.items()}
@@ -22,7 +23,7 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
 
 class StandIns:
     def __init__(self, folder, upstream, version="1.3.0"):
-        """`upstream` is the LLM that does their work."""
+        """`upstream` is the URL of the Triton that does their work."""
         self.folder = folder
         (folder / f"lib/python3.12/site-packages/tensorrt_llm-{version}.dist-info").mkdir(
             parents=True
@@ -32,7 +33,7 @@ class StandIns:
         for name in SERVERS:
             command = shlex.join([*words, "tests.support.gpu_server", name])
             write_program(folder / "bin" / name, f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / "upstream").write_text(upstream.pipeline.supervisor.instance.url)
+        (folder / "upstream").write_text(upstream)
 
     def settings(self, engine):
         return {"engine": engine, "engine_executable": self.folder}
@@ -42,6 +43,11 @@ class StandIns:
 
     def last_request(self):
         return json.loads((self.folder / "requests.jsonl").read_text().splitlines()[-1])
+
+
+def for_stand_ins(body):
+    """A script for their Triton: the token 400, for as long as is asked."""
+    return [event({"output_ids": 400, "output_log_probs": -1.0})] * body["request_output_len"]
 
 
 @contextlib.asynccontextmanager

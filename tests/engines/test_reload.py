@@ -1,0 +1,80 @@
+"""Swapping the weights under a running LLM."""
+
+import asyncio
+
+import pytest
+
+from cog_llm import LLM, errors
+from tests.support.processes import descendants, eventually, is_alive
+from tests.support.scripted_triton import HANG
+from tests.support.stand_ins import SERVERS, for_stand_ins
+from tests.support.tiny_tokenizer import write_model
+
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+
+
+def processes_of(llm):
+    return descendants(llm.pipeline.supervisor.instance.child.pid)
+
+
+async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, tmp_path):
+    other = write_model(tmp_path / "other", "qwen3")
+    async with LLM(tiny_model) as llm:
+        old_processes = processes_of(llm)
+        before = await llm.generate("Hi", **GREEDY)
+        running = llm.stream("Hi", **GREEDY | {"max_tokens": 200})
+        first = await anext(running)
+        reloading = asyncio.create_task(llm.reload(other))
+        await eventually(lambda: llm.pipeline.gate.is_shut)
+        waiting = asyncio.create_task(llm.generate("Hi", **GREEDY))
+        assert llm.healthy
+        text = first + "".join([chunk async for chunk in running])
+        await reloading
+        assert text.startswith(before.text.rstrip("\ufffd"))
+        assert running.result.output_token_count == 200
+        assert (await waiting).text == (await llm.generate("Hi", **GREEDY)).text != before.text
+        assert not any(map(is_alive, old_processes))
+
+
+@pytest.mark.parametrize("engine", SERVERS)
+async def test_weights_that_fail_to_load_give_way_to_the_old(
+    engine, stand_ins, tiny_model, tmp_path
+):
+    other = write_model(tmp_path / "other")
+    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
+        with pytest.raises(errors.UnexpectedEngineArg):
+            await llm.reload(other, engine_args={"no_such": 1})
+        assert stand_ins.started_with()["model"] == str(tiny_model) == str(llm.settings.model)
+        assert (await llm.generate("Hi", **GREEDY)).output_token_count == 8
+        await llm.reload(other)
+        assert stand_ins.started_with()["model"] == str(other) == str(llm.settings.model)
+
+
+async def test_a_mistaken_reload_does_not_touch_the_engine(stand_ins, tiny_model, tmp_path):
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
+        processes = processes_of(llm)
+        with pytest.raises(errors.UserError, match="nothing at"):
+            await llm.reload(tmp_path / "nowhere")
+        with pytest.raises(errors.InvalidConfig, match="max_queue"):
+            await llm.reload(tiny_model, max_queue=1)
+        assert all(map(is_alive, processes))
+
+
+async def test_a_server_at_engine_url_is_not_ours_to_reload(scripted, tiny_model):
+    with pytest.raises(errors.InvalidConfig, match="engine_url"):
+        await scripted.reload(tiny_model)
+
+
+async def test_closing_during_a_reload_ends_everything(stand_ins, triton, tiny_model):
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
+        processes = processes_of(llm)
+        triton.script = lambda body: [*for_stand_ins(body)[:1], HANG]
+        work = [asyncio.create_task(llm.generate("Hi", **GREEDY))]
+        await eventually(lambda: triton.open_streams)
+        work.append(asyncio.create_task(llm.reload(tiny_model)))
+        await eventually(lambda: llm.pipeline.gate.is_shut)
+        work.append(asyncio.create_task(llm.generate("Hi", **GREEDY)))
+        await asyncio.sleep(0)
+    ends = await asyncio.gather(*work, return_exceptions=True)
+    assert [type(end) for end in ends] == [errors.EngineStopped] * 3
+    assert not any(map(is_alive, processes))

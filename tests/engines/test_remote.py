@@ -1,0 +1,165 @@
+"""The remote engine, against a hosted API that misbehaves on request."""
+
+import asyncio
+import contextlib
+import email.utils
+import json
+import time
+
+import httpx
+import pytest
+
+from cog_llm import LLM, errors
+from cog_llm.engines.servers import remote
+from tests.support.scripted_triton import event
+
+KEY = "sk-very-secret"
+OPENAI_FIELDS = {"model", "messages", "stream", "stream_options", "temperature", "top_p", "seed"}
+OPENAI_FIELDS |= {"max_tokens", "presence_penalty", "frequency_penalty", "tools", "tool_choice"}
+OPENAI_FIELDS |= {"parallel_tool_calls", "response_format", "user"}
+
+
+def chunks(*deltas, reason="stop"):
+    deltas = [{"content": delta} if isinstance(delta, str) else delta for delta in deltas]
+    choices = [{"delta": delta} for delta in deltas] + [{"delta": {}, "finish_reason": reason}]
+    usage = {"choices": [], "usage": {"prompt_tokens": 11, "completion_tokens": 22}}
+    return b"".join(
+        [*(event({"choices": [c]}) for c in choices), event(usage), b"data: [DONE]\n\n"]
+    )
+
+
+def failure(status, message="No.", headers=""):
+    return status, headers, json.dumps({"error": {"message": message}}).encode()
+
+
+class HostedApi:
+    """Gives the `replies` in turn, and then a greeting. None drops the connection."""
+
+    def __init__(self):
+        self.replies, self.requests = [], []
+
+    async def serve(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+            reply = failure(404)
+            if head.startswith("post /v1/chat/completions "):
+                length = int(head.split("content-length:")[1].split()[0])
+                self.requests.append(body := json.loads(await reader.readexactly(length)))
+                if f"authorization: bearer {KEY}\r" not in head:
+                    reply = failure(401, f"Incorrect key: {head.split('bearer ')[-1].split()[0]}")
+                elif unknown := body.keys() - OPENAI_FIELDS:
+                    reply = failure(400, f"Unrecognized request argument supplied: {unknown}")
+                else:
+                    reply = self.replies.pop(0) if self.replies else chunks("Hello")
+            if isinstance(reply, bytes):
+                reply = 200, "content-type: text/event-stream\r\n", reply
+            if reply:
+                status, headers, data = reply
+                writer.write(f"HTTP/1.1 {status} X\r\n{headers}\r\n".encode() + data)
+
+
+@pytest.fixture
+async def api(monkeypatch):
+    monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", KEY)
+    monkeypatch.setattr(remote, "_FIRST_BACKOFF", 0.001)
+    api = HostedApi()
+    server = await asyncio.start_server(api.serve, "127.0.0.1", 0)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+    api.llm = lambda **more: LLM("their-model", engine="remote", engine_url=url, **more)
+    yield api
+    server.close()
+
+
+@pytest.fixture
+async def hosted(api):
+    async with api.llm(engine_args={"max_retries": 3, "retry_seconds": 30}) as llm:
+        api.requests.clear()
+        yield llm
+
+
+async def test_passing_failures_are_retried_with_the_same_request(api, hosted):
+    api.replies = [failure(429), None, failure(503)]
+    reply = await hosted.generate("Hi")
+    assert (reply.text, reply.input_token_count, reply.output_token_count) == ("Hello", 11, 22)
+    assert api.requests == api.requests[:1] * 4
+
+
+@pytest.mark.parametrize(
+    ("replies", "code"),
+    [
+        ([failure(500)] * 4, "E2500"),
+        ([failure(429)] * 4, "E2503"),
+        ([None] * 4, "E2502"),
+        ([failure(429, headers="retry-after: 3600\r\n")], "E2503"),
+        ([failure(400)], "E1013"),
+        ([failure(400, "This model's maximum context length is 8 tokens.")], "E1002"),
+        ([failure(404)], errors.ModelNotFound.code),
+        ([chunks("He").split(b"\n\n")[0] + b"\n\n"], "E2502"),
+        ([chunks("He", reason="content_filter")], "E2500"),
+        ([event({"error": {"message": "Overloaded."}})], "E2500"),
+    ],
+)
+async def test_retries_are_bounded_and_others_are_not_tried_again(api, hosted, replies, code):
+    api.replies = list(replies)
+    with pytest.raises(errors.CogLLMError, match=code):
+        await hosted.generate("Hi")
+    assert len(api.requests) == len(replies)
+
+
+async def test_retry_after_is_waited_for(api, hosted, caplog):
+    api.replies = [failure(429, headers="retry-after: 0.3\r\n")]
+    await hosted.generate("Hi")
+    assert "Trying again in 0.3 s" in caplog.text
+    date = email.utils.formatdate(time.time() + 1000)
+    assert 900 < remote.retry_after(httpx.Headers({"retry-after": date})) <= 1000
+    for text in ("soon", "-5", "nan", ""):
+        assert remote.retry_after(httpx.Headers({"retry-after": text})) == 0
+
+
+async def test_the_key_is_never_shown(api, monkeypatch, caplog):
+    caplog.set_level("DEBUG")
+    async with api.llm(log_level="debug") as llm:
+        api.replies = [failure(500, f"Bad {KEY}"), failure(400, f"Bad {KEY}")]
+        with pytest.raises(errors.RequestRefused) as refused:
+            await llm.generate("Hi")
+        assert KEY not in f"{refused.value} {caplog.text} {llm.settings}"
+    for key, code in [("sk-wrong-secret", "E1312"), ("sk-torn\nsecret", "E1300")]:
+        monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", key)
+        with pytest.raises(errors.UserError, match=code) as rejected:
+            await api.llm().start()
+        assert "secret" not in f"{rejected.value} {caplog.text}"
+
+
+async def test_openais_key_goes_to_no_other_host(api, monkeypatch):
+    monkeypatch.delenv("COG_LLM_ENGINE_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with pytest.raises(errors.EngineKeyRejected):
+        await api.llm().start()
+
+
+async def test_stops_are_matched_here_across_chunks(api, hosted):
+    api.replies = [chunks("One, t", "wo", ", three")]
+    assert (await hosted.generate("Hi", stop=["two,"])).text == "One, "
+
+
+async def test_what_openai_lacks_is_refused_by_name(api, hosted):
+    for name, value in [("top_k", 5), ("min_tokens", 2), ("repetition_penalty", 2)]:
+        with pytest.raises(errors.UnsupportedOption, match=name):
+            await hosted.generate("Hi", **{name: value})
+    assert not api.requests
+
+
+async def test_extra_body_adds_and_removes_fields(api):
+    async with api.llm(engine_args={"extra_body": {"user": "me", "stream_options": None}}):
+        assert api.requests[0]["user"] == "me"
+        assert "stream_options" not in api.requests[0]
+
+
+async def test_a_tool_call_is_put_together(api, hosted):
+    pieces = [{"name": "look", "arguments": '{"at"'}, {"arguments": ': "sky"}'}]
+    deltas = [{"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces]
+    api.replies = [chunks(*deltas, reason="tool_calls")]
+    reply = await hosted.generate("Hi", tools=[{"type": "function", "function": {"name": "look"}}])
+    assert [(c.name, c.arguments) for c in reply.tool_calls] == [("look", '{"at": "sky"}')]
+    assert reply.finish_reason == "tool_calls"
+    assert api.requests[0]["tools"][0]["function"]["name"] == "look"

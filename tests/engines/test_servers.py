@@ -1,0 +1,183 @@
+"""What is particular to vLLM, trtllm-serve and LMDeploy: their flags, faults and limits."""
+
+import json
+import os
+import tarfile
+
+import pytest
+import yaml
+
+from cog_llm import LLM, errors
+from cog_llm.config import load_settings
+from cog_llm.engines.choice import choose_engine
+from cog_llm.weights.model import Kind
+from tests.support.gpu_machine import write_program
+from tests.support.processes import eventually
+from tests.support.stand_ins import FAULT_SEEDS, SERVERS, StandIns
+from tests.support.tiny_tokenizer import write_model
+
+CODES = {"vllm": "E220", "trtllm-serve": "E230", "lmdeploy": "E240"}
+ARGS = {
+    "vllm": (
+        "{--gpu-memory-utilization: 0.8, enforce_eager: , enable_prefix_caching: false, "
+        "quantization: '--port=1; $(reboot)', hf_overrides: {rope_theta: 5}}",
+        {"tensor_parallel_size": "2", "max_num_seqs": "5", "gpu_memory_utilization": "0.8"}
+        | {"enforce_eager": True, "enable_prefix_caching": False}
+        | {"quantization": "--port=1; $(reboot)", "hf_overrides": '{"rope_theta": 5}'},
+    ),
+    "trtllm-serve": (
+        "{max-num-tokens: 512, trust_remote_code: true, kv_cache_config: {dtype: fp8}}",
+        {"tp_size": "2", "max_batch_size": "5", "max_num_tokens": "512", "trust_remote_code": True},
+    ),
+    "lmdeploy": (
+        "{backend: pytorch, cache_max_entry_count: 0.5, quant_policy: 8, eager_mode: , "
+        "vision_max_batch_size: 4}",
+        {"tp": "2", "max_batch_size": "5", "backend": "pytorch", "cache_max_entry_count": "0.5"}
+        | {"quant_policy": "8", "vision_max_batch_size": "4", "eager_mode": True},
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", SERVERS)
+async def test_settings_become_its_flags_and_environment(engine, stand_ins, tiny_model, tmp_path):
+    written, flags = ARGS[engine]
+    (tmp_path / "config.yaml").write_text(
+        "world_size: 2\ncontext_length: 100\nmax_concurrency: 5\n"
+        f"engine_args: {written[:-1]}, devices: [1, 3]}}"
+    )
+    async with LLM(tiny_model, **stand_ins.settings(engine)):
+        start = stand_ins.started_with()
+    assert start.items() >= (flags | {"context": "100", "host": "127.0.0.1"}).items()
+    env = start["env"]
+    assert (env["CUDA_VISIBLE_DEVICES"], env["VLLM_NO_USAGE_STATS"]) == ("1,3", "1")
+    assert env["PATH"].startswith(str(stand_ins.folder / "bin"))
+    if engine == "trtllm-serve":
+        options = yaml.safe_load(start["options"])
+        assert options["kv_cache_config"] == {"dtype": "fp8"}
+        assert options["guided_decoding_backend"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings", "says"),
+    [
+        *((engine, {"engine_args": {"no_such": 1}}, "no.such") for engine in SERVERS),
+        ("vllm", {"engine_args": {"host": "0.0.0.0"}}, "set by cog-llm"),
+        ("lmdeploy", {"engine_args": {"server-port": 1}}, "set by cog-llm"),
+        ("lmdeploy", {"engine_args": {"backend": "torch"}}, "pytorch"),
+        ("lmdeploy", {"engine_args": {"devices": "0;1"}}, "list GPUs"),
+        ("vllm", {"engine_args": {"tp": 2}, "world_size": 4}, "contradicts world_size"),
+        ("vllm", {"engine_args": {"tp": 2, "tensor-parallel-size": 2}}, "twice"),
+        ("vllm", {"engine_args": {"a b": 1}}, "not a flag"),
+        ("vllm", {"engine_args": {"dtype": ["--host", "0.0.0.0"]}}, "cannot be passed"),
+    ],
+)
+async def test_a_bad_argument_is_named(engine, settings, says, stand_ins, tiny_model):
+    with pytest.raises(errors.UnexpectedEngineArg, match=says):
+        await LLM(tiny_model, **stand_ins.settings(engine), **settings).start()
+
+
+async def test_a_missing_program_is_named_before_any_download(tmp_path):
+    with pytest.raises(errors.EngineUnavailable, match="no `lmdeploy` program"):
+        await LLM("nobody/nothing", engine="lmdeploy", engine_executable=tmp_path).start()
+
+
+@pytest.mark.parametrize(("engine", "code"), [("vllm", "E1200"), ("lmdeploy", "E2001")])
+async def test_a_failed_start_quotes_the_cause(engine, code, tiny_model, tmp_path):
+    script = "#!/bin/sh\necho 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1"
+    program = write_program(tmp_path / engine, script)
+    with pytest.raises(errors.CogLLMError, match=f"(?s){code}.*CUDA out of memory"):
+        await LLM(tiny_model, engine=engine, engine_executable=program).start()
+
+
+@pytest.mark.parametrize("engine", SERVERS)
+async def test_each_fault_has_the_engines_code_and_harms_nothing(engine, stand_ins, tiny_model):
+    failed, broken = CODES[engine] + "0", CODES[engine] + "2"
+    codes = {"refuse": "E1013", "fail": failed, "fail later": failed, "abort": failed}
+    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
+        for fault, code in (codes | {"cut": broken, "garble": broken}).items():
+            with pytest.raises(errors.CogLLMError, match=code):
+                await llm.generate("Hi", seed=FAULT_SEEDS[fault], max_tokens=3)
+        assert (await llm.generate("Hi", max_tokens=3)).output_token_count == 3
+        assert llm.pipeline.supervisor.restarts == 0
+
+
+async def test_a_server_that_lives_on_without_its_model_is_restarted(stand_ins, tiny_model):
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
+        with pytest.raises(errors.EngineError):
+            await llm.generate("Hi", seed=FAULT_SEEDS["sicken"], max_tokens=3)
+        await eventually(lambda: llm.pipeline.supervisor.restarts)
+        assert (await llm.generate("Hi", max_tokens=3)).output_token_count == 3
+
+
+@pytest.mark.parametrize("engine", SERVERS)
+async def test_a_running_server_is_reached_through_engine_url(engine, stand_ins, tiny_model):
+    async with LLM(tiny_model, context_length=50, **stand_ins.settings(engine)) as owner:
+        url = f"{owner.pipeline.supervisor.instance.url}/v1"
+        async with LLM(tiny_model, engine=engine, engine_url=url) as guest:
+            replies = [await llm.generate("Hi", max_tokens=3) for llm in (guest, owner)]
+            assert replies[0].text == replies[1].text != ""
+            with pytest.raises(errors.PromptTooLong):
+                await guest.generate("red " * 60)
+        assert owner.healthy
+        with pytest.raises(errors.UnexpectedEngineArg, match="already runs"):
+            await LLM(tiny_model, engine=engine, engine_url=url, engine_args={"a": 1}).start()
+
+
+async def test_an_old_trtllm_serve_never_ignores_a_seed(stand_ins, triton, tiny_model, tmp_path):
+    old = StandIns(tmp_path / "old", triton.url, version="1.2.1")
+    async with LLM(tiny_model, **old.settings("trtllm-serve")) as llm:
+        assert yaml.safe_load(old.started_with()["options"])["sampler_type"] == "TRTLLMSampler"
+        await llm.generate("Hi", seed=1, max_tokens=1)
+        url = llm.pipeline.supervisor.instance.url
+        async with LLM(tiny_model, engine="trtllm-serve", engine_url=url) as guest:
+            for name, value in [("seed", 1), ("repetition_penalty", 2), ("json_schema", {})]:
+                with pytest.raises(errors.UnsupportedOption, match=name):
+                    await guest.generate("Hi", **{name: value})
+
+
+def test_auto_takes_a_gpu_server_only_where_both_are_present(stand_ins, monkeypatch):
+    def chosen(kind=Kind.CHECKPOINT, **settings):
+        return choose_engine(load_settings(settings, config=False), kind)
+
+    programs = stand_ins.folder / "bin"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(programs), "/bin"]))
+    write_program(programs / "nvidia-smi", "#!/bin/sh\n")
+    assert chosen() == "openvino"
+    write_program(programs / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: Stand-in'")
+    assert chosen(precision="int8") == chosen(Kind.OPENVINO) == "openvino"
+    for engine in ("vllm", "lmdeploy", "trtllm-serve"):
+        assert chosen() == engine
+        (programs / engine).unlink()
+    assert chosen() == "openvino"
+    with pytest.raises(errors.UnsupportedModel, match="tensorrt-llm"):
+        chosen(Kind.TENSORRT, engine="vllm")
+
+
+def cog_vllm_tarball(folder, config):
+    write_model(folder / "weights")
+    (folder / "weights" / "predictor_config.json").write_text(json.dumps(config))
+    with tarfile.open(folder / "model.tar", "w") as tar:
+        tar.add(folder / "weights", ".")
+    return folder / "model.tar"
+
+
+async def test_a_cog_vllm_tarball_loads_unchanged(stand_ins, tmp_path, caplog):
+    args = {"dtype": "auto", "max_model_len": 64, "enforce_eager": True, "quantization": None}
+    args |= {"disable_log_requests": True, "rope_theta": 7.0}
+    config = {"prompt_template": "One, {{ messages[-1].content }}!", "engine_args": args}
+    tarball = cog_vllm_tarball(tmp_path, config)
+    async with LLM(tarball, engine_args={"dtype": "half"}, **stand_ins.settings("vllm")) as llm:
+        assert (await llm.generate("two")).finish_reason == "length"
+        expected_ids = llm.pipeline.planner.tokenizer.encode("One, two!")
+        assert stand_ins.last_request()["prompt"] == expected_ids
+    expected = {"dtype": "half", "context": "64", "enforce_eager": True, "quantization": None}
+    assert stand_ins.started_with().items() >= expected.items()
+    assert json.loads(stand_ins.started_with()["hf_overrides"]) == {"rope_theta": 7}
+    assert "no longer needed: disable_log_requests" in caplog.text
+
+
+@pytest.mark.parametrize("config", [{"engine_arg": {}}, {"engine_args": []}, []])
+async def test_a_bad_predictor_config_is_named(config, stand_ins, tmp_path):
+    with pytest.raises(errors.InvalidPredictorConfig, match=r"predictor_config\.json"):
+        await LLM(cog_vllm_tarball(tmp_path, config), **stand_ins.settings("vllm")).start()
