@@ -4,6 +4,9 @@
 # A Hub id, a folder, or a tarball's path or URL. The GPU image has no default.
 # model: HuggingFaceTB/SmolLM2-360M-Instruct
 
+# openvino (the CPU), tensorrt-llm, vllm, trtllm-serve, lmdeploy or remote.
+# engine: auto
+
 # On the CPU: f16 gives the same greedy text as transformers, int8 is smaller and faster.
 # precision: f16
 

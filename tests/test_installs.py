@@ -1,6 +1,7 @@
 """The project as users get it: a wheel, a Git URL, and the files and packages of each image."""
 
 import fnmatch
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+
+from cog_llm.engines.choice import ENGINE_TYPES
 
 from .support import ROOT
 from .support.cog_client import CogClient
@@ -81,3 +84,8 @@ def test_each_cog_config_names_files_that_the_image_has(source, name):
     assert f"cog=={config['build'].get('sdk_version', '')}" in pins
     assert "torch" not in pins
     assert "://" not in pins
+
+
+def test_the_gpu_image_has_a_base_for_every_gpu_engine():
+    stages = re.findall(r"^FROM \S+ AS for-(\S+)$", (ROOT / "Dockerfile.gpu").read_text(), re.M)
+    assert set(stages) == ENGINE_TYPES.keys() - {"openvino"}
