@@ -8,14 +8,13 @@ from ..errors import (
     BadRow,
     CogLLMError,
     EngineError,
+    EngineKeyRejected,
     EngineStopped,
     EngineUnhealthy,
     InternalError,
     KVCacheTooSmall,
-    ModelGated,
     ModelNotFound,
     SchemaViolated,
-    Unauthorized,
     UserError,
 )
 from ..llm import LLM
@@ -31,9 +30,7 @@ _TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
 
 def _may_be_the_engines(error: CogLLMError) -> bool:
     is_rows_own = isinstance(error, KVCacheTooSmall | SchemaViolated | InternalError)
-    return not is_rows_own and isinstance(
-        error, EngineError | Unauthorized | ModelNotFound | ModelGated
-    )
+    return not is_rows_own and isinstance(error, EngineError | EngineKeyRejected | ModelNotFound)
 
 
 class Runner:

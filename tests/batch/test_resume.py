@@ -37,7 +37,7 @@ async def test_format_1_always_resumes(batch, tiny_model):
         lines = await batch("rows.csv", *flags, llm=llm)
     assert [line["id"] for line in lines] == ["007", "b", "c", "d"]
     assert said(lines)[::2] == ["kept 007", "kept c"]
-    assert [prompt.split()[-1] for prompt in batch.asked] == ["fourth!", "second!"]
+    assert [prompt.rpartition(".")[2] for prompt in batch.asked] == ["fourth!", "second!"]
     assert [line["seed"] for line in lines] == [230387208, 830264594, 379285304, 499922444]
 
 

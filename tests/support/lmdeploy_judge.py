@@ -17,7 +17,10 @@ def complaint(body, flags):
         request = ChatCompletionRequest.model_validate(body)
     except ValueError as error:
         return str(error)
-    context = SimpleNamespace(engine_config=flags, session_manager=None)
+    sessions = SimpleNamespace(has=lambda session_id: False)
+    context = SimpleNamespace(
+        engine_config=flags, session_manager=sessions, response_parser_cls=None
+    )
     return check_request(request, context, body)
 
 
