@@ -5,12 +5,17 @@ import contextlib
 import email.utils
 import json
 import time
+from unittest import mock
 
 import httpx
 import pytest
 
-from cog_llm import LLM, errors
+from cog_llm import LLM, cli, errors
+from cog_llm.batch import runner
+from cog_llm.batch.job import run_job
+from cog_llm.cli.batch import read_options
 from cog_llm.engines.servers import remote
+from tests.batch.support import OUT, numbered, results, said, write
 from tests.support.scripted_triton import event
 
 KEY = "sk-very-secret"
@@ -163,3 +168,15 @@ async def test_a_tool_call_is_put_together(api, hosted):
     assert [(c.name, c.arguments) for c in reply.tool_calls] == [("look", '{"at": "sky"}')]
     assert reply.finish_reason == "tool_calls"
     assert api.requests[0]["tools"][0]["function"]["name"] == "look"
+
+
+async def test_a_batch_runs_on_it_and_stops_when_the_key_is_revoked(api, hosted):
+    rows = write("rows.jsonl", numbered(200))
+    options = read_options(cli._parse(["batch", rows, "-o", str(OUT)])[0])
+    api.replies = [chunks("Hello")] * 5 + [failure(401)] * 1000
+    with mock.patch.object(runner, "RETRY_SECONDS", 0), pytest.raises(errors.EngineKeyRejected):
+        await run_job(options, hosted)
+    assert said(results()) == ["Hello"] * 5
+    api.replies, api.requests = [], []
+    await run_job(options, hosted)
+    assert (said(results()), len(api.requests)) == (["Hello"] * 200, 195)
