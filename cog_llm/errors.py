@@ -262,7 +262,7 @@ class CannotResume(UserError, code="E1407"):
 
 
 class MissingExtra(UserError, code="E1408"):
-    """Reading this input needs an extra that is not installed."""
+    """This input or output needs an extra that is not installed."""
 
 
 class BeamNotInstalled(UserError, ImportError, code="E1450"):
@@ -271,6 +271,14 @@ class BeamNotInstalled(UserError, ImportError, code="E1450"):
 
 class SecretInPipeline(UserError, code="E1451"):
     """A Beam handler's argument holds a secret, which would be stored with the pipeline."""
+
+
+class NothingToLoad(UserError, code="E1500"):
+    """The URL has no server that `cog-llm bench` knows, or its first request failed."""
+
+
+class TokensNotCounted(UserError, code="E1501"):
+    """The server reports no token counts, and `--tokenizer` is not given."""
 
 
 class EngineUnavailable(EngineError, code="E2000"):

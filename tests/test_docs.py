@@ -48,4 +48,4 @@ def test_links_lead_somewhere():
     for path in [ROOT / "README.md", *(ROOT / "docs").iterdir()]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
             text = (path.parent / target if target else path).read_text()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower(), (path, anchor)
+            assert not anchor or f"#-{anchor}\n" in text.lower().replace(" ", "-"), (path, anchor)

@@ -15,9 +15,16 @@ from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError, suggest
 from ..log import logger, show_logs
 from ..net import redact
-from . import batch, doctor, pack, predict, serve
+from . import batch, bench, doctor, pack, predict, serve
 
-_COMMANDS = {"predict": predict, "serve": serve, "batch": batch, "pack": pack, "doctor": doctor}
+_COMMANDS = {
+    "predict": predict,
+    "serve": serve,
+    "batch": batch,
+    "bench": bench,
+    "pack": pack,
+    "doctor": doctor,
+}
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 
 
@@ -35,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
+        if module is bench:  # it runs no model
+            continue
         group = command.add_argument_group(
             "settings", "Each is also a key of config.yaml, and a COG_LLM_<NAME> variable."
         )
@@ -56,6 +65,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
             raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
     if unknown:
         raise InvalidArgument("Too many arguments. Put quotes around text that has spaces in it.")
+    if arguments.command == "bench":
+        return arguments, Settings()
     flags_given = {name: getattr(arguments, name) for name in SETTINGS}
     flags_given["model"] = getattr(arguments, "source", None) or arguments.model
     return arguments, load_settings(flags_given, config=arguments.config)

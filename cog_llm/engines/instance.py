@@ -11,8 +11,9 @@ import psutil
 
 from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
 from ..log import logger
-from ..net import LOOPBACK, free_port, is_loopback, public_url
+from ..net import LOOPBACK, free_port, public_url
 from ..process import Child, RunFolder
+from ..transport import streaming_client
 from .base import Engine, Request
 
 _PORT_TAKEN = re.compile(r"already in use", re.I)
@@ -28,21 +29,6 @@ class PortTaken(EngineStartFailed):
         return str(EngineStartFailed(self.detail))
 
 
-def _client(url: str, engine: Engine) -> httpx.AsyncClient:
-    address = engine.address(httpx.URL(url))
-    return httpx.AsyncClient(
-        base_url=address.copy_with(query=None),
-        params=address.params,
-        headers={"authorization": f"Bearer {engine.api_key}"} if engine.api_key else None,
-        # The supervisor judges silence, since only it can tell a queue from a stall.
-        timeout=httpx.Timeout(None, connect=10),
-        # Cancelling a stream closes its connection anyway, and none can go stale.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        trust_env=not is_loopback(address.host),
-        verify=address.scheme == "https",  # spares loading the certificates
-    )
-
-
 class Instance:
     def __init__(self, engine: Engine, url: str | None) -> None:
         """Launch the engine's server, or use the one at `url`."""
@@ -56,7 +42,7 @@ class Instance:
         self._is_sick = False
         self._vital: dict[psutil.Process, str] = {}
         self.url = url or self._launch()
-        self.client = _client(self.url, engine)
+        self.client = streaming_client(engine.address(httpx.URL(self.url)), engine.api_key)
 
     def _launch(self) -> str:
         folder, port = RunFolder(), free_port()

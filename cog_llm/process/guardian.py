@@ -44,17 +44,24 @@ def _adopted() -> list[int]:
     return [pid for pid, parent, _ in _processes() if parent == os.getpid()]
 
 
-def _kill(pids: list[int]) -> bool:
+def _kill(pids: list[int]) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
-    return bool(pids)
+
+
+def _is_tracker(pid: int) -> bool:
+    """Python's own cleaner, which unlinks the others' shared memory once they have ended."""
+    with contextlib.suppress(OSError):
+        return b"multiprocessing.resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
 
 
 def kill_session(session: int) -> None:
+    started = time.monotonic()
     # Bounded, since a process stuck in a driver cannot be killed.
-    deadline = time.monotonic() + 10
-    while _kill(session_members(session)) and time.monotonic() < deadline:
+    while (members := session_members(session)) and (waited := time.monotonic() - started) < 10:
+        _kill([pid for pid in members if waited > 2 or not _is_tracker(pid)])
         time.sleep(0.01)
 
 

@@ -4,14 +4,23 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
-from cog_llm.process import RunFolder
+from cog_llm.process import Child, RunFolder
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of
-from tests.support.processes import COMMAND, Server, descendants, is_alive, run_files, wait_for
+from tests.support.processes import (
+    COMMAND,
+    Server,
+    descendants,
+    eventually,
+    is_alive,
+    run_files,
+    wait_for,
+)
 
 ENDLESS = ["-i", "min_tokens=8000", "-i", "max_tokens=8000"]
 
@@ -85,6 +94,19 @@ def test_if_the_guardian_is_killed_too_the_next_start_cleans_up():
     wait_for(lambda: not is_alive(guardian))
     RunFolder().remove()
     tree.assert_gone()
+
+
+async def test_shared_memory_that_python_tracks_is_removed():
+    """vLLM's workers talk through it, under names that we cannot choose."""
+    script = (
+        "from multiprocessing.shared_memory import SharedMemory; import time; "
+        "block = SharedMemory(create=True, size=1); print(block.name, flush=True); time.sleep(100)"
+    )
+    child = Child([sys.executable, "-c", script], RunFolder(), on_line=lambda line: None)
+    path = Path("/dev/shm", await eventually(lambda: child.lines and child.lines[0]))
+    assert path.exists()
+    await child.stop()
+    assert not path.exists()
 
 
 def test_a_sweep_leaves_a_living_owners_folder_alone():

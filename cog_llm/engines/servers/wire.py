@@ -47,9 +47,12 @@ def read_key(*variables: str) -> str | None:
 
 
 def signed_seed(seed: int) -> int:
-    """These servers take 64 bits with a sign, and to some -1 means no seed."""
+    """These servers take 64 bits with a sign, and to some -1 means no seed.
+
+    Its stand-in keeps the low 32 bits, which are all that vLLM reads on a CPU.
+    """
     signed = seed - 2**64 if seed >= 2**63 else seed
-    return -(2**63) if signed == -1 else signed
+    return 2**63 - 1 if signed == -1 else signed
 
 
 class Busy(Exception):

@@ -1,0 +1,42 @@
+"""From a URL as a user wrote it to the target that speaks its protocol."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator
+
+import httpx
+
+from ..engines.servers.wire import KEY_VARIABLE, read_key
+from ..errors import NothingToLoad
+from ..net import public_url
+from ..transport import streaming_client
+from .targets import Choices, CogTarget, OpenAiTarget, Target, TritonTarget
+
+_TARGETS: list[type[Target]] = [TritonTarget, CogTarget, OpenAiTarget]
+_ROUTE = re.compile(r"(/predictions|(/chat)?/completions|/v2(/models/.*)?)?/*$")
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, api: str, choices: Choices) -> AsyncIterator[Target]:
+    given = httpx.URL(url)
+    root = _ROUTE.sub("", given.path, count=1)
+    for kind in [kind for kind in _TARGETS if api in ("auto", kind.name)]:
+        path = root or ("/v1" if kind is OpenAiTarget else "/")
+        async with streaming_client(given.copy_with(path=path), read_key(KEY_VARIABLE)) as client:
+            target = kind(client, choices)
+            try:
+                is_found = await target.discover()
+            except httpx.HTTPError as error:
+                raise NothingToLoad(
+                    f"Nothing answers at {public_url(url)} ({type(error).__name__}). Start the "
+                    "server, or correct the URL."
+                ) from None
+            # Some OpenAI-style servers list no models.
+            if is_found or (api == kind.name and kind is not TritonTarget):
+                yield target
+                return
+    wanted = "Cog, OpenAI or Triton" if api == "auto" else api
+    raise NothingToLoad(
+        f"The server at {public_url(url)} does not answer as {wanted} would. Correct the URL, or "
+        "give --api."
+    )

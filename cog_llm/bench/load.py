@@ -1,0 +1,57 @@
+"""Sending requests: a fixed number at a time, or at a rate whatever the server does."""
+
+import asyncio
+import itertools
+import math
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from .samples import Sample
+
+Send = Callable[[], Awaitable[Sample]]
+
+_LEAST_REQUESTS = 8
+_WAVES = 2
+_SECONDS_AT_A_RATE = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    concurrency: int | None = None
+    rate: float | None = None  # requests a second
+
+    @property
+    def default_requests(self) -> int:
+        enough = _SECONDS_AT_A_RATE * self.rate if self.rate else _WAVES * (self.concurrency or 1)
+        return max(math.ceil(enough), _LEAST_REQUESTS)
+
+    async def run(self, send: Send, requests: int, seed: int | None = None) -> list[Sample]:
+        if self.rate:
+            return await _at_rate(send, requests, self.rate, random.Random(seed))
+        return await _in_streams(send, requests, self.concurrency or 1)
+
+
+async def _in_streams(send: Send, requests: int, streams: int) -> list[Sample]:
+    turns = iter(range(requests))
+
+    async def stream() -> list[Sample]:
+        return [await send() for _ in turns]
+
+    return list(itertools.chain(*await asyncio.gather(*(stream() for _ in range(streams)))))
+
+
+async def _at_rate(send: Send, requests: int, rate: float, rng: random.Random) -> list[Sample]:
+    """Poisson arrivals, by the clock, so that a slow server does not slow its own load."""
+    loop, tasks = asyncio.get_running_loop(), []
+    due = loop.time()
+    async with asyncio.TaskGroup() as group:
+        for _ in range(requests):
+            await asyncio.sleep(due - loop.time())
+            tasks.append(group.create_task(_awaited(send)))
+            due += rng.expovariate(rate)
+    return [task.result() for task in tasks]
+
+
+async def _awaited(send: Send) -> Sample:
+    return await send()
