@@ -17,6 +17,7 @@ from cog_llm.bench.samples import Sample
 from cog_llm.bench.workload import Workload
 from cog_llm.net import free_port
 
+from .support import SMOLLM2
 from .support.processes import Server, assert_refused, run_cli
 from .support.scripted_triton import CUT, HANG, event, tokens
 from .support.stand_ins import openai_server
@@ -109,14 +110,14 @@ async def test_failures_are_reported_and_add_no_tokens(triton, caplog):
     assert "\x1b" not in caplog.text
 
 
-async def test_a_server_without_usage_needs_a_tokenizer(tiny_model, monkeypatch):
+async def test_a_server_without_usage_needs_a_tokenizer(monkeypatch):
     monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", "sk-secret")
 
     def complete(body):
         assert "authorization: bearer sk-secret" in body["head"]
         if "ignore_eos" in body:
             return 400, {"error": "Unknown field ignore_eos, with the key sk-secret"}
-        return 200, event({"choices": [{"text": "red green blue", "finish_reason": "stop"}]})
+        return 200, event({"choices": [{"text": " red green blue", "finish_reason": "stop"}]})
 
     models = {"data": [{"id": "a"}, {"id": "b"}]}
     async with serving({"/v1/models": lambda _: (200, models), "/v1/completions": complete}) as url:
@@ -127,7 +128,7 @@ async def test_a_server_without_usage_needs_a_tokenizer(tiny_model, monkeypatch)
         flags = ("--model", "a", "-i", "ignore_eos=null", "-c", 1)
         with pytest.raises(errors.TokensNotCounted):
             await bench(url, *flags)
-        assert counts(await bench(url, *flags, "--tokenizer", tiny_model)) == [(8, 0, 3)]
+        assert counts(await bench(url, *flags, "--tokenizer", SMOLLM2)) == [(8, 0, 3)]
 
 
 async def test_another_cog_model_gets_only_its_own_inputs_and_need_not_stream():
