@@ -54,7 +54,7 @@ class TextFile:
             if chunk.startswith(_WORKBOOKS):
                 raise UnreadableInput(f"{self.name} is a workbook or a zip file. Save it as CSV.")
             encoding = guess_encoding(chunk)
-            if "\0" in chunk[:256].decode(encoding, "replace"):
+            if chunk[:256].decode(encoding, "replace").count("\0") > 1:  # one may be a stray
                 raise UnreadableInput(f"{self.name} is not text. Save it as UTF-8.")
             if encoding != "utf-8-sig":
                 return encoding
