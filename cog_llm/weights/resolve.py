@@ -14,7 +14,7 @@ from .model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model
 from .sources import Source, open_source
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
-CONVERTER_FORMAT = 1
+CONVERTER_FORMAT = 2
 _NO_FILES = Path(os.devnull)
 
 

@@ -10,6 +10,7 @@ from cog_llm.engines.base import Request, Sampling
 from cog_llm.engines.openvino.worker import scheduler
 from cog_llm.engines.openvino.worker.job import Job
 from cog_llm.engines.openvino.worker.options import Options
+from cog_llm.engines.openvino.worker.pacing import Pacer
 from cog_llm.weights.prepare import prepare_model
 from tests.support.tiny_models import VOCAB
 
@@ -52,6 +53,7 @@ class Worker(scheduler.Scheduler):
 @pytest.fixture
 async def worker(tiny_model, monkeypatch):
     monkeypatch.setattr(scheduler, "HEARTBEAT_SECONDS", -1)  # so that timing plays no part
+    monkeypatch.setattr(scheduler.Pacer, "record", lambda *_: None)
     folder = str((await prepare_model(load_settings({"model": tiny_model}))).folder)
     return lambda blocks=200, **options: Worker(
         Options(folder, folder, VOCAB, blocks, 16, max_num_batched_tokens=100, **options)
@@ -155,3 +157,24 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
         engine.ask(prompt_of(300, rng))
         engine.turn()
     assert long.ended
+
+
+def test_beside_a_stream_a_long_prompt_is_read_a_block_a_step_unless_it_is_cached(worker):
+    engine, alone = worker(), worker(enable_prefix_caching=False)
+    stream = engine.ask(prompt_of(5), 1000)
+    engine.turn()
+    assert engine.turns_until(long := engine.ask(prompt_of(2000))) == 2000 // 32
+    assert len(stream.ids) == 1 + 2000 // 32
+    assert long.logprobs == pytest.approx(alone.logprobs(prompt_of(2000)), abs=1e-3)
+    assert engine.turns_until(engine.ask(prompt_of(2000) + prompt_of(60))) == 1
+    crowd = [engine.ask(prompt_of(300 + n)) for n in range(8)]
+    assert engine.turns_until(crowd[0]) < 5
+
+
+@pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 32), (0.001, 64), (1e-5, 128)])
+def test_the_pace_follows_the_cost_of_a_prompt(seconds_a_token, tokens):
+    pacer = Pacer(128)
+    pacer.record(0.04, 0)
+    for _ in range(3):
+        pacer.record(0.04 + pacer.tokens * seconds_a_token, pacer.tokens)
+        assert pacer.tokens == tokens

@@ -124,7 +124,7 @@ def test_a_conversion_is_reused_until_its_source_its_format_or_its_files_change(
     folder = convert(model)
     assert convert(model, may_build=False) == folder
     with monkeypatch.context() as patch:
-        patch.setattr(resolve, "CONVERTER_FORMAT", 2)
+        patch.setattr(resolve, "CONVERTER_FORMAT", -1)
         with pytest.raises(NotCached):
             convert(model, may_build=False)
     (folder / "openvino_model.bin").write_bytes(b"")

@@ -96,4 +96,8 @@ class Runtime:
             **{k: os.pathsep.join(filter(None, (str(v), os.getenv(k)))) for k, v in first.items()},
             # Nothing there multiplies matrices with numpy, whose idle threads would spin.
             "OPENBLAS_NUM_THREADS": "1",
+            # Huge pages, since each step walks all the weights. The deployer's own tunables win.
+            "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{os.getenv('GLIBC_TUNABLES', '')}".strip(
+                ":"
+            ),
         }

@@ -2,8 +2,10 @@
 
 The shapes of the sub-graphs matter as well as their results: OpenVINO finds the norms, the rotary
 embedding and the KV cache by pattern, and replaces them with fused kernels and paged attention.
+Each node has a fixed cost in every step, so projections of one input are joined into one.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 from xml.etree import ElementTree
@@ -43,14 +45,15 @@ def _input(name: str, rank: int, dtype: type) -> Node:
 
 
 def _int8_weights(values: NDArray[np.float32]) -> Node:
-    """Each row gets its own scale and zero point, and zero stays exact."""
-    low = values.min(axis=1, keepdims=True, initial=0)
-    high = values.max(axis=1, keepdims=True, initial=0)
-    scale = np.maximum((high - low) / 255, 1e-6).astype(np.float16)
-    zero = np.rint(-low / scale).clip(0, 255)
-    levels = np.rint(values / scale + zero).clip(0, 255)
-    stored = [ops.convert(ops.constant(part.astype(np.uint8)), "f16") for part in (levels, zero)]
-    return ops.convert(ops.multiply(ops.subtract(*stored), ops.constant(scale)), "f32")
+    """Each row gets its own scale. A zero point would slow every step, and gain next to nothing."""
+    scale = np.maximum(abs(values).max(axis=1, keepdims=True) / 127, 1e-6).astype(np.float16)
+    levels = np.rint(values / scale).clip(-127, 127).astype(np.int8)
+    stored = ops.convert(ops.constant(levels), "f16")
+    return ops.convert(ops.multiply(stored, ops.constant(scale)), "f32")
+
+
+def _split(x: Node, axis: int, sizes: list[int]) -> list[Node]:
+    return list(ops.variadic_split(x, _ints(axis), _ints(sizes)).outputs())
 
 
 class _Builder:
@@ -65,10 +68,12 @@ class _Builder:
         self.beams = _input("beam_idx", 1, np.int32)
         self.batch_size = ops.gather(ops.shape_of(self.ids), _ints([0]), _ints(0))
 
-        turns = _floats(np.tile(architecture.rope_frequencies, 2)[None, None])
-        angles = ops.multiply(ops.convert(ops.unsqueeze(self.positions, _ints(2)), "f32"), turns)
-        self.cos = ops.unsqueeze(ops.cos(angles), _ints(1))
-        self.sin = ops.unsqueeze(ops.sin(angles), _ints(1))
+        # The heads of query, key and value are rotated as one, the value's by no angle.
+        turned = [1] * (architecture.heads + architecture.kv_heads) + [0] * architecture.kv_heads
+        turns = np.outer(turned, np.tile(architecture.rope_frequencies, 2))[None, :, None]
+        positions = ops.convert(ops.unsqueeze(self.positions, _ints([1, 3])), "f32")
+        angles = ops.multiply(positions, _floats(turns))
+        self.cos, self.sin = ops.cos(angles), ops.sin(angles)
 
         # Paged attention drops this mask. Plain inference needs it, and is never padded here.
         length = ops.gather(ops.shape_of(self.mask), _ints(1), _ints(0))
@@ -78,7 +83,7 @@ class _Builder:
 
     def model(self) -> Any:
         arch = self.arch
-        head = embeddings = self.weights("model.embed_tokens", arch.vocab_size, arch.hidden_size)
+        head = embeddings = self.weights(arch.hidden_size, {"model.embed_tokens": arch.vocab_size})
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
         for layer in range(arch.layers):
             name = f"model.layers.{layer}"
@@ -87,24 +92,29 @@ class _Builder:
             normed = self.norm(hidden, f"{name}.post_attention_layernorm", [1, 1, arch.hidden_size])
             hidden = ops.add(hidden, self.feed_forward(normed, f"{name}.mlp"))
         if "lm_head.weight" in self.tensors or not arch.tied_embeddings:
-            head = self.weights("lm_head", arch.vocab_size, arch.hidden_size)
+            head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size})
         normed = self.norm(hidden, "model.norm", [1, 1, arch.hidden_size])
         logits = ops.matmul(normed, head, False, True)
         logits.output(0).set_names({"logits"})
         inputs = [self.ids, self.mask, self.positions, self.beams]
         return ov.Model([ops.result(logits)], self.cache_writes, inputs)
 
-    def weights(self, name: str, rows: int, columns: int) -> Node:
-        values = self.tensors.read(f"{name}.weight", (rows, columns))
+    def weights(self, columns: int, parts: Mapping[str, int]) -> Node:
+        """`parts` has the rows of each tensor, and they are stacked."""
+        read = [self.tensors.read(f"{name}.weight", (n, columns)) for name, n in parts.items()]
+        values = np.concatenate(read) if read[1:] else read[0]
         if self.precision == "int8":
             return _int8_weights(values)
-        return ops.convert(ops.constant(values.astype(np.float16)), "f32", name=_WIDENED + name)
+        name = _WIDENED + next(iter(parts))
+        return ops.convert(ops.constant(values.astype(np.float16)), "f32", name=name)
 
-    def linear(self, x: Node, name: str, size_in: int, size_out: int) -> Node:
-        y = ops.matmul(x, self.weights(name, size_out, size_in), False, True)
-        if name.rpartition(".")[2] in self.arch.biased:
-            y = ops.add(y, _floats(self.tensors.read(f"{name}.bias", (size_out,))[None, None]))
-        return y
+    def linear(self, x: Node, module: str, size_in: int, **sizes_out: int) -> Node:
+        parts = {f"{module}.{name}": size for name, size in sizes_out.items()}
+        y = ops.matmul(x, self.weights(size_in, parts), False, True)
+        if not any(name in self.arch.biased for name in sizes_out):
+            return y
+        biases = [self.tensors.read(f"{name}.bias", (size,)) for name, size in parts.items()]
+        return ops.add(y, _floats(np.concatenate(biases)[None, None]))
 
     def norm(self, x: Node, name: str, shape: list[int]) -> Node:
         one = np.ones([1] * len(shape))
@@ -115,29 +125,33 @@ class _Builder:
 
     def feed_forward(self, x: Node, name: str) -> Node:
         narrow, wide = self.arch.hidden_size, self.arch.intermediate_size
-        gate = ops.swish(self.linear(x, f"{name}.gate_proj", narrow, wide))
-        gated = ops.multiply(gate, self.linear(x, f"{name}.up_proj", narrow, wide))
-        return self.linear(gated, f"{name}.down_proj", wide, narrow)
+        both = self.linear(x, name, narrow, gate_proj=wide, up_proj=wide)
+        gate, up = _split(both, -1, [wide, wide])
+        return self.linear(ops.multiply(ops.swish(gate), up), name, wide, down_proj=narrow)
 
     def attention(self, x: Node, name: str, layer: int) -> Node:
         arch = self.arch
-        query = self.rotate(self.heads(x, name, "q", arch.heads))
-        key = self.remember(self.rotate(self.heads(x, name, "k", arch.kv_heads)), layer, "key")
-        value = self.remember(self.heads(x, name, "v", arch.kv_heads), layer, "value")
+        counts = [arch.heads, arch.kv_heads, arch.kv_heads]
+        query, key, value = _split(self.rotate(self.heads(x, name, counts)), 1, counts)
+        key, value = self.remember(key, layer, "key"), self.remember(value, layer, "value")
         scale = _floats(arch.head_size**-0.5)
         mixed = ops.scaled_dot_product_attention(query, key, value, self.causal_mask, scale)
         width = arch.heads * arch.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints([0, 2, 1, 3])), _ints([0, 0, width]), True)
-        return self.linear(joined, f"{name}.o_proj", width, arch.hidden_size)
+        return self.linear(joined, name, width, o_proj=arch.hidden_size)
 
-    def heads(self, x: Node, name: str, letter: str, count: int) -> Node:
-        """Project to [batch, head, position, size]."""
+    def heads(self, x: Node, name: str, counts: list[int]) -> Node:
+        """Project to [batch, head, position, size]: the query's heads, the key's, the value's."""
         size = self.arch.head_size
-        flat = self.linear(x, f"{name}.{letter}_proj", self.arch.hidden_size, count * size)
-        split = ops.reshape(flat, _ints([0, 0, count, size]), True)
-        if self.arch.normed_heads and letter != "v":
-            split = self.norm(split, f"{name}.{letter}_norm", [1, 1, 1, size])
-        return ops.transpose(split, _ints([0, 2, 1, 3]))
+        widths = {f"{part}_proj": count * size for part, count in zip("qkv", counts, strict=True)}
+        flat = self.linear(x, name, self.arch.hidden_size, **widths)
+        heads = ops.reshape(flat, _ints([0, 0, sum(counts), size]), True)
+        if self.arch.normed_heads:
+            query, key, value = _split(heads, 2, counts)
+            query = self.norm(query, f"{name}.q_norm", [1, 1, 1, size])
+            key = self.norm(key, f"{name}.k_norm", [1, 1, 1, size])
+            heads = ops.concat([query, key, value], 2)
+        return ops.transpose(heads, _ints([0, 2, 1, 3]))
 
     def rotate(self, x: Node) -> Node:
         half = self.arch.head_size // 2

@@ -27,9 +27,12 @@ class Job:
     abandoned: bool = False  # by its client
     read: int = 0  # how many of its tokens the pipeline has been through
     reading: int = 0  # how many more it has been given, and has not finished
-    steps: int = 0  # since it was last given some
     passed_over: bool = False  # for other prompts, while between two stages
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt_ids, *self.ids]
 
     @property
     def length(self) -> int:

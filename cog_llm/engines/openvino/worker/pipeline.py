@@ -25,6 +25,8 @@ def cpu_properties(options: Options) -> dict[str, Any]:
     properties: dict[str, Any] = {
         "INFERENCE_PRECISION_HINT": "f32",
         "KV_CACHE_PRECISION": options.kv_cache_precision,
+        # A pinned thread must wait for the serving processes, and engines would share cores.
+        "ENABLE_CPU_PINNING": False,
     }
     if options.threads:
         properties["INFERENCE_NUM_THREADS"] = options.threads

@@ -11,7 +11,8 @@ not continue faithfully reserves everything at the start.
 Cancelled in the middle of a prompt, it leaves a half-computed block in the prefix cache, and later
 requests get wrong text. So nothing is cancelled while its prompt is being read. To keep that wait
 short, a long prompt goes in as a series of ever longer prefixes, each building on the cache. Other
-prompts get their turn in between.
+prompts get their turn in between. While others generate, the stages are small, which keeps their
+streams even.
 
 Sending from more threads than this one stalls Triton's streams.
 """
@@ -25,8 +26,10 @@ from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall
 from ... import resume
 from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
+from .cached_blocks import CachedBlocks
 from .job import Job
 from .options import Options
+from .pacing import Pacer
 from .pipeline import Pipeline
 from .prefixes import Prefixes
 from .schema_check import SchemaChecker
@@ -49,6 +52,8 @@ class Scheduler:
         self._schemas = SchemaChecker(options)
         self._scorer = Scorer(options)
         self._prefixes = Prefixes(options.kv_blocks)
+        self._cached = CachedBlocks(options.kv_blocks)
+        self._pacer = Pacer(options.max_num_batched_tokens)
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._scoring: deque[Job] = deque()
@@ -79,12 +84,22 @@ class Scheduler:
             self._admit()
             self._next_stages(list(self._between_stages))
         if self._pipeline.has_work():
-            self._pipeline.step()
+            self._step()
             self._deliver()
         self._releasing = False
         if self._can_score() and self._scorer.step(self._scoring[0]):
             self._scoring.popleft()
         return True
+
+    def _step(self) -> None:
+        started = time.perf_counter()
+        self._pipeline.step()
+        if self._is_generating():
+            reading = sum(job.reading for job in self._running)
+            self._pacer.record(time.perf_counter() - started, reading)
+
+    def _is_generating(self) -> bool:
+        return any(job.handle and not job.reading for job in self._running)
 
     def _can_score(self) -> bool:
         return bool(self._scoring) and self._scorer.is_ready()
@@ -168,9 +183,9 @@ class Scheduler:
             return False
         request = resume.remainder(job.request, job.ids)
         if self._options.enable_prefix_caching:
-            # A stage that took one step was in the cache, as the next ones probably are.
-            size = 4 * job.read if job.read and job.steps == 1 else _STAGE
-            if is_stage := job.length - job.read > size + _STAGE // 2:
+            job.read = job.read or self._cached.tokens(request.prompt_ids)
+            size = self._stage_size(job)
+            if is_stage := job.read + size < job.length:
                 request = Request(request.prompt_ids[: job.read + size], max_tokens=1)
             lineage = self._prefixes.lineage(request.prompt_ids)
             if any(
@@ -188,17 +203,28 @@ class Scheduler:
             return True
         if job not in self._running:
             self._running.append(job)
-        job.reading, job.steps = len(request.prompt_ids) - job.read, 0
+        job.reading = len(request.prompt_ids) - job.read
         return True
+
+    def _stage_size(self, job: Job) -> int:
+        """Whole blocks, or else all that is left."""
+        left, step = job.length - job.read, self._options.max_num_batched_tokens
+        prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
+        is_short = left <= step and job not in self._running
+        # Enough prompts fill every step anyway, and are better read one after another.
+        is_paced = self._is_generating() and prompts * BLOCK_TOKENS < step and not is_short
+        size = self._pacer.tokens if is_paced else _STAGE
+        return size if left > 1.5 * size else left
 
     def _deliver(self) -> None:
         for job in [job for job in self._running if job.handle]:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
-            job.steps += 1
             if not (output.ids or output.finished):
                 continue
             if not job.reading:  # the first step of generating copies a shared block
                 job.lineage = None
+            if job.reading or output.finished:
+                self._cached.remember(job.tokens[: job.read + job.reading])
             job.read, job.reading = job.read + job.reading, 0
             if job.read < job.length and not output.dropped:  # only a stage has ended
                 job.handle = job.lineage = None
