@@ -23,7 +23,7 @@ from tests.support import SMOLLM2
 from tests.support.processes import Server, descendants
 from tests.support.scripted_triton import ScriptedTriton, tokens
 
-from .rounds import in_turns, spread
+from .rounds import in_turns, ratios, spread
 
 STREAMS = 64
 INPUTS = {"prompt_template": "{prompt}", "temperature": 0}
@@ -143,8 +143,8 @@ async def compare(rounds, steps_per_second, count):
                 rounds,
             )
     for name, values in costs.items():
-        ratios = [a / b for a, b in zip(values, costs["a bare httpx loop"], strict=True)]
-        print(f"{name}: {spread(values, 0)} µs a token, {spread(ratios)} of the bare loop")
+        ratio = spread(ratios(values, costs["a bare httpx loop"]))
+        print(f"{name}: {spread(values, 0)} µs a token, {ratio} of the bare loop")
 
 
 async def long_replies(steps_per_second):

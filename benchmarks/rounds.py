@@ -18,3 +18,8 @@ def spread(values, digits=2):
         f"{value:.{digits}f}" for value in (min(values), statistics.median(values), max(values))
     )
     return f"{middle} ({low} to {high})"
+
+
+def ratios(values, bases):
+    """Round by round."""
+    return [value / base for value, base in zip(values, bases, strict=True)]

@@ -25,6 +25,15 @@ def ascii_path(path: Path, link: Path) -> str:
     return str(link)
 
 
+def worker_variables() -> dict[str, str]:
+    return NO_TELEMETRY | {
+        # Nothing there multiplies matrices with numpy, whose idle threads would spin.
+        "OPENBLAS_NUM_THREADS": "1",
+        # Huge pages, since each step walks all the weights. The deployer's own tunables win.
+        "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{os.getenv('GLIBC_TUNABLES', '')}".strip(":"),
+    }
+
+
 @dataclass(frozen=True, slots=True)
 class Runtime:
     triton: Path
@@ -92,12 +101,6 @@ class Runtime:
         first = {"PATH": home / "bin", "LD_LIBRARY_PATH": home / "lib"}
         return {
             **os.environ,
-            **NO_TELEMETRY,
+            **worker_variables(),
             **{k: os.pathsep.join(filter(None, (str(v), os.getenv(k)))) for k, v in first.items()},
-            # Nothing there multiplies matrices with numpy, whose idle threads would spin.
-            "OPENBLAS_NUM_THREADS": "1",
-            # Huge pages, since each step walks all the weights. The deployer's own tunables win.
-            "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{os.getenv('GLIBC_TUNABLES', '')}".strip(
-                ":"
-            ),
         }

@@ -1,0 +1,116 @@
+"""Starting each contender. Each gives a function from streams and requests to tokens/s."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from cog_llm import LLM, errors
+from cog_llm.bench.connect import connect
+from cog_llm.bench.load import Level
+from cog_llm.bench.report import summarise
+from cog_llm.bench.targets import Choices
+from cog_llm.bench.workload import Workload
+from cog_llm.config import load_settings
+from cog_llm.engines.openvino.runtime import worker_variables
+from cog_llm.net import free_port
+from cog_llm.weights.prepare import prepare_model
+from tests.support import SMOLLM2
+from tests.support.processes import COMMAND
+
+WORKLOAD = Workload(input_tokens=64, output_tokens=128)
+PROMPTS = WORKLOAD.prompts()
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, command)), text=True, **quiet | options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.asynccontextmanager
+async def reached(port, api):
+    """The target on a loopback port, once it has given its first token."""
+    async with asyncio.timeout(300):
+        while True:
+            async with contextlib.AsyncExitStack() as stack:
+                with contextlib.suppress(errors.NothingToLoad):
+                    link = connect(f"http://127.0.0.1:{port}", api, Choices())
+                    target = await stack.enter_async_context(link)
+                    if not (await target.time(next(PROMPTS), 1)).error:
+                        held = stack.pop_all()
+                        break
+            await asyncio.sleep(0.05)
+    async with held:
+        yield target
+
+
+def loader(target):
+    async def tokens_per_second(streams, requests):
+        level = Level(streams)
+        samples = await level.run(lambda: target.time(next(PROMPTS), 128), requests)
+        result = summarise(level, samples)
+        work = result["errors"], result["mean_input_tokens"], result["mean_output_tokens"]
+        assert work == (0, 64, 128), result
+        return result["tokens_per_second"]
+
+    return tokens_per_second
+
+
+@contextlib.asynccontextmanager
+async def cog_server(precision="f16"):
+    port = free_port()
+    flags = ["--api", "cog", "--port", port, "--model", SMOLLM2, "--precision", precision]
+    with running([*COMMAND, "serve", *flags]):
+        async with reached(port, "cog") as target:
+            yield target
+
+
+@contextlib.asynccontextmanager
+async def cog(precision):
+    async with cog_server(precision) as target:
+        yield loader(target)
+
+
+async def converted():
+    return (await prepare_model(load_settings({"model": SMOLLM2}, config=False))).folder
+
+
+@contextlib.asynccontextmanager
+async def bare(folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": None}
+    command = [sys.executable, Path(__file__).with_name("bare.py"), folder]
+    with running(command, env=os.environ | worker_variables(), **pipes) as process:
+
+        async def tokens_per_second(streams, requests, tokens=128):
+            print(streams, requests, tokens, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        await tokens_per_second(1, 1, 1)
+        yield tokens_per_second
+
+
+@contextlib.asynccontextmanager
+async def llama_server(program, gguf, streams):
+    port, threads = free_port(), len(os.sched_getaffinity(0))
+    flags = ["-np", streams, "-c", 256 * streams, "-t", threads, "--cache-ram", 0]
+    with running([program, "-m", gguf, "--host", "127.0.0.1", "--port", port, *flags]):
+        async with reached(port, "openai") as target:
+            yield loader(target)
+
+
+@contextlib.asynccontextmanager
+async def vllm(program):
+    """Our supervisor starts it, and the load goes straight to its own server."""
+    settings = {"engine": "vllm", "engine_executable": program, "engine_args": {"dtype": "float32"}}
+    async with (
+        LLM(SMOLLM2, config=False, context_length=1024, max_concurrency=8, **settings) as llm,
+        connect(llm.pipeline.supervisor.instance.url, "openai", Choices()) as target,
+    ):
+        yield loader(target)
