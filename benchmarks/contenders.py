@@ -13,21 +13,24 @@ from .rounds import in_turns, ratios, spread
 
 PAIRS = [
     ("cog-llm f16", "bare pipeline f16"),
+    ("cog-llm f16, a chunk a token", "bare pipeline f16"),
     ("cog-llm f16", "llama-server f16"),
+    ("cog-llm f16, a chunk a token", "llama-server f16"),
     ("cog-llm int8", "llama-server Q8_0"),
     ("cog-llm f16", "vLLM f32"),
 ]
 
 
 async def contenders(arguments, streams):
-    chosen = {"cog-llm f16": peers.cog("f16")}
+    chosen = {"cog-llm f16": peers.cog()}
     if arguments.vllm:  # in a run of its own, since it takes minutes to start
         return chosen | {"vLLM f32": peers.vllm(arguments.vllm)}
     chosen["bare pipeline f16"] = peers.bare(await peers.converted())
+    chosen["cog-llm f16, a chunk a token"] = peers.cog("--stream-interval", 0)
     if arguments.llama:
         program, f16, q8 = arguments.llama
         chosen["llama-server f16"] = peers.llama_server(program, f16, streams)
-        chosen["cog-llm int8"] = peers.cog("int8")
+        chosen["cog-llm int8"] = peers.cog("--precision", "int8")
         chosen["llama-server Q8_0"] = peers.llama_server(program, q8, streams)
     return chosen
 

@@ -77,7 +77,8 @@ async def main():
     if arguments.part in (None, "start"):
         await start(arguments.rounds)
     if arguments.part != "start":
-        async with peers.cog_server() as target:
+        # Each token is a chunk, or the times without the prompt would look longer than they are.
+        async with peers.cog_server("--stream-interval", 0) as target:
             if arguments.part != "long":
                 await cached_prefix(target, arguments.rounds)
             for streams in (8, 4, 1) * (arguments.part != "prefix"):

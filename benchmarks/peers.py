@@ -64,17 +64,16 @@ def loader(target):
 
 
 @contextlib.asynccontextmanager
-async def cog_server(precision="f16"):
+async def cog_server(*flags):
     port = free_port()
-    flags = ["--api", "cog", "--port", port, "--model", SMOLLM2, "--precision", precision]
-    with running([*COMMAND, "serve", *flags]):
+    with running([*COMMAND, "serve", "--api", "cog", "--port", port, "--model", SMOLLM2, *flags]):
         async with reached(port, "cog") as target:
             yield target
 
 
 @contextlib.asynccontextmanager
-async def cog(precision):
-    async with cog_server(precision) as target:
+async def cog(*flags):
+    async with cog_server(*flags) as target:
         yield loader(target)
 
 

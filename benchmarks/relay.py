@@ -27,7 +27,7 @@ from .rounds import in_turns, ratios, spread
 
 STREAMS = 64
 INPUTS = {"prompt_template": "{prompt}", "temperature": 0}
-INPUTS["stop"] = ["\nUser:", "</answer>", " the end of it all", "###"]
+INPUTS["stop"] = ["\nUser:", "</answer>", " the end of it all", "### Instruction"]
 SCRIPT_CORE, MEASURED_CORE = 0, 1
 
 

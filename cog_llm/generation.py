@@ -2,7 +2,8 @@
 
 A task of its own reads the engine, decodes and matches stops. So the engine's slot is freed as
 soon as the reply ends, however slowly it is read, and what waits for the reader is at most the
-reply. A reader that falls behind gets all that has arrived at once.
+reply. A reader that falls behind gets all that has arrived at once, and none is woken more often
+than `stream_interval`: a chunk costs a front end far more than a token costs us.
 """
 
 import asyncio
@@ -64,6 +65,8 @@ class Generation:
         self._ids: list[int] = []
         self._unparsed: list[str] = []
         self._news = asyncio.Event()
+        self._quiet_until = 0.0
+        self._reminder: asyncio.TimerHandle | None = None
         self._started = self._first_token = self._last_token = time.monotonic()
 
     async def plan(self) -> Plan:
@@ -120,6 +123,8 @@ class Generation:
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         self._pipeline.gate.leave()
+        if self._reminder:
+            self._reminder.cancel()
         self._news.set()
         if not task.cancelled():
             task.exception()  # a reader that has left will not ask for it
@@ -179,7 +184,19 @@ class Generation:
             self._last_token = now
         # Text goes out together with its log-probs, so it waits if they come afterwards.
         if (not count or len(self._items) > before) and not plan.scores_afterwards:
-            self._news.set()
+            if now >= self._quiet_until:
+                self._announce()
+            elif not self._reminder:
+                wait = self._quiet_until - now
+                self._reminder = asyncio.get_running_loop().call_later(wait, self._announce)
+
+    def _announce(self) -> None:
+        if self._reminder:
+            self._reminder.cancel()
+        self._reminder = None
+        if self._items:  # the first text never waits, even if the first token had none
+            self._quiet_until = time.monotonic() + self._pipeline.settings.stream_interval
+        self._news.set()
 
     def _add(self, plan: Plan, text: str) -> None:
         self._unparsed.append(text)

@@ -11,6 +11,7 @@ from cog_llm import LLM, errors
 
 from . import reference
 from .support import SMOLLM2
+from .support.scripted_triton import HANG, tokens
 
 GREEDY = reference.load("smollm2.json")
 SKY = GREEDY["Why is the sky blue?"]
@@ -143,3 +144,28 @@ async def test_engine_url_uses_a_triton_that_already_runs(llm):
 async def test_a_model_that_is_not_running_says_so():
     with pytest.raises(errors.EngineStopped, match="async with"):
         await LLM(SMOLLM2).generate("Hi")
+
+
+@pytest.mark.parametrize(("interval", "rest"), [(0, [1, 1, 1]), (10, [3])])
+async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, interval, rest):
+    async with LLM(tiny_model, engine_url=triton.url, stream_interval=interval) as llm:
+        letter = llm.pipeline.planner.tokenizer.encode("d")[-1]
+        gates = [asyncio.Event() for _ in range(3)]
+        triton.script = [*tokens(letter), *(x for gate in gates for x in (gate, *tokens(letter)))]
+        stream = llm.stream("Hi", max_tokens=4)
+        chunks = [await anext(stream)]
+        for gate in gates:
+            gate.set()
+            chunks += [] if interval else [await anext(stream)]
+        chunks += [chunk async for chunk in stream]
+    assert [chunk.count("d") for chunk in chunks] == [1, *rest]
+
+
+async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tiny_model):
+    async with LLM(tiny_model, engine_url=triton.url, stream_interval=0.2) as llm:
+        letter, gate = llm.pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
+        triton.script = [*tokens(letter), gate, *tokens(letter), HANG]
+        async with llm.stream("Hi") as stream:
+            await anext(stream)
+            gate.set()
+            assert "d" in await anext(stream)

@@ -53,6 +53,9 @@ class Settings:
 
     max_concurrency: int = _setting(64, v.number(int, 1, 4096), "requests in the engine at once")
     max_queue: int = _setting(1024, v.number(int, 0, 10**9), "requests that may wait beyond those")
+    stream_interval: float = _setting(
+        0.04, v.number(float, 0, 10), "least seconds between a stream's chunks; 0 sends each token"
+    )
     start_timeout: float = _setting(900.0, _SECONDS, "seconds that the engine may take to load")
     stall_timeout: float = _setting(60.0, _SECONDS, "seconds of silence before a canary request")
     drain_timeout: float = _setting(

@@ -194,3 +194,15 @@ def test_paced_prompts_with_one_start_do_not_overwrite_each_other(worker, delay)
     for prompt, client in zip(prompts, clients, strict=True):
         engine.turns_until(client)
         assert client.logprobs == pytest.approx(alone.logprobs(prompt, 4), abs=1e-3)
+
+
+def test_between_sends_tokens_gather_but_never_the_first_or_the_last(worker):
+    expected = worker().logprobs(prompt_of(5), 200)
+    engine = worker(12, stream_interval=1e9)
+    clients = [engine.ask(prompt_of(5), 200) for _ in range(2)]  # too many, so one is set aside
+    for _ in range(20):
+        engine.turn()
+    assert [len(client.ids) for client in clients] == [1, 1]
+    for client in clients:
+        engine.turns_until(client)
+        assert client.logprobs == pytest.approx(expected, abs=1e-3)

@@ -54,6 +54,7 @@ class OpenVinoEngine(TritonEngine):
             vocab_size=limits.vocab_size or 2**31,
             kv_blocks=capacity.blocks_for(tokens),
             max_sequences=settings.max_concurrency,
+            stream_interval=settings.stream_interval,
             threads=args.pop("threads", None) or capacity.cpu_quota(),
             **args,
         )

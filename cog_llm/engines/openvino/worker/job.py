@@ -22,6 +22,8 @@ class Job:
     request: Request
     client: Client
     ids: list[int] = field(default_factory=list)  # generated so far
+    sent: int = 0  # how many of those its client has
+    logprobs: list[Logprob] = field(default_factory=list)  # of the others
     handle: Any = None  # the pipeline's, while the job runs
     silent: bool = True  # since the last round of heartbeats
     abandoned: bool = False  # by its client
@@ -29,6 +31,11 @@ class Job:
     reading: int = 0  # how many more it has been given, and has not finished
     passed_over: bool = False  # for other prompts, while between two stages
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
+
+    def flush(self, *, last: bool = False) -> None:
+        if not self.abandoned and (last or self.sent < len(self.ids)):
+            self.client.send(self.ids[self.sent :], self.logprobs, last=last)
+            self.sent, self.logprobs, self.silent = len(self.ids), [], False
 
     @property
     def tokens(self) -> list[int]:

@@ -16,3 +16,4 @@ class Options:
     # Running streams wait for each chunk of a new prompt, so chunks are small.
     max_num_batched_tokens: int = 128
     enable_prefix_caching: bool = True
+    stream_interval: float = 0.0

@@ -60,7 +60,7 @@ class Scheduler:
         self._running: list[Job] = []  # they hold blocks; the oldest is first
         self._between_stages: deque[Job] = deque()  # of the running, those not in the pipeline
         self._releasing = False  # blocks of a cancelled job are still held
-        self._last_heartbeat = 0.0
+        self._last_heartbeat = self._last_flush = 0.0
 
     def submit(self, job: Job) -> None:
         """Safe to call from any thread."""
@@ -134,6 +134,7 @@ class Scheduler:
         return not (job.reading and self._options.enable_prefix_caching)
 
     def _withdraw(self, job: Job) -> None:
+        job.flush()
         self._running.remove(job)
         if job.handle is None:
             self._between_stages.remove(job)
@@ -217,6 +218,9 @@ class Scheduler:
         return size if left > 1.5 * size else left
 
     def _deliver(self) -> None:
+        # Each send wakes four processes, which take the engine's cores and empty its caches.
+        if is_due := time.monotonic() - self._last_flush >= self._options.stream_interval:
+            self._last_flush = time.monotonic()
         for job in [job for job in self._running if job.handle]:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
             if not (output.ids or output.finished):
@@ -231,15 +235,14 @@ class Scheduler:
                 self._between_stages.append(job)
                 continue
             job.ids += output.ids
-            job.read, job.silent = job.length, False
+            job.logprobs += output.logprobs
+            job.read = job.length
             if output.finished:
                 self._running.remove(job)
-            if job.abandoned:
-                continue
-            if output.dropped:
+            if output.dropped and not job.abandoned:
                 job.client.fail(self._too_large(job))
-            else:
-                job.client.send(output.ids, output.logprobs, last=output.finished)
+            elif is_due or output.finished or not job.sent:
+                job.flush(last=output.finished)
 
     @staticmethod
     def _blocks(jobs: list[Job], ahead: int) -> int:
