@@ -43,6 +43,8 @@ _HEADROOM = 4 * BLOCK_TOKENS
 _NEXT_STEPS = 2
 # About how many tokens of prompts the pipeline is given at a time.
 _STAGE = 16 * BLOCK_TOKENS
+# Many streams are sent to less often, to keep that within this share of the time, up to a point.
+_SENDING, _MAX_INTERVALS = 0.02, 5
 
 
 class Scheduler:
@@ -60,7 +62,7 @@ class Scheduler:
         self._running: list[Job] = []  # they hold blocks; the oldest is first
         self._between_stages: deque[Job] = deque()  # of the running, those not in the pipeline
         self._releasing = False  # blocks of a cancelled job are still held
-        self._last_heartbeat = self._last_flush = 0.0
+        self._last_heartbeat = self._next_flush = 0.0
 
     def submit(self, job: Job) -> None:
         """Safe to call from any thread."""
@@ -86,6 +88,7 @@ class Scheduler:
         if self._pipeline.has_work():
             self._step()
             self._deliver()
+            self._flush()
         self._releasing = False
         if self._can_score() and self._scorer.step(self._scoring[0]):
             self._scoring.popleft()
@@ -218,9 +221,6 @@ class Scheduler:
         return size if left > 1.5 * size else left
 
     def _deliver(self) -> None:
-        # Each send wakes four processes, which take the engine's cores and empty its caches.
-        if is_due := time.monotonic() - self._last_flush >= self._options.stream_interval:
-            self._last_flush = time.monotonic()
         for job in [job for job in self._running if job.handle]:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
             if not (output.ids or output.finished):
@@ -241,8 +241,17 @@ class Scheduler:
                 self._running.remove(job)
             if output.dropped and not job.abandoned:
                 job.client.fail(self._too_large(job))
-            elif is_due or output.finished or not job.sent:
+            elif output.finished or not job.sent:
                 job.flush(last=output.finished)
+
+    def _flush(self) -> None:
+        """Each send waits for Triton and wakes three more processes, on the engine's cores."""
+        if (started := time.monotonic()) < self._next_flush:
+            return
+        for job in self._running:
+            job.flush()
+        interval, cost = self._options.stream_interval, time.monotonic() - started
+        self._next_flush = started + min(max(interval, cost / _SENDING), _MAX_INTERVALS * interval)
 
     @staticmethod
     def _blocks(jobs: list[Job], ahead: int) -> int:
