@@ -99,7 +99,9 @@ async def bare(folder):
 async def llama_server(program, gguf, streams):
     port, threads = free_port(), len(os.sched_getaffinity(0))
     flags = ["-np", streams, "-c", 256 * streams, "-t", threads, "--cache-ram", 0]
-    with running([program, "-m", gguf, "--host", "127.0.0.1", "--port", port, *flags]):
+    flags += ["--load-mode", "none"]  # so that its weights get huge pages, as ours do
+    command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, *flags]
+    with running(command, env=os.environ | worker_variables()):
         async with reached(port, "openai") as target:
             yield loader(target)
 
