@@ -109,7 +109,10 @@ class Instance:
     def _find_vital(self) -> None:
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, IndexError):
-                if (name := Path(process.cmdline()[0]).name).startswith(self._vital_names):
+                words, parent = process.cmdline(), process.parent()
+                # A helper that a vital program starts has its name for a moment, and soon ends.
+                is_fork = parent is not None and parent.cmdline() == words
+                if (name := Path(words[0]).name).startswith(self._vital_names) and not is_fork:
                     self._vital[process] = name
 
     def _exit_error(self, child: Child) -> CogLLMError:

@@ -66,6 +66,12 @@ async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end
     assert "loading" in message
 
 
+async def test_a_passing_fork_of_a_vital_program_is_not_its_death():
+    engine = python("import os, time; time.sleep(100 if os.fork() else 0.5)")
+    engine.launch = lambda folder, port: Launch(engine.command, vital=["python"])
+    assert (await failure(engine, start_timeout=1.5)).startswith("E2002")
+
+
 async def test_a_lost_port_is_retried_three_times_at_most():
     engine = python("print('failed to bind: Address already in use'); exit(1)")
     assert (await failure(engine)).startswith("E2001 EngineStartFailed")
