@@ -20,6 +20,8 @@ _PORT_TAKEN = re.compile(r"already in use", re.I)
 _PROBE_INTERVAL = 0.05
 # How long a server that is said to be running may refuse connections.
 _CONNECT_PATIENCE = 2.0
+# A starting server may run a vital program briefly, as Triton does to try its stub.
+_TRIAL_SECONDS = 1.0
 
 
 class PortTaken(EngineStartFailed):
@@ -41,6 +43,7 @@ class Instance:
         self._vital_names: tuple[str, ...] = ()
         self._is_sick = False
         self._vital: dict[psutil.Process, str] = {}
+        self._first_seen: dict[psutil.Process, float] = {}
         self.url = url or self._launch()
         self.client = streaming_client(engine.address(httpx.URL(self.url)), engine.api_key)
 
@@ -69,7 +72,7 @@ class Instance:
         try:
             deadline = time.monotonic() + seconds
             while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
-                self._find_vital()
+                self._find_vital(_TRIAL_SECONDS)
                 if self.child and (proof.done() or self.death()):
                     # The command may be about to exit, and its code and its log say more.
                     await self.child.wait(1)
@@ -106,13 +109,13 @@ class Instance:
         if self.child:
             self.child.lines.clear()  # the start's log would not explain a later crash
 
-    def _find_vital(self) -> None:
+    def _find_vital(self, least_age: float = 0.0) -> None:
+        now = time.monotonic()
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, IndexError):
-                words, parent = process.cmdline(), process.parent()
-                # A helper that a vital program starts has its name for a moment, and soon ends.
-                is_fork = parent is not None and parent.cmdline() == words
-                if (name := Path(words[0]).name).startswith(self._vital_names) and not is_fork:
+                name = Path(process.cmdline()[0]).name
+                age = now - self._first_seen.setdefault(process, now)
+                if name.startswith(self._vital_names) and age >= least_age:
                     self._vital[process] = name
 
     def _exit_error(self, child: Child) -> CogLLMError:

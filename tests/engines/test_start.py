@@ -66,8 +66,8 @@ async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end
     assert "loading" in message
 
 
-async def test_a_passing_fork_of_a_vital_program_is_not_its_death():
-    engine = python("import os, time; time.sleep(100 if os.fork() else 0.5)")
+async def test_a_brief_run_of_a_vital_program_is_not_its_death():
+    engine = python("import os, time; time.sleep(100 if os.fork() else 0.3)")
     engine.launch = lambda folder, port: Launch(engine.command, vital=["python"])
     assert (await failure(engine, start_timeout=1.5)).startswith("E2002")
 
