@@ -13,13 +13,14 @@ from . import peers
 from .rounds import in_turns, ratios, spread
 
 
-def show(what, times, unit="ms"):
-    (base, before), (name, after) = times.items()
-    print(
-        f"{what}: {spread(after, 0)} {unit} {name}, {spread(before, 0)} {base}, "
-        f"a ratio of {spread(ratios(after, before))}",
-        flush=True,
-    )
+def show(what, times):
+    (base, before), *others = times.items()
+    for name, after in others:
+        print(
+            f"{what}: {spread(after, 0)} ms {name}, {spread(before, 0)} {base}, "
+            f"a ratio of {spread(ratios(after, before))}",
+            flush=True,
+        )
 
 
 async def first_token(target, prompt):
@@ -64,7 +65,8 @@ async def start(rounds):
         async with contender():
             return 1000 * (time.perf_counter() - started)
 
-    starts = {"bare": partial(peers.bare, await peers.converted()), "with Cog": peers.cog_server}
+    starts = {"bare": partial(peers.bare, await peers.converted())}
+    starts |= {"with Cog's command": peers.cog_as_in_an_image, "with ours": peers.cog_server}
     times = await in_turns({k: partial(milliseconds, v) for k, v in starts.items()}, rounds)
     show("warm start to first token", times)
 
@@ -75,7 +77,7 @@ async def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.part in (None, "start"):
-        await start(arguments.rounds)
+        await start(2 * arguments.rounds)
     if arguments.part != "start":
         # Each token is a chunk, or the times without the prompt would look longer than they are.
         async with peers.cog_server("--stream-interval", 0) as target:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from cog_llm import LLM, errors
+from cog_llm.api.cog_server import start_cog
 from cog_llm.bench.connect import connect
 from cog_llm.bench.load import Level
 from cog_llm.bench.report import summarise
@@ -69,6 +70,18 @@ async def cog_server(*flags):
     with running([*COMMAND, "serve", "--api", "cog", "--port", port, "--model", SMOLLM2, *flags]):
         async with reached(port, "cog") as target:
             yield target
+
+
+@contextlib.asynccontextmanager
+async def cog_as_in_an_image():
+    """Cog's own command, without `cog-llm serve` before it."""
+    port = free_port()
+    server = start_cog(load_settings({"model": SMOLLM2}, config=False), "127.0.0.1", port)
+    try:
+        async with reached(port, "cog") as target:
+            yield target
+    finally:
+        await server.stop()
 
 
 @contextlib.asynccontextmanager

@@ -25,7 +25,7 @@ async def serve_cog(settings: Settings, host: str, port: int) -> None:
     """Serve until cancelled, and then let running predictions finish for a while."""
     with listen(host, port) as probe:  # a taken port gets our message, and port 0 a number
         (host, port), url = probe.getsockname()[:2], url_of(probe)
-    server = _start(settings, f"[{host}]" if ":" in host else host, port)
+    server = start_cog(settings, f"[{host}]" if ":" in host else host, port)
     try:
         await _wait_until_ready(server, url)
         logger.info("Serving Cog's API at %s", url)
@@ -41,7 +41,7 @@ async def serve_cog(settings: Settings, host: str, port: int) -> None:
         await server.stop()
 
 
-def _start(settings: Settings, host: str, port: int) -> Child:
+def start_cog(settings: Settings, host: str, port: int) -> Child:
     folder = RunFolder()
     (folder.path / ".cog").mkdir()
     document = openapi_document(predictor_class().run)

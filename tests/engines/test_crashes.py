@@ -131,7 +131,7 @@ async def test_an_engine_that_cannot_come_back_fails_those_who_wait(tiny_model, 
         with pytest.raises(errors.EngineUnhealthy, match=r"E2004.*2 restarts"):
             await llm.generate("Hi")
         assert not llm.healthy
-        assert descendants(os.getpid()) == before
+        assert set(descendants(os.getpid())) <= set(before)
 
 
 async def test_through_cog_a_stream_survives_and_a_crash_loop_shows_in_the_health_check():

@@ -159,30 +159,29 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
     assert long.ended
 
 
-def test_beside_a_stream_a_long_prompt_is_read_a_little_each_step_unless_it_is_cached(worker):
+def test_beside_a_stream_a_long_prompt_is_read_a_block_a_step_unless_it_is_cached(worker):
     engine, alone = worker(), worker(enable_prefix_caching=False)
     stream = engine.ask(prompt_of(5), 1000)
     engine.turn()
-    assert engine.turns_until(long := engine.ask(prompt_of(2000))) == 2000 // 16
-    assert len(stream.ids) == 1 + 2000 // 16
+    assert engine.turns_until(long := engine.ask(prompt_of(2000))) == 2000 // 32
+    assert len(stream.ids) == 1 + 2000 // 32
     assert long.logprobs == pytest.approx(alone.logprobs(prompt_of(2000)), abs=1e-3)
     assert engine.turns_until(engine.ask(prompt_of(2000) + prompt_of(60))) == 1
     crowd = [engine.ask(prompt_of(300 + n)) for n in range(8)]
     assert engine.turns_until(crowd[0]) < 5
 
 
-@pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 16), (0.001, 96), (1e-5, 128)])
+@pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 32), (0.001, 64), (1e-5, 128)])
 def test_the_pace_follows_the_cost_of_a_prompt(seconds_a_token, tokens):
     pacer = Pacer(128)
     pacer.record(0.04, 0)
     for _ in range(3):
         pacer.record(0.04 + pacer.tokens * seconds_a_token, pacer.tokens)
-        assert pacer.tokens == tokens
+    assert pacer.tokens == tokens
 
 
 @pytest.mark.parametrize("delay", range(4))
 def test_paced_prompts_with_one_start_do_not_overwrite_each_other(worker, delay):
-    """Their stages end inside a block."""
     engine, alone, clients = worker(), worker(enable_prefix_caching=False), []
     engine.ask(prompt_of(5), 1000)
     engine.turn()

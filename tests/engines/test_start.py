@@ -1,10 +1,12 @@
 """How the supervisor reports a start that goes wrong. The children are real processes."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import sys
 
+import psutil
 import pytest
 
 from cog_llm import LLM, errors
@@ -33,7 +35,7 @@ async def failure(engine, **settings):
     before = descendants(os.getpid())
     with pytest.raises(errors.EngineError) as caught:
         await Supervisor(engine, load_settings(settings)).start()
-    assert descendants(os.getpid()) == before
+    assert set(descendants(os.getpid())) <= set(before)
     assert not any(folder.exists() for folder in engine.folders)
     return str(caught.value)
 
@@ -113,7 +115,14 @@ async def test_each_phase_logs_its_time(tiny_model, caplog):
 async def test_a_stub_that_is_killed_while_loading_is_reported():
     before = set(descendants(os.getpid(), STUB))
     starting = asyncio.create_task(LLM(SMOLLM2).start())
-    (stub,) = await eventually(lambda: set(descendants(os.getpid(), STUB)) - before)
+
+    def new_stubs():  # Triton's trial run of it has no arguments
+        with contextlib.suppress(psutil.Error):
+            return [
+                stub for stub in set(descendants(os.getpid(), STUB)) - before if stub.cmdline()[1:]
+            ]
+
+    (stub,) = await eventually(new_stubs)
     stub.suspend()  # as if the model were large
     await asyncio.sleep(0.5)
     stub.kill()

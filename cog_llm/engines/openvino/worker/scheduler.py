@@ -196,8 +196,7 @@ class Scheduler:
                 other.lineage and other.lineage.clashes_with(lineage) for other in self._running
             ):
                 return False
-            fills_its_blocks = is_stage and not len(request.prompt_ids) % BLOCK_TOKENS
-            self._prefixes.remember(lineage, is_new_base=not fills_its_blocks)
+            self._prefixes.remember(lineage, is_new_base=not is_stage)  # a stage fills its blocks
             job.lineage = lineage
         try:
             job.handle = self._pipeline.add(request)
@@ -212,6 +211,7 @@ class Scheduler:
         return True
 
     def _stage_size(self, job: Job) -> int:
+        """Whole blocks, or else all that is left."""
         left, step = job.length - job.read, self._options.max_num_batched_tokens
         prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
         is_short = left <= step and job not in self._running
