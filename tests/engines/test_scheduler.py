@@ -171,13 +171,14 @@ def test_beside_a_stream_a_long_prompt_is_read_a_block_a_step_unless_it_is_cache
     assert engine.turns_until(crowd[0]) < 5
 
 
-@pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 32), (0.001, 64), (1e-5, 128)])
-def test_the_pace_follows_the_cost_of_a_prompt(seconds_a_token, tokens):
+@pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 32), (0.0008, 64), (1e-5, 96)])
+def test_the_pace_follows_the_cost_of_a_prompt_and_fits_one_step(seconds_a_token, tokens):
     pacer = Pacer(128)
-    pacer.record(0.04, 0)
-    for _ in range(3):
-        pacer.record(0.04 + pacer.tokens * seconds_a_token, pacer.tokens)
-    assert pacer.tokens == tokens
+    pacer.record(0.04, 4, 0)
+    pacer.record(0.04 + 32 * seconds_a_token, 4, 32)
+    assert pacer.tokens(4) == tokens
+    pacer.record(0.04, 4, 128)  # the few that were left over from the step before
+    assert pacer.tokens(4) == tokens
 
 
 @pytest.mark.parametrize("delay", range(4))

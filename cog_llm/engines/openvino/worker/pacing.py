@@ -11,18 +11,21 @@ _SLOWDOWN = 3.5
 class Pacer:
     """Goes by the clock, since the right amount depends on the machine, the model and the load."""
 
-    def __init__(self, most_tokens: int) -> None:
-        # Whole blocks, since the pipeline would read a part-filled one again.
-        self.tokens = BLOCK_TOKENS
-        self._most = most_tokens
+    def __init__(self, step_tokens: int) -> None:
+        self._step_tokens = step_tokens
+        self._affordable = 0.0
         # The least of these counts, since any one step may have been held up.
         self._plain_seconds: deque[float] = deque(maxlen=8)
 
-    def record(self, seconds: float, prompt_tokens: int) -> None:
-        """Of a step in which some stream generated."""
+    def tokens(self, streams: int) -> int:
+        """Whole blocks, since the pipeline would read a part-filled one again."""
+        most = min(int(self._affordable), self._step_tokens - streams)
+        return max(most // BLOCK_TOKENS, 1) * BLOCK_TOKENS
+
+    def record(self, seconds: float, streams: int, prompt_tokens: int) -> None:
+        """Prompts that take more than one step say nothing about this one's work."""
         if not prompt_tokens:
             self._plain_seconds.append(seconds)
-        elif self._plain_seconds and BLOCK_TOKENS <= prompt_tokens <= self._most:
+        elif self._plain_seconds and BLOCK_TOKENS <= prompt_tokens <= self._step_tokens - streams:
             # As if the whole step grew with the prompt, which errs on the even side.
-            fits = _SLOWDOWN * min(self._plain_seconds) / seconds * prompt_tokens
-            self.tokens = max(int(min(fits, self._most)) // BLOCK_TOKENS, 1) * BLOCK_TOKENS
+            self._affordable = _SLOWDOWN * min(self._plain_seconds) / seconds * prompt_tokens

@@ -97,12 +97,12 @@ class Scheduler:
     def _step(self) -> None:
         started = time.perf_counter()
         self._pipeline.step()
-        if self._is_generating():
+        if streams := self._generating():
             reading = sum(job.reading for job in self._running)
-            self._pacer.record(time.perf_counter() - started, reading)
+            self._pacer.record(time.perf_counter() - started, streams, reading)
 
-    def _is_generating(self) -> bool:
-        return any(job.handle and not job.reading for job in self._running)
+    def _generating(self) -> int:
+        return sum(1 for job in self._running if job.handle and not job.reading)
 
     def _can_score(self) -> bool:
         return bool(self._scoring) and self._scorer.is_ready()
@@ -216,8 +216,9 @@ class Scheduler:
         prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
         is_short = left <= step and job not in self._running
         # Enough prompts fill every step anyway, and are better read one after another.
-        is_paced = self._is_generating() and prompts * BLOCK_TOKENS < step and not is_short
-        size = self._pacer.tokens if is_paced else _STAGE
+        streams = self._generating()
+        is_paced = streams and prompts * BLOCK_TOKENS < step and not is_short
+        size = self._pacer.tokens(streams) if is_paced else _STAGE
         return size if left > 1.5 * size else left
 
     def _deliver(self) -> None:
