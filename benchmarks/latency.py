@@ -46,8 +46,14 @@ async def long_prompt(target, rounds, streams):
         await asyncio.sleep(1 + streams / 4)
         sent, answered = await first_token(target, next(Workload(input_tokens=2000).prompts()))
         samples = await others
+        assert all(sample.tokens_out == 256 for sample in samples), [s.error for s in samples]
+        # Special tokens have no text, so a stream of them cannot be timed through Cog.
+        samples = [sample for sample in samples if len(sample.arrivals) > 240]
+        if not samples:
+            continue
         all_began = max(sample.arrivals[0] for sample in samples)
-        assert all_began < sent < answered < min(sample.ended for sample in samples)
+        order = [all_began, sent, answered, min(sample.ended for sample in samples)]
+        assert order == sorted(order), order
         gaps = [gap for sample in samples for gap in pairwise(sample.arrivals)]
         for during, values in zip((False, True), times.values(), strict=True):
             kept = (

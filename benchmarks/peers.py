@@ -122,6 +122,8 @@ async def llama_server(program, gguf, streams):
 @contextlib.asynccontextmanager
 async def vllm(program):
     """Our supervisor starts it, and the load goes straight to its own server."""
+    # By default it leaves one core to its front end.
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     settings = {"engine": "vllm", "engine_executable": program, "engine_args": {"dtype": "float32"}}
     async with (
         LLM(SMOLLM2, config=False, context_length=1024, max_concurrency=8, **settings) as llm,
