@@ -129,4 +129,10 @@ async def vllm(program):
         LLM(SMOLLM2, config=False, context_length=1024, max_concurrency=8, **settings) as llm,
         connect(llm.pipeline.supervisor.instance.url, "openai", Choices()) as target,
     ):
-        yield loader(target)
+
+        async def tokens_per_second(streams, requests):
+            speed = await loader(target)(streams, requests)
+            await asyncio.sleep(4)  # its processes spin for a while, into the next one's turn
+            return speed
+
+        yield tokens_per_second
