@@ -45,7 +45,7 @@ def test_every_limit_is_stated():
 
 
 def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *(ROOT / "docs").iterdir()]:
+    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-            text = (path.parent / target if target else path).read_text()
+            text = (path.parent / target if target else path).read_text(errors="replace")
             assert not anchor or f"#-{anchor}\n" in text.lower().replace(" ", "-"), (path, anchor)

@@ -20,7 +20,7 @@ _PORT_TAKEN = re.compile(r"already in use", re.I)
 _PROBE_INTERVAL = 0.05
 # How long a server that is said to be running may refuse connections.
 _CONNECT_PATIENCE = 2.0
-# A starting server may run a vital program briefly, as Triton does to try its stub.
+# A starting server may try a vital program briefly, without arguments, as Triton does its stub.
 _TRIAL_SECONDS = 1.0
 
 
@@ -113,9 +113,10 @@ class Instance:
         now = time.monotonic()
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, IndexError):
-                name = Path(process.cmdline()[0]).name
+                words = process.cmdline()
+                name = Path(words[0]).name
                 age = now - self._first_seen.setdefault(process, now)
-                if name.startswith(self._vital_names) and age >= least_age:
+                if name.startswith(self._vital_names) and (words[1:] or age >= least_age):
                     self._vital[process] = name
 
     def _exit_error(self, child: Child) -> CogLLMError:

@@ -113,7 +113,7 @@ def _end_descendants() -> None:
     # Those that left the session are ours now. One may be a guardian, so let it finish first.
     started = time.monotonic()
     while (orphans := _adopted()) and (waited := time.monotonic() - started) < 10:
-        if waited > 1:
+        if waited > 3:
             _kill(orphans)
         time.sleep(0.01)
     with contextlib.suppress(ChildProcessError):

@@ -96,7 +96,10 @@ async def test_text_streams_and_a_stop_cuts_it_inside_a_token(subject):
     assert "".join(chunks) == "The sky is blue because of a pro"
     assert len(chunks) > 1
     assert stream.result.finish_reason == "stop"
-    assert (stream.result.input_token_count, stream.result.output_token_count) == (36, 9)
+    assert stream.result.input_token_count == 36
+    count = stream.result.output_token_count
+    # An API counts the whole chunk in which the stop fell.
+    assert count >= 9 if subject.name == "remote" else count == 9
     kept = await subject.greedy(stop=["s bl"], include_stop_str_in_output=True)
     assert kept.text == "The sky is bl"
 
