@@ -9,8 +9,8 @@ import cog
 from cog import AsyncConcatenateIterator, BaseRunner, Input, Path
 
 from cog_llm import LLM, TritonError, UserError
-from cog_llm.api.cog_predictor import predict, start_model
-from cog_llm.api.cog_streaming import send_chunks_as_they_come
+from cog_llm.api.cog.predictor import predict, start_model
+from cog_llm.api.cog.streaming import send_chunks_as_they_come
 from cog_llm.config import Settings
 from cog_llm.text.templates import format_prompt
 

@@ -1,5 +1,5 @@
 """cog-triton's names for reading server-sent events."""
 
-from cog_llm.engines.sse import ServerSentEvent, SSEError, receive_sse
+from cog_llm.system.sse import ServerSentEvent, SSEError, receive_sse
 
 __all__ = ["SSEError", "ServerSentEvent", "receive_sse"]

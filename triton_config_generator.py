@@ -11,7 +11,7 @@ from cog_llm.config.cog_triton import SECTIONS
 from cog_llm.config.files import parse_yaml, read_text
 from cog_llm.engines.tensorrt.cog_triton import generate_configs
 from cog_llm.errors import CogLLMError
-from cog_llm.log import show_logs
+from cog_llm.system.log import show_logs
 
 __all__ = ["generate_configs", "load_yaml_config", "main"]
 

@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 
 from cog_llm import LLM, errors
-from cog_llm.api.cog_server import start_cog
+from cog_llm.api.cog.server import start_cog
 from cog_llm.bench.connect import connect
 from cog_llm.bench.load import Level
 from cog_llm.bench.report import summarise
-from cog_llm.bench.targets import Choices
+from cog_llm.bench.targets import TargetOptions
 from cog_llm.bench.workload import Workload
 from cog_llm.config import load_settings
 from cog_llm.engines.openvino.runtime import worker_variables
-from cog_llm.net import free_port
-from cog_llm.weights.prepare import prepare_model
+from cog_llm.runtime.prepare import prepare_model
+from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
 from tests.support.processes import COMMAND
 
@@ -42,7 +42,7 @@ async def reached(port, api):
         while True:
             async with contextlib.AsyncExitStack() as stack:
                 with contextlib.suppress(errors.NothingToLoad):
-                    link = connect(f"http://127.0.0.1:{port}", api, Choices())
+                    link = connect(f"http://127.0.0.1:{port}", api, TargetOptions())
                     target = await stack.enter_async_context(link)
                     if not (await target.time(next(PROMPTS), 1)).error:
                         held = stack.pop_all()
@@ -127,7 +127,7 @@ async def vllm(program):
     settings = {"engine": "vllm", "engine_executable": program, "engine_args": {"dtype": "float32"}}
     async with (
         LLM(SMOLLM2, config=False, context_length=1024, max_concurrency=8, **settings) as llm,
-        connect(llm.pipeline.supervisor.instance.url, "openai", Choices()) as target,
+        connect(llm.pipeline.supervisor.instance.url, "openai", TargetOptions()) as target,
     ):
 
         async def tokens_per_second(streams, requests):

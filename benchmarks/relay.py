@@ -18,7 +18,7 @@ import httpx
 import psutil
 
 from cog_llm import LLM
-from cog_llm.transport import streaming_client
+from cog_llm.system.transport import streaming_client
 from tests.support import SMOLLM2
 from tests.support.processes import Server, descendants
 from tests.support.scripted_triton import ScriptedTriton, tokens

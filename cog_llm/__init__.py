@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import CogLLMError, EngineError, TritonError, UserError
 
 if TYPE_CHECKING:
-    from .generation import Stream
     from .llm import LLM
-    from .results import Completion
+    from .request.results import Completion
+    from .runtime.generation import Stream
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CogLLMError", "Completion", "EngineError", "Stream", "TritonError", "UserError"]
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
-_LAZY = {"LLM": ".llm", "Completion": ".results", "Stream": ".generation"}
+_LAZY = {"LLM": ".llm", "Completion": ".request.results", "Stream": ".runtime.generation"}
 
 
 def __getattr__(name: str) -> Any:

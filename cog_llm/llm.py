@@ -7,18 +7,18 @@ from typing import Any, Self
 
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
-from .engines.choice import check_machine, create_engine, with_model
-from .engines.supervisor import Supervisor
 from .errors import EngineStopped, InvalidConfig, PromptTooLong
-from .gate import Gate
-from .generation import Generation, Pipeline, Stream
-from .inputs import Inputs
-from .log import logger, phase
-from .planning import load_tokenizer, make_planner
-from .results import Completion
+from .request.inputs import Inputs
+from .request.results import Completion
+from .runtime.choice import check_machine, create_engine, with_model
+from .runtime.gate import Gate
+from .runtime.generation import Generation, Pipeline, Stream
+from .runtime.planning import load_tokenizer, make_planner
+from .runtime.prepare import prepare_model
+from .runtime.supervisor import Supervisor
+from .system.log import logger, phase
 from .text.chat import ChatEncoder
 from .weights.model import Model
-from .weights.prepare import prepare_model
 
 # The engine's first prompt of several tokens is slow, so no caller should be the one to send it.
 _WARM_UP = {

@@ -7,8 +7,8 @@ from huggingface_hub import constants, snapshot_download
 
 from cog_llm import LLM
 from cog_llm.config import cog_triton
-from cog_llm.engines.openvino.telemetry import switch_off_telemetry
-from cog_llm.log import logger
+from cog_llm.system.log import logger
+from cog_llm.system.telemetry import switch_off_telemetry
 from cog_llm.text.tokenizer import Tokenizer
 
 from .support import SMOLLM2

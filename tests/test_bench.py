@@ -15,7 +15,7 @@ from cog_llm.bench import report
 from cog_llm.bench.load import Level
 from cog_llm.bench.samples import Sample
 from cog_llm.bench.workload import Workload
-from cog_llm.net import free_port
+from cog_llm.system.net import free_port
 
 from .support import SMOLLM2
 from .support.processes import Server, assert_refused, run_cli

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from cog_llm.api.cog_predictor import predictor_class
-from cog_llm.api.cog_schema import input_schemas
+from cog_llm.api.cog.predictor import predictor_class
+from cog_llm.api.cog.schema import input_schemas
 from cog_llm.cli import main
 from cog_llm.cli.input_flags import read_input_flags
 

@@ -14,8 +14,8 @@ import sse
 import triton_config_generator
 import utils
 from cog_llm.config import load_settings
-from cog_llm.engines.choice import with_model
 from cog_llm.errors import GenericError
+from cog_llm.runtime.choice import with_model
 
 from .support import ROOT
 from .support.file_server import FileServer

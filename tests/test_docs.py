@@ -4,10 +4,11 @@ import re
 
 import pytest
 
-from cog_llm import errors, inputs, limits
+from cog_llm import errors
 from cog_llm.api.openai.bodies import ChatBody, CompletionBody, RulerBody
 from cog_llm.config import cog_triton
 from cog_llm.config.settings import SETTINGS
+from cog_llm.request import inputs, limits
 
 from .support import ROOT
 

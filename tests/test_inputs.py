@@ -3,9 +3,10 @@ import math
 
 import pytest
 
-from cog_llm import errors, limits
-from cog_llm.inputs import Inputs
-from cog_llm.text.schemas import schema_text
+from cog_llm import errors
+from cog_llm.request import limits
+from cog_llm.request.inputs import Inputs
+from cog_llm.request.schemas import schema_text
 
 CHAT = [{"role": "user", "content": "hi"}]
 DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cog_llm.engines.choice import ENGINE_TYPES
+from cog_llm.runtime.choice import ENGINE_TYPES
 
 from .support import ROOT
 from .support.cog_client import CogClient

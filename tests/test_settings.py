@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from cog_llm.config import DEFAULT_MODEL, load_settings
-from cog_llm.engines.choice import with_model
 from cog_llm.errors import GenericError, InvalidConfig
+from cog_llm.runtime.choice import with_model
 
 from .support import ROOT
 

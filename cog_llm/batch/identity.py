@@ -8,7 +8,7 @@ from typing import Any
 from ..config import Settings
 from ..config.files import read_text
 from ..errors import brief
-from ..net import public_url
+from ..system.net import public_url
 from ..weights.cache import storage_errors
 from ..weights.model import TOKENIZER_FILES, Model
 from .reading.records import Object, as_json

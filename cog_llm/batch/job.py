@@ -15,25 +15,25 @@ from pathlib import Path
 from ..config import Settings
 from ..errors import ForeignOutput, InvalidArgument, JobChanged
 from ..llm import LLM
-from ..log import logger
-from ..net import public_url
-from ..weights.prepare import prepare_model
+from ..runtime.prepare import prepare_model
+from ..system.log import logger
+from ..system.net import public_url
+from ..system.tasks import in_background
 from .durable import disk_errors, replace_file
 from .identity import describe, differences, weights_fingerprint
 from .index import Index
-from .options import Options
+from .options import JobOptions
 from .output import Output
 from .progress import Progress
-from .reading.source import Source
+from .reading.source import RowSource
 from .resume import START_OVER, ResumeFile, Saved
 from .rows import Row
 from .runner import Runner
-from .tasks import in_background
 
 _ROWS_PER_TURN = 100
 
 
-async def run_job(options: Options, llm: LLM) -> Progress:
+async def run_job(options: JobOptions, llm: LLM) -> Progress:
     """Starts `llm` only if a row has to run. The caller closes it."""
     _check_paths(options)
     with ExitStack() as cleanup:
@@ -43,7 +43,7 @@ async def run_job(options: Options, llm: LLM) -> Progress:
         return job.progress
 
 
-def _check_paths(options: Options) -> None:
+def _check_paths(options: JobOptions) -> None:
     paths = [options.location.address, options.output, f"{options.output}.resume", options.export]
     real = [os.path.realpath(str(path)) for path in paths if path]
     if len(set(real)) < len(real):
@@ -52,13 +52,13 @@ def _check_paths(options: Options) -> None:
 
 class _Job:
     def __init__(
-        self, options: Options, settings: Settings, output: Output, cleanup: ExitStack
+        self, options: JobOptions, settings: Settings, output: Output, cleanup: ExitStack
     ) -> None:
         self._options, self._settings, self._output = options, settings, output
         self._resume = ResumeFile(output)
         saved = self._resume.read()
         exports = self._claim_export(saved.exports if saved else [])
-        self._source = source = Source(options.location, options.columns.for_prompt, cleanup)
+        self._source = source = RowSource(options.location, options.columns.for_prompt, cleanup)
         self._form = form = options.form(source, settings)
         form.check_columns(source)
         self._index = Index(source.name, lambda: form.rows(source))

@@ -23,8 +23,8 @@ from ..errors import (
 from ..llm import LLM
 from .overrides import SAMPLES
 from .reading.records import Object
-from .reading.source import Source
-from .rows import Answer, Form, Request, Row, id_key
+from .reading.source import RowSource
+from .rows import Answer, Form, Row, RowRequest, id_key
 
 _URLS = ("/v1/chat/completions", "/v1/completions")
 
@@ -44,10 +44,10 @@ class OpenAiForm(Form):
     def id_column(self, cells: Object) -> str | None:
         return "custom_id" if "custom_id" in cells else None
 
-    def check_columns(self, source: Source) -> None:
+    def check_columns(self, source: RowSource) -> None:
         """Its columns are how this form was recognised."""
 
-    def request(self, row: Row, job_seed: int) -> Request:
+    def request(self, row: Row, job_seed: int) -> RowRequest:
         method, url, body = (
             row.cells.get("method", "POST"),
             row.cells.get("url"),
@@ -68,9 +68,9 @@ class OpenAiForm(Form):
         samples = int(SAMPLES.check("n", body.get("n", 1)))
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
             samples *= len(prompts)
-        return Request(row, body, samples)
+        return RowRequest(row, body, samples)
 
-    async def answer(self, llm: LLM, request: Request) -> Answer:
+    async def answer(self, llm: LLM, request: RowRequest) -> Answer:
         self._app = self._app or create_app(llm)
         headers = {b"content-type": b"application/json"}
         if llm.settings.api_key:

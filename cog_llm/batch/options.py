@@ -9,12 +9,12 @@ from .index import Selection
 from .plain import Columns, PlainForm
 from .presets import PRESETS, PROMPT_COLUMN, Preset
 from .reading.records import Object, loose
-from .reading.source import Location, Source
+from .reading.source import Location, RowSource
 from .rows import Form, first_cells
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class JobOptions:
     location: Location
     output: Path
     inputs: Object = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Options:
             "--data-column": sorted(map(loose, columns.data)),
         }
 
-    def form(self, source: Source, settings: Settings) -> Form:
+    def form(self, source: RowSource, settings: Settings) -> Form:
         defaults = {name: value for name, value in self.inputs.items() if name != "seed"}
         if self.columns == Columns() and first_cells(source).keys() >= {"custom_id", "body"}:
             from .openai_lines import OpenAiForm

@@ -4,12 +4,12 @@ import re
 from functools import cache
 from typing import Any
 
-from ..api.cog_predictor import predictor_class
-from ..api.cog_schema import input_schemas
+from ..api.cog.predictor import predictor_class
+from ..api.cog.schema import input_schemas
 from ..cli.input_flags import read_input_flags
 from ..errors import InvalidArgument, brief
-from ..inputs import Inputs, Range
-from ..limits import MAX_CHOICES
+from ..request.inputs import Inputs, Range
+from ..request.limits import MAX_CHOICES
 from ..text.templates import parse_template
 from .reading.records import Object
 

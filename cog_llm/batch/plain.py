@@ -15,15 +15,15 @@ from ..errors import (
     UnsupportedOption,
     brief,
 )
-from ..generation import Generation
 from ..llm import LLM
-from ..log import logger
-from ..results import Completion
+from ..request.results import Completion
+from ..runtime.generation import Generation
+from ..system.log import logger
+from ..system.tasks import task_group
 from .overrides import PROMPTS, SAMPLES, merged, read_cell, schemas
 from .reading.records import Object, is_blank, loose, no_such_column
-from .reading.source import Source
-from .rows import Answer, Form, Request, Row
-from .tasks import task_group
+from .reading.source import RowSource
+from .rows import Answer, Form, Row, RowRequest
 from .template import Template
 
 # A column with one of these names is carried as input_NAME.
@@ -72,7 +72,7 @@ class PlainForm(Form):
     def id_column(self, cells: Object) -> str | None:
         return next((name for name in cells if _loose(name) == self._id), None)
 
-    def check_columns(self, source: Source) -> None:
+    def check_columns(self, source: RowSource) -> None:
         seen: dict[str, str] = {}
         missing, problem = self._columns.needs(), None
         for record in source.records():
@@ -99,10 +99,10 @@ class PlainForm(Form):
                     "The column %s is only copied. Did you mean %r?", brief(seen[name]), close[0]
                 )
 
-    def request(self, row: Row, job_seed: int) -> Request:
+    def request(self, row: Row, job_seed: int) -> RowRequest:
         inputs = merged(self._defaults, self._own_inputs(row))
         inputs.setdefault("seed", row.seed(job_seed))
-        return Request(row, inputs, int(SAMPLES.check("n", inputs.pop("n", 1))))
+        return RowRequest(row, inputs, int(SAMPLES.check("n", inputs.pop("n", 1))))
 
     def _own_inputs(self, row: Row) -> Object:
         cells: Object = {}
@@ -128,7 +128,7 @@ class PlainForm(Form):
             raise PromptRequired(f"The row has nothing under {names}.")
         return own
 
-    async def answer(self, llm: LLM, request: Request) -> Answer:
+    async def answer(self, llm: LLM, request: RowRequest) -> Answer:
         given, count = request.inputs, request.samples
         inputs = llm.pipeline.read(given)
         assert inputs.seed is not None

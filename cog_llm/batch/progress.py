@@ -10,7 +10,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from ..errors import CogLLMError, brief
-from ..log import logger
+from ..system.log import logger
 from .rows import Row
 
 _LOG_SECONDS = 10

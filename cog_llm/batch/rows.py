@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import CogLLMError, brief
 from ..llm import LLM
 from .reading.records import Object, Record, is_blank
-from .reading.source import Source
+from .reading.source import RowSource
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
@@ -49,7 +49,7 @@ class Answer:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class RowRequest:
     """A row, checked as far as it can be without the model."""
 
     row: Row
@@ -64,14 +64,14 @@ class Form(ABC):
     def id_column(self, cells: Object) -> str | None: ...
 
     @abstractmethod
-    def check_columns(self, source: Source) -> None:
+    def check_columns(self, source: RowSource) -> None:
         """Refuse an input in which no row could run."""
 
     @abstractmethod
-    def request(self, row: Row, job_seed: int) -> Request: ...
+    def request(self, row: Row, job_seed: int) -> RowRequest: ...
 
     @abstractmethod
-    async def answer(self, llm: LLM, request: Request) -> Answer: ...
+    async def answer(self, llm: LLM, request: RowRequest) -> Answer: ...
 
     @abstractmethod
     def failure(self, row: Row, error: Object) -> Object:
@@ -81,7 +81,7 @@ class Form(ABC):
         """Whether every other row would fail in the same way."""
         return False
 
-    def rows(self, source: Source) -> Iterator[Row]:
+    def rows(self, source: RowSource) -> Iterator[Row]:
         first = first_cells(source)
         has_ids = self.id_column(first) is not None
         for index, record in enumerate(source.records()):
@@ -98,5 +98,5 @@ class Form(ABC):
         return Row(index, row_id, record.place, record.cells, problem)
 
 
-def first_cells(source: Source) -> Object:
+def first_cells(source: RowSource) -> Object:
     return next((record.cells for record in source.records() if record.cells), {})

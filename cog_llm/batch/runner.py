@@ -18,11 +18,11 @@ from ..errors import (
     UserError,
 )
 from ..llm import LLM
-from ..log import logger
+from ..system.log import logger
+from ..system.tasks import task_group
 from .output import Output
 from .progress import Progress
-from .rows import Answer, Form, Request, Row
-from .tasks import task_group
+from .rows import Answer, Form, Row, RowRequest
 
 RETRY_SECONDS = 1.0
 _TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
@@ -57,7 +57,7 @@ class Runner:
                             group.create_task(self._run_row(request, places))
                 ticker.cancel()
 
-    def _request(self, row: Row) -> Request | None:
+    def _request(self, row: Row) -> RowRequest | None:
         try:
             if row.problem:
                 raise BadRow(row.problem)
@@ -66,7 +66,7 @@ class Runner:
             self._fail(row, error)
             return None
 
-    async def _run_row(self, request: Request, places: int) -> None:
+    async def _run_row(self, request: RowRequest, places: int) -> None:
         row = request.row
         outcome = await self._attempt(request)
         if isinstance(outcome, CogLLMError) and _may_be_the_engines(outcome):
@@ -85,7 +85,7 @@ class Runner:
         for _ in range(places):
             self._room.release()
 
-    async def _attempt(self, request: Request) -> Answer | CogLLMError:
+    async def _attempt(self, request: RowRequest) -> Answer | CogLLMError:
         try:
             return await self._form.answer(self._llm, request)
         except (EngineUnhealthy, EngineStopped):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import BadRow, InvalidArgument, brief
-from ..limits import MAX_PROMPT_BYTES, check_limit
+from ..request.limits import MAX_PROMPT_BYTES, check_limit
 from ..text.templates import Parts
 from .reading.records import is_blank, loose
 

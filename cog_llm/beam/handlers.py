@@ -12,11 +12,11 @@ from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 
 from ..config.load import ConfigFile
 from ..errors import CogLLMError, InvalidArgument, InvalidConfig, UserError
-from ..inputs import Range
-from ..net import public_url
-from ..results import Completion
+from ..request.inputs import Range
+from ..request.results import Completion
+from ..system.net import public_url
 from . import rows
-from .options import EnvVars, Options, template_path
+from .options import EnvVars, HandlerOptions, template_path
 from .shared_engine import SharedEngine
 from .wire import Outcome
 
@@ -49,7 +49,7 @@ class _Handler(ModelHandler[Any, PredictionResult, SharedEngine]):  # type: igno
     ) -> None:
         batching = {n: value for n in _BATCHING if (value := settings.pop(n, None)) is not None}
         # env_vars is kept from Beam, which would set it for every other handler in the worker too.
-        self._options = Options(
+        self._options = HandlerOptions(
             {"model": model, **settings}, config, template_path(chat_template), dict(env_vars or {})
         )
         super().__init__(**_with_batch_size(batching, self._options.check()))

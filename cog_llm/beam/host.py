@@ -17,8 +17,8 @@ from dataclasses import replace
 
 from .. import errors
 from ..llm import LLM
-from ..log import logger
-from ..process import RunFolder
+from ..system.log import logger
+from ..system.process import RunFolder
 from . import wire
 
 _ATTEMPTS = 3
@@ -144,7 +144,7 @@ class Host:
     ) -> None:
         async def run_row(number: int, inputs: str) -> None:
             async with self._slots:
-                _send(writer, wire.Row(number, await generate_row(llm, inputs)))
+                _send(writer, wire.RowOutcome(number, await generate_row(llm, inputs)))
 
         try:
             async with asyncio.TaskGroup() as group:

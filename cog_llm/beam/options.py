@@ -11,9 +11,9 @@ from apache_beam.io.filesystems import FileSystems
 from ..config import load_settings, values
 from ..config.files import decode_text
 from ..config.load import PREFIX, ConfigFile
-from ..engines.choice import with_model
 from ..errors import CogLLMError, InvalidConfig, SecretInPipeline
-from ..net import public_url, redact
+from ..runtime.choice import with_model
+from ..system.net import public_url, redact
 from .wire import Recipe
 
 EnvVars = Mapping[str, str | Callable[[], str]]
@@ -39,7 +39,7 @@ _SECRET_URL = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class HandlerOptions:
     """This is pickled into the pipeline, so it holds only what the caller wrote."""
 
     arguments: dict[str, Any]
@@ -62,7 +62,7 @@ class Options:
             _refuse_secret(name, getattr(settings, name), PREFIX + name.upper())
         return settings.max_concurrency
 
-    def with_model(self, model: str) -> "Options":
+    def with_model(self, model: str) -> "HandlerOptions":
         return replace(self, arguments=self.arguments | {"model": model, "revision": None})
 
     def resolve(self) -> tuple[Recipe, dict[str, str]]:

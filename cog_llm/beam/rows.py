@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from ..api.openai.bodies import ChatBody, CompletionBody
 from ..errors import InvalidArgument, InvalidMessages, UnsupportedOption, brief, suggest
-from ..inputs import NAMES, Inputs
-from ..limits import json_size
+from ..request.inputs import NAMES, Inputs
+from ..request.limits import json_size
 
 Object = dict[str, Any]
 

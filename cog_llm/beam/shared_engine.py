@@ -19,8 +19,8 @@ from typing import IO, Any
 from .. import __version__
 from ..config import Settings
 from ..errors import CogLLMError, EngineCrashed, EngineStartFailed
-from ..log import logger
-from ..process.child import describe_exit, python_command
+from ..system.log import logger
+from ..system.process.child import describe_exit, python_command
 from . import wire
 
 _HOST_DEATHS = 3

@@ -9,7 +9,7 @@ A connection carries one request. While it is open, the host stays.
                                        ◄──   the end of its own, once the engine has stopped
                                              if this worker was the last
     {index: inputs as JSON}            ──►
-                                       ◄──   Log or Row..., cut short by an error of the engine
+                                       ◄──   Log or RowOutcome..., until an error of the engine
 
 Messages are pickles, so each side first checks that the other is the same user.
 """
@@ -24,7 +24,7 @@ from typing import IO, Any, NamedTuple
 
 from ..config import Settings
 from ..errors import CogLLMError
-from ..results import Completion
+from ..request.results import Completion
 
 READY = "ready"
 _LENGTH = struct.Struct("!Q")
@@ -42,7 +42,7 @@ class Recipe:
     template_name: str
 
 
-class Row(NamedTuple):
+class RowOutcome(NamedTuple):
     number: int
     outcome: Outcome
 

@@ -8,16 +8,16 @@ import httpx
 
 from ..engines.servers.wire import KEY_VARIABLE, read_key
 from ..errors import NothingToLoad
-from ..net import public_url
-from ..transport import streaming_client
-from .targets import Choices, CogTarget, OpenAiTarget, Target, TritonTarget
+from ..system.net import public_url
+from ..system.transport import streaming_client
+from .targets import CogTarget, OpenAiTarget, Target, TargetOptions, TritonTarget
 
 _TARGETS: list[type[Target]] = [TritonTarget, CogTarget, OpenAiTarget]
 _ROUTE = re.compile(r"(/predictions|(/chat)?/completions|/v2(/models/.*)?)?/*$")
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, api: str, choices: Choices) -> AsyncIterator[Target]:
+async def connect(url: str, api: str, choices: TargetOptions) -> AsyncIterator[Target]:
     given = httpx.URL(url)
     root = _ROUTE.sub("", given.path, count=1)
     for kind in [kind for kind in _TARGETS if api in ("auto", kind.name)]:

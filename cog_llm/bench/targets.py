@@ -12,12 +12,12 @@ from typing import Any
 import httpx
 
 from ..engines.base import Limits, Request
-from ..engines.sse import receive_sse
 from ..engines.triton.client import TritonEngine
 from ..errors import CogLLMError, NothingToLoad
-from ..net import redact
+from ..system.net import redact
+from ..system.sse import receive_sse
 from .samples import Sample
-from .workload import Prompt
+from .workload import RandomPrompt
 
 Object = dict[str, Any]
 
@@ -30,7 +30,7 @@ class Failed(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
+class TargetOptions:
     model: str | None = None
     chat: bool = False
     fields: Object = field(default_factory=dict)  # over each request's own; None removes one
@@ -41,7 +41,7 @@ class Choices:
 class Target(ABC):
     name: str
 
-    def __init__(self, client: httpx.AsyncClient, choices: Choices) -> None:
+    def __init__(self, client: httpx.AsyncClient, choices: TargetOptions) -> None:
         self._client, self._choices = client, choices
 
     @abstractmethod
@@ -49,9 +49,9 @@ class Target(ABC):
         """Learn what the server takes. False if it does not look like this kind."""
 
     @abstractmethod
-    async def _run(self, prompt: Prompt, tokens: int, sample: Sample) -> None: ...
+    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None: ...
 
-    async def time(self, prompt: Prompt, tokens: int) -> Sample:
+    async def time(self, prompt: RandomPrompt, tokens: int) -> Sample:
         sample = Sample()
         try:
             async with asyncio.timeout(self._choices.timeout):
@@ -110,7 +110,7 @@ class CogTarget(Target):
             self._inputs = schemas["Input"]["properties"]
         return True
 
-    async def _run(self, prompt: Prompt, tokens: int, sample: Sample) -> None:
+    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
         inputs: Object = {"prompt": prompt.text, "prompt_template": "{prompt}", "temperature": 0}
         inputs |= {"max_tokens": tokens, "min_tokens": tokens}
         if self._choices.chat:
@@ -168,7 +168,7 @@ class OpenAiTarget(Target):
         self._counts_as_it_goes = any(card.get("owned_by") in ("vllm", "cog-llm") for card in cards)
         return "data" in page or "error" in page
 
-    async def _run(self, prompt: Prompt, tokens: int, sample: Sample) -> None:
+    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
         options = {"continuous_usage_stats": True} if self._counts_as_it_goes else {}
         body: Object = {"model": self._model, "max_tokens": tokens, "ignore_eos": True}
         body |= {"temperature": 0, "stream": True}
@@ -207,7 +207,7 @@ class OpenAiTarget(Target):
 class TritonTarget(Target):
     name = "triton"
 
-    def __init__(self, client: httpx.AsyncClient, choices: Choices) -> None:
+    def __init__(self, client: httpx.AsyncClient, choices: TargetOptions) -> None:
         super().__init__(client, choices)
         self._engine = TritonEngine(Limits(2**31, 2**31))  # the server enforces its own
 
@@ -220,7 +220,7 @@ class TritonTarget(Target):
             raise NothingToLoad("Triton is not ready. Wait until it has loaded the model.")
         return True
 
-    async def _run(self, prompt: Prompt, tokens: int, sample: Sample) -> None:
+    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
         request = Request(prompt.ids, max_tokens=tokens)
         async with contextlib.aclosing(self._engine.generate(self._client, request)) as events:
             async for event in events:

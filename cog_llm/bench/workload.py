@@ -19,7 +19,7 @@ _FIRST_ID = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class RandomPrompt:
     words: Sequence[int]
 
     @property
@@ -42,8 +42,8 @@ class Workload:
         if self.shared_prefix > self.input_tokens:
             raise InvalidArgument("--shared-prefix is part of --input-tokens, so cannot exceed it.")
 
-    def prompts(self) -> Iterator[Prompt]:
+    def prompts(self) -> Iterator[RandomPrompt]:
         rng, words = random.Random(self.seed), range(len(_WORDS))
         prefix = rng.choices(words, k=self.shared_prefix)
         while True:
-            yield Prompt(prefix + rng.choices(words, k=self.input_tokens - len(prefix)))
+            yield RandomPrompt(prefix + rng.choices(words, k=self.input_tokens - len(prefix)))

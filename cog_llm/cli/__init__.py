@@ -13,8 +13,8 @@ from .. import __version__
 from ..config import Settings, load_settings
 from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError, suggest
-from ..log import logger, show_logs
-from ..net import redact
+from ..system.log import logger, show_logs
+from ..system.net import redact
 from . import batch, bench, doctor, pack, predict, serve
 
 _COMMANDS = {
@@ -28,13 +28,15 @@ _COMMANDS = {
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InvalidArgument(f"{redact(message)}. See `{self.prog} --help`.")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cog-llm", description="Serve a language model through Cog and Triton.")
+    parser = _ArgumentParser(
+        prog="cog-llm", description="Serve a language model through Cog and Triton."
+    )
     parser.add_argument("--version", action="version", version=f"cog-llm {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():

@@ -12,7 +12,7 @@ from ..errors import InvalidArgument, brief
 from .input_flags import read_input_flags
 
 if TYPE_CHECKING:
-    from ..batch.options import Options
+    from ..batch.options import JobOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,9 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shard", default="0/1", metavar="I/N", help="part I of N of those rows, counted from 0")
 
 
-def read_options(arguments: argparse.Namespace) -> "Options":
+def read_options(arguments: argparse.Namespace) -> "JobOptions":
     from ..batch.index import Selection
-    from ..batch.options import Options
+    from ..batch.options import JobOptions
     from ..batch.overrides import read_defaults
     from ..batch.plain import Columns
     from ..batch.template import Template
@@ -72,7 +72,7 @@ def read_options(arguments: argparse.Namespace) -> "Options":
     if arguments.template is not None:
         flag = read_input_flags([f"template={arguments.template}"], {"template": {}})
         template = Template(flag["template"])
-    return Options(
+    return JobOptions(
         Location(
             arguments.rows, arguments.format, arguments.encoding, arguments.subset, arguments.split
         ),

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..config import Settings, load_settings, values
 from ..errors import InvalidArgument, StorageError, brief
-from ..log import logger
-from ..net import public_url
+from ..system.log import logger
+from ..system.net import public_url
 
 
 def _checked(read: values.Reader, *, several: bool = False) -> Callable[[str], Any]:
@@ -93,9 +93,9 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _counter(tokenizer: str) -> Callable[[str], int]:
+    from ..runtime.resolve import open_sources
     from ..text.tokenizer import Tokenizer
     from ..weights.cache import Cache
-    from ..weights.resolve import open_sources
 
     settings = load_settings({"model": tokenizer, "tokenizer": tokenizer}, config=False)
     loaded = Tokenizer.load(open_sources(settings, Cache(settings.cache_root))[1].folder)
@@ -107,7 +107,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..bench.connect import connect
     from ..bench.load import Level
     from ..bench.run import measure
-    from ..bench.targets import Choices
+    from ..bench.targets import TargetOptions
     from ..bench.workload import Workload
 
     a, prints_json = arguments, str(arguments.json) == "-"
@@ -117,7 +117,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise InvalidArgument("--requests is below --concurrency, which would never be reached.")
     image_format = a.plot and plot.plot_format(a.plot)
     _check_outputs([path for path in (a.json, a.plot) if path and str(path) != "-"], a.force)
-    choices = Choices(
+    choices = TargetOptions(
         a.model, a.chat, _fields(a.input), a.tokenizer and _counter(a.tokenizer), a.timeout
     )
     with suppress(OSError, ValueError):  # each stream takes a descriptor

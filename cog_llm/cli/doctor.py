@@ -7,7 +7,7 @@ import shutil
 
 from ..config import Settings
 from ..errors import CogLLMError, UnsupportedOption
-from ..log import size_text
+from ..system.log import size_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +34,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 async def _report_checks(settings: Settings) -> int:
-    from ..checks import checks_for
     from ..llm import LLM
+    from .checks import checks_for
 
     print("\nChecks")
     failures = 0
@@ -72,7 +72,7 @@ def _report_machine(settings: Settings) -> None:
 
 
 def _report_engines(settings: Settings) -> None:
-    from ..engines.choice import ENGINE_TYPES, lack
+    from ..runtime.choice import ENGINE_TYPES, lack
 
     print("\nEngines")
     for name in ENGINE_TYPES:
@@ -81,12 +81,12 @@ def _report_engines(settings: Settings) -> None:
 
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
-    from ..engines.choice import check_machine, create_engine, with_model
-    from ..net import public_url
-    from ..planning import Planner, load_tokenizer, make_planner
+    from ..runtime.choice import check_machine, create_engine, with_model
+    from ..runtime.planning import Planner, load_tokenizer, make_planner
+    from ..runtime.prepare import prepare_model
+    from ..runtime.resolve import resolve_model
+    from ..system.net import public_url
     from ..weights.cache import Cache, NotCached
-    from ..weights.prepare import prepare_model
-    from ..weights.resolve import resolve_model
 
     settings = with_model(settings)
     _line("model", public_url(str(settings.model)))

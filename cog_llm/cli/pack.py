@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..config import Settings
-from ..log import size_text
+from ..system.log import size_text
 
 _DEPLOY_ON_CPU = """\
 Upload it, then add to `environment` in cog.yaml:
@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..engines.choice import SERVERS
+    from ..runtime.choice import SERVERS
+    from ..runtime.prepare import prepare_model
     from ..weights.pack import check_output, pack
-    from ..weights.prepare import prepare_model
 
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)

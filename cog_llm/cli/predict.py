@@ -10,7 +10,7 @@ from typing import Any
 from ..config import Settings
 from ..config.files import decode_text
 from ..errors import InvalidArgument, PromptRequired
-from ..inputs import Inputs
+from ..request.inputs import Inputs
 from .input_flags import read_input_flags
 
 
@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..api.cog_predictor import predictor_class
-    from ..api.cog_schema import input_schemas
+    from ..api.cog.predictor import predictor_class
+    from ..api.cog.schema import input_schemas
 
     predictor = predictor_class()()
     inputs = read_input_flags(arguments.input, input_schemas(predictor.run))

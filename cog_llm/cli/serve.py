@@ -6,8 +6,8 @@ import contextlib
 
 from ..config import Settings
 from ..errors import InvalidConfig
-from ..log import logger
-from ..net import LOOPBACK, is_loopback
+from ..system.log import logger
+from ..system.net import LOOPBACK, is_loopback
 
 _PORTS = {"openai": 8000, "cog": 5000}
 
@@ -20,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.api == "cog":
-        from ..api.cog_server import serve_cog as serve
+        from ..api.cog.server import serve_cog as serve
 
         if settings.api_key:
             raise InvalidConfig(
                 "Cog's server cannot check api_key. Remove it, or use --api openai."
             )
     else:
-        from ..api.openai.server import serve_openai as serve
+        from ..api.http.server import serve_openai as serve
     if not (settings.api_key or is_loopback(arguments.host)):
         logger.warning(
             "Listening on %r without an API key: anyone who can reach it can use the model.",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import CogLLMError, InvalidConfig, brief, suggest
-from ..log import logger
+from ..system.log import logger
 from . import cog_triton
 from .files import parse_yaml, read_text
 from .settings import SETTINGS, Settings

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import brief, suggest
-from ..inputs import DEFAULTABLE, Range, check_stops, check_token_ids, split_stops
-from ..limits import MAX_STOPS, text_size
+from ..request.inputs import DEFAULTABLE, Range, check_stops, check_token_ids, split_stops
+from ..request.limits import MAX_STOPS, text_size
 from ..text.templates import parse_template
 from .files import parse_yaml
 

@@ -12,8 +12,8 @@ from ..errors import CogLLMError, EngineStartFailed, TritonTimeout, UpstreamTime
 if TYPE_CHECKING:  # the CPU engine's worker uses this module, and has no need of these
     import httpx
 
+    from ..request.tools import Tools
     from ..text.tool_calls import ToolCall
-    from ..text.tools import Tools
 
 
 @dataclass(frozen=True, slots=True)

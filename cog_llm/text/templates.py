@@ -4,8 +4,8 @@ import re
 import string
 
 from ..errors import BadPromptTemplate, PromptTemplateError, brief
-from ..limits import MAX_PROMPT_BYTES, check_limit
-from ..log import logger
+from ..request.limits import MAX_PROMPT_BYTES, check_limit
+from ..system.log import logger
 
 _FIELDS = ("prompt", "system_prompt")
 # An identifier in braces, with any attribute, index, conversion or format spec. Possessive, so

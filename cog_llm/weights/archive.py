@@ -15,7 +15,7 @@ import zstandard
 
 from ..errors import BadArchive, ChecksumMismatch, brief
 from .cache import require_space
-from .progress import Progress
+from .progress import ByteProgress
 
 _BUFFER = 1 << 20
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ValueError)
@@ -76,7 +76,7 @@ def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
         file.seek(0)
         opener = next((v for k, v in _DECOMPRESSORS.items() if start.startswith(k)), None)
         try:
-            with Progress.wrapattr(file, "read", total=size, desc="Unpacking") as counted:
+            with ByteProgress.wrapattr(file, "read", total=size, desc="Unpacking") as counted:
                 _extract(opener(counted) if opener else counted, target)
         except (*_DAMAGE, OSError) as error:
             if isinstance(error, OSError) and error.errno and not isinstance(error, _NAME_CLASH):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import StorageError
-from ..log import logger, size_text
+from ..system.log import logger, size_text
 
 # Part of every entry's path. A change to the layout of entries needs a new one.
 FORMAT = "v1"

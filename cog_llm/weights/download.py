@@ -17,11 +17,11 @@ from typing import TypeVar
 import httpx
 
 from ..errors import DownloadFailed, StorageError
-from ..log import logger, phase, size_text
-from ..net import is_loopback, public_url, redact
+from ..system.log import logger, phase, size_text
+from ..system.net import is_loopback, public_url, redact
 from .archive import check_start
 from .cache import require_space
-from .progress import Progress
+from .progress import ByteProgress
 
 PART_BYTES = 32 << 20
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
@@ -129,7 +129,7 @@ class _Transfer:
             with (
                 self._get(None) as response,
                 self._path.open("wb") as file,
-                Progress(desc="Downloading", total=size) as progress,
+                ByteProgress(desc="Downloading", total=size) as progress,
             ):
                 for data in response.iter_raw():
                     progress.update(file.write(data))
@@ -152,7 +152,7 @@ class _Transfer:
         with (
             self._path.open("r+b") as file,
             journal.open("a", buffering=1) as log,
-            Progress(desc="Downloading", total=size, initial=size - left) as progress,
+            ByteProgress(desc="Downloading", total=size, initial=size - left) as progress,
             ThreadPoolExecutor(_CONNECTIONS) as pool,
         ):
 
@@ -171,7 +171,7 @@ class _Transfer:
             list(pool.map(fetch, parts))
 
     def _fetch_part(
-        self, descriptor: int, start: int, end: int, version: str | None, progress: Progress
+        self, descriptor: int, start: int, end: int, version: str | None, progress: ByteProgress
     ) -> None:
         position = start
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import DownloadFailed, ModelGated, ModelNotFound
-from ..log import logger
-from ..net import redact
+from ..system.log import logger
+from ..system.net import redact
 from . import cog_vllm
 from .cache import DISK_FULL, Cache, require_space
 from .convert.layout import INDEX, SINGLE, tensor_files
@@ -93,7 +93,7 @@ def _download(
 ) -> list[Path]:
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-    from .progress import Progress
+    from .progress import ByteProgress
 
     missing = [n for n in sizes if not try_to_load_from_cache(repo, n, hub_cache, commit)]
     needed = sum(sizes[name] or 0 for name in missing)
@@ -101,7 +101,9 @@ def _download(
     with _hub_errors(repo):
         return [
             Path(
-                hf_hub_download(repo, n, revision=commit, cache_dir=hub_cache, tqdm_class=Progress)
+                hf_hub_download(
+                    repo, n, revision=commit, cache_dir=hub_cache, tqdm_class=ByteProgress
+                )
             )
             for n in sizes
         ]

@@ -14,12 +14,12 @@ from typing import IO, Any, cast
 
 import zstandard
 
-from ..engines.tensorrt.build import EngineBuild
 from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
 from .model import TOKENIZER_FILES, Kind, Model
-from .progress import Progress
+from .progress import ByteProgress
+from .tensorrt_build import EngineBuild
 
 # Weights hardly compress, so the fastest levels lose next to nothing.
 _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
@@ -97,7 +97,9 @@ def _write(
         return info
 
     with (
-        Progress.wrapattr(stream, "write", total=sum(sizes.values()), desc="Packing") as counted,
+        ByteProgress.wrapattr(
+            stream, "write", total=sum(sizes.values()), desc="Packing"
+        ) as counted,
         tarfile.open(fileobj=cast("IO[bytes]", counted), mode="w|", bufsize=1 << 16) as archive,
     ):
         archive.addfile(header(manifest.NAME, len(listing)), io.BytesIO(listing))

@@ -5,12 +5,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..log import logger
+from ..system.log import logger
 
 _WORTH_SHOWING = 5_000_000
 
 
-class Progress(tqdm):  # type: ignore[type-arg]
+class ByteProgress(tqdm):  # type: ignore[type-arg]
     """Counts bytes. It takes tqdm's arguments, so that the Hub client can use it too."""
 
     _shown = -1.0

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..errors import GenericError, InvalidConfig, brief
-from ..log import logger
-from ..net import public_url
+from ..system.log import logger
+from ..system.net import public_url
 from .cache import INVENTORY, Cache, storage_errors
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -1,10 +1,10 @@
 import ast
 import inspect
 
-from cog_llm import inputs
-from cog_llm.api.cog_predictor import predictor_class
-from cog_llm.api.cog_schema import input_schemas, openapi_document
-from cog_llm.shipped import PREDICTOR
+from cog_llm.api.cog.predictor import predictor_class
+from cog_llm.api.cog.schema import input_schemas, openapi_document
+from cog_llm.request import inputs
+from cog_llm.system.shipped import PREDICTOR
 
 RUN = predictor_class().run
 SCHEMAS = input_schemas(RUN)

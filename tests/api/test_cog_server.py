@@ -7,7 +7,7 @@ import time
 import pytest
 
 from cog_llm.config import load_settings
-from cog_llm.weights.prepare import prepare_model
+from cog_llm.runtime.prepare import prepare_model
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of

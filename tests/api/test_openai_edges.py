@@ -12,10 +12,10 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cog_llm import limits
-from cog_llm.api.openai.server import serve_openai
+from cog_llm.api.http.server import serve_openai
 from cog_llm.config import load_settings
-from cog_llm.net import free_port
+from cog_llm.request import limits
+from cog_llm.system.net import free_port
 from tests.support.cog_client import CogClient
 from tests.support.processes import Server, eventually, run_cli
 from tests.support.scripted_triton import CUT, HANG, event, tokens

@@ -19,7 +19,7 @@ from huggingface_hub import constants
 from pyarrow import parquet
 
 from cog_llm.batch.reading import json_rows
-from cog_llm.batch.reading.source import Location, Source
+from cog_llm.batch.reading.source import Location, RowSource
 from cog_llm.errors import InvalidArgument, MissingColumn, MissingExtra, UnreadableInput
 
 from .support import jsonl, write
@@ -42,7 +42,7 @@ def records(name, content=None, **options):
     if content is not None:
         write(name, content)
     with ExitStack() as cleanup:
-        return list(Source(Location(name, **options), ["prompt"], cleanup).records())
+        return list(RowSource(Location(name, **options), ["prompt"], cleanup).records())
 
 
 def cells(name, content=None, **options):
@@ -179,7 +179,7 @@ def test_a_pipe_can_be_read_twice():
     os.mkfifo("pipe")
     threading.Thread(target=write, args=("pipe", table())).start()
     with ExitStack() as cleanup:
-        source = Source(Location("pipe", "csv"), ["prompt"], cleanup)
+        source = RowSource(Location("pipe", "csv"), ["prompt"], cleanup)
         assert [[record.cells for record in source.records()] for _ in range(2)] == [ROWS, ROWS]
 
 

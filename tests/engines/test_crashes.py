@@ -35,7 +35,7 @@ async def llm():
 
 @pytest.fixture(autouse=True)
 def _no_backoff(monkeypatch):
-    monkeypatch.setattr("cog_llm.engines.supervisor._MAX_BACKOFF", 0.1)
+    monkeypatch.setattr("cog_llm.runtime.supervisor._MAX_BACKOFF", 0.1)
 
 
 def greedy(row):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cog_llm.process import Child, RunFolder
+from cog_llm.system.process import Child, RunFolder
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of
 from tests.support.processes import (

@@ -9,9 +9,9 @@ from cog_llm.config import load_settings
 from cog_llm.engines.base import Request, Sampling
 from cog_llm.engines.openvino.worker import scheduler
 from cog_llm.engines.openvino.worker.job import Job
-from cog_llm.engines.openvino.worker.options import Options
+from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pacing import Pacer
-from cog_llm.weights.prepare import prepare_model
+from cog_llm.runtime.prepare import prepare_model
 from tests.support.tiny_models import VOCAB
 
 ROUNDS = 1000
@@ -56,7 +56,7 @@ async def worker(tiny_model, monkeypatch):
     monkeypatch.setattr(scheduler.Pacer, "record", lambda *_: None)
     folder = str((await prepare_model(load_settings({"model": tiny_model}))).folder)
     return lambda blocks=200, **options: Worker(
-        Options(folder, folder, VOCAB, blocks, 16, max_num_batched_tokens=100, **options)
+        WorkerOptions(folder, folder, VOCAB, blocks, 16, max_num_batched_tokens=100, **options)
     )
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines.choice import choose_engine
+from cog_llm.runtime.choice import choose_engine
 from cog_llm.weights.model import Kind
 from tests.support.gpu_machine import write_program
 from tests.support.processes import eventually

@@ -11,12 +11,12 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines import instance
 from cog_llm.engines.base import Launch, Limits
-from cog_llm.engines.supervisor import Supervisor
 from cog_llm.engines.triton.client import TritonEngine
-from cog_llm.net import free_port
-from cog_llm.weights.prepare import prepare_model
+from cog_llm.runtime import instance
+from cog_llm.runtime.prepare import prepare_model
+from cog_llm.runtime.supervisor import Supervisor
+from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
 from tests.support.processes import STUB, descendants, eventually
 

@@ -9,8 +9,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines.gpus import count_gpus
-from cog_llm.engines.tensorrt.build import EngineBuild
 from cog_llm.weights.model import Kind, Model
+from cog_llm.weights.tensorrt_build import EngineBuild
 from tests.support.cog_client import CogClient, rest_of
 from tests.support.file_server import FileServer
 from tests.support.gpu_machine import GpuMachine, write_engine

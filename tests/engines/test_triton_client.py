@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import pytest
 
 from cog_llm import LLM, errors
-from cog_llm.net import free_port
+from cog_llm.system.net import free_port
 from cog_llm.text.tokenizer import Tokenizer
 from tests.support.file_server import FileServer
 from tests.support.processes import eventually

@@ -9,7 +9,7 @@ import sys
 import uvicorn
 
 from cog_llm.api.openai.app import create_app
-from cog_llm.net import LOOPBACK, listen, url_of
+from cog_llm.system.net import LOOPBACK, listen, url_of
 
 from . import ROOT
 from .gpu_machine import write_program

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from cog_llm import errors
-from cog_llm.inputs import Inputs
+from cog_llm.request.inputs import Inputs
+from cog_llm.runtime.prompts import PromptBuilder
 from cog_llm.text.chat import ChatEncoder
-from cog_llm.text.prompts import PromptBuilder
 
 T5_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 

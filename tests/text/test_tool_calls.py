@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from cog_llm import errors
-from cog_llm.inputs import Inputs
-from cog_llm.text.schemas import schema_text
+from cog_llm.request.inputs import Inputs
+from cog_llm.request.schemas import schema_text
 from cog_llm.text.tool_calls import ToolCall, ToolCallParser
 
 from .test_prompts import builder, specials, user

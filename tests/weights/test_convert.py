@@ -9,9 +9,9 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.engines.base import Request
-from cog_llm.engines.openvino.worker.options import Options
-from cog_llm.engines.openvino.worker.pipeline import Pipeline
-from cog_llm.weights import resolve
+from cog_llm.engines.openvino.worker.options import WorkerOptions
+from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
+from cog_llm.runtime import resolve
 from cog_llm.weights.cache import Cache, NotCached, file_sizes
 from tests import reference
 from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB
@@ -37,7 +37,9 @@ def last_logits(folder):
 
 
 def greedy(folder, count):
-    pipeline = Pipeline(Options(str(folder), str(folder), VOCAB, 16, 1, max_num_batched_tokens=32))
+    pipeline = GenAiPipeline(
+        WorkerOptions(str(folder), str(folder), VOCAB, 16, 1, max_num_batched_tokens=32)
+    )
     handle = pipeline.add(Request(PROMPT_IDS, count))
     while pipeline.has_work():
         pipeline.step()

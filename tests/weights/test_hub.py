@@ -6,7 +6,7 @@ import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
-from cog_llm.weights.prepare import prepare_model
+from cog_llm.runtime.prepare import prepare_model
 from tests.support.file_server import FileServer
 from tests.support.tiny_tokenizer import write_model
 

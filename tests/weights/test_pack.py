@@ -7,9 +7,9 @@ import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
+from cog_llm.runtime.prepare import prepare_model
 from cog_llm.weights.manifest import verify_manifest
 from cog_llm.weights.model import Kind
-from cog_llm.weights.prepare import prepare_model
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient

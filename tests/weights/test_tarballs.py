@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from cog_llm import errors
-from cog_llm.net import free_port
+from cog_llm.system.net import free_port
 from cog_llm.weights import download
 from cog_llm.weights.cache import Cache, NotCached
 from cog_llm.weights.sources import open_source

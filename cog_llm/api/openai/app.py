@@ -15,16 +15,16 @@ from starlette.responses import Response
 
 from ... import __version__
 from ...errors import CogLLMError, EngineUnhealthy, ModelNotFound, UnsupportedOption, brief
-from ...inputs import DEFAULTABLE
 from ...llm import LLM
+from ...request.inputs import DEFAULTABLE
 from ...text.tokenizer import Tokenizer
+from ..http.failures import RULER_PATH
+from ..http.guard import Guard
+from ..http.metrics import Metrics
+from ..http.responses import Deferred, Json, failure_response
 from .bodies import ChatBody, CompletionBody, RulerBody, SamplingBody
 from .choices import Choices
-from .failures import RULER_PATH
-from .guard import Guard
-from .metrics import Metrics
 from .replies import ChatReplies, Replies, TextReplies
-from .responses import Deferred, Json, failure_response
 
 _OPENAI_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "repetition_penalty")

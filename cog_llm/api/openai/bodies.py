@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ...errors import InvalidArgument, UnsupportedOption, brief, suggest
-from ...limits import MAX_CHOICES, MAX_PROMPTS, check_limit
+from ...request.limits import MAX_CHOICES, MAX_PROMPTS, check_limit
 
 Object = dict[str, Any]
 # One error is enough, and a list may have millions.

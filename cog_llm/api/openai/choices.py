@@ -6,10 +6,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...generation import Generation, Pipeline
-from ...results import Completion, Item
-from ...text.prompts import Prompt
-from .metrics import Metrics
+from ...request.results import Completion, Item
+from ...runtime.generation import Generation, Pipeline
+from ...runtime.prompts import Prompt
+from ..http.metrics import Metrics
 
 
 @dataclass(frozen=True, slots=True)

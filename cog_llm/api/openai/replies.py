@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from ...results import Completion, Item, TokenLogprob
+from ...request.results import Completion, Item, TokenLogprob
 from ...text.decoding import Decoder
 from ...text.tokenizer import Tokenizer
 from ...text.tool_calls import ToolCall

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CogLLMError, MissingExtra, UnreadableInput, brief, suggest
-from ...net import redact
+from ...system.net import redact
 from .records import Record, as_json
 
 _BATCH_ROWS = 256

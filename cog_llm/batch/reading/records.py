@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import MissingColumn, brief
-from ...limits import MAX_BODY_BYTES
+from ...request.limits import MAX_BODY_BYTES
 
 Object = dict[str, Any]
 

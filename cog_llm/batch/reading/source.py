@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import InvalidArgument, UnreadableInput
-from ...net import public_url
+from ...system.net import public_url
 from .arrow import library_errors, open_data_set, read_parquet
 from .json_rows import read_json
 from .records import Record
@@ -37,7 +37,7 @@ class Location:
         return "Standard input" if self.address == "-" else public_url(self.address)
 
 
-class Source:
+class RowSource:
     def __init__(self, location: Location, wanted: Collection[str], cleanup: ExitStack) -> None:
         """A table's header has one of the `wanted` names. This may download, so it blocks."""
         self.name = location.name

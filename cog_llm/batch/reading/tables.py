@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ...errors import UnreadableInput, brief
-from ...log import logger
+from ...system.log import logger
 from .records import MAX_ROW_CHARS, Record, loose, no_such_column
 from .text import TextFile, encoding_problem
 

@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from ...config.files import guess_encoding
 from ...errors import InvalidArgument, UnreadableInput, brief
-from ...log import logger
+from ...system.log import logger
 from .records import MAX_ROW_CHARS, Record
 
 _CHUNK = 1 << 20

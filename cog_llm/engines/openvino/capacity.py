@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from ...errors import EngineUnavailable, UnsupportedModel
-from ...log import size_text
+from ...system.log import size_text
 
 BLOCK_TOKENS = 32
 # Kept free beside a request's own blocks, since a block shared through the prefix cache is

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...config import Settings, values
 from ...errors import CorruptWeights, WorldSizeMismatch
-from ...log import logger, size_text
-from ...shipped import TRITON_MODELS
+from ...system.log import logger, size_text
+from ...system.shipped import TRITON_MODELS
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
 from ..base import Launch
@@ -17,7 +17,7 @@ from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository
 from . import capacity
 from .runtime import Runtime, ascii_path
-from .worker.options import Options
+from .worker.options import WorkerOptions
 
 _ARGS = {
     "kv_cache_tokens": values.number(int, capacity.BLOCK_TOKENS, 2**31),
@@ -48,7 +48,7 @@ class OpenVinoEngine(TritonEngine):
         limits = model.limits(settings.context_length)
         tokens = _size_kv_cache(model, args, limits.context_length, settings.max_concurrency)
         super().__init__(limits.within(tokens), settings.pad_id)
-        self._options = Options(
+        self._options = WorkerOptions(
             model=str(model.folder),
             vocabulary=str(model.vocabulary_folder),
             vocab_size=limits.vocab_size or 2**31,
@@ -99,7 +99,7 @@ def _size_kv_cache(model: Model, args: dict[str, Any], context: int, slots: int)
     weights = graph.with_suffix(".bin")
     if not weights.is_file():
         raise CorruptWeights(f"{model.name} lacks {weights.name}. Export it again.")
-    width = capacity.KV_PRECISIONS[args.get("kv_cache_precision", Options.kv_cache_precision)]
+    width = capacity.KV_PRECISIONS[args.get("kv_cache_precision", WorkerOptions.kv_cache_precision)]
     per_token = capacity.kv_values_per_token(graph) * width
     tokens: int = args.pop("kv_cache_tokens", 0) or capacity.kv_cache_tokens(
         bytes_per_token=per_token,

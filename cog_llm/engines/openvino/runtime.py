@@ -9,9 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ...errors import EngineUnavailable
-from ...shipped import IMPORT_ROOT
+from ...system.shipped import IMPORT_ROOT
+from ...system.telemetry import NO_TELEMETRY
 from ..triton.command import pytriton_folder
-from .telemetry import NO_TELEMETRY
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"

@@ -12,7 +12,7 @@ import httpx
 
 from ...config import Settings, values
 from ...errors import CogLLMError, EngineStartFailed, UnexpectedEngineArg
-from ...log import logger
+from ...system.log import logger
 from ...weights.model import Model
 from ..args import read_engine_args
 from ..base import Engine, Event, Launch, Limits, Request

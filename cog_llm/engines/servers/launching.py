@@ -12,8 +12,8 @@ from typing import Any
 from ...config import Settings
 from ...config.values import typed
 from ...errors import EngineUnavailable, UnexpectedEngineArg, brief
-from ...net import LOOPBACK
-from ...shipped import IMPORT_ROOT
+from ...system.net import LOOPBACK
+from ...system.shipped import IMPORT_ROOT
 
 _NAME = re.compile(r"[A-Za-z][\w.]*", re.ASCII)
 _NO_REPORTS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

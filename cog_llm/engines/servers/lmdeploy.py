@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...config import values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
-from ...net import LOOPBACK
+from ...system.net import LOOPBACK
 from ..base import Event, Logprob, Request
 from .bodies import chat_fields, check_openai_ranges, refuse, response_format, sampling_fields
 from .engine import ServerEngine

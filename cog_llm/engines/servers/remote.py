@@ -22,8 +22,8 @@ from ...errors import (
     RemoteStreamBroken,
     RemoteTimeout,
 )
-from ...log import logger
-from ...net import is_loopback
+from ...system.log import logger
+from ...system.net import is_loopback
 from ...text.tool_calls import ToolCall
 from ...weights.model import Model
 from ..args import read_engine_args

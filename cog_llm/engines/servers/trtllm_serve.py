@@ -16,7 +16,7 @@ from ...errors import (
     TrtllmServeTimeout,
     UnexpectedEngineArg,
 )
-from ...net import LOOPBACK
+from ...system.net import LOOPBACK
 from ..base import Event, Request
 from ..tensorrt.installation import installed_version, release
 from .bodies import refuse, sampling_fields
@@ -24,7 +24,7 @@ from .engine import ServerEngine
 from .wire import Object, Wire
 
 _FILE = "extra_llm_api_options"
-# Options that are no flags. These go into that file, and so does any that holds a mapping.
+# WorkerOptions that are no flags. These go into that file, and so does any that holds a mapping.
 _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"

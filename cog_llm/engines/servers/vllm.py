@@ -13,8 +13,8 @@ from ...errors import (
     VLLMTimeout,
     VLLMUnknownError,
 )
-from ...log import logger
-from ...net import LOOPBACK
+from ...system.log import logger
+from ...system.net import LOOPBACK
 from ..base import Event, Logprob, Request
 from ..gpus import count_gpus
 from .bodies import chat_fields, check_openai_ranges, response_format, sampling_fields

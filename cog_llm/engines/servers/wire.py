@@ -20,9 +20,9 @@ from ...errors import (
     UpstreamError,
     brief,
 )
-from ...net import redact
+from ...system.net import redact
+from ...system.sse import receive_sse
 from ..base import Event
-from ..sse import receive_sse
 
 Object = dict[str, Any]
 

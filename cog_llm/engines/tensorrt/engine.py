@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ...config import Settings
 from ...errors import EngineVersionMismatch, InvalidConfig, WorldSizeMismatch
-from ...log import logger
+from ...system.log import logger
 from ...weights.model import Model
+from ...weights.tensorrt_build import EngineBuild
 from ..base import Launch
 from ..triton.client import TritonEngine
 from ..triton.command import triton_launch
 from ..triton.repository import write_repository
-from .build import EngineBuild
 from .installation import OLDEST, Installation, release
 from .model_config import model_config, read_args
 

@@ -22,8 +22,8 @@ from ...errors import (
     brief,
     find_error,
 )
+from ...system.sse import receive_sse
 from ..base import Engine, Event, Launch, Limits, Logprob, Request
-from ..sse import receive_sse
 from .dialect import MODEL_NAME, Dialect
 
 _MODEL_PATH = f"/v2/models/{MODEL_NAME}"

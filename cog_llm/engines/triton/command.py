@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...errors import EngineUnavailable
-from ...net import LOOPBACK
-from ...process.guardian import SHARED_MEMORY
+from ...system.net import LOOPBACK
+from ...system.process.guardian import SHARED_MEMORY
 from ..base import Launch
 from .dialect import MODEL_NAME
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from ...errors import InvalidConfig
-from ...shipped import TRITON_MODELS
+from ...system.shipped import TRITON_MODELS
 from .dialect import MODEL_NAME
 
 

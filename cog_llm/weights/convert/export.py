@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 from ...config.files import read_model_json
-from ...engines.openvino.telemetry import switch_off_telemetry
 from ...errors import CorruptWeights, StorageError
-from ...log import phase
+from ...system.log import phase
+from ...system.telemetry import switch_off_telemetry
 from .. import cog_vllm
 from ..cache import require_space
 from ..model import TOKENIZER_FILES
-from ..progress import Progress
+from ..progress import ByteProgress
 from ..sources import Source
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
@@ -36,7 +36,7 @@ def export_model(
     size = checkpoint.value_count * width
     require_space(target, size, f"Converting {source.name}")
     with phase("Converted"):
-        with Progress(desc=f"Converting to {precision}", total=size) as progress:
+        with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
             checkpoint.on_read = lambda count: progress.update(count * width)
             try:
                 write_graph(architecture, checkpoint, precision, target)

@@ -7,7 +7,7 @@ This writes the same table that decodes replies.
 
 from pathlib import Path
 
-from ...engines.openvino.telemetry import switch_off_telemetry
+from ...system.telemetry import switch_off_telemetry
 from ...text.tokenizer import Tokenizer
 from ..model import VOCABULARY_FILE, VOCABULARY_NAME
 

@@ -1,5 +1,5 @@
 """The part of the CPU engine that runs inside Triton's Python stub."""
 
-from ..telemetry import switch_off_telemetry
+from ....system.telemetry import switch_off_telemetry
 
 switch_off_telemetry()

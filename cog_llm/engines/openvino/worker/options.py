@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class WorkerOptions:
     model: str
     vocabulary: str
     vocab_size: int

@@ -9,18 +9,18 @@ import openvino as ov
 import openvino_genai as genai
 
 from ...base import Logprob, Request
-from .options import Options
+from .options import WorkerOptions
 
 
 @dataclass(slots=True)
-class Output:
+class StepOutput:
     ids: list[int]
     logprobs: list[Logprob]
     finished: bool
     dropped: bool  # by the pipeline, for want of KV cache
 
 
-def cpu_properties(options: Options) -> dict[str, Any]:
+def cpu_properties(options: WorkerOptions) -> dict[str, Any]:
     # Left to itself, OpenVINO computes in 16 bits on processors that can.
     properties: dict[str, Any] = {
         "INFERENCE_PRECISION_HINT": "f32",
@@ -33,8 +33,8 @@ def cpu_properties(options: Options) -> dict[str, Any]:
     return properties
 
 
-class Pipeline:
-    def __init__(self, options: Options) -> None:
+class GenAiPipeline:
+    def __init__(self, options: WorkerOptions) -> None:
         config = genai.SchedulerConfig()
         config.num_kv_blocks = options.kv_blocks
         config.max_num_seqs = options.max_sequences
@@ -61,7 +61,7 @@ class Pipeline:
         self._pipeline.step()
 
     @staticmethod
-    def read(handle: Any, with_logprobs: bool) -> Output:
+    def read(handle: Any, with_logprobs: bool) -> StepOutput:
         ids: list[int] = []
         logprobs: list[Logprob] = []
         while handle.can_read():
@@ -71,7 +71,7 @@ class Pipeline:
                     logprobs += map(Logprob, piece.generated_log_probs)
         status = handle.get_status()
         ended = status != genai.GenerationStatus.RUNNING
-        return Output(ids, logprobs, ended, ended and status != genai.GenerationStatus.FINISHED)
+        return StepOutput(ids, logprobs, ended, ended and status != genai.GenerationStatus.FINISHED)
 
 
 def _generation(request: Request) -> Any:

@@ -28,9 +28,9 @@ from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .cached_blocks import CachedBlocks
 from .job import Job
-from .options import Options
+from .options import WorkerOptions
 from .pacing import Pacer
-from .pipeline import Pipeline
+from .pipeline import GenAiPipeline
 from .prefixes import Prefixes
 from .schema_check import SchemaChecker
 from .scorer import Scorer
@@ -48,9 +48,9 @@ _SENDING, _MAX_INTERVALS = 0.02, 5
 
 
 class Scheduler:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         self._options = options
-        self._pipeline = Pipeline(options)
+        self._pipeline = GenAiPipeline(options)
         self._schemas = SchemaChecker(options)
         self._scorer = Scorer(options)
         self._prefixes = Prefixes(options.kv_blocks)

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....errors import InvalidSchema
-from ....process.child import python_command
+from ....system.process.child import python_command
 from ...base import Request
-from .options import Options
+from .options import WorkerOptions
 
 # All streams pause while the real pipeline builds the same grammar, so this bounds that pause.
 MAX_BUILD_SECONDS = 10
@@ -33,7 +33,7 @@ _VERDICT = "verdict: "
 
 
 class SchemaChecker:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._pool = ThreadPoolExecutor(1)
         self._problems: OrderedDict[str, Future[str | None]] = OrderedDict()
@@ -80,18 +80,18 @@ class _Zeros:
         return np.zeros(shape, np.float32)
 
 
-def _try_schema(real: Options, schema: str) -> int:
+def _try_schema(real: WorkerOptions, schema: str) -> int:
     import psutil
 
     from ....weights.convert.architecture import Architecture
     from ....weights.convert.graph import write_graph
-    from .pipeline import Pipeline
+    from .pipeline import GenAiPipeline
 
     toy = Architecture(real.vocab_size, 16, 16, 1, 1, 1, 16, 1e-5, np.ones(8, np.float32), 64)
     with tempfile.TemporaryDirectory(dir=".") as folder:
         write_graph(toy, _Zeros(), "f16", Path(folder))
-        options = Options(folder, real.vocabulary, real.vocab_size, 4, 1, threads=1)
-        pipeline = Pipeline(options)
+        options = WorkerOptions(folder, real.vocabulary, real.vocab_size, 4, 1, threads=1)
+        pipeline = GenAiPipeline(options)
     handle = pipeline.add(Request([0], max_tokens=1, end_ids=[0], json_schema=schema))
     room = psutil.Process().memory_info().data + _MAX_BUILD_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (room, room))
@@ -110,4 +110,4 @@ def _try_schema(real: Options, schema: str) -> int:
 
 if __name__ == "__main__":
     _options, _schema = json.load(sys.stdin)
-    sys.exit(_try_schema(Options(**_options), _schema))
+    sys.exit(_try_schema(WorkerOptions(**_options), _schema))

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from ....weights.model import OPENVINO_GRAPH
 from ...base import Logprob
 from .job import Job
-from .options import Options
+from .options import WorkerOptions
 from .pipeline import cpu_properties
 
 _CHUNK = 64
 
 
 class Scorer:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._compiled: Future[Any] | None = None
         self._job: Job | None = None

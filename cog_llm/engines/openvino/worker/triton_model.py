@@ -13,7 +13,7 @@ import triton_python_backend_utils as backend
 from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
 from ...base import Logprob, Request, Sampling
 from .job import Job
-from .options import Options
+from .options import WorkerOptions
 from .scheduler import Scheduler
 
 _FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -92,7 +92,7 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
-        options = Options(**json.loads(parameters["cog_llm_options"]["string_value"]))
+        options = WorkerOptions(**json.loads(parameters["cog_llm_options"]["string_value"]))
         self._vocab_size = options.vocab_size
         self._scheduler = Scheduler(options)
         self._thread = threading.Thread(target=self._run, daemon=True)

@@ -1,0 +1,1 @@
+"""The Cog predictor, and running Cog's server without Docker."""

@@ -1,0 +1,63 @@
+"""What every request passes first: the API key, the limit on its size, and the counters."""
+
+import hashlib
+import hmac
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...errors import LimitExceeded, Unauthorized
+from ...request.limits import MAX_BODY_BYTES
+from .metrics import Metrics
+from .responses import failure_response
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that the time taken does not show the key's length either."""
+    return hashlib.sha256(key).digest()
+
+
+def _too_large() -> HTTPException:
+    error = LimitExceeded(f"The body is over {MAX_BODY_BYTES:,} bytes. Send less at once.")
+    return HTTPException(413, str(error))
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+        self._app = app
+        self._key = _digest(api_key.encode()) if api_key else None
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def bounded_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise _too_large()
+            return message
+
+        async def counting_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                # The route's pattern, so that strangers cannot invent labels.
+                route = getattr(scope.get("route"), "path", "other")
+                self._metrics.count_request(route, message["status"])
+            await send(message)
+
+        if refusal := self._refusal(scope):
+            await failure_response(refusal, scope["path"])(scope, receive, counting_send)
+        else:
+            await self._app(scope, bounded_receive, counting_send)
+
+    def _refusal(self, scope: Scope) -> Exception | None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        if self._key and scope["path"] != "/health":
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            matches = hmac.compare_digest(_digest(key.strip()), self._key)
+            if not matches or scheme.lower() != b"bearer":
+                return Unauthorized("Send the server's API key as `Authorization: Bearer <key>`.")
+        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            return _too_large()
+        return None

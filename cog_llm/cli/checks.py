@@ -1,0 +1,101 @@
+"""What every engine must do, as checks that run against a real model on the machine at hand."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ..errors import PromptTooLong
+from ..llm import LLM
+from ..request.results import Completion
+from ..runtime.planning import Planner
+
+Check = Callable[[LLM], Awaitable[bool]]
+
+_STORY = "Write a long story about a lighthouse."
+_QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+# Nothing of the deployment's own defaults may decide a check.
+_NEUTRAL: dict[str, Any] = {
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": 0,
+    "max_tokens": 24,
+    "min_tokens": 24,
+}
+_NEUTRAL |= {"stop": [], "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+
+
+async def _story(llm: LLM, **inputs: Any) -> Completion:
+    # A hosted API may have no minimum length.
+    free = {"min_tokens": 0} if llm.pipeline.planner.engine.is_metered else {}
+    return await llm.generate(_STORY, **_NEUTRAL | free | inputs)
+
+
+async def greedy_text_repeats(llm: LLM) -> bool:
+    first = await _story(llm)
+    return bool(first.text.strip()) and first.text == (await _story(llm)).text
+
+
+async def a_seed_repeats_and_another_differs(llm: LLM) -> bool:
+    texts = [(await _story(llm, temperature=1.5, seed=seed)).text for seed in (0, 0, 1)]
+    return texts[0] == texts[1] != texts[2]
+
+
+async def a_stop_ends_the_reply(llm: LLM) -> bool:
+    text = (await _story(llm)).text
+    stop = text[len(text) // 2 :][:3]
+    return (await _story(llm, stop=[stop])).text == text.partition(stop)[0]
+
+
+async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
+    planner = llm.pipeline.planner
+    has_chat = not isinstance(planner, Planner) or planner.prompts.chat.available
+    ask: dict[str, Any] = (
+        {"messages": _QUESTION} if has_chat else {"prompt": _QUESTION[0]["content"]}
+    )
+    ask = _NEUTRAL | ask | {"min_tokens": 0, "max_tokens": 600}
+    free = await llm.generate(**ask)
+    count = free.output_token_count + 8
+    ask.update(min_tokens=count, max_tokens=count)
+    held = await llm.generate(**ask)
+    return free.finish_reason == "stop" and held.output_token_count == count
+
+
+async def a_prompt_over_the_limit_is_refused(llm: LLM) -> bool:
+    try:
+        await llm.generate("x y " * llm.pipeline.planner.engine.limits.max_prompt)
+    except PromptTooLong:
+        return True
+    return False
+
+
+async def eight_requests_run_together(llm: LLM) -> bool:
+    replies = await asyncio.gather(*(_story(llm, temperature=1, seed=n) for n in range(8)))
+    return max(r.time_to_first_token for r in replies) < min(r.total_time for r in replies)
+
+
+async def a_stream_survives_a_crash(llm: LLM) -> bool:
+    supervisor = llm.pipeline.supervisor
+    assert supervisor.instance
+    assert supervisor.instance.child
+    restarts, processes = supervisor.restarts, supervisor.instance.child.processes()
+    long = _NEUTRAL | {"min_tokens": 200, "max_tokens": 200}
+    async with llm.stream(_STORY, **long) as stream:
+        await anext(stream)
+        processes[-1].kill()
+        async for _ in stream:
+            pass
+    return stream.result.output_token_count == 200 and supervisor.restarts == restarts + 1
+
+
+def checks_for(llm: LLM) -> list[Check]:
+    checks: list[Check] = [
+        greedy_text_repeats,
+        a_seed_repeats_and_another_differs,
+        a_stop_ends_the_reply,
+        the_end_token_ends_the_reply_unless_held_off,
+        a_prompt_over_the_limit_is_refused,
+        eight_requests_run_together,
+    ]
+    if llm.pipeline.planner.engine.is_metered:  # where a prompt that did fit would be paid for
+        checks.remove(a_prompt_over_the_limit_is_refused)
+    return checks if llm.settings.engine_url else [*checks, a_stream_survives_a_crash]

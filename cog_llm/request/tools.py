@@ -1,0 +1,147 @@
+"""The tools that a request offers: checking them, describing them, and forcing a call."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidArgument, brief
+from ..text.tool_calls import CLOSE, OPEN, ToolCall
+from ..text.validation import violation
+from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size
+from .schemas import check_valid, subschemas
+
+_NAME = re.compile(r"[\w.:-]{1,128}")
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    functions: Mapping[str, dict[str, Any]]  # by name
+    allowed: Sequence[str]  # those that the reply may call
+    forced: bool
+    parallel: bool
+
+    @classmethod
+    def read(cls, tools: object, choice: object, parallel: bool) -> "Tools | None":
+        functions = _read_functions(tools)
+        if isinstance(choice, dict) and isinstance(function := choice.get("function"), dict):
+            choice = [function.get("name")]
+        elif isinstance(choice, str) and choice not in ("auto", "none", "required"):
+            choice = [choice]
+        if choice in ("auto", "none") or (choice == "required" and functions):
+            allowed = [] if choice == "none" else list(functions)
+            return cls(functions, allowed, choice == "required", parallel) if functions else None
+        if isinstance(choice, list) and len(choice) == 1 and choice[0] in list(functions):
+            return cls(functions, choice, True, parallel)
+        raise InvalidArgument(
+            "tool_choice must be 'auto', 'none', or else 'required' or a function's name, with "
+            "that function in `tools`.",
+            "tool_choice",
+        )
+
+    def for_template(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": item} for item in self.functions.values()]
+
+    def as_openai(self) -> dict[str, Any]:
+        choice: Any = "required" if self.forced else "auto" if self.allowed else "none"
+        if self.forced and len(self.allowed) == 1:
+            choice = {"type": "function", "function": {"name": self.allowed[0]}}
+        serial = {} if self.parallel else {"parallel_tool_calls": False}
+        return {"tools": self.for_template(), "tool_choice": choice, **serial}
+
+    def constrain(self, content_schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The schema for a reply that must be a call, or may be one in place of its JSON."""
+        if not self.allowed or not (self.forced or content_schema is not None):
+            return content_schema
+        parts = [self._parameters(name) for name in self.allowed]
+        options: list[dict[str, Any]] = [
+            {
+                "type": "object",
+                "properties": {"name": {"enum": [name]}, "arguments": _part(index)},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+            for index, name in enumerate(self.allowed)
+        ]
+        if content_schema is not None and not self.forced:
+            options.append(_part(len(parts)))
+            parts.append(content_schema)
+        moved = {f"part{index}": _moved(schema, index) for index, schema in enumerate(parts)}
+        return {"anyOf": options, "$defs": moved}
+
+    def accepts(self, name: str, arguments: dict[str, Any]) -> bool:
+        """A call that the model chose freely is held to its schema if the tool says `strict`."""
+        if name not in self.allowed:
+            return False
+        if self.forced or not self.functions[name].get("strict"):
+            return True
+        return violation(arguments, self._parameters(name)) is None
+
+    def _parameters(self, name: str) -> dict[str, Any]:
+        return {"type": "object"} | (self.functions[name].get("parameters") or _NO_PARAMETERS)
+
+
+def _read_functions(tools: object) -> dict[str, dict[str, Any]]:
+    if not isinstance(tools, list | tuple):
+        raise InvalidArgument(f"tools must be a list, not {brief(tools)}.", "tools")
+    check_limit("tools", len(tools), MAX_TOOLS, "items")
+    check_limit("tools", json_size("tools", tools), MAX_SCHEMA_BYTES, "bytes")
+    functions: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(tools):
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not (
+            isinstance(function, dict)
+            and tool.get("type", "function") == "function"
+            and isinstance(name := function.get("name"), str)
+            and _NAME.fullmatch(name)
+            and isinstance(function.get("parameters") or {}, dict)
+        ):
+            raise InvalidArgument(
+                f'tools[{index}] must look like {{"type": "function", "function": {{"name": '
+                '"get_time", "parameters": {...}}}.',
+                "tools",
+            )
+        if name in functions:
+            raise InvalidArgument(f"Two tools are named {brief(name)}. Rename one.", "tools")
+        functions[name] = function
+    return functions
+
+
+def _part(index: int) -> dict[str, Any]:
+    return {"$ref": f"#/$defs/part{index}"}
+
+
+def _moved(schema: dict[str, Any], index: int) -> dict[str, Any]:
+    """A copy whose references still hold once it is a part of a larger schema."""
+    check_valid(schema)
+    moved = copy.deepcopy(schema)
+    for node in list(subschemas(moved)):
+        if node.get("$ref", "").startswith("#"):
+            node["$ref"] = _part(index)["$ref"] + node["$ref"][1:]
+    return moved
+
+
+def with_tools_in_text(messages: Sequence[dict[str, Any]], tools: Tools | None) -> list[Any]:
+    """Rewrite a chat for a template that knows nothing of tools, in the Hermes format."""
+    rewritten = []
+    for message in messages:
+        role, lines = message["role"], [message["content"]]
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            lines.append(ToolCall(function["name"], arguments).as_text())
+        if role == "tool":
+            role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
+        rewritten.append({"role": role, "content": "\n".join(filter(None, lines))})
+    if tools:
+        listing = "\n".join(json.dumps(f, ensure_ascii=False) for f in tools.functions.values())
+        system = rewritten.pop(0)["content"] + "\n\n" if rewritten[0]["role"] == "system" else ""
+        system += (
+            f"You can call these functions:\n{listing}\n\nTo call one, reply with "
+            f'{OPEN}{{"name": <its name>, "arguments": <an object>}}{CLOSE}'
+        )
+        rewritten.insert(0, {"role": "system", "content": system})
+    return rewritten

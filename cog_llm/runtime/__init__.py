@@ -1,0 +1,1 @@
+"""Runs requests on an engine. Front ends reach it only through `LLM`."""

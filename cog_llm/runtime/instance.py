@@ -1,0 +1,162 @@
+"""One life of an engine's server: started or reached, probed, and in the end stopped."""
+
+import asyncio
+import contextlib
+import re
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from ..engines.base import Engine, Request
+from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
+from ..system.log import logger
+from ..system.net import LOOPBACK, free_port, public_url
+from ..system.process import Child, RunFolder
+from ..system.transport import streaming_client
+
+_PORT_TAKEN = re.compile(r"already in use", re.I)
+_PROBE_INTERVAL = 0.05
+# How long a server that is said to be running may refuse connections.
+_CONNECT_PATIENCE = 2.0
+# A starting server may try a vital program briefly, without arguments, as Triton does its stub.
+_TRIAL_SECONDS = 1.0
+
+
+class PortTaken(EngineStartFailed):
+    """Another program took the port between our choosing it and the engine binding it."""
+
+    def __str__(self) -> str:
+        return str(EngineStartFailed(self.detail))
+
+
+class Instance:
+    def __init__(self, engine: Engine, url: str | None) -> None:
+        """Launch the engine's server, or use the one at `url`."""
+        self.failure: str | None = None
+        self.retired = asyncio.Event()
+        self.child: Child | None = None
+        self.last_sign = time.monotonic()  # of work, on any stream
+        self._engine = engine
+        self._folder: Path | None = None
+        self._vital_names: tuple[str, ...] = ()
+        self._is_sick = False
+        self._vital: dict[psutil.Process, str] = {}
+        self._first_seen: dict[psutil.Process, float] = {}
+        self.url = url or self._launch()
+        self.client = streaming_client(engine.address(httpx.URL(self.url)), engine.api_key)
+
+    def _launch(self) -> str:
+        folder, port = RunFolder(), free_port()
+        try:
+            launch = self._engine.launch(folder.path, port)
+            self.child = Child(
+                launch.command,
+                folder,
+                env=launch.env,
+                cwd=folder.path,
+                on_line=lambda line: logger.debug("engine: %s", line),
+            )
+        except BaseException as error:
+            folder.remove()
+            if isinstance(error, OSError):
+                raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
+            raise
+        self._folder, self._vital_names = folder.path, tuple(launch.vital)
+        return f"http://{LOOPBACK}:{port}"
+
+    async def wait_until_ready(self, seconds: float) -> None:
+        """Return once the server has produced a token, which its health check does not prove."""
+        proof = asyncio.create_task(self._prove())
+        try:
+            deadline = time.monotonic() + seconds
+            while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
+                self._find_vital(_TRIAL_SECONDS)
+                if self.child and (proof.done() or self.death()):
+                    # The command may be about to exit, and its code and its log say more.
+                    await self.child.wait(1)
+                    if self.death():
+                        raise self._exit_error(self.child)
+                if proof.done():
+                    proof.result()
+                if time.monotonic() > deadline:
+                    log = f" Its log says:{self.child.cause()}" if self.child else ""
+                    raise EngineStartTimeout(
+                        f"The {self._engine.name} engine was not ready after {seconds:g} s. Raise "
+                        f"start_timeout if the model needs longer.{log}"
+                    )
+        finally:
+            proof.cancel()
+            await asyncio.gather(proof, return_exceptions=True)
+
+    async def _prove(self) -> None:
+        started = time.monotonic()
+        while True:
+            try:
+                if await self._engine.is_ready(self.client, self._folder):
+                    break
+            except httpx.HTTPError as error:
+                if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
+                    raise EngineStartFailed(
+                        f"Nothing answers at {public_url(self.url)} ({type(error).__name__}). "
+                        "Start the server there, or correct engine_url."
+                    ) from None
+            await asyncio.sleep(_PROBE_INTERVAL)
+        self._find_vital()
+        if not self._engine.is_metered:
+            await self.canary()
+        if self.child:
+            self.child.lines.clear()  # the start's log would not explain a later crash
+
+    def _find_vital(self, least_age: float = 0.0) -> None:
+        now = time.monotonic()
+        for process in self.child.processes() if self.child else ():
+            with contextlib.suppress(psutil.Error, IndexError):
+                words = process.cmdline()
+                name = Path(words[0]).name
+                age = now - self._first_seen.setdefault(process, now)
+                if name.startswith(self._vital_names) and (words[1:] or age >= least_age):
+                    self._vital[process] = name
+
+    def _exit_error(self, child: Child) -> CogLLMError:
+        lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)
+        what = child.ending() if child.has_ended() else f"failed ({self.death()})"
+        detail = (
+            f"The {self._engine.name} engine {what} while starting. Its log says:{child.cause()}"
+        )
+        return PortTaken(detail) if lost_port else self._engine.start_error(detail, child.lines)
+
+    async def examine(self) -> None:
+        """A server can outlive its workers, and then fails every request."""
+        with contextlib.suppress(httpx.HTTPError, CogLLMError, RuntimeError):
+            self._is_sick |= not await self._engine.is_ready(self.client, self._folder)
+
+    async def canary(self) -> None:
+        request = Request(prompt_ids=[0], max_tokens=1)
+        async with contextlib.aclosing(self._engine.generate(self.client, request)) as events:
+            async for _ in events:
+                self.last_sign = time.monotonic()
+
+    def death(self) -> str | None:
+        """Say which of the server's processes has died, if one has."""
+        if self.child and self.child.has_ended():
+            return f"its process {self.child.ending()}"
+        for process, name in self._vital.items():
+            try:
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            except psutil.Error:
+                pass
+            return f"{name} died"
+        return "its health check fails" if self._is_sick else None
+
+    async def stop(self, failure: str | None = None) -> None:
+        """End the server. Its streams break, and find the reason in `failure`."""
+        self.failure = self.failure or failure
+        self.retired.set()
+        try:
+            if self.child:
+                await self.child.stop()
+        finally:
+            await self.client.aclose()

@@ -1,0 +1,77 @@
+"""Getting the model ready without blocking the caller.
+
+What is not yet cached is done in a child process. That can be cancelled at once, gives its memory
+back, and keeps OpenVINO and the Hub client out of the serving process.
+"""
+
+import asyncio
+import logging
+import sys
+
+from ..config import Settings
+from ..errors import CogLLMError, CorruptWeights, EngineStartFailed, find_error
+from ..system.log import logger
+from ..system.net import redact
+from ..system.process import Child, RunFolder
+from ..system.process.child import python_command
+from ..weights.cache import Cache, NotCached
+from ..weights.model import Model
+from .resolve import resolve_model
+
+_LOG, _ERROR = "cog-llm log: ", "cog-llm error: "
+
+
+async def prepare_model(settings: Settings) -> Model:
+    cache = Cache(settings.cache_root, may_build=False)
+    try:
+        return await asyncio.to_thread(resolve_model, settings, cache)
+    except NotCached:
+        pass
+    await _fill_cache(settings)
+    try:
+        return await asyncio.to_thread(resolve_model, settings, cache)
+    except NotCached:
+        raise CorruptWeights(
+            "The model's files changed while they were being read. Start again once they are whole."
+        ) from None
+
+
+async def _fill_cache(settings: Settings) -> None:
+    folder = RunFolder()
+    command = python_command(__name__, str(settings.hand_over(folder.path)))
+    child = Child(command, folder, on_line=_relay)
+    try:
+        await child.wait()
+    finally:
+        await child.stop()
+    if child.exit_code != 0:
+        reported = [find_error(line) for line in child.lines if line.startswith(_ERROR)]
+        raise next(filter(None, reported), None) or EngineStartFailed(
+            f"The process preparing the weights {child.ending()}. It said:{redact(child.cause())}"
+        )
+
+
+def _relay(line: str) -> None:
+    if line.startswith(_LOG):
+        level, _, message = line.removeprefix(_LOG).partition(" ")
+        logger.log(int(level), "%s", message)
+    elif not line.startswith(_ERROR):
+        logger.debug("weights: %s", redact(line))
+
+
+def _main(settings: Settings) -> int:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"\n{_LOG}%(levelno)d %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        resolve_model(settings, Cache(settings.cache_root))
+    except CogLLMError as error:
+        print(f"\n{_ERROR}{' '.join(str(error).splitlines())}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main(Settings.take_over(sys.argv[1])))

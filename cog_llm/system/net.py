@@ -1,0 +1,52 @@
+"""Addresses: what is loopback, what is free, and what of a URL is safe to show."""
+
+import ipaddress
+import re
+import socket
+
+from ..errors import InvalidArgument, brief
+
+LOOPBACK = "127.0.0.1"
+
+_SECRETS = re.compile(r"(\bhttps?://)(?:[^/\s@]*@)?([^\s?#]*)(?:[?#][^\s\"]*)?", re.I)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
+    except (OSError, OverflowError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (")[0]
+        raise InvalidArgument(
+            f"Cannot listen on {brief(host)}, port {port}: {reason}. Change --host or --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    """Where a client on this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def public_url(url: str) -> str:
+    """A URL without its password and its query, where signatures go. A path stays as it is."""
+    return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0]) if "://" in url else url
+
+
+def redact(text: str) -> str:
+    """The same for every URL in a text, such as another library's message."""
+    return _SECRETS.sub(r"\1\2", text)
