@@ -1,6 +1,7 @@
 """The Cog model.
 
 Cog reads this signature from the source text, so it holds only literals, each in one piece.
+scripts/generate.py writes it from the table of options.
 """
 
 from contextlib import aclosing
@@ -37,8 +38,7 @@ class Predictor(BaseRunner):
         self,
         prompt: str = Input(description="Prompt to send to the model.", default=""),
         system_prompt: str | None = Input(
-            description="Guides the model's behaviour. Defaults to the deployment's.",
-            default=None,
+            description="Guides the model's behaviour. Defaults to the deployment's.", default=None
         ),
         max_tokens: int | None = Input(
             description="Most tokens to generate, cut to the room left in the context. Defaults to 512.",
@@ -98,8 +98,7 @@ class Predictor(BaseRunner):
             description="The old name of min_tokens.", ge=-1, default=None, deprecated=True
         ),
         messages: list[dict] | None = Input(  # type: ignore[type-arg]
-            description="A chat, in place of prompt: objects with a role and content.",
-            default=None,
+            description="A chat, in place of prompt: objects with a role and content.", default=None
         ),
         stop: list[str] | None = Input(
             description="Texts that end the reply. Unlike stop_sequences, they may have commas.",
@@ -123,7 +122,7 @@ class Predictor(BaseRunner):
             default=None,
         ),
         tools: list[dict] | None = Input(  # type: ignore[type-arg]
-            description="Functions that the model may call, in OpenAI's format. Each call comes back as JSON between <tool_call> tags.",
+            description="Functions that the model may call, in OpenAI's format. In Cog's output, each call is JSON between <tool_call> tags.",
             default=None,
         ),
         tool_choice: str | None = Input(

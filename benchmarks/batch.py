@@ -16,13 +16,15 @@ from unittest import mock
 from cog_llm import LLM, cli
 from cog_llm.batch.job import run_job
 from cog_llm.cli.batch import read_options
-from cog_llm.engines.base import Engine, Event
+from cog_llm.engines.base import Chunk, Connection, Engine
+from cog_llm.engines.capabilities import Capabilities
+from cog_llm.engines.triton.tensors import OPENVINO_SUPPORTS
 from tests.support import SMOLLM2
-from tests.support.cog_client import CogClient
-from tests.support.processes import Server
 from tests.support.tiny_tokenizer import write_model
 
-from . import serving
+from . import peers
+
+INPUTS = ["prompt_template={prompt}", "max_tokens=128", "min_tokens=128", "temperature=0"]
 
 
 def command(rows, *flags):
@@ -38,8 +40,8 @@ def write_rows(path, prompts):
 
 async def batch_speed(llm, path, count):
     """Timed from reading the input to the sorted output, with the engine already started."""
-    write_rows(path, ("".join(serving.rng.choices(serving.WORDS, k=64)) for _ in range(count)))
-    inputs = [f"--input={name}={value}" for name, value in serving.INPUTS.items()]
+    write_rows(path, (next(peers.PROMPTS).text for _ in range(count)))
+    inputs = [f"--input={pair}" for pair in INPUTS]
     options = read_options(cli._parse(command(path, *inputs))[0])
     started = time.monotonic()
     progress = await run_job(options, llm)
@@ -50,15 +52,15 @@ async def batch_speed(llm, path, count):
 async def speed(folder, streams, rounds):
     """The two take turns, so that a slow spell of the machine falls on both."""
     levels, served, batched = sorted({max(streams // 2, 1), streams}), [], []
-    with Server("--api", "cog", "--model", SMOLLM2, "--max-concurrency", streams) as server:
-        async with LLM(SMOLLM2, config=False, max_concurrency=streams) as llm:
-            cog = CogClient(server.url)
-            await serving.predict(cog)
-            await batch_speed(llm, folder / "warm-up.jsonl", 1)
-            for turn in range(rounds):
-                served += [(await serving.tokens_per_second(cog, n), n) for n in levels]
-                # More rows than slots, or keeping the engine full would go unmeasured.
-                batched.append(await batch_speed(llm, folder / f"{turn}.jsonl", 2 * streams))
+    async with (
+        peers.cog("--max-concurrency", streams) as load,
+        LLM(SMOLLM2, config=False, max_concurrency=streams) as llm,
+    ):
+        await batch_speed(llm, folder / "warm-up.jsonl", 1)
+        for turn in range(rounds):
+            served += [(await load(n, n), n) for n in levels]
+            # More rows than slots, or keeping the engine full would go unmeasured.
+            batched.append(await batch_speed(llm, folder / f"{turn}.jsonl", 2 * streams))
     best, at = max(served)
     print("server:", ", ".join(f"{value:.0f} tokens/s at {n} streams" for value, n in served))
     print("batch:", ", ".join(f"{value:.0f} tokens/s" for value in batched))
@@ -67,34 +69,32 @@ async def speed(folder, streams, rounds):
 
 
 class ScriptedEngine(Engine):
-    """Says the prompt's last tokens, in process, so that all the time measured is ours."""
-
     name = "scripted"
 
     def __init__(self, settings, model):
-        self.limits = model.limits(settings.context_length)
-        self._rng = random.Random(0)
+        limits = model.limits(settings.context_length)
+        self.capabilities = Capabilities(self.name, limits, OPENVINO_SUPPORTS)
 
-    def launch(self, folder, port):
-        raise NotImplementedError
+    async def connect(self, client, folder):
+        return ScriptedConnection(client, self.capabilities)
 
-    async def is_ready(self, client, folder):
-        return True
 
-    def check(self, request):
-        pass
+class ScriptedConnection(Connection):
+    """Says the prompt's last tokens, in process, so that all the time measured is ours."""
 
-    async def generate(self, client, request):
+    _rng = random.Random(0)
+
+    async def generate(self, request):
         for _ in range(self._rng.randrange(3)):  # rows end out of order, so the job must sort
             await asyncio.sleep(0)
-        yield Event(ids=request.prompt_ids[-request.max_tokens :], finish_reason="length")
+        yield Chunk(ids=request.prompt_ids[-request.max_tokens :], finish_reason="length")
 
 
 def run_scripted(rows, model):
     """The whole command. Returns its seconds, and the peak bytes of this process."""
     flags = ("--model", model, "--engine-url", "127.0.0.1:1", "--log-level", "warning")
     flags += ("-i", "prompt_template={prompt}", "-i", "max_tokens=4")
-    with mock.patch("cog_llm.llm.create_engine", ScriptedEngine):
+    with mock.patch("cog_llm.runtime.loading.create_engine", ScriptedEngine):
         # One row first, or the imports would flatter the ratio.
         assert cli.main(command(write_rows(rows.with_stem(f"{rows.stem}-1"), "a"), *flags)) == 0
         started = time.monotonic()

@@ -8,13 +8,13 @@ from .errors import CogLLMError, EngineError, TritonError, UserError
 if TYPE_CHECKING:
     from .llm import LLM
     from .request.results import Completion
-    from .runtime.generation import Stream
+    from .runtime.streams import Stream
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CogLLMError", "Completion", "EngineError", "Stream", "TritonError", "UserError"]
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
-_LAZY = {"LLM": ".llm", "Completion": ".request.results", "Stream": ".runtime.generation"}
+_LAZY = {"LLM": ".llm", "Completion": ".request.results", "Stream": ".runtime.streams"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,23 +9,30 @@ CogLLMError
 import difflib
 import re
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 BY_CODE: dict[str, type["CogLLMError"]] = {}
 
 
 class CogLLMError(Exception):
     code: ClassVar[str] = ""
+    status = 500  # over HTTP
+    # Only if it is the request's can the others be expected to succeed.
+    fault: ClassVar[Literal["request", "deployment", "engine"]] = "engine"
 
     def __init__(self, detail: str, param: str | None = None) -> None:
         super().__init__(detail)
         self.detail = detail
         self.param = param  # the input at fault, where there is one
 
-    def __init_subclass__(cls, code: str = "") -> None:
+    def __init_subclass__(cls, code: str = "", **traits: Any) -> None:
         if code:
             cls.code = code
             BY_CODE[code] = cls
+        if code.startswith(("E12", "E13")):
+            cls.fault = "deployment"
+        for name, value in traits.items():
+            setattr(cls, name, value)
 
     def __str__(self) -> str:
         return f"{self.code} {type(self).__name__}: {self.detail}" if self.code else self.detail
@@ -57,19 +64,19 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"Use one of: {', '.join(names)}."
 
 
-class UserError(CogLLMError):
+class UserError(CogLLMError, status=400, fault="request"):
     """The request, the settings or the weights need changing."""
 
 
-class EngineError(CogLLMError):
+class EngineError(CogLLMError, status=503):
     """The engine failed, or cannot take the request now."""
 
 
-class UpstreamError(EngineError):
+class UpstreamError(EngineError, status=502):
     """The engine's server failed a request."""
 
 
-class UpstreamTimeout(UpstreamError):
+class UpstreamTimeout(UpstreamError, status=504):
     """The engine's server fell silent."""
 
 
@@ -93,7 +100,7 @@ class RemoteError(UpstreamError):
     """The remote API failed a request."""
 
 
-class GenericError(UserError, code="E1000"):
+class GenericError(UserError, code="E1000", fault="deployment"):
     """The weights are not configured, missing or empty, or their URL has an unknown scheme."""
 
 
@@ -133,11 +140,11 @@ class LimitExceeded(UserError, code="E1009"):
     """An input is over a size limit."""
 
 
-class Unauthorized(UserError, code="E1010"):
+class Unauthorized(UserError, code="E1010", status=401, fault="deployment"):
     """The server has an API key, and the request does not carry it."""
 
 
-class UnknownRoute(UserError, code="E1011"):
+class UnknownRoute(UserError, code="E1011", status=404, fault="deployment"):
     """The server has no such path, or not for this method."""
 
 
@@ -181,7 +188,7 @@ class InvalidConfig(UserError, code="E1300"):
     """A setting is unknown or invalid, or the config file cannot be read."""
 
 
-class ModelNotFound(UserError, code="E1301"):
+class ModelNotFound(UserError, code="E1301", status=404):
     """The Hub has no such model or revision, or the server no model of that name."""
 
 
@@ -225,7 +232,7 @@ class WorldSizeMismatch(UserError, code="E1311"):
     """`world_size` is not what the engine needs."""
 
 
-class EngineKeyRejected(UserError, code="E1312"):
+class EngineKeyRejected(UserError, code="E1312", status=502):
     """The server at `engine_url` wants a key, and `COG_LLM_ENGINE_API_KEY` does not open it."""
 
 
@@ -301,7 +308,7 @@ class EngineUnhealthy(EngineError, code="E2004"):
     """The engine kept crashing and is no longer restarted."""
 
 
-class QueueFull(EngineError, code="E2005"):
+class QueueFull(EngineError, code="E2005", status=429):
     """`max_queue` requests are already waiting. Send it again later."""
 
 
@@ -309,15 +316,15 @@ class EngineStopped(EngineError, code="E2006"):
     """The model has not been started, or is shutting down."""
 
 
-class KVCacheTooSmall(EngineError, code="E2007"):
+class KVCacheTooSmall(EngineError, code="E2007", status=400, fault="request"):
     """The request could never fit in the engine's KV cache."""
 
 
-class InternalError(EngineError, code="E2008"):
+class InternalError(EngineError, code="E2008", status=500):
     """The server met a fault of its own. Its log has the traceback."""
 
 
-class SchemaViolated(EngineError, code="E2009"):
+class SchemaViolated(EngineError, code="E2009", status=502, fault="request"):
     """The finished reply breaks its JSON schema, through a gap in the engine's grammar."""
 
 
@@ -393,5 +400,5 @@ class RemoteStreamBroken(RemoteError, code="E2502"):
     """The connection to the remote API failed, or its stream was cut short or malformed."""
 
 
-class RemoteRateLimited(RemoteError, code="E2503"):
+class RemoteRateLimited(RemoteError, code="E2503", status=429):
     """The remote API answered 429 until the retries ran out."""

@@ -1,34 +1,26 @@
-"""The pipeline behind every front end."""
+"""The model behind every front end."""
 
 import asyncio
-import contextlib
 import os
-from typing import Any, Self
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
-from .errors import EngineStopped, InvalidConfig, PromptTooLong
-from .request.inputs import Inputs
-from .request.results import Completion
-from .runtime.choice import check_machine, create_engine, with_model
-from .runtime.gate import Gate
-from .runtime.generation import Generation, Pipeline, Stream
-from .runtime.planning import load_tokenizer, make_planner
-from .runtime.prepare import prepare_model
-from .runtime.supervisor import Supervisor
-from .system.log import logger, phase
-from .text.chat import ChatEncoder
+from .errors import EngineStopped, InvalidConfig
+from .request.keywords import InputArguments
+from .request.results import Completion, ModelInfo, Prompt, Status
+from .runtime import loading
+from .runtime.choice import check_machine, with_model
+from .runtime.generation import Observer
+from .runtime.pipeline import Pipeline, Submission
+from .runtime.prepare import cached_model, prepare_model
+from .runtime.streams import Replies, Stream
+from .system.log import phase
 from .weights.model import Model
 
-# The engine's first prompt of several tokens is slow, so no caller should be the one to send it.
-_WARM_UP = {
-    "prompt_template": "Hello, how are you?",
-    "system_prompt": "",
-    "max_tokens": 2,
-    "temperature": 0,
-}
-# This proves the key and the model's name. Many APIs have only chats, and a least max_tokens.
-_REMOTE_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}
+__all__ = ["LLM", "Observer", "Replies", "Stream"]
+
 _FIXED = frozenset({"engine_url", "max_concurrency", "max_queue", "api_key"})
 
 
@@ -58,11 +50,15 @@ class LLM:
             raise TypeError("Give either a Settings object or keyword arguments.")
         self.settings = with_model(model)
         self._pipeline: Pipeline | None = None
-        self._one_reload = asyncio.Lock()
-        self._swap: asyncio.Task[None] | None = None
+        self._one_change = asyncio.Lock()
+        self._changes: set[asyncio.Task[None]] = set()  # the starts and reloads that close cancels
 
     async def __aenter__(self) -> Self:
-        await self.start()
+        try:
+            await self.start()
+        except asyncio.CancelledError:  # the start may have just succeeded
+            await self.close()
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -70,61 +66,118 @@ class LLM:
 
     async def start(self) -> None:
         """Get the weights, start the engine, and prove that it generates."""
-        if self._pipeline:
-            return
-        with phase("Ready"):
-            self._pipeline = await _load(await _prepare(self.settings), self.settings)
+
+        async def start() -> None:
+            async with self._one_change:
+                if self._pipeline is None:
+                    with phase("Ready"):
+                        model = await loading.get_weights(self.settings)
+                        self._pipeline = await loading.load(model, self.settings)
+
+        if self._pipeline is None:
+            await self._change(start, "starting")
 
     async def reload(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Swap in other weights once the running requests have finished. New ones wait.
 
-        If the weights fail to load, the old ones come back and the error is raised. Keyword
-        arguments change the settings that go with the weights, such as `revision`.
+        If the weights fail to load, the old ones come back and the error is raised. `revision`,
+        `tokenizer`, `end_ids` and `pad_id` go with the old weights; keyword arguments set these
+        and other settings anew.
         """
         if self.settings.engine_url:
             raise InvalidConfig("reload cannot reach the server at engine_url. Restart that.")
         if fixed := sorted(settings.keys() & _FIXED):
             raise InvalidConfig(f"reload cannot change {fixed[0]}. Start another LLM for that.")
-        async with self._one_reload:
-            pipeline = self.pipeline
-            wanted = with_changes(self.settings, {"model": model, **settings})
-            with phase("Reloaded"):
-                weights = await _prepare(wanted)  # while the old ones still serve
-                self._swap = asyncio.create_task(self._swap_in(self.pipeline, weights, wanted))
-                try:
-                    await asyncio.wait([self._swap])
-                except asyncio.CancelledError:
-                    await asyncio.wait([self._swap])  # half done, it would leave no engine
-                    raise
-                if self._swap.cancelled() or self._pipeline is not pipeline:
-                    raise EngineStopped("The model was stopped while it was being reloaded.")
-                self._swap.result()
+        pipeline = self.pipeline
 
-    async def _swap_in(self, pipeline: Pipeline, model: Model, settings: Settings) -> None:
-        async with pipeline.gate.shut():
-            old = pipeline.supervisor
-            await old.stop()  # two would not fit on a GPU
-            try:
-                new = await _load(model, settings)
-            except Exception as error:
-                logger.error("The new weights failed, so the old ones come back. %s", error)
-                pipeline.supervisor = Supervisor(old.engine, pipeline.settings)
-                await pipeline.supervisor.start()
-                raise
-            self.settings = pipeline.settings = settings
-            pipeline.model, pipeline.planner, pipeline.supervisor = (
-                model,
-                new.planner,
-                new.supervisor,
-            )
+        async def reload() -> None:
+            async with self._one_change:
+                wanted = with_model(with_changes(self.settings, {"model": model, **settings}))
+
+                async def swap() -> None:
+                    await loading.swap(pipeline, weights, wanted)
+                    self.settings = wanted
+
+                with phase("Reloaded"):
+                    weights = await loading.get_weights(wanted)  # while the old ones still serve
+                    # Half done, a swap would leave no engine.
+                    await self._change(swap, "being reloaded", can_abandon=False)
+
+        await self._change(reload, "being reloaded")
+
+    async def _change(
+        self, work: Callable[[], Coroutine[Any, Any, None]], doing: str, *, can_abandon: bool = True
+    ) -> None:
+        task = asyncio.create_task(work())
+        self._changes.add(task)
+        task.add_done_callback(self._changes.discard)
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            if can_abandon:
+                _cancel_once(task)
+            await asyncio.wait([task])
+            raise
+        if task.cancelled():
+            raise EngineStopped(f"The model was stopped while it was {doing}.")
+        task.result()
 
     async def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
         pipeline, self._pipeline = self._pipeline, None
-        if self._swap and self._swap.cancel():
-            await asyncio.wait([self._swap])
-        if pipeline:
-            await pipeline.supervisor.stop()
+        for task in self._changes:
+            _cancel_once(task)
+
+        async def stop() -> None:
+            async with self._one_change:
+                if pipeline:
+                    await pipeline.supervisor.stop()
+
+        await asyncio.shield(stop())
+
+    def stream(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Stream:
+        """Stream a reply."""
+        return Stream(Replies([self._submit({"prompt": prompt, **inputs})]))
+
+    async def generate(
+        self, prompt: str | None = None, **inputs: Unpack[InputArguments]
+    ) -> Completion:
+        """Return a whole reply."""
+        return (await Replies([self._submit({"prompt": prompt, **inputs})]).results())[0]
+
+    async def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
+        """The text and the token ids that the model would get."""
+        return (await self.prepare([{"prompt": prompt, **inputs}], wait=True)).prompts[0]
+
+    async def prepare(
+        self,
+        requests: Sequence[Mapping[str, Any]],
+        n: int = 1,
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        observer: Observer | None = None,
+        wait: bool = False,
+    ) -> Replies:
+        """For front ends: check and tokenise each request's inputs once, for `n` replies to it.
+
+        Sample `i` has the request's seed plus `i`. `defaults` come below the deployment's. With
+        `wait`, a full queue refuses nothing, and the caller bounds how much it sends.
+        """
+        if not wait:
+            self.pipeline.gate.check_room(len(requests) * n)
+        submissions: list[Submission] = []
+        for given in requests:
+            if submissions:
+                await asyncio.sleep(0)  # a thousand short prompts add up
+            submissions.append(self._submit(given, defaults))
+        replies = Replies(submissions, n, observer, wait=wait)
+        await replies.plan()
+        return replies
+
+    def _submit(
+        self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+    ) -> Submission:
+        return Submission(self.pipeline, self.pipeline.read(given, defaults))
 
     @property
     def healthy(self) -> bool:
@@ -132,20 +185,37 @@ class LLM:
         pipeline = self._pipeline
         return pipeline is not None and (pipeline.gate.is_shut or pipeline.supervisor.healthy)
 
-    def stream(self, prompt: str | None = None, **inputs: Any) -> Stream:
-        """Stream a reply. The inputs are those of the Cog predictor."""
-        return Stream(Generation(self.pipeline, self.pipeline.read({"prompt": prompt, **inputs})))
+    @property
+    def info(self) -> ModelInfo:
+        """The running model's facts."""
+        return self.pipeline.info
 
-    async def generate(self, prompt: str | None = None, **inputs: Any) -> Completion:
-        """Return a whole reply."""
-        async with self.stream(prompt, **inputs) as stream:
-            async for _ in stream:
-                pass
-        return stream.result
+    @property
+    def status(self) -> Status:
+        gate = self.pipeline.gate
+        return Status(gate.running, gate.admitted - gate.running, self.pipeline.supervisor.restarts)
+
+    def engine_pids(self) -> list[int]:
+        """The processes that run the engine, if we launched it."""
+        children = [replica.instance.child for replica in self.pipeline.supervisor.replicas]
+        return [process.pid for child in children if child for process in child.processes()]
+
+    async def weights(self) -> Model:
+        """Where the model's files are, after any download and conversion. No engine starts."""
+        return self._pipeline.model if self._pipeline else await prepare_model(self.settings)
+
+    async def inspect(self, *, download: bool = True) -> ModelInfo | None:
+        """Check the settings against the machine and the weights, without starting the engine.
+
+        None if the weights are not here yet and `download` is false.
+        """
+        await asyncio.to_thread(check_machine, self.settings)
+        model = await (self.weights() if download else cached_model(self.settings))
+        return await asyncio.to_thread(loading.inspect, model, self.settings) if model else None
 
     @property
     def pipeline(self) -> Pipeline:
-        """The running parts, for this package's own front ends."""
+        """The running parts, for programs that already use them. Prefer the methods above."""
         if self._pipeline is None:
             raise EngineStopped(
                 "The model has not started, or has stopped. Wait until it is ready; in Python, use "
@@ -154,38 +224,7 @@ class LLM:
         return self._pipeline
 
 
-async def _prepare(settings: Settings) -> Model:
-    await asyncio.to_thread(check_machine, with_model(settings))
-    with phase("Weights ready"):
-        return await prepare_model(settings)
-
-
-async def _load(model: Model, settings: Settings) -> Pipeline:
-    engine = await asyncio.to_thread(create_engine, settings, model)
-    supervisor = Supervisor(engine, settings)
-    try:
-        chat = await _start_both(supervisor, model, settings)
-        planner = make_planner(engine, chat, model, settings)
-        gate = Gate(settings.max_concurrency, settings.max_queue)
-        pipeline = Pipeline(settings, model, planner, supervisor, gate)
-        first = Generation(pipeline, Inputs.parse(_WARM_UP if chat else _REMOTE_WARM_UP))
-        with phase("Warmed up"), contextlib.suppress(PromptTooLong):
-            async for _ in first.batches():
-                pass
-    except BaseException:
-        await supervisor.stop()
-        raise
-    return pipeline
-
-
-async def _start_both(
-    supervisor: Supervisor, model: Model, settings: Settings
-) -> ChatEncoder | None:
-    """Each takes seconds, and the engine takes them in another process."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(supervisor.start())
-            chat = group.create_task(asyncio.to_thread(load_tokenizer, model, settings))
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
-    return chat.result()
+def _cancel_once(task: asyncio.Task[None]) -> None:
+    """A second cancel would interrupt the task as it stops its engine."""
+    if not task.cancelling():
+        task.cancel()

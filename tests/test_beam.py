@@ -27,7 +27,7 @@ from apache_beam.testing.util import assert_that, equal_to
 
 from cog_llm import LLM, errors
 from cog_llm.beam import ChatModelHandler, CompletionModelHandler, SplitErrors
-from cog_llm.beam.host import generate_row, is_rows_fault
+from cog_llm.beam.host import generate_row
 from cog_llm.beam.rows import read_inference_args
 
 from .support import ROOT
@@ -334,7 +334,7 @@ async def test_a_row_that_cannot_be_resumed_starts_over(tiny_model):
 def test_only_a_rows_own_faults_set_it_aside():
     own = [errors.PromptTooLong, errors.UnsupportedOption, errors.KVCacheTooSmall]
     others = [errors.Unauthorized, errors.ModelNotFound, errors.InvalidConfig, errors.EngineCrashed]
-    assert [kind for kind in own + others if is_rows_fault(kind(""))] == own
+    assert [kind for kind in own + others if kind.fault == "request"] == own
 
 
 def test_a_failed_start_names_its_cause_and_leaves_nothing(tiny_model):
@@ -418,7 +418,8 @@ def test_the_arguments_of_openais_client_become_inputs():
         "top_k": 3,
         "logprobs": 2,
         "json_schema": {},
-        "chat_template_kwargs": {"mood": "calm", "continue_final_message": True},
+        "chat_template_kwargs": {"mood": "calm"},
+        "continue_final_message": True,
     }
 
 

@@ -4,10 +4,9 @@ import socket
 
 import pytest
 
-from cog_llm.api.cog.predictor import predictor_class
-from cog_llm.api.cog.schema import input_schemas
 from cog_llm.cli import main
 from cog_llm.cli.input_flags import read_input_flags
+from cog_llm.request.options import TYPES
 
 from . import reference
 from .support import SMOLLM2
@@ -78,7 +77,7 @@ def test_inputs_are_typed_by_the_signature(tmp_path):
     (tmp_path / "chat.json").write_text(json.dumps(chat, ensure_ascii=False), encoding="utf-16")
     pairs = ["prompt=007", "system_prompt=@@you a=b", "seed=0", "top_p=.5", "messages=@chat.json"]
     pairs += ["stop=,", "stop=1", 'stop=["a","b"]', "log_performance_metrics=True"]
-    assert read_input_flags(pairs, input_schemas(predictor_class().run)) == {
+    assert read_input_flags(pairs, TYPES) == {
         "prompt": "007",
         "system_prompt": "@you a=b",
         "seed": 0,

@@ -1,16 +1,19 @@
 """The reference tables name everything that the code has."""
 
 import re
+import sys
 
 import pytest
 
 from cog_llm import errors
-from cog_llm.api.openai.bodies import ChatBody, CompletionBody, RulerBody
+from cog_llm.api.openai.bodies import ChatBody, CompletionBody
+from cog_llm.api.ruler import RulerBody
 from cog_llm.config import cog_triton
 from cog_llm.config.settings import SETTINGS
-from cog_llm.request import inputs, limits
+from cog_llm.request import limits
 
 from .support import ROOT
+from .support.processes import run_cli
 
 PARAMETERS = {name for body in (ChatBody, CompletionBody, RulerBody) for name in body.model_fields}
 
@@ -22,7 +25,6 @@ def page(name):
 @pytest.mark.parametrize(
     ("name", "names"),
     [
-        ("inputs.md", inputs.NAMES),
         ("settings.md", SETTINGS),
         ("from-cog-triton.md", cog_triton.VARIABLES),
         ("openai.md", PARAMETERS - {"model"}),
@@ -30,6 +32,11 @@ def page(name):
 )
 def test_every_name_is_documented(name, names):
     assert not set(names) - set(re.findall(r"`(\w+)", page(name)))
+
+
+def test_what_is_generated_from_the_options_and_the_engines_is_not_stale():
+    result = run_cli("--check", command=[sys.executable, ROOT / "scripts" / "generate.py"])
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_table_of_errors_is_that_of_the_code():

@@ -83,7 +83,7 @@ def test_an_unknown_input_suggests_the_nearest():
         ({}, "max_tokens", 512),
         ({"max_new_tokens": 7}, "max_tokens", 7),
         ({"max_new_tokens": 7, "max_tokens": 7.0}, "max_tokens", 7),
-        ({"min_new_tokens": 0, "min_tokens": -1}, "min_tokens", -1),
+        ({"min_new_tokens": 0, "min_tokens": -1}, "min_tokens", 0),
         ({"seed": 0}, "seed", 0),
         ({"stop_sequences": ",a,, b,"}, "stop", ("a", " b")),
         ({"stop": [",", ""], "stop_sequences": "a"}, "stop", (",", "a")),

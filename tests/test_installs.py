@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cog_llm.runtime.choice import ENGINE_TYPES
+from cog_llm.engines.registry import LAUNCHABLE
 
 from .support import ROOT
 from .support.cog_client import CogClient
@@ -88,4 +88,4 @@ def test_each_cog_config_names_files_that_the_image_has(source, name):
 
 def test_the_gpu_image_has_a_base_for_every_gpu_engine():
     stages = re.findall(r"^FROM \S+ AS for-(\S+)$", (ROOT / "Dockerfile.gpu").read_text(), re.M)
-    assert set(stages) == ENGINE_TYPES.keys() - {"openvino"}
+    assert set(stages) == LAUNCHABLE.keys() - {"openvino"}

@@ -15,7 +15,6 @@ from pathlib import Path
 from ..config import Settings
 from ..errors import ForeignOutput, InvalidArgument, JobChanged
 from ..llm import LLM
-from ..runtime.prepare import prepare_model
 from ..system.log import logger
 from ..system.net import public_url
 from ..system.tasks import in_background
@@ -24,6 +23,7 @@ from .identity import describe, differences, weights_fingerprint
 from .index import Index
 from .options import JobOptions
 from .output import Output
+from .overrides import NAMES
 from .progress import Progress
 from .reading.source import RowSource
 from .resume import START_OVER, ResumeFile, Saved
@@ -59,7 +59,8 @@ class _Job:
         saved = self._resume.read()
         exports = self._claim_export(saved.exports if saved else [])
         self._source = source = RowSource(options.location, options.columns.for_prompt, cleanup)
-        self._form = form = options.form(source, settings)
+        names = saved.inputs if saved and not output.is_empty else sorted(NAMES)
+        self._form = form = options.form(source, settings, names)
         form.check_columns(source)
         self._index = Index(source.name, lambda: form.rows(source))
         self._rows = options.selection.of(len(self._index.fingerprints))
@@ -76,7 +77,7 @@ class _Job:
             self._saved = replace(saved, exports=exports)
         else:
             self._saved = Saved(
-                secrets.randbits(32) if seed is None else int(seed), job, None, exports
+                secrets.randbits(32) if seed is None else int(seed), job, None, exports, names
             )
 
     def _claim_export(self, ours: list[str]) -> list[str]:
@@ -105,7 +106,7 @@ class _Job:
             )
             await llm.start()
         if progress.total and not self._settings.engine_url:  # a server's weights cannot be seen
-            model = llm.pipeline.model if has_work else await prepare_model(self._settings)
+            model = await llm.weights()
             weights = weights_fingerprint(model)
             if self._saved.weights not in (None, weights):
                 self._refuse([f"the weights or the tokenizer of {model.name} have changed"])
@@ -113,7 +114,7 @@ class _Job:
         self._resume.write(self._saved, self._index, self._rows)
         self._index.positions.clear()  # most of the memory
         output.keep_if_empty = True
-        output.mend()
+        output.repair()
         try:
             if has_work:
                 runner = Runner(llm, self._form, self._saved.seed, output, progress)

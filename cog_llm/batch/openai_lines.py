@@ -1,45 +1,34 @@
 """The lines of OpenAI's batch files.
 
-Each goes to the OpenAI server's own routes, in process and without a socket, so that it gets
-exactly the checks, the defaults and the reply that it would get there.
+Each gets exactly the checks, the defaults and the reply that the OpenAI server would give it.
 """
 
-import json
-
-import httpx
-from fastapi import FastAPI
-
-from ..api.openai.app import create_app
-from ..api.openai.bodies import SamplingBody
-from ..errors import (
-    BadRow,
-    CogLLMError,
-    InternalError,
-    InvalidArgument,
-    UnsupportedOption,
-    brief,
-    find_error,
-)
+from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
+from ..api.openai.service import prepare
+from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
-from .overrides import SAMPLES
+from ..request.options import SAMPLES
+from .overrides import merged
 from .reading.records import Object
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest, id_key
 
-_URLS = ("/v1/chat/completions", "/v1/completions")
+_BODIES: dict[str, type[ChatBody | CompletionBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+}
 
 
 class OpenAiForm(Form):
     name = "openai"
 
     def __init__(self, defaults: Object) -> None:
-        for name in defaults.keys() - SamplingBody.model_fields.keys():
+        for name in defaults.keys() - SamplingBody.names():
             raise InvalidArgument(
                 f"{name} is not a parameter of OpenAI's requests, so -i cannot set it for "
                 "batch-file lines."
             )
         self._defaults = defaults
-        self._app: FastAPI | None = None
 
     def id_column(self, cells: Object) -> str | None:
         return "custom_id" if "custom_id" in cells else None
@@ -53,17 +42,17 @@ class OpenAiForm(Form):
             row.cells.get("url"),
             row.cells.get("body"),
         )
-        if method != "POST" or url not in _URLS:
+        if method != "POST" or url not in list(_BODIES):
             raise BadRow(
                 f"The line asks for {brief(method)} {brief(url)}. A batch takes POST, to "
-                f"{' or '.join(_URLS)}."
+                f"{' or '.join(_BODIES)}."
             )
         if not isinstance(body, dict):
             raise BadRow(f"body must be an object, not {brief(body)}.")
         if body.get("stream"):
             raise UnsupportedOption("A batch cannot stream. Leave stream out.", "stream")
         given = {name: value for name, value in body.items() if value is not None}
-        body = {"seed": row.seed(job_seed)} | self._defaults | given
+        body = {"seed": row.seed(job_seed)} | merged(self._defaults, given)
         prompts = body.get("prompt")
         samples = int(SAMPLES.check("n", body.get("n", 1)))
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
@@ -71,19 +60,8 @@ class OpenAiForm(Form):
         return RowRequest(row, body, samples)
 
     async def answer(self, llm: LLM, request: RowRequest) -> Answer:
-        self._app = self._app or create_app(llm)
-        headers = {b"content-type": b"application/json"}
-        if llm.settings.api_key:
-            headers[b"authorization"] = f"Bearer {llm.settings.api_key}".encode()
-        url, content = f"http://localhost{request.row.cells['url']}", json.dumps(request.inputs)
-        response = await httpx.ASGITransport(self._app).handle_async_request(
-            httpx.Request("POST", url, headers=headers, content=content)
-        )
-        body = json.loads(await response.aread())
-        if response.is_error:
-            error = find_error(body["error"]["message"]) or InternalError(body["error"]["message"])
-            error.param = body["error"]["param"]
-            raise error
+        asked = _BODIES[request.row.cells["url"]].read(request.inputs)
+        body = await (await prepare(llm, asked, wait=True)).whole()
         reply = {"status_code": 200, "request_id": f"req_{id_key(request.row.id):024x}"}
         return Answer(_line(request.row, reply | {"body": body}, None), body["usage"])
 

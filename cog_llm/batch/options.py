@@ -1,5 +1,6 @@
 """What the user asked of a job, apart from the settings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class JobOptions:
             "--data-column": sorted(map(loose, columns.data)),
         }
 
-    def form(self, source: RowSource, settings: Settings) -> Form:
+    def form(self, source: RowSource, settings: Settings, input_names: Collection[str]) -> Form:
         defaults = {name: value for name, value in self.inputs.items() if name != "seed"}
         if self.columns == Columns() and first_cells(source).keys() >= {"custom_id", "body"}:
             from .openai_lines import OpenAiForm
@@ -65,6 +66,7 @@ class JobOptions:
         return PlainForm(
             self.columns,
             defaults,
+            input_names,
             is_table=source.is_table,
             shows_model_input=bool(self.preset and self.preset.needs_model_input),
         )

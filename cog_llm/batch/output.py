@@ -111,7 +111,7 @@ class Output:
     def has(self, position: int) -> bool:
         return self._offsets[position] != _ABSENT
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Drop a torn last line, and the lines of failed rows, which are about to run again."""
         with disk_errors(self.path):
             if os.fstat(self._file).st_size > self._end:

@@ -1,7 +1,7 @@
 """Plain rows: a prompt, an id, inputs that override the job's, and columns to carry along."""
 
-import asyncio
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,11 +16,9 @@ from ..errors import (
     brief,
 )
 from ..llm import LLM
-from ..request.results import Completion
-from ..runtime.generation import Generation
+from ..request.options import SAMPLES
 from ..system.log import logger
-from ..system.tasks import task_group
-from .overrides import PROMPTS, SAMPLES, merged, read_cell, schemas
+from .overrides import NAMES, PROMPTS, merged, read_cell
 from .reading.records import Object, is_blank, loose, no_such_column
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest
@@ -59,7 +57,13 @@ class PlainForm(Form):
     name = "plain"
 
     def __init__(
-        self, columns: Columns, defaults: Object, *, is_table: bool, shows_model_input: bool
+        self,
+        columns: Columns,
+        defaults: Object,
+        input_names: Collection[str],
+        *,
+        is_table: bool,
+        shows_model_input: bool,
     ) -> None:
         self._columns, self._defaults = columns, defaults
         self._is_table, self._shows_model_input = is_table, shows_model_input
@@ -67,7 +71,7 @@ class PlainForm(Form):
         taken = {self._id, *map(loose, columns.data)}
         if columns.template or columns.prompt:
             taken |= {*PROMPTS, *map(loose, columns.for_prompt)}
-        self._inputs = schemas().keys() - taken
+        self._inputs = set(input_names) - taken
 
     def id_column(self, cells: Object) -> str | None:
         return next((name for name in cells if _loose(name) == self._id), None)
@@ -91,9 +95,12 @@ class PlainForm(Form):
 
     def _describe(self, seen: dict[str, str]) -> None:
         if overriding := sorted(seen.keys() & self._inputs - set(PROMPTS)):
-            logger.info("Columns that set inputs: %s.", ", ".join(overriding))
+            logger.info(
+                "Columns that set inputs: %s. To only copy one, give --data-column.",
+                ", ".join(overriding),
+            )
         used = {_loose(name) for names in self._columns.needs() for name in names}
-        for name in sorted(seen.keys() - schemas().keys() - used):
+        for name in sorted(seen.keys() - NAMES - used):
             if close := difflib.get_close_matches(name[:100], self._inputs, n=1, cutoff=0.87):
                 logger.warning(
                     "The column %s is only copied. Did you mean %r?", brief(seen[name]), close[0]
@@ -129,26 +136,18 @@ class PlainForm(Form):
         return own
 
     async def answer(self, llm: LLM, request: RowRequest) -> Answer:
-        given, count = request.inputs, request.samples
-        inputs = llm.pipeline.read(given)
-        assert inputs.seed is not None
-        seeds = [inputs.seed, *((inputs.seed + offset) % 2**64 for offset in range(1, count))]
-        results = await _sample(llm, given, seeds)
+        replies = await llm.prepare([request.inputs], request.samples, wait=True)
+        results, usage = await replies.results(), replies.usage()
         reasons = [result.finish_reason for result in results]
-        tokens_in = results[0].input_token_count
-        tokens_out = sum(result.output_token_count for result in results)
-        usage = {"prompt_tokens": tokens_in, "completion_tokens": tokens_out}
-        usage["total_tokens"] = tokens_in + tokens_out
         line: Object = {"id": request.row.id, "output": [result.text for result in results]}
         line["finish_reason"] = "length" if "length" in reasons else reasons[0]
-        if count > 1:
+        if request.samples > 1:
             line["finish_reasons"] = reasons
         if any(result.tool_calls for result in results):
             line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
-        line |= {"usage": usage, "seed": inputs.seed}
+        line |= {"usage": usage, "seed": results[0].seed}
         if self._shows_model_input:
-            plan = await Generation(llm.pipeline, inputs).plan()
-            line["model_input"] = plan.prompt.text or inputs.prompt
+            line["model_input"] = replies.prompts[0].text or request.inputs.get("prompt") or ""
         return Answer(line | self._carried(request.row), usage)
 
     def failure(self, row: Row, error: Object) -> Object:
@@ -175,18 +174,3 @@ class PlainForm(Form):
                     name = f"input_{name}"
             carried[name] = value
         return carried
-
-
-async def _sample(llm: LLM, inputs: Object, seeds: list[int]) -> list[Completion]:
-    if len(seeds) == 1:
-        return [await llm.generate(**inputs)]
-    room = asyncio.Semaphore(llm.settings.max_concurrency)
-
-    async def one(seed: int) -> Completion:
-        async with room:
-            seeded: Object = inputs | {"seed": seed}
-            return await llm.generate(**seeded)
-
-    async with task_group() as group:
-        tasks = [group.create_task(one(seed)) for seed in seeds]
-    return [task.result() for task in tasks]

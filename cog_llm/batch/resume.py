@@ -22,6 +22,13 @@ from .rows import id_key
 FORMAT = 1
 _MARK = "cog-llm batch"
 _NAMED = 5
+# For a header without `inputs`. To such a job, a column named after a newer input is only data.
+_FIRST_INPUTS = """
+    prompt messages image system_prompt prompt_template chat_template_kwargs max_tokens min_tokens
+    max_new_tokens min_new_tokens temperature top_p top_k length_penalty presence_penalty
+    frequency_penalty repetition_penalty seed stop stop_sequences stop_token_ids ignore_eos n
+    include_stop_str_in_output json_schema tools tool_choice log_performance_metrics
+""".split()  # noqa: SIM905
 START_OVER = "or choose another -o, or delete the output to start over."
 
 
@@ -31,6 +38,7 @@ class Saved:
     job: Object  # everything that decides a reply, besides the row and the weights
     weights: str | None
     exports: list[str]  # the files that are ours to replace, relative to the output's folder
+    inputs: list[str]  # the columns that could set inputs when the job began
 
 
 class ResumeFile:
@@ -58,7 +66,11 @@ class ResumeFile:
                     f"{FORMAT}. Upgrade it."
                 )
             return Saved(
-                int(header["seed"]), dict(header["job"]), header["weights"], list(header["exports"])
+                int(header["seed"]),
+                dict(header["job"]),
+                header["weights"],
+                list(header["exports"]),
+                list(header.get("inputs", _FIRST_INPUTS)),
             )
         except (ValueError, KeyError, TypeError):
             if self._output.is_empty:
@@ -67,7 +79,7 @@ class ResumeFile:
 
     def write(self, saved: Saved, index: Index, rows: range) -> None:
         header = {_MARK: FORMAT, "seed": saved.seed, "job": saved.job, "weights": saved.weights}
-        header["exports"] = saved.exports
+        header |= {"exports": saved.exports, "inputs": saved.inputs}
         chosen = itertools.islice(index.positions.items(), rows.start, max(rows.stop, rows.start))
         lines = (b"%024x %016x\n" % (key, index.fingerprints[at]) for key, at in chosen)
         replace_file(self.path, itertools.chain([json.dumps(header).encode() + b"\n"], lines))

@@ -4,19 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from ..errors import (
-    BadRow,
-    CogLLMError,
-    EngineError,
-    EngineKeyRejected,
-    EngineStopped,
-    EngineUnhealthy,
-    InternalError,
-    KVCacheTooSmall,
-    ModelNotFound,
-    SchemaViolated,
-    UserError,
-)
+from ..errors import BadRow, CogLLMError, EngineStopped, EngineUnhealthy, InternalError, UserError
 from ..llm import LLM
 from ..system.log import logger
 from ..system.tasks import task_group
@@ -26,11 +14,6 @@ from .rows import Answer, Form, Row, RowRequest
 
 RETRY_SECONDS = 1.0
 _TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
-
-
-def _may_be_the_engines(error: CogLLMError) -> bool:
-    is_rows_own = isinstance(error, KVCacheTooSmall | SchemaViolated | InternalError)
-    return not is_rows_own and isinstance(error, EngineError | EngineKeyRejected | ModelNotFound)
 
 
 class Runner:
@@ -69,7 +52,7 @@ class Runner:
     async def _run_row(self, request: RowRequest, places: int) -> None:
         row = request.row
         outcome = await self._attempt(request)
-        if isinstance(outcome, CogLLMError) and _may_be_the_engines(outcome):
+        if isinstance(outcome, CogLLMError) and outcome.fault != "request":
             # Once only: a row that crashes the engine must not use up its restarts.
             await asyncio.sleep(RETRY_SECONDS)
             outcome = await self._attempt(request)
@@ -79,7 +62,7 @@ class Runner:
         elif self._form.is_jobs_fault(row, outcome):
             raise outcome
         else:
-            if _may_be_the_engines(outcome):
+            if outcome.fault != "request":
                 await self._check_engine()
             self._fail(row, outcome)
         for _ in range(places):
@@ -104,7 +87,7 @@ class Runner:
                 try:
                     await self._llm.generate("Hello", max_tokens=1, min_tokens=0)
                 except CogLLMError as error:
-                    if _may_be_the_engines(error):
+                    if error.fault != "request":
                         raise
                 self._probed = time.monotonic()
 

@@ -12,8 +12,8 @@ from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 
 from ..config.load import ConfigFile
 from ..errors import CogLLMError, InvalidArgument, InvalidConfig, UserError
-from ..request.inputs import Range
 from ..request.results import Completion
+from ..request.values import Range
 from ..system.net import public_url
 from . import rows
 from .options import EnvVars, HandlerOptions, template_path

@@ -23,14 +23,6 @@ from . import wire
 
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.5
-# A UserError under one of these is about the deployment, and every row would get it.
-_NOT_THE_ROWS_FAULT = ("E1000", "E1010", "E1011", "E12", "E13")
-
-
-def is_rows_fault(error: errors.CogLLMError) -> bool:
-    if isinstance(error, errors.UserError):
-        return not error.code.startswith(_NOT_THE_ROWS_FAULT)
-    return isinstance(error, errors.KVCacheTooSmall | errors.SchemaViolated)
 
 
 class _Relay(logging.Handler):
@@ -169,7 +161,7 @@ async def generate_row(llm: LLM, inputs: str) -> wire.Outcome:
             if attempt == _ATTEMPTS:
                 raise
         except errors.CogLLMError as error:
-            if is_rows_fault(error):
+            if error.fault == "request":
                 return error
             raise
         await asyncio.sleep(_RETRY_SECONDS * attempt)

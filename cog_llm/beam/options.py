@@ -12,7 +12,7 @@ from ..config import load_settings, values
 from ..config.files import decode_text
 from ..config.load import PREFIX, ConfigFile
 from ..errors import CogLLMError, InvalidConfig, SecretInPipeline
-from ..runtime.choice import with_model
+from ..llm import LLM
 from ..system.net import public_url, redact
 from .wire import Recipe
 
@@ -72,7 +72,7 @@ class HandlerOptions:
             environ[name] = value() if callable(value) else value
             if not isinstance(environ[name], str):
                 raise InvalidConfig(f"The function for {name} in env_vars must return text.")
-        settings = with_model(load_settings(self.arguments, config=self.config, environ=environ))
+        settings = LLM(load_settings(self.arguments, config=self.config, environ=environ)).settings
         path = self.chat_template or str(settings.chat_template or "")
         template = _read_template(path) if path else None
         return Recipe(replace(settings, chat_template=None), template, public_url(path)), environ

@@ -4,12 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from ..api.openai.bodies import ChatBody, CompletionBody
 from ..errors import InvalidArgument, InvalidMessages, UnsupportedOption, brief, suggest
-from ..request.inputs import NAMES, Inputs
+from ..request.inputs import Inputs, check_names
 from ..request.limits import json_size
+from ..request.options import TYPES
 
 Object = dict[str, Any]
 
@@ -42,12 +41,9 @@ def read_inference_args(given: Mapping[str, Any] | None, *, chat: bool) -> Objec
     theirs = {
         name: given.pop(name)
         for name, value in list(given.items())
-        if name not in NAMES or (chat and name == "logprobs" and isinstance(value, bool))
+        if name not in TYPES or (chat and name == "logprobs" and isinstance(value, bool))
     }
     inputs = given | _from_openai(theirs, chat) if theirs else given
-    Inputs.parse(given)
-    if variables := given.get("chat_template_kwargs"):
-        inputs["chat_template_kwargs"] = variables | inputs["chat_template_kwargs"]
     Inputs.parse(inputs)
     return inputs
 
@@ -55,24 +51,14 @@ def read_inference_args(given: Mapping[str, Any] | None, *, chat: bool) -> Objec
 def _from_openai(given: Object, chat: bool) -> Object:
     kind = ChatBody if chat else CompletionBody
     no_prompt: Object = {"messages": []} if chat else {"prompt": ""}
-    try:
-        body = kind.model_validate(given | no_prompt)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        raise InvalidArgument(f"{name}: {problem['msg']}.", name) from None
-    except InvalidArgument as error:
-        hint = suggest(error.param, NAMES | kind.model_fields.keys())
-        raise InvalidArgument(f"Unknown input {brief(error.param)}. {hint}", error.param) from None
+    for name in given.keys() - kind.names() - kind.harmless - kind.unsupported.keys():
+        hint = suggest(name, TYPES.keys() | kind.names())
+        raise InvalidArgument(f"Unknown input {brief(name)}. {hint}", name)
+    body = kind.read(given | no_prompt)
     for name, advice in _NO_PLACE.items():
         if name in given and given[name] != kind.model_fields[name].default:
             raise UnsupportedOption(f"{name} cannot be honoured in a pipeline. {advice}", name)
-    if isinstance(body, ChatBody):
-        inputs = body.inputs()
-    else:
-        inputs = body.sampling_inputs() | {"add_bos": body.add_special_tokens}
-    inputs |= {"messages": None, "chat_template_kwargs": inputs.get("chat_template_kwargs") or None}
-    return {name: value for name, value in inputs.items() if value is not None}
+    return {name: value for name, value in body.inputs().items() if value is not None}
 
 
 def completion_inputs(element: object) -> Object:
@@ -95,8 +81,7 @@ def chat_inputs(element: object) -> Object:
 
 def as_json(shared: Object, row: Object) -> str:
     """The host cannot import a pipeline's own classes, so a row goes to it as JSON."""
-    for name in row.keys() - NAMES:
-        raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, NAMES)}", str(name))
+    check_names(row)
     given = {name: _plain(value) for name, value in row.items() if value is not None}
     for name, value in given.items():
         if name == "prompt" and not isinstance(value, str):

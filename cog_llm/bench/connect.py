@@ -17,13 +17,13 @@ _ROUTE = re.compile(r"(/predictions|(/chat)?/completions|/v2(/models/.*)?)?/*$")
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str, api: str, choices: TargetOptions) -> AsyncIterator[Target]:
+async def connect(url: str, api: str, options: TargetOptions) -> AsyncIterator[Target]:
     given = httpx.URL(url)
     root = _ROUTE.sub("", given.path, count=1)
     for kind in [kind for kind in _TARGETS if api in ("auto", kind.name)]:
         path = root or ("/v1" if kind is OpenAiTarget else "/")
         async with streaming_client(given.copy_with(path=path), read_key(KEY_VARIABLE)) as client:
-            target = kind(client, choices)
+            target = kind(client, options)
             try:
                 is_found = await target.discover()
             except httpx.HTTPError as error:

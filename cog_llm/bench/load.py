@@ -4,12 +4,12 @@ import asyncio
 import itertools
 import math
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 
 from .samples import Sample
 
-Send = Callable[[], Awaitable[Sample]]
+Send = Callable[[], Coroutine[None, None, Sample]]
 
 _LEAST_REQUESTS = 8
 _WAVES = 2
@@ -48,10 +48,6 @@ async def _at_rate(send: Send, requests: int, rate: float, rng: random.Random) -
     async with asyncio.TaskGroup() as group:
         for _ in range(requests):
             await asyncio.sleep(due - loop.time())
-            tasks.append(group.create_task(_awaited(send)))
+            tasks.append(group.create_task(send()))
             due += rng.expovariate(rate)
     return [task.result() for task in tasks]
-
-
-async def _awaited(send: Send) -> Sample:
-    return await send()

@@ -11,9 +11,11 @@ from typing import Any
 
 import httpx
 
-from ..engines.base import Limits, Request
-from ..engines.triton.client import TritonEngine
+from ..engines.base import Connection, Request
+from ..engines.capabilities import Capabilities
+from ..engines.triton.client import connect_to_triton
 from ..errors import CogLLMError, NothingToLoad
+from ..request.limits import Limits
 from ..system.net import redact
 from ..system.sse import receive_sse
 from .samples import Sample
@@ -41,8 +43,8 @@ class TargetOptions:
 class Target(ABC):
     name: str
 
-    def __init__(self, client: httpx.AsyncClient, choices: TargetOptions) -> None:
-        self._client, self._choices = client, choices
+    def __init__(self, client: httpx.AsyncClient, options: TargetOptions) -> None:
+        self._client, self._options = client, options
 
     @abstractmethod
     async def discover(self) -> bool:
@@ -54,17 +56,17 @@ class Target(ABC):
     async def time(self, prompt: RandomPrompt, tokens: int) -> Sample:
         sample = Sample()
         try:
-            async with asyncio.timeout(self._choices.timeout):
+            async with asyncio.timeout(self._options.timeout):
                 await self._run(prompt, tokens, sample)
         except TimeoutError:
-            sample.error = f"No whole reply within {self._choices.timeout:g} s."
+            sample.error = f"No whole reply within {self._options.timeout:g} s."
         except (Failed, CogLLMError) as error:
             sample.error = self._safe(str(error))
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
             sample.error = self._safe(f"{type(error).__name__}: {error}")
         sample.ended = time.perf_counter()
-        if sample.tokens_out is None and self._choices.count_tokens:
-            sample.tokens_out = self._choices.count_tokens("".join(sample.texts))
+        if sample.tokens_out is None and self._options.count_tokens:
+            sample.tokens_out = self._options.count_tokens("".join(sample.texts))
         return sample
 
     def _safe(self, text: str) -> str:
@@ -74,7 +76,7 @@ class Target(ABC):
         return text if text.isprintable() else ascii(text)
 
     def _with_fields(self, body: Object) -> Object:
-        return {key: v for key, v in (body | self._choices.fields).items() if v is not None}
+        return {key: v for key, v in (body | self._options.fields).items() if v is not None}
 
     async def _get(self, path: str) -> Object:
         response = await self._client.get(path, timeout=10)
@@ -113,7 +115,7 @@ class CogTarget(Target):
     async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
         inputs: Object = {"prompt": prompt.text, "prompt_template": "{prompt}", "temperature": 0}
         inputs |= {"max_tokens": tokens, "min_tokens": tokens}
-        if self._choices.chat:
+        if self._options.chat:
             del inputs["prompt_template"]
         if self._inputs is not None:
             for name in {"max_tokens", "min_tokens"} - self._inputs.keys():
@@ -162,7 +164,7 @@ class OpenAiTarget(Target):
     async def discover(self) -> bool:
         page = await self._get("/models")
         cards = [card for card in page.get("data") or () if isinstance(card, dict)]
-        self._model = self._choices.model or (cards[0].get("id") if len(cards) == 1 else None)
+        self._model = self._options.model or (cards[0].get("id") if len(cards) == 1 else None)
         if len(cards) > 1 and not self._model:
             raise NothingToLoad(f"The server has {len(cards)} models. Choose one with --model.")
         self._counts_as_it_goes = any(card.get("owned_by") in ("vllm", "cog-llm") for card in cards)
@@ -174,7 +176,7 @@ class OpenAiTarget(Target):
         body |= {"temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True, **options}
         path, body["prompt"] = "/completions", prompt.text
-        if self._choices.chat:
+        if self._options.chat:
             path = "/chat/completions"
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
         finished = False
@@ -206,23 +208,22 @@ class OpenAiTarget(Target):
 
 class TritonTarget(Target):
     name = "triton"
-
-    def __init__(self, client: httpx.AsyncClient, choices: TargetOptions) -> None:
-        super().__init__(client, choices)
-        self._engine = TritonEngine(Limits(2**31, 2**31))  # the server enforces its own
+    _connection: Connection
 
     async def discover(self) -> bool:
         if "version" not in await self._get("/v2"):
             return False
-        if self._choices.chat or self._choices.fields:
+        if self._options.chat or self._options.fields:
             raise NothingToLoad("Triton takes token ids, so --chat and -i do not apply to it.")
-        if not await self._engine.is_ready(self._client, None):
+        stated = Capabilities(self.name, Limits(2**31, 2**31), {})  # the server enforces its own
+        if not (connection := await connect_to_triton(self._client, stated)):
             raise NothingToLoad("Triton is not ready. Wait until it has loaded the model.")
+        self._connection = connection
         return True
 
     async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
         request = Request(prompt.ids, max_tokens=tokens)
-        async with contextlib.aclosing(self._engine.generate(self._client, request)) as events:
-            async for event in events:
-                sample.add(len(event.ids))
+        async with contextlib.aclosing(self._connection.generate(request)) as chunks:
+            async for chunk in chunks:
+                sample.add(len(chunk.ids))
         sample.tokens_in, sample.tokens_out = len(prompt.words), sum(sample.sizes)

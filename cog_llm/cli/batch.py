@@ -9,7 +9,7 @@ from ..batch.presets import PRESETS
 from ..batch.reading.source import FORMATS, Location
 from ..config import Settings
 from ..errors import InvalidArgument, brief
-from .input_flags import read_input_flags
+from .input_flags import add_input_flag, expand, read_input_flags
 
 if TYPE_CHECKING:
     from ..batch.options import JobOptions
@@ -22,15 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a file, a data set's folder, hf://datasets/OWNER/NAME, or - for standard input",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="FILE.jsonl")
-    parser.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a default for every row: a predictor input, n, stop_token_ids, "
-        "include_stop_str_in_output or ignore_eos; seed is the job's",
-    )
+    add_input_flag(parser, "a default for every row: any input, or n; seed is the job's")
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="default: by the file's name")
     add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
@@ -62,22 +54,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_options(arguments: argparse.Namespace) -> "JobOptions":
     from ..batch.index import Selection
     from ..batch.options import JobOptions
-    from ..batch.overrides import read_defaults
+    from ..batch.overrides import NAMES, check_defaults
     from ..batch.plain import Columns
     from ..batch.template import Template
 
     if not (shard := re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard.strip())):
         raise InvalidArgument(f"--shard takes I/N, such as 0/4, not {brief(arguments.shard)}.")
-    template = None
-    if arguments.template is not None:
-        flag = read_input_flags([f"template={arguments.template}"], {"template": {}})
-        template = Template(flag["template"])
+    template = None if arguments.template is None else Template(expand(arguments.template))
+    check_defaults(defaults := read_input_flags(arguments.input, NAMES))
     return JobOptions(
         Location(
             arguments.rows, arguments.format, arguments.encoding, arguments.subset, arguments.split
         ),
         arguments.output,
-        read_defaults(arguments.input),
+        defaults,
         Columns(
             arguments.id_column, arguments.prompt_column, template, tuple(arguments.data_column)
         ),

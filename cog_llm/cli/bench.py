@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Settings, load_settings, values
-from ..errors import InvalidArgument, StorageError, brief
+from ..errors import InvalidArgument, StorageError
 from ..system.log import logger
 from ..system.net import public_url
+from .input_flags import add_input_flag, split_pairs
 
 
 def _checked(read: values.Reader, *, several: bool = False) -> Callable[[str], Any]:
@@ -36,13 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="OpenAI: which model, if the server has several")
     add("--chat", action="store_true", help="send prompts through the chat template")
     add("--tokenizer", metavar="MODEL", help="to count tokens, if the server does not")
-    add(
-        *("-i", "--input"),
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a field of every request, as JSON or text; null removes one",
-    )
+    add_input_flag(parser, "a field of every request, as JSON or text; null removes one")
     group = parser.add_argument_group("load")
     add = group.add_mutually_exclusive_group().add_argument
     streams = _checked(values.number(int, 1, 10**4), several=True)
@@ -65,13 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _fields(pairs: list[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for pair in pairs:
-        name, equals, fields[name] = pair.partition("=")
-        if not (name and equals):
-            raise InvalidArgument(f"-i takes name=value, not {brief(pair)}.")
+    fields: dict[str, Any] = dict(split_pairs(pairs))
+    for name, text in fields.items():
         with suppress(ValueError, RecursionError):
-            fields[name] = json.loads(fields[name])
+            fields[name] = json.loads(text)
     return fields
 
 
@@ -93,9 +85,9 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _counter(tokenizer: str) -> Callable[[str], int]:
-    from ..runtime.resolve import open_sources
     from ..text.tokenizer import Tokenizer
     from ..weights.cache import Cache
+    from ..weights.sources import open_sources
 
     settings = load_settings({"model": tokenizer, "tokenizer": tokenizer}, config=False)
     loaded = Tokenizer.load(open_sources(settings, Cache(settings.cache_root))[1].folder)
@@ -117,7 +109,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise InvalidArgument("--requests is below --concurrency, which would never be reached.")
     image_format = a.plot and plot.plot_format(a.plot)
     _check_outputs([path for path in (a.json, a.plot) if path and str(path) != "-"], a.force)
-    choices = TargetOptions(
+    target_options = TargetOptions(
         a.model, a.chat, _fields(a.input), a.tokenizer and _counter(a.tokenizer), a.timeout
     )
     with suppress(OSError, ValueError):  # each stream takes a descriptor
@@ -125,7 +117,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     results: list[report.Object] = []
     table, url = sys.stderr if prints_json else sys.stdout, public_url(a.url)
-    async with connect(a.url, a.api, choices) as target:
+    async with connect(a.url, a.api, target_options) as target:
         logger.info("Loading %s, through the %s API.", url, target.name)
         try:
             async with aclosing(measure(target, workload, levels, a.requests)) as measured:

@@ -1,13 +1,14 @@
 """What every engine must do, as checks that run against a real model on the machine at hand."""
 
 import asyncio
+import os
+import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..errors import PromptTooLong
 from ..llm import LLM
 from ..request.results import Completion
-from ..runtime.planning import Planner
 
 Check = Callable[[LLM], Awaitable[bool]]
 
@@ -26,8 +27,9 @@ _NEUTRAL |= {"stop": [], "presence_penalty": 0, "frequency_penalty": 0, "repetit
 
 async def _story(llm: LLM, **inputs: Any) -> Completion:
     # A hosted API may have no minimum length.
-    free = {"min_tokens": 0} if llm.pipeline.planner.engine.is_metered else {}
-    return await llm.generate(_STORY, **_NEUTRAL | free | inputs)
+    free = {"min_tokens": 0} if llm.info.engine == "remote" else {}
+    inputs = _NEUTRAL | free | inputs
+    return await llm.generate(_STORY, **inputs)
 
 
 async def greedy_text_repeats(llm: LLM) -> bool:
@@ -47,10 +49,10 @@ async def a_stop_ends_the_reply(llm: LLM) -> bool:
 
 
 async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
-    planner = llm.pipeline.planner
-    has_chat = not isinstance(planner, Planner) or planner.prompts.chat.available
     ask: dict[str, Any] = (
-        {"messages": _QUESTION} if has_chat else {"prompt": _QUESTION[0]["content"]}
+        {"messages": _QUESTION}
+        if llm.info.has_chat_template
+        else {"prompt": _QUESTION[0]["content"]}
     )
     ask = _NEUTRAL | ask | {"min_tokens": 0, "max_tokens": 600}
     free = await llm.generate(**ask)
@@ -62,7 +64,7 @@ async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
 
 async def a_prompt_over_the_limit_is_refused(llm: LLM) -> bool:
     try:
-        await llm.generate("x y " * llm.pipeline.planner.engine.limits.max_prompt)
+        await llm.generate("x y " * llm.info.max_prompt)
     except PromptTooLong:
         return True
     return False
@@ -74,17 +76,14 @@ async def eight_requests_run_together(llm: LLM) -> bool:
 
 
 async def a_stream_survives_a_crash(llm: LLM) -> bool:
-    supervisor = llm.pipeline.supervisor
-    assert supervisor.instance
-    assert supervisor.instance.child
-    restarts, processes = supervisor.restarts, supervisor.instance.child.processes()
-    long = _NEUTRAL | {"min_tokens": 200, "max_tokens": 200}
+    restarts, pids = llm.status.restarts, llm.engine_pids()
+    long: dict[str, Any] = _NEUTRAL | {"min_tokens": 200, "max_tokens": 200}
     async with llm.stream(_STORY, **long) as stream:
         await anext(stream)
-        processes[-1].kill()
+        os.kill(pids[-1], signal.SIGKILL)
         async for _ in stream:
             pass
-    return stream.result.output_token_count == 200 and supervisor.restarts == restarts + 1
+    return stream.result.output_token_count == 200 and llm.status.restarts == restarts + 1
 
 
 def checks_for(llm: LLM) -> list[Check]:
@@ -96,6 +95,6 @@ def checks_for(llm: LLM) -> list[Check]:
         a_prompt_over_the_limit_is_refused,
         eight_requests_run_together,
     ]
-    if llm.pipeline.planner.engine.is_metered:  # where a prompt that did fit would be paid for
+    if llm.info.engine == "remote":  # where a prompt that did fit would be paid for
         checks.remove(a_prompt_over_the_limit_is_refused)
     return checks if llm.settings.engine_url else [*checks, a_stream_survives_a_crash]

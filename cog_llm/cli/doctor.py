@@ -8,6 +8,7 @@ import shutil
 from ..config import Settings
 from ..errors import CogLLMError, UnsupportedOption
 from ..system.log import size_text
+from ..system.net import public_url
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,43 +73,29 @@ def _report_machine(settings: Settings) -> None:
 
 
 def _report_engines(settings: Settings) -> None:
-    from ..runtime.choice import ENGINE_TYPES, lack
+    from ..engines.registry import LAUNCHABLE, lack
 
     print("\nEngines")
-    for name in ENGINE_TYPES:
+    for name in LAUNCHABLE:
         problem = lack(name, settings)
         _line(name, f"cannot run. {problem}" if problem else "can run")
 
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
-    from ..runtime.choice import check_machine, create_engine, with_model
-    from ..runtime.planning import Planner, load_tokenizer, make_planner
-    from ..runtime.prepare import prepare_model
-    from ..runtime.resolve import resolve_model
-    from ..system.net import public_url
-    from ..weights.cache import Cache, NotCached
+    from ..llm import LLM
 
-    settings = with_model(settings)
-    _line("model", public_url(str(settings.model)))
-    check_machine(settings)
-    try:
-        model = resolve_model(settings, Cache(settings.cache_root, may_build=False))
-    except NotCached:
-        if not download:
-            _line("weights", "not checked: not yet downloaded or converted. Add --download.")
-            return
-        model = await prepare_model(settings)
-    _line("weights", model.kind.value)
-    engine = create_engine(settings, model)
-    limits = engine.limits
-    _line("engine", engine.name)
-    planner = make_planner(engine, load_tokenizer(model, settings), model, settings)
-    if not isinstance(planner, Planner):
+    llm = LLM(settings)
+    _line("model", public_url(str(llm.settings.model)))
+    if (info := await llm.inspect(download=download)) is None:
+        _line("weights", "not checked: not yet downloaded or converted. Add --download.")
+        return
+    _line("weights", info.weights)
+    _line("engine", info.engine)
+    if info.tokenizer is None:
         _line("result", "the config is valid. Add --run to try the API")
         return
-    _line("context", f"{limits.context_length} tokens; prompts of up to {limits.max_prompt}")
-    prompts = planner.prompts
-    chats = prompts.chat.available and not prompts.template
-    _line("prompts", "the chat template" if chats else repr(prompts.template or "{prompt}"))
-    _line("end tokens", ", ".join(map(str, planner.end_ids)) or "none: set end_ids")
+    _line("context", f"{info.context_length} tokens; prompts of up to {info.max_prompt}")
+    chats = info.has_chat_template and not info.prompt_template
+    _line("prompts", "the chat template" if chats else repr(info.prompt_template or "{prompt}"))
+    _line("end tokens", ", ".join(map(str, info.end_ids)) or "none: set end_ids")
     _line("result", "the config and the weights fit together")

@@ -33,14 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..runtime.choice import SERVERS
-    from ..runtime.prepare import prepare_model
+    from ..engines.registry import SERVERS
+    from ..llm import LLM
     from ..weights.pack import check_output, pack
 
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
     engine = settings.engine if settings.engine in SERVERS else "auto"
-    model = await prepare_model(replace(settings, engine=engine, engine_url=None))
+    model = await LLM(replace(settings, engine=engine, engine_url=None)).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -11,27 +11,23 @@ from ..config import Settings
 from ..config.files import decode_text
 from ..errors import InvalidArgument, PromptRequired
 from ..request.inputs import Inputs
-from .input_flags import read_input_flags
+from ..request.options import Offered, offered_in
+from .input_flags import add_input_flag, read_input_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="or - to read standard input")
-    parser.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a predictor input; lists and objects are JSON, and @FILE reads the value from a file",
+    add_input_flag(
+        parser,
+        "a predictor input; lists and objects are JSON, and @FILE reads the value from a file",
     )
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..api.cog.predictor import predictor_class
-    from ..api.cog.schema import input_schemas
 
     predictor = predictor_class()()
-    inputs = read_input_flags(arguments.input, input_schemas(predictor.run))
+    inputs = read_input_flags(arguments.input, offered_in(Offered.COG))
     if arguments.prompt is not None:
         if "prompt" in inputs:
             raise InvalidArgument("The prompt is given twice. Give it once.")

@@ -27,7 +27,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 "Cog's server cannot check api_key. Remove it, or use --api openai."
             )
     else:
-        from ..api.http.server import serve_openai as serve
+        from ..api.server import serve_http as serve
     if not (settings.api_key or is_loopback(arguments.host)):
         logger.warning(
             "Listening on %r without an API key: anyone who can reach it can use the model.",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import CogLLMError, InvalidConfig, brief, suggest
+from ..request.options import DEFAULTABLE
 from ..system.log import logger
 from . import cog_triton
 from .files import parse_yaml, read_text
@@ -16,6 +17,7 @@ from .settings import SETTINGS, Settings
 
 PREFIX = "COG_LLM_"
 _AS_WRITTEN = "model as written"
+_WITH_THE_WEIGHTS = {"tokenizer": None, "end_ids": (), "pad_id": None}
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
@@ -51,9 +53,14 @@ def load_settings(
 
 
 def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
-    """The settings for other weights, which the old `revision` does not pin."""
+    """The settings for other weights, without those that described the old ones."""
     layer: Layer = {"revision": None, **_read_layer(arguments, "the arguments", Path.cwd())}
     layer.pop(_AS_WRITTEN, None)
+    if layer.get("model", settings.model) != settings.model:
+        for name, unset in _WITH_THE_WEIGHTS.items():
+            if name not in layer and getattr(settings, name) != unset:
+                logger.warning("%s was for the old weights, and is no longer set.", name)
+                layer[name] = unset
     return replace(settings, **layer)
 
 
@@ -111,7 +118,7 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
     for name, value in raw.items():
         if name not in SETTINGS:
             advice = suggest(name, SETTINGS)
-            if name in ("max_tokens", "temperature", "top_p", "top_k", "seed"):
+            if name in DEFAULTABLE:
                 advice = "Put it under `defaults`."
             raise InvalidConfig(f"Unknown setting {brief(name)} in {source}. {advice}")
         if value is None or (value == "" and name not in ("system_prompt", "stop_sequences")):

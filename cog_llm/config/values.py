@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..errors import brief, suggest
-from ..request.inputs import DEFAULTABLE, Range, check_stops, check_token_ids, split_stops
-from ..request.limits import MAX_STOPS, text_size
+from ..errors import InvalidArgument, brief, suggest
+from ..request.limits import text_size
+from ..request.options import DEFAULTABLE, SAMPLES, TYPES
+from ..request.values import Range, check_stops, split_stops
 from ..text.templates import parse_template
 from .files import parse_yaml
 
@@ -122,10 +123,10 @@ def stops(value: Any) -> tuple[str, ...]:
     return check_stops("it", value)
 
 
-def token_ids(value: Any) -> tuple[int, ...]:
+def token_ids(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         value = str(value).strip("[] ").split(",")
-    return check_token_ids("it", [as_number(item) for item in value], MAX_STOPS)
+    return TYPES["stop_token_ids"].check("it", [as_number(item) for item in value])
 
 
 def mapping(value: Any) -> dict[str, Any]:
@@ -141,3 +142,23 @@ def input_defaults(value: Any) -> dict[str, int | float]:
     for key in given.keys() - DEFAULTABLE.keys():
         raise ValueError(f"cannot set {brief(key)}. {suggest(key, DEFAULTABLE)}")
     return {k: DEFAULTABLE[k].check(k, as_number(v)) for k, v in given.items() if v is not None}
+
+
+def typed_input(name: str, text: str) -> Any:
+    """The value that the text of a flag or a cell gives a request's option, or `n`."""
+    schema = TYPES.get(name, SAMPLES).schema
+    kind, is_texts = schema.get("type"), schema.get("items") == {"type": "string"}
+    if kind in ("integer", "number"):
+        return as_number(text)
+    if kind not in ("boolean", "array", "object"):
+        return text
+    try:
+        value = flag(text) if kind == "boolean" else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if is_texts:
+            return [text]
+        problem = error if kind == "boolean" else f"must be JSON, not {brief(text, 30)} ({error})"
+        raise InvalidArgument(f"{name} {problem}.", name) from None
+    if is_texts and not (isinstance(value, list) and all(isinstance(v, str) for v in value)):
+        return [text]
+    return [value] if kind == "array" and isinstance(value, dict | int) else value

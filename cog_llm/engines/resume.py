@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .base import Limits, Request
+from ..request.limits import Limits
+from .base import Request
 
 
 def lost_state(request: Request) -> str | None:
     """What an engine would forget about a reply whose start comes back to it as prompt."""
     if request.sampling.presence_penalty or request.sampling.frequency_penalty:
         return "its presence and frequency penalties would forget the text so far"
-    if request.json_schema is not None:
+    if request.grammar:
         return "its JSON schema would start over"
     return None
 
@@ -21,7 +22,7 @@ def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None
         return None
     if request.messages:
         return "its prompt has images, and only the engine has its tokens"
-    if request.sampling.seed_is_callers and not request.sampling.greedy:
+    if request.seed_is_callers and not request.sampling.greedy:
         return "the rest would not be the text that its seed gives"
     if len(request.prompt_ids) + len(ids) > limits.max_prompt:
         return f"with the text so far it exceeds the engine's {limits.max_prompt}-token input limit"
@@ -40,5 +41,5 @@ def remainder(request: Request, ids: Sequence[int]) -> Request:
         max_tokens=request.max_tokens - len(ids),
         min_tokens=max(request.min_tokens - len(ids), 0),
         # The same seed would replay the draws already used.
-        sampling=replace(request.sampling, seed=(request.sampling.seed + len(ids)) % 2**64),
+        seed=(request.seed + len(ids)) % 2**64,
     )

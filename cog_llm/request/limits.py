@@ -1,6 +1,7 @@
 """Size limits on a request, and the checks that every piece of a user's text passes."""
 
 import math
+from dataclasses import dataclass
 
 from ..errors import InvalidArgument, LimitExceeded, brief
 
@@ -19,6 +20,19 @@ MAX_STOP_CHARS = 1_000
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_NESTING = 64
 MAX_VALUES = 500_000
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Those of a model on its engine, in tokens."""
+
+    context_length: int  # prompt plus reply
+    max_prompt: int
+    vocab_size: int | None = None
+
+    def within(self, context_length: int | None) -> "Limits":
+        context = min(self.context_length, context_length or self.context_length)
+        return Limits(context, min(self.max_prompt, context - 1), self.vocab_size)
 
 
 def text_size(name: str, text: object) -> int:

@@ -1,9 +1,10 @@
 """What a request gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCall
 
 
@@ -14,8 +15,13 @@ class TokenLogprob:
     top: Sequence[tuple[int, float]] = ()  # the likeliest ids, best first
 
 
-# A reply is a sequence of these.
-Item = str | ToolCall | TokenLogprob
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A request as the model gets it."""
+
+    text: str
+    ids: list[int]  # none if the engine tokenises it
+    messages: list[dict[str, Any]] | None = None  # if the engine renders it too
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +43,30 @@ class Completion:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    weights: str  # their kind, in words
+    engine: str
+    context_length: int  # in tokens, of prompt plus reply
+    max_prompt: int
+    has_chat_template: bool
+    prompt_template: str | None  # the deployment's
+    end_ids: tuple[int, ...]
+    tokenizer: Tokenizer | None  # None for a hosted API
+    generation_config: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    running: int  # requests in the engine
+    queued: int
+    restarts: int
+
+
+def usage(tokens_in: int, tokens_out: int) -> dict[str, int]:
+    """Token counts in OpenAI's form, which batch results use too."""
+    total = tokens_in + tokens_out
+    return {"prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": total}

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import InvalidSchema, LimitExceeded, brief
 from .limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_size
@@ -16,6 +17,14 @@ _UNENFORCED = frozenset(
 _SCHEMA_KEYS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """What an engine constrains a reply to."""
+
+    kind: Literal["json_schema"]
+    text: str
 
 
 def read_schema(schema: object) -> dict[str, Any]:

@@ -32,9 +32,10 @@ class Gate:
                 "Send this one again shortly, or raise max_queue."
             )
 
-    def enter(self) -> None:
-        self.check_room()
-        self.admitted += 1
+    def enter(self, count: int, *, wait: bool) -> None:
+        if not wait:
+            self.check_room(count)
+        self.admitted += count
 
     def leave(self) -> None:
         self.admitted -= 1

@@ -1,279 +1,222 @@
-"""One request on its way through the pipeline.
+"""One reply on its way from the engine: decoded, cut at stops, and parsed into events.
 
-A task of its own reads the engine, decodes and matches stops. So the engine's slot is freed as
-soon as the reply ends, however slowly it is read, and what waits for the reader is at most the
-reply. A reader that falls behind gets all that has arrived at once, and none is woken more often
-than `stream_interval`: a chunk costs a front end far more than a token costs us.
+A task of its own reads the engine. So the engine's slot is freed as soon as the reply ends, however
+slowly it is read, and what waits for the reader is at most the reply. A reader that falls behind
+gets all the text so far as one event, and none is woken more often than `stream_interval`: a chunk
+costs a front end far more than a token costs us.
 """
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Protocol
 
-from ..config import Settings
-from ..engines.base import Event
-from ..errors import EngineStopped
-from ..request.images import load_images
-from ..request.inputs import Inputs
-from ..request.results import Completion, Item, TokenLogprob
+from ..engines.base import Chunk
+from ..request.events import EndEvent, Event, StartEvent, TextEvent, ToolCallEvent
+from ..request.results import Completion, TokenLogprob
 from ..system.log import logger
-from ..text.reply import TokenReply
+from ..text.reply import Reply, TokenReply
 from ..text.tool_calls import ToolCall, ToolCallParser
 from ..text.validation import check_reply
-from ..weights.model import Model
-from .gate import Gate
-from .planning import Plan, Planner, RemotePlanner
-from .supervisor import Supervisor
-
-# Tokenising more than this takes milliseconds, which other streams should not wait for.
-_INLINE_BYTES = 2048
+from .pipeline import Submission
+from .planning import Plan
 
 
-@dataclass(slots=True)
-class Pipeline:
-    """A reload replaces every part but the gate, while that is shut."""
+class Observer(Protocol):
+    def count_tokens(self, count: int, seconds: float, are_first: bool) -> None: ...
 
-    settings: Settings
-    model: Model
-    planner: Planner | RemotePlanner
-    supervisor: Supervisor
-    gate: Gate
-
-    def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
-        """Check a request's inputs. A front end's own `defaults` come below the deployment's."""
-        deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
-        return Inputs.parse(given, {**(defaults or {}), **deployed})
+    def count_ending(self, reason: str, prompt_tokens: int) -> None: ...
 
 
 class Generation:
-    def __init__(self, pipeline: Pipeline, inputs: Inputs) -> None:
-        self.inputs = inputs
+    _reply: Reply
+
+    def __init__(
+        self, submission: Submission, index: int, sample: int, observer: Observer | None
+    ) -> None:
         self.result: Completion | None = None
-        self.prompt_logprobs: list[TokenLogprob] = []
-        # Told of each event's tokens: how many, the seconds they took, and if they are the first.
-        self.on_tokens: Callable[[int, float, bool], None] | None = None
-        self._pipeline = pipeline
-        self._plan: Plan | None = None
-        self._planner: object = None  # that made the plan
+        self.tokens_in = self.tokens_out = 0
+        self._submission, self._pipeline = submission, submission.pipeline
+        self._index, self._sample, self._observer = index, sample, observer
         self._parser: ToolCallParser | None = None
-        self._usage: tuple[int, int] | None = None  # the engine's, where we cannot count
-        self._items: list[Item] = []
+        self._engine_counts = False  # as it must, if it tokenised the prompt
         self._ids: list[int] = []
         self._unparsed: list[str] = []
-        self._news = asyncio.Event()
+        self._start = StartEvent(index)
+        self._events: list[Event] = []
+        self._taken = 0
+        self._text: list[str] = []  # with the log-probs, what is not yet in an event
+        self._logprobs: list[TokenLogprob] = []
         self._quiet_until = 0.0
         self._reminder: asyncio.TimerHandle | None = None
         self._started = self._first_token = self._last_token = time.monotonic()
 
-    async def plan(self) -> Plan:
-        """Render and tokenise, once for each model. This is where a bad prompt is refused."""
-        await self._pipeline.gate.until_open()
-        return await self._current_plan()
+    def take(self) -> list[Event]:
+        """The events that the reader has not had."""
+        self._flush()
+        events, self._taken = self._events[self._taken :], len(self._events)
+        return events
 
-    async def _current_plan(self) -> Plan:
-        inputs, planner, settings = self.inputs, self._pipeline.planner, self._pipeline.settings
-        if self._plan is None or self._planner is not planner:
-            size = inputs.text_bytes + sum(map(len, inputs.stop))
-            if size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.has_images:
-                plan = await asyncio.to_thread(planner.plan, inputs)
-            else:
-                plan = planner.plan(inputs)
-            if inputs.has_images:
-                await load_images(plan.prompt.messages or (), settings.image_hosts)
-            if settings.log_prompts and plan.prompt.text:
-                logger.info("Formatted prompt: %r", plan.prompt.text)
-            self._plan, self._planner = plan, planner
-        return self._plan
-
-    @property
-    def usage(self) -> tuple[int, int]:
-        """The tokens in and out so far."""
-        assert self._plan
-        tokens_in, tokens_out = self._usage or (0, 0)
-        counted = self._plan.reply.token_count
-        return len(
-            self._plan.prompt.ids
-        ) or tokens_in, counted if self._ids else tokens_out or counted
-
-    async def batches(self) -> AsyncGenerator[list[Item], None]:
-        """Yield what has arrived. The first comes with the first token, even if it has no text."""
-        self._pipeline.gate.enter()
-        task = asyncio.create_task(self._run())
-        task.add_done_callback(self._on_done)
-        taken = 0
+    async def run(self, wake_reader: Callable[[], None]) -> None:
+        self._wake_reader, gate, ending = wake_reader, self._pipeline.gate, "cancelled"
         try:
-            while not task.done():
-                await self._news.wait()
-                self._news.clear()
-                if not task.done():
-                    batch, taken = self._items[taken:], len(self._items)
-                    yield batch
-            if task.cancelled():
-                raise EngineStopped("The model is shutting down. Send the request elsewhere.")
-            if taken < len(self._items) or not task.exception():
-                yield self._items[taken:]
-            task.result()
+            await gate.until_open()
+            self.tokens_in = len((await self._submission.plan()).prompt.ids)
+            async with gate.slot():
+                plan = await self._submission.plan()  # the model may have changed during the wait
+                seed = plan.seed(self._sample)
+                await self._generate(plan, seed)
+            if plan.request.grammar and self._reply.ended_by_model:
+                schema = json.loads(plan.request.grammar.text)
+                await asyncio.to_thread(check_reply, "".join(self._unparsed), schema)
+            ending = self._finish(seed).finish_reason
+        except Exception:
+            ending = "error"
+            raise
         finally:
-            if task.cancel():
-                await asyncio.wait([task])
+            if self._reminder:
+                self._reminder.cancel()
+            if self._observer:
+                self._observer.count_ending(ending, self.tokens_in)
 
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._pipeline.gate.leave()
-        if self._reminder:
-            self._reminder.cancel()
-        self._news.set()
-        if not task.cancelled():
-            task.exception()  # a reader that has left will not ask for it
-
-    async def _run(self) -> None:
-        await self.plan()
-        async with self._pipeline.gate.slot():
-            plan = await self._current_plan()  # the model may have changed during the wait
-            if self.inputs.tools and not plan.request.tools:
-                self._parser = ToolCallParser(self.inputs.tools.accepts)
-            await self._read(plan)
-            if self._parser:
-                self._items += self._parser.flush()
-            if plan.scores_afterwards:
-                await self._score(plan)
-        if plan.request.json_schema and plan.reply.ended_by_model:
-            schema = json.loads(plan.request.json_schema)
-            await asyncio.to_thread(check_reply, "".join(self._unparsed), schema)
-        self._finish(plan)
-
-    async def _read(self, plan: Plan) -> None:
-        reply, last = plan.reply, Event()
-        async with aclosing(self._pipeline.supervisor.generate(plan.request)) as events:
-            async for last in events:
-                self._usage = last.usage or self._usage
-                if last.ids or last.text:
+    async def _generate(self, plan: Plan, seed: int) -> None:
+        inputs, request = plan.inputs, replace(plan.request, seed=seed % 2**64)
+        self._reply = reply = plan.reply.copy()
+        self.tokens_in, chunk = len(plan.prompt.ids), Chunk()
+        if inputs.tools and not request.tools:
+            self._parser = ToolCallParser(inputs.tools.accepts)
+        async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
+            async for chunk in chunks:
+                if chunk.usage:
+                    self._take_usage(*chunk.usage)
+                if chunk.ids or chunk.text:
                     if reply.finish_reason:
                         break
-                    self._take(plan, last)
-                # Only the engine can count a prompt that it tokenised, and may do so at the end.
-                if reply.finish_reason and (plan.prompt.ids or self._usage or reply.met_stop):
+                    self._take(plan, chunk)
+                # An engine that tokenised the prompt may tell its length only at the end.
+                if reply.finish_reason and (self.tokens_in or reply.met_stop):
                     break
         if reply.finish_reason is None:
-            reply.ended_by_model = last.finish_reason == "stop" and not last.tool_calls
-            self._add(plan, reply.finish(last.finish_reason or "stop"))
-            self._items += last.tool_calls
+            reply.ended_by_model = chunk.finish_reason == "stop" and not chunk.tool_calls
+            self._add(reply.finish(chunk.finish_reason or "stop"))
+            for call in chunk.tool_calls:
+                self._add_call(call)
+        if self._parser:
+            self._text += self._parser.flush()
+        if plan.scores_afterwards:
+            await self._score(plan)
 
-    def _take(self, plan: Plan, event: Event) -> None:
-        reply, now = plan.reply, time.monotonic()
-        before, count = len(self._items), reply.token_count
+    def _take_usage(self, tokens_in: int, tokens_out: int) -> None:
+        self.tokens_in = self.tokens_in or tokens_in
+        if tokens_out and not isinstance(self._reply, TokenReply):  # we only count its chunks
+            self.tokens_out, self._engine_counts = tokens_out, True
+
+    def _take(self, plan: Plan, chunk: Chunk) -> None:
+        reply, now = self._reply, time.monotonic()
+        before = reply.token_count
         if not isinstance(reply, TokenReply):
-            self._add(plan, reply.feed_text(event.text))
+            self._add(reply.feed_text(chunk.text))
         else:
-            for index, token_id in enumerate(event.ids):
+            for place, token_id in enumerate(chunk.ids):
                 self._ids.append(token_id)
-                if event.logprobs:
-                    logprob = event.logprobs[index]
-                    self._items.append(TokenLogprob(token_id, logprob.value, logprob.top))
+                if chunk.logprobs:
+                    logprob = chunk.logprobs[place]
+                    self._logprobs.append(TokenLogprob(token_id, logprob.value, logprob.top))
                 if text := reply.feed(token_id):
-                    self._add(plan, text)
+                    self._add(text)
                 if reply.finish_reason:
                     break
-        if not count:
+        if not self._engine_counts:
+            self.tokens_out = reply.token_count
+        if not before:
             self._first_token = now
-        if self.on_tokens:
-            self.on_tokens(reply.token_count - count, now - self._last_token, not count)
-            self._last_token = now
+            self._begin()
+        if self._observer:
+            seconds, self._last_token = now - self._last_token, now
+            self._observer.count_tokens(reply.token_count - before, seconds, not before)
         # Text goes out together with its log-probs, so it waits if they come afterwards.
-        if (not count or len(self._items) > before) and not plan.scores_afterwards:
+        if self._reminder or plan.scores_afterwards:
+            return
+        if self._text or self._logprobs or self._taken < len(self._events):
             if now >= self._quiet_until:
                 self._announce()
-            elif not self._reminder:
+            else:
                 wait = self._quiet_until - now
                 self._reminder = asyncio.get_running_loop().call_later(wait, self._announce)
 
     def _announce(self) -> None:
-        if self._reminder:
-            self._reminder.cancel()
         self._reminder = None
-        if self._items:  # the first text never waits, even if the first token had none
+        # The first text never waits, even if the first token had none.
+        if self._text or self._logprobs or len(self._events) > 1:
             self._quiet_until = time.monotonic() + self._pipeline.settings.stream_interval
-        self._news.set()
+        self._wake_reader()
 
-    def _add(self, plan: Plan, text: str) -> None:
+    def _begin(self) -> None:
+        if not self._events:
+            self._events.append(self._start)
+
+    def _flush(self) -> None:
+        if self._text or self._logprobs:
+            self._begin()
+            self._events.append(TextEvent(self._index, "".join(self._text), self._logprobs))
+            self._text, self._logprobs = [], []
+
+    def _add(self, text: str) -> None:
         self._unparsed.append(text)
-        if self._parser is None:
-            self._items.append(text)
-            return
-        assert self.inputs.tools
-        for item in self._parser.feed(text):
-            self._items.append(item)
-            if isinstance(item, ToolCall) and not self.inputs.tools.parallel:
-                plan.reply.finish_reason, plan.reply.ended_by_model = "stop", True
-                self._parser = None
-                return
+        tools = self._submission.inputs.tools
+        for item in self._parser.feed(text) if self._parser else (text,):
+            if isinstance(item, ToolCall):
+                self._add_call(item)
+                if tools and not tools.parallel:
+                    self._reply.finish_reason, self._reply.ended_by_model = "stop", True
+                    self._parser = None
+                    return
+            elif item:
+                self._text.append(item)
+
+    def _add_call(self, call: ToolCall) -> None:
+        self._begin()
+        self._flush()
+        self._events.append(ToolCallEvent(self._index, call))
 
     async def _score(self, plan: Plan) -> None:
         scored: list[TokenLogprob] = []
-        request = plan.scoring_request(self._ids, self.inputs)
-        async with aclosing(self._pipeline.supervisor.generate(request)) as events:
-            async for event in events:
-                pairs = zip(event.ids, event.logprobs, strict=True)
+        request = plan.scoring_request(self._ids)
+        async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
+            async for chunk in chunks:
+                pairs = zip(chunk.ids, chunk.logprobs, strict=True)
                 scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]
-        if self.inputs.prompt_logprobs:
+        if plan.inputs.prompt_logprobs:
             first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
-            self.prompt_logprobs = [first, *scored[: -len(self._ids)]]
-        self._items += scored[-len(self._ids) :]
+            self._start.prompt_logprobs = [first, *scored[: -len(self._ids)]]
+        self._logprobs += scored[-len(self._ids) :]
 
-    def _finish(self, plan: Plan) -> None:
-        reason = plan.reply.finish_reason
+    def _finish(self, seed: int) -> Completion:
+        self._begin()
+        self._flush()
+        reason, settings = self._reply.finish_reason, self._pipeline.settings
         assert reason
-        calls = [item for item in self._items if isinstance(item, ToolCall)]
+        texts = [event for event in self._events if isinstance(event, TextEvent)]
+        calls = [event.call for event in self._events if isinstance(event, ToolCallEvent)]
         self.result = result = Completion(
-            text="".join(item for item in self._items if isinstance(item, str)),
+            text="".join(event.text for event in texts),
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            input_token_count=self.usage[0],
-            output_token_count=self.usage[1],
-            seed=plan.seed,
+            input_token_count=self.tokens_in,
+            output_token_count=self.tokens_out,
+            seed=seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,
             tool_calls=calls,
-            logprobs=[item for item in self._items if isinstance(item, TokenLogprob)],
-            prompt_logprobs=self.prompt_logprobs,
+            logprobs=[token for event in texts for token in event.logprobs],
+            prompt_logprobs=list(self._start.prompt_logprobs),
         )
-        if self.inputs.log_performance_metrics or self._pipeline.settings.log_performance_metrics:
+        self._events.append(EndEvent(self._index, result))
+        if self._submission.inputs.log_performance_metrics or settings.log_performance_metrics:
             logger.info("Tokens processed: %d", result.output_token_count)
             logger.info("Serverside tokens per second: %.2f", result.tokens_per_second)
             logger.info("Serverside execution time: %.2f seconds", result.total_time)
             logger.info("Serverside time to first token: %.2f seconds", result.time_to_first_token)
-
-
-class Stream:
-    """A reply's text, in chunks. Closing or dropping the stream cancels the request."""
-
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
-        self._batches = generation.batches()
-
-    @property
-    def result(self) -> Completion:
-        """The whole reply with its counts, once the stream has ended."""
-        if self._generation.result is None:
-            raise RuntimeError("The stream has not ended. Read it to its end first.")
-        return self._generation.result
-
-    def __aiter__(self) -> "Stream":
-        return self
-
-    async def __anext__(self) -> str:
-        while True:
-            batch = await anext(self._batches)
-            if text := "".join([item for item in batch if isinstance(item, str)]):
-                return text
-
-    async def aclose(self) -> None:
-        await self._batches.aclose()
-
-    async def __aenter__(self) -> "Stream":
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        return result

@@ -1,15 +1,17 @@
-"""One life of an engine's server: started or reached, probed, and in the end stopped."""
+"""One life of an engine's server: started or reached, probed, watched, and in the end stopped."""
 
 import asyncio
 import contextlib
 import re
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import psutil
 
-from ..engines.base import Engine, Request
+from ..engines.base import Connection, Engine, Request
 from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
 from ..system.log import logger
 from ..system.net import LOOPBACK, free_port, public_url
@@ -20,8 +22,9 @@ _PORT_TAKEN = re.compile(r"already in use", re.I)
 _PROBE_INTERVAL = 0.05
 # How long a server that is said to be running may refuse connections.
 _CONNECT_PATIENCE = 2.0
-# A starting server may try a vital program briefly, without arguments, as Triton does its stub.
-_TRIAL_SECONDS = 1.0
+_WATCH_INTERVAL = 0.2
+# A stream can see a death before the watcher does.
+_DEATH_LAG = 1.0
 
 
 class PortTaken(EngineStartFailed):
@@ -32,20 +35,28 @@ class PortTaken(EngineStartFailed):
 
 
 class Instance:
+    connection: Connection  # once it is ready
+
     def __init__(self, engine: Engine, url: str | None) -> None:
         """Launch the engine's server, or use the one at `url`."""
         self.failure: str | None = None
         self.retired = asyncio.Event()
         self.child: Child | None = None
-        self.last_sign = time.monotonic()  # of work, on any stream
+        self.clock = time.monotonic  # by which silence is judged
+        self.last_sign = self.clock()  # of work, on any stream
         self._engine = engine
         self._folder: Path | None = None
         self._vital_names: tuple[str, ...] = ()
         self._is_sick = False
         self._vital: dict[psutil.Process, str] = {}
-        self._first_seen: dict[psutil.Process, float] = {}
         self.url = url or self._launch()
         self.client = streaming_client(engine.address(httpx.URL(self.url)), engine.api_key)
+
+    def reconnected(self) -> "Instance":
+        """A new client for the same server, so that the streams of this one can be ended."""
+        other = Instance(self._engine, self.url)
+        other.connection = replace(self.connection, client=other.client)
+        return other
 
     def _launch(self) -> str:
         folder, port = RunFolder(), free_port()
@@ -72,7 +83,7 @@ class Instance:
         try:
             deadline = time.monotonic() + seconds
             while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
-                self._find_vital(_TRIAL_SECONDS)
+                self._find_vital(is_starting=True)
                 if self.child and (proof.done() or self.death()):
                     # The command may be about to exit, and its code and its log say more.
                     await self.child.wait(1)
@@ -94,7 +105,7 @@ class Instance:
         started = time.monotonic()
         while True:
             try:
-                if await self._engine.is_ready(self.client, self._folder):
+                if connection := await self._engine.connect(self.client, self._folder):
                     break
             except httpx.HTTPError as error:
                 if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
@@ -103,20 +114,20 @@ class Instance:
                         "Start the server there, or correct engine_url."
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)
-        self._find_vital()
-        if not self._engine.is_metered:
-            await self.canary()
+        self.connection = connection
+        self._find_vital(is_starting=False)
+        if not connection.capabilities.is_metered:
+            await self._canary()
         if self.child:
             self.child.lines.clear()  # the start's log would not explain a later crash
 
-    def _find_vital(self, least_age: float = 0.0) -> None:
-        now = time.monotonic()
+    def _find_vital(self, *, is_starting: bool) -> None:
+        """A starting Triton runs its stub once without arguments, to see that it can."""
         for process in self.child.processes() if self.child else ():
-            with contextlib.suppress(psutil.Error, IndexError):
-                words = process.cmdline()
-                name = Path(words[0]).name
-                age = now - self._first_seen.setdefault(process, now)
-                if name.startswith(self._vital_names) and (words[1:] or age >= least_age):
+            with contextlib.suppress(psutil.Error, ValueError):
+                program, *arguments = process.cmdline()
+                name = Path(program).name
+                if name.startswith(self._vital_names) and (arguments or not is_starting):
                     self._vital[process] = name
 
     def _exit_error(self, child: Child) -> CogLLMError:
@@ -128,15 +139,53 @@ class Instance:
         return PortTaken(detail) if lost_port else self._engine.start_error(detail, child.lines)
 
     async def examine(self) -> None:
-        """A server can outlive its workers, and then fails every request."""
-        with contextlib.suppress(httpx.HTTPError, CogLLMError, RuntimeError):
-            self._is_sick |= not await self._engine.is_ready(self.client, self._folder)
+        """After a stream's error, give the watcher time to find a failure behind it."""
+        if not self.child:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DEATH_LAG):
+                # A server can outlive its workers, and then fails every request.
+                with contextlib.suppress(httpx.HTTPError, CogLLMError, RuntimeError):
+                    self._is_sick |= not await self._engine.connect(self.client, self._folder)
+                await self.retired.wait()
 
-    async def canary(self) -> None:
+    def note_work(self) -> None:
+        self.last_sign = self.clock()
+
+    async def next_failure(
+        self, patience: float, on_work: Callable[[], None] = lambda: None
+    ) -> str:
+        """Wait until the server dies or stalls, and say how."""
+        heard = self.last_sign
+        while not (death := self.death()):
+            if self.last_sign != heard:
+                on_work()
+            is_silent = self.clock() - self.last_sign > patience
+            if is_silent and (failure := await self.canary_failure(patience)):
+                return failure
+            await asyncio.sleep(_WATCH_INTERVAL)
+        return death
+
+    async def canary_failure(self, patience: float) -> str | None:
+        """Any sign of work passes, since the canary may only be queued behind others."""
+        sent, canary = self.clock(), asyncio.create_task(self._canary())
+        try:
+            while self.last_sign < sent:
+                if death := self.death():
+                    return death
+                if self.clock() - sent > patience or (canary.done() and canary.exception()):
+                    return f"no token came for {patience:g} s, and then a canary request failed"
+                await asyncio.sleep(_WATCH_INTERVAL)
+            return None
+        finally:
+            canary.cancel()
+            await asyncio.gather(canary, return_exceptions=True)
+
+    async def _canary(self) -> None:
         request = Request(prompt_ids=[0], max_tokens=1)
-        async with contextlib.aclosing(self._engine.generate(self.client, request)) as events:
-            async for _ in events:
-                self.last_sign = time.monotonic()
+        async with contextlib.aclosing(self.connection.generate(request)) as chunks:
+            async for _ in chunks:
+                self.note_work()
 
     def death(self) -> str | None:
         """Say which of the server's processes has died, if one has."""

@@ -4,76 +4,85 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..config import Settings
-from ..config.files import read_text
-from ..engines.base import Engine, Limits, Request, Sampling
-from ..errors import (
-    InvalidArgument,
-    InvalidConfig,
-    InvalidPredictorConfig,
-    TokenizerNotFound,
-    UnsupportedOption,
-)
+from ..engines.base import Request
+from ..engines.capabilities import Capabilities
+from ..errors import InvalidArgument
 from ..request.inputs import Inputs
-from ..request.schemas import check_valid, schema_text
-from ..system.log import logger, phase
-from ..text.chat import ChatEncoder
+from ..request.results import Prompt
+from ..request.schemas import Grammar, check_valid, schema_text
 from ..text.reply import Reply, TokenReply
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import CLOSE, OPEN
-from ..weights import cog_vllm
-from ..weights.model import Kind, Model
-from .prompts import Prompt, PromptBuilder, choose_form
+from .prompts import PromptBuilder
 
-# Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
-_MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
 _MAX_TOP_K = 2**31 - 1
-_NO_INPUTS = Inputs()
-_ITS_OWN_END = (-1,)  # stands for end tokens that only the engine knows
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    prompt: Prompt
-    request: Request
-    reply: Reply
-    seed: int  # as the caller gave it, or would have to
-    scores_afterwards: bool  # the log-probs asked for are more than generating gives
+    """All that the replies to one prompt share."""
 
-    def scoring_request(self, reply_ids: Sequence[int], inputs: Inputs) -> Request:
+    inputs: Inputs
+    prompt: Prompt
+    request: Request  # less its seed
+    reply: Reply  # before its first token
+    scores_afterwards: bool  # the log-probs asked for need a second pass
+
+    def seed(self, sample: int) -> int:
+        """As the caller gave it, or would have to in order to get this sample again."""
+        if (seed := self.inputs.seed) is None:
+            return secrets.randbits(32)
+        return (seed + sample) % 2**64 if sample else seed
+
+    def scoring_request(self, reply_ids: Sequence[int]) -> Request:
         ids = [*self.prompt.ids, *reply_ids]
-        count = len(ids) - 1 if inputs.prompt_logprobs else len(reply_ids)
-        return Request(ids, count, logprobs=inputs.logprobs or 0, scores=True)
+        count = len(ids) - 1 if self.inputs.prompt_logprobs else len(reply_ids)
+        return Request(ids, count, logprobs=self.inputs.logprobs or 0, scores=True)
 
 
 @dataclass(frozen=True, slots=True)
 class Planner:
-    engine: Engine
+    engine: Capabilities
     prompts: PromptBuilder
     end_ids: Sequence[int]
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.prompts.chat.tokenizer
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a hosted API, which takes text and gives text."""
+        return self.prompts.chat.tokenizer if self.prompts.chat else None
 
     def plan(self, inputs: Inputs) -> Plan:
-        wanted = inputs.tools.constrain(inputs.json_schema) if inputs.tools else inputs.json_schema
-        schema = None if wanted is None else schema_text(wanted)
-        prompt = self._with_images(inputs) if inputs.has_images else self.prompts.build(inputs)
-        limits = self.engine.limits
-        if limits.vocab_size and max(prompt.ids, default=0) >= limits.vocab_size:
-            raise InvalidArgument(
-                f"The prompt has the token id {max(prompt.ids)}, and this model's ids end at "
-                f"{limits.vocab_size - 1}. Use its own tokenizer.",
-                "prompt",
-            )
+        self.engine.check(inputs)
+        grammar, prompt = self._grammar(inputs), self.prompts.build(inputs)
+        self._check_ids("prompt", prompt.ids)
+        limits, sampling = self.engine.limits, inputs.sampling
+        if sampling.top_k >= (limits.vocab_size or _MAX_TOP_K):
+            sampling = replace(sampling, top_k=0)
         scores = inputs.prompt_logprobs
         scores |= bool(inputs.logprobs) and not self.engine.streams_alternatives
-        seed, request = _request(inputs, prompt, limits, self.end_ids)
-        request = replace(request, json_schema=schema, logprobs=None if scores else inputs.logprobs)
-        reply = TokenReply(
-            self.tokenizer,
+        max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
+        request = Request(
             prompt.ids,
+            max_tokens,
+            min_tokens=min(inputs.min_tokens, max_tokens),
+            end_ids=() if inputs.ignore_eos else self.end_ids,
+            sampling=sampling,
+            seed_is_callers=inputs.seed is not None,
+            grammar=grammar,
+            logprobs=None if scores else inputs.logprobs,
+            messages=prompt.messages,
+            template_variables=inputs.template_variables if prompt.messages else {},
+            tools=None if self.tokenizer else inputs.tools,
+            prompt_text=prompt.text,
+        )
+        return Plan(inputs, prompt, request, self._reply(inputs, request), scores)
+
+    def _reply(self, inputs: Inputs, request: Request) -> Reply:
+        if self.tokenizer is None:
+            return Reply(inputs.stop, keep_stop=inputs.include_stop_str_in_output)
+        return TokenReply(
+            self.tokenizer,
+            request.prompt_ids,
             max_tokens=request.max_tokens,
             min_tokens=request.min_tokens,
             end_ids=request.end_ids,
@@ -82,126 +91,19 @@ class Planner:
             keep_stop=inputs.include_stop_str_in_output,
             shown=(OPEN, CLOSE) if inputs.tools else (),
         )
-        plan = Plan(prompt, request, reply, seed, scores)
-        self.engine.check(request)
-        if scores:
-            self.engine.check(plan.scoring_request([0], inputs))
-        return plan
 
-    def _with_images(self, inputs: Inputs) -> Prompt:
-        if not self.engine.takes_images:
-            raise UnsupportedOption(
-                f"This model on the {self.engine.name} engine takes only text. An image needs a "
-                "vision model, on the vllm, lmdeploy or remote engine.",
-                "image",
+    def _grammar(self, inputs: Inputs) -> Grammar | None:
+        schema = inputs.json_schema
+        if self.tokenizer is None:  # the API forces calls itself, and judges what it can enforce
+            return None if schema is None else Grammar("json_schema", check_valid(schema))
+        schema = inputs.tools.constrain(schema) if inputs.tools else schema
+        return None if schema is None else Grammar("json_schema", schema_text(schema))
+
+    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+        size = self.engine.limits.vocab_size
+        if size and (largest := max(ids, default=0)) >= size:
+            raise InvalidArgument(
+                f"{name} has the token id {largest}, and this model's ids end at {size - 1}. Use "
+                "its own tokenizer.",
+                name,
             )
-        for name in ("tools", "prompt_logprobs"):
-            if getattr(inputs, name):
-                raise UnsupportedOption(f"A prompt with images cannot have {name}.", name)
-        if self.prompts.chat.is_replaced:
-            raise UnsupportedOption(
-                "The engine renders a prompt with images, and would not use this deployment's "
-                "chat template. Put that template among the model's files instead.",
-                "image",
-            )
-        return self.prompts.for_images(inputs)
-
-
-@dataclass(frozen=True, slots=True)
-class RemotePlanner:
-    """For an engine that takes text and gives text, with no tokenizer here."""
-
-    engine: Engine
-    template: str | None
-    system_prompt: str | None
-    tokenizer = None
-
-    def plan(self, inputs: Inputs) -> Plan:
-        for name in ("prompt_ids", "stop_token_ids", "logprobs", "prompt_logprobs", "add_bos"):
-            if getattr(inputs, name) != getattr(_NO_INPUTS, name):
-                raise UnsupportedOption(
-                    f"The {self.engine.name} engine has no tokenizer, so it cannot honour {name}. "
-                    "Leave it out.",
-                    name,
-                )
-        form = choose_form(inputs, self.template, self.system_prompt, has_chat=True)
-        prompt = Prompt(form, []) if isinstance(form, str) else Prompt("", [], form)
-        seed, request = _request(inputs, prompt, self.engine.limits, _ITS_OWN_END)
-        schema = None if inputs.json_schema is None else check_valid(inputs.json_schema)
-        request = replace(request, json_schema=schema, tools=inputs.tools, prompt_text=prompt.text)
-        self.engine.check(request)
-        reply = Reply(inputs.stop, keep_stop=inputs.include_stop_str_in_output)
-        return Plan(prompt, request, reply, seed, scores_afterwards=False)
-
-
-def _request(
-    inputs: Inputs, prompt: Prompt, limits: Limits, end_ids: Sequence[int]
-) -> tuple[int, Request]:
-    max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
-    seed = secrets.randbits(32) if inputs.seed is None else inputs.seed
-    return seed, Request(
-        prompt.ids,
-        max_tokens,
-        min_tokens=min(max(inputs.min_tokens, 0), max_tokens),
-        end_ids=() if inputs.ignore_eos else end_ids,
-        sampling=_sampling(inputs, seed, limits.vocab_size or _MAX_TOP_K),
-        messages=prompt.messages,
-        template_variables=(prompt.messages and inputs.chat_template_kwargs) or {},
-    )
-
-
-def load_tokenizer(model: Model, settings: Settings) -> ChatEncoder | None:
-    if model.kind is Kind.HOSTED:
-        return None
-    with phase("Tokenizer ready"):
-        packed = model.predictor_config()
-        template = packed.chat_template if packed else None
-        if settings.chat_template:
-            template = read_text(settings.chat_template)
-        chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template)
-        if (problem := chat.syntax_error()) and template:
-            kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
-            raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Mend the template.")
-        return chat
-
-
-def make_planner(
-    engine: Engine, chat: ChatEncoder | None, model: Model, settings: Settings
-) -> Planner | RemotePlanner:
-    if chat is None:
-        return RemotePlanner(engine, settings.prompt_template, settings.system_prompt)
-    old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
-    if old_style:
-        logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
-    prompts = PromptBuilder(
-        chat,
-        engine.limits.max_prompt,
-        template=settings.prompt_template or ("{prompt}" if old_style else None),
-        system_prompt=settings.system_prompt,
-        add_bos=not old_style if settings.add_bos is None else settings.add_bos,
-    )
-    vocab_size = engine.limits.vocab_size or 2**31
-    if any(token_id >= vocab_size for token_id in settings.end_ids):
-        raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
-    if (size := chat.tokenizer.pretrained.vocab_size) > vocab_size:
-        raise TokenizerNotFound(
-            f"The tokenizer has {size} tokens and the model only {vocab_size}, so it is not this "
-            "model's. Correct `tokenizer`."
-        )
-    found = (*settings.end_ids, chat.tokenizer.eos_id, *model.end_ids())
-    end_ids = [i for i in dict.fromkeys(found) if i is not None and i < vocab_size]
-    return Planner(engine, prompts, end_ids)
-
-
-def _sampling(inputs: Inputs, seed: int, vocab_size: int) -> Sampling:
-    return Sampling(
-        temperature=inputs.temperature if inputs.temperature >= _MIN_TEMPERATURE else 0.0,
-        top_p=max(inputs.top_p, _MIN_TOP_P) if inputs.top_p else 1.0,
-        top_k=inputs.top_k if 0 < inputs.top_k < vocab_size else 0,
-        presence_penalty=inputs.presence_penalty,
-        frequency_penalty=inputs.frequency_penalty,
-        repetition_penalty=inputs.repetition_penalty,
-        length_penalty=inputs.length_penalty,
-        seed=seed % 2**64,
-        seed_is_callers=inputs.seed is not None,
-    )

@@ -21,19 +21,23 @@ from .resolve import resolve_model
 _LOG, _ERROR = "cog-llm log: ", "cog-llm error: "
 
 
-async def prepare_model(settings: Settings) -> Model:
+async def cached_model(settings: Settings) -> Model | None:
     cache = Cache(settings.cache_root, may_build=False)
     try:
         return await asyncio.to_thread(resolve_model, settings, cache)
     except NotCached:
-        pass
-    await _fill_cache(settings)
-    try:
-        return await asyncio.to_thread(resolve_model, settings, cache)
-    except NotCached:
+        return None
+
+
+async def prepare_model(settings: Settings) -> Model:
+    if (model := await cached_model(settings)) is None:
+        await _fill_cache(settings)
+        model = await cached_model(settings)
+    if model is None:
         raise CorruptWeights(
             "The model's files changed while they were being read. Start again once they are whole."
-        ) from None
+        )
+    return model
 
 
 async def _fill_cache(settings: Settings) -> None:

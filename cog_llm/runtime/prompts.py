@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import ChatTemplateError, InvalidMessages, PromptRequired, PromptTooLong
-from ..request.inputs import Inputs
+from ..errors import (
+    ChatTemplateError,
+    InvalidMessages,
+    PromptRequired,
+    PromptTooLong,
+    UnsupportedOption,
+)
+from ..request.inputs import SWITCHES, Inputs
+from ..request.limits import MAX_PROMPT_BYTES
+from ..request.results import Prompt
 from ..request.tools import with_tools_in_text
 from ..system.log import logger
 from ..text.chat import ChatEncoder, RenderedChat
@@ -16,14 +24,7 @@ from ..text.templates import format_prompt
 _SUSPECT_CHARS_PER_TOKEN = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    text: str
-    ids: list[int]  # none if the engine tokenises it
-    messages: list[dict[str, Any]] | None = None  # if the engine renders it too
-
-
-def choose_form(
+def _choose_form(
     inputs: Inputs, template: str | None, system: str | None, has_chat: bool
 ) -> str | list[dict[str, Any]]:
     """The filled-in template, or else the messages for a chat template."""
@@ -40,14 +41,14 @@ def choose_form(
         elif system:
             messages = [{"role": "system", "content": system}, *messages]
         return messages
-    for name in ("chat_template_kwargs", "tools"):
-        if getattr(inputs, name):
+    for name in ("chat_template_kwargs", "tools", *inputs.template_variables.keys() & SWITCHES):
+        if getattr(inputs, name) is not None:
             raise ChatTemplateError(
                 f"{name} has no effect, since this prompt does not go through a chat "
                 "template. Remove it, or send `messages`.",
                 name,
             )
-    text = format_prompt(inputs.prompt, template, system)
+    text = format_prompt(inputs.prompt, template, system, MAX_PROMPT_BYTES)
     if not text.strip():
         raise _prompt_required()
     return text
@@ -55,24 +56,34 @@ def choose_form(
 
 @dataclass(frozen=True, slots=True)
 class PromptBuilder:
-    chat: ChatEncoder
+    chat: ChatEncoder | None  # None for a hosted API, which renders and tokenises itself
     max_tokens: int
     template: str | None = None
     system_prompt: str | None = None
     add_bos: bool = True
 
+    @property
+    def has_chat(self) -> bool:
+        return self.chat is None or self.chat.available
+
     def build(self, inputs: Inputs) -> Prompt:
-        if inputs.prompt_ids is not None:
+        chat = self.chat
+        if chat and inputs.prompt_ids is not None:
             ids = self._checked(list(inputs.prompt_ids))
-            decoder = Decoder(self.chat.tokenizer.token_bytes)
-            return Prompt("".join(map(decoder.feed, ids)), ids)
-        rendered = self._render(inputs)
-        text = rendered if isinstance(rendered, str) else rendered.text
-        self._refuse_if_far_too_long(text)
-        if not isinstance(rendered, str):
-            return Prompt(text, self._checked(self.chat.encode(rendered)))
-        add_bos = self.add_bos if inputs.add_bos is None else inputs.add_bos
-        return Prompt(text, self._checked(self.chat.tokenizer.encode(text, add_bos=add_bos)))
+            return Prompt("".join(map(Decoder(chat.tokenizer.token_bytes).feed, ids)), ids)
+        form = _choose_form(inputs, self.template, self.system_prompt, self.has_chat)
+        if chat is None:
+            return Prompt(form, []) if isinstance(form, str) else Prompt("", [], form)
+        if isinstance(form, str):
+            self._refuse_if_far_too_long(chat, form)
+            add_bos = self.add_bos if inputs.add_bos is None else inputs.add_bos
+            return Prompt(form, self._checked(chat.tokenizer.encode(form, add_bos=add_bos)))
+        if inputs.image:
+            _check_for_images(chat, form, inputs)
+            return Prompt("", [], form)
+        rendered = _render_chat(chat, form, inputs)
+        self._refuse_if_far_too_long(chat, rendered.text)
+        return Prompt(rendered.text, self._checked(chat.encode(rendered)))
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -81,41 +92,10 @@ class PromptBuilder:
             raise self._too_long(str(len(ids)))
         return ids
 
-    def _render(self, inputs: Inputs) -> str | RenderedChat:
-        form = choose_form(inputs, self.template, self.system_prompt, self.chat.available)
-        return form if isinstance(form, str) else self._render_chat(form, inputs)
-
-    def for_images(self, inputs: Inputs) -> Prompt:
-        """The engine will render it, so our guard against forged turns cannot be used."""
-        messages = choose_form(inputs, None, self.system_prompt, has_chat=True)
-        assert not isinstance(messages, str)
-        if match := self.chat.find_special([messages, inputs.chat_template_kwargs]):
-            raise InvalidMessages(
-                f"A prompt with images cannot have the text of a special token. Remove {match!r}.",
-                "messages",
-            )
-        return Prompt("", [], messages)
-
-    def _render_chat(self, messages: list[dict[str, Any]], inputs: Inputs) -> RenderedChat:
-        variables, tools = inputs.chat_template_kwargs or {}, inputs.tools
-        if self.chat.knows_tools:
-            variables = variables | ({"tools": tools.for_template()} if tools else {})
-        elif tools or any("tool_calls" in message for message in messages):
-            messages = with_tools_in_text(messages, tools if tools and tools.allowed else None)
-        try:
-            return self.chat.render(messages, variables)
-        except ChatTemplateError:
-            if [message["role"] for message in messages[:2]] != ["system", "user"]:
-                raise
-        # Some templates, such as Gemma's and early Mistral's, have no system role.
-        system, first, *rest = messages
-        first = first | {"content": f"{system['content']}\n\n{first['content']}"}
-        return self.chat.render([first, *rest], variables)
-
-    def _refuse_if_far_too_long(self, text: str) -> None:
+    def _refuse_if_far_too_long(self, chat: ChatEncoder, text: str) -> None:
         length = _SUSPECT_CHARS_PER_TOKEN * (self.max_tokens + 1000)
         while len(text) > 2 * length:
-            count = len(self.chat.tokenizer.encode(text[:length]))
+            count = len(chat.tokenizer.encode(text[:length]))
             if count > self.max_tokens + 1000:
                 raise self._too_long(f"over {count}")
             length *= 4
@@ -126,6 +106,38 @@ class PromptBuilder:
             "Shorten it.",
             "prompt",
         )
+
+
+def _check_for_images(chat: ChatEncoder, messages: list[dict[str, Any]], inputs: Inputs) -> None:
+    """The engine will render them, so neither our template nor our guard for turns can be used."""
+    if chat.is_replaced:
+        raise UnsupportedOption(
+            "The engine renders a prompt with images, and would not use this deployment's "
+            "chat template. Put that template among the model's files instead.",
+            "image",
+        )
+    if match := chat.find_special([messages, inputs.template_variables]):
+        raise InvalidMessages(
+            f"A prompt with images cannot have the text of a special token. Remove {match!r}.",
+            "messages",
+        )
+
+
+def _render_chat(chat: ChatEncoder, messages: list[dict[str, Any]], inputs: Inputs) -> RenderedChat:
+    variables, tools = inputs.template_variables, inputs.tools
+    if chat.knows_tools:
+        variables |= {"tools": tools.for_template()} if tools else {}
+    elif tools or any("tool_calls" in message for message in messages):
+        messages = with_tools_in_text(messages, tools if tools and tools.allowed else None)
+    try:
+        return chat.render(messages, variables)
+    except ChatTemplateError:
+        if [message["role"] for message in messages[:2]] != ["system", "user"]:
+            raise
+    # Some templates, such as Gemma's and early Mistral's, have no system role.
+    system, first, *rest = messages
+    first = first | {"content": f"{system['content']}\n\n{first['content']}"}
+    return chat.render([first, *rest], variables)
 
 
 def _prompt_required() -> PromptRequired:

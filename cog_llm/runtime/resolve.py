@@ -5,13 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config import Settings
-from ..errors import TokenizerNotFound
-from ..text.tokenizer import has_tokenizer
+from ..engines.registry import SERVERS
 from ..weights.cache import Cache
 from ..weights.manifest import verify_manifest
 from ..weights.model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model
-from ..weights.sources import Source, open_source
-from .choice import SERVERS, choose_engine
+from ..weights.sources import Source, open_sources
+from .choice import choose_engine
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
 CONVERTER_FORMAT = 2
@@ -40,23 +39,6 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
     if engine != "openvino":
         return model
     return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
-
-
-def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
-    """The sources of the weights and of the tokenizer."""
-    assert settings.model
-    # Share the Hub's own cache with other programs, unless told where files belong.
-    has_own = settings.cache_dir and not os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"}
-    hub_cache = cache.root / "huggingface" if has_own else None
-    source = tokenizer = open_source(settings.model, settings.revision, cache, hub_cache)
-    if settings.tokenizer:
-        tokenizer = open_source(settings.tokenizer, None, cache, hub_cache)
-    if not has_tokenizer(tokenizer.folder):
-        raise TokenizerNotFound(
-            f"{tokenizer.name} has no tokenizer.json or tokenizer.model. Add the tokenizer's "
-            "files to it, or set `tokenizer` to a folder or Hub model that has them."
-        )
-    return source, tokenizer
 
 
 def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cache) -> Path:

@@ -1,7 +1,8 @@
 """One reply: token ids or text in, finished text out, and the decision that it has ended."""
 
+import copy
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 from .decoding import Decoder
 from .stops import StopMatcher
@@ -16,7 +17,7 @@ _WITHOUT_MARKERS = dict.fromkeys(_MARKERS)
 
 
 class Reply:
-    """As it is, a reply that an engine sends as text. Each piece counts as a token."""
+    """A reply that the engine sends as text. Each piece counts as a token."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
         self.finish_reason: FinishReason | None = None
@@ -24,6 +25,12 @@ class Reply:
         self.token_count = 0  # includes the token that ended the reply
         self._keep_stop = keep_stop
         self._stops = StopMatcher(stops)
+
+    def copy(self) -> Self:
+        """Another reply at the same point, without the cost of preparing the stops again."""
+        other = copy.copy(self)
+        other._stops = copy.copy(self._stops)
+        return other
 
     @property
     def met_stop(self) -> bool:
@@ -75,6 +82,11 @@ class TokenReply(Reply):
         self._markers = {tokenizer.special_ids[text]: mark for text, mark in marks.items()}
         marked = [special.sub(lambda match: marks.get(match[0], match[0]), s) for s in stops]
         super().__init__([*stops, *marked], keep_stop=keep_stop)
+
+    def copy(self) -> Self:
+        other = super().copy()
+        other._decoder = copy.copy(self._decoder)
+        return other
 
     def feed(self, token_id: int) -> str:
         """Take the next token, and return the text that is ready to show."""

@@ -3,8 +3,7 @@
 import re
 import string
 
-from ..errors import BadPromptTemplate, PromptTemplateError, brief
-from ..request.limits import MAX_PROMPT_BYTES, check_limit
+from ..errors import BadPromptTemplate, LimitExceeded, PromptTemplateError, brief
 from ..system.log import logger
 
 _FIELDS = ("prompt", "system_prompt")
@@ -16,7 +15,9 @@ _FIELD = re.compile(r"\{([^\W\d]\w*+)([.\[!:][^{}]*+)?\}")
 Parts = list[tuple[str, str | None]]
 
 
-def format_prompt(prompt: str, prompt_template: str | None, system_prompt: str | None) -> str:
+def format_prompt(
+    prompt: str, prompt_template: str | None, system_prompt: str | None, max_chars: int = 8 << 20
+) -> str:
     """Fill the template once. Braces in the values are never interpreted."""
     parts = parse_template(prompt_template or "{prompt}")
     used = {field for _, field in parts}
@@ -30,8 +31,10 @@ def format_prompt(prompt: str, prompt_template: str | None, system_prompt: str |
         logger.warning("The system prompt is not used: the template has no {system_prompt}.")
     values = {"prompt": prompt, "system_prompt": system_prompt or "", None: ""}
     pieces = [piece for literal, field in parts for piece in (literal, values[field])]
-    # A template that repeats its fields multiplies the prompt.
-    check_limit("prompt", sum(map(len, pieces)), MAX_PROMPT_BYTES, "characters once filled in")
+    if (size := sum(map(len, pieces))) > max_chars:  # repeated fields multiply the prompt
+        raise LimitExceeded(
+            f"prompt has {size:,} characters once filled in; send at most {max_chars:,}.", "prompt"
+        )
     return "".join(pieces)
 
 

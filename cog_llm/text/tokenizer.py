@@ -75,6 +75,14 @@ class Tokenizer:
             return self._bos_ids + ids
         return ids
 
+    def spell(self, token_id: int) -> str:
+        """A token as OpenAI's log-probs show it, with a part of a character as escaped bytes."""
+        data = self.token_bytes[token_id]
+        try:
+            return data.decode() or self.backend.id_to_token(token_id) or ""
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
 
 def encode_with(backend: Any, text: str) -> list[int]:
     # Unlike `encode`, the batch call lets other threads run.

@@ -49,7 +49,7 @@ class ToolCallParser:
         out, self._out = self._out, []
         return out
 
-    def flush(self) -> list[str | ToolCall]:
+    def flush(self) -> list[str]:
         held = "".join(self._held)
         only_closing = self._after_call and CLOSE.startswith(held.strip())
         return [held] if held and not only_closing else []

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import read_model_json
-from ..engines.base import Limits
 from ..errors import CorruptWeights, InvalidConfig
+from ..request.limits import Limits
 from .cog_vllm import PredictorConfig, read_predictor_config
 
 OPENVINO_GRAPH = "openvino_model.xml"

@@ -1,14 +1,17 @@
 """Telling a folder, a tarball and a Hub id apart, and reaching the files of each."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from ..errors import GenericError, InvalidConfig, brief
+from ..config import Settings
+from ..errors import GenericError, InvalidConfig, TokenizerNotFound, brief
 from ..system.log import logger
 from ..system.net import public_url
+from ..text.tokenizer import has_tokenizer
 from .cache import INVENTORY, Cache, storage_errors
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -30,6 +33,23 @@ class Source:
     # Return a folder with the weights too: one that lasts, and one that need only last a while.
     whole: Callable[[], Path]
     tensors: Callable[[], Path]
+
+
+def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
+    """The sources of the weights and of the tokenizer."""
+    assert settings.model
+    # Share the Hub's own cache with other programs, unless told where files belong.
+    has_own = settings.cache_dir and not os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"}
+    hub_cache = cache.root / "huggingface" if has_own else None
+    source = tokenizer = open_source(settings.model, settings.revision, cache, hub_cache)
+    if settings.tokenizer:
+        tokenizer = open_source(settings.tokenizer, None, cache, hub_cache)
+    if not has_tokenizer(tokenizer.folder):
+        raise TokenizerNotFound(
+            f"{tokenizer.name} has no tokenizer.json or tokenizer.model. Add the tokenizer's "
+            "files to it, or set `tokenizer` to a folder or Hub model that has them."
+        )
+    return source, tokenizer
 
 
 def open_source(

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..engines.base import Limits
 from ..errors import CorruptWeights, WorldSizeMismatch
+from ..request.limits import Limits
 from .model import Model
 
 

@@ -3,7 +3,7 @@ import inspect
 
 from cog_llm.api.cog.predictor import predictor_class
 from cog_llm.api.cog.schema import input_schemas, openapi_document
-from cog_llm.request import inputs
+from cog_llm.request import options
 from cog_llm.system.shipped import PREDICTOR
 
 RUN = predictor_class().run
@@ -30,11 +30,11 @@ def test_each_form_of_input_gets_the_schema_that_cog_build_gives_it():
 
 
 def test_the_signature_and_the_pipeline_agree_on_names_and_ranges():
-    assert SCHEMAS.keys() <= inputs.NAMES
-    for name, allowed in inputs.DEFAULTABLE.items():
-        assert SCHEMAS[name]["default"] is None
-        assert SCHEMAS[name].get("minimum", allowed.low) == allowed.low
-        assert SCHEMAS[name].get("maximum", allowed.high) == allowed.high
+    assert SCHEMAS.keys() == set(options.offered_in(options.Offered.COG))
+    for name, schema in SCHEMAS.items():
+        for keyword in ("type", "items", "format", "minimum", "maximum"):
+            assert schema.get(keyword) == options.TYPES[name].schema.get(keyword), name
+    assert {SCHEMAS[name]["default"] for name in options.DEFAULTABLE} == {None}
 
 
 def test_the_signature_holds_only_what_cog_can_read_from_source_text():

@@ -1,8 +1,8 @@
 """The real Cog server, over real Triton, with the real model."""
 
 import asyncio
+import contextlib
 import json
-import time
 
 import pytest
 
@@ -11,7 +11,13 @@ from cog_llm.runtime.prepare import prepare_model
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of
-from tests.support.processes import STUB, Server, descendants, listening
+from tests.support.processes import (
+    Server,
+    descendants,
+    eventually,
+    listening,
+    logged_requests,
+)
 
 GREEDY = list(reference.load("smollm2.json").values())
 ENDLESS = {"prompt": "Tell me a story.", "max_tokens": 8000, "min_tokens": 8000}
@@ -27,6 +33,7 @@ async def server(request):
     # Nothing listens on this port, so any request that a proxy variable diverts will fail.
     proxies = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), "http://127.0.0.1:9")
     arguments = ("--api", "cog", "--model", SMOLLM2, "--launcher", request.param)
+    arguments += ("--log-level", "debug")
     with Server(*arguments, env=proxies | {"NO_PROXY": "", "no_proxy": ""}) as running:
         running.launcher = request.param
         yield running
@@ -39,15 +46,16 @@ async def cog(server):
         yield client
 
 
-async def is_generating(server):
-    """The worker computes without pause while it has any request, and sleeps otherwise."""
-    return await asyncio.to_thread(descendants(server.pid, STUB)[0].cpu_percent, 0.5) > 10
+def count(server, what):
+    return len(logged_requests(server.log, what, ENDLESS["max_tokens"]))
 
 
-async def wait_until_idle(server):
-    deadline = time.monotonic() + 20  # a fraction of what ENDLESS takes
-    while await is_generating(server):
-        assert time.monotonic() < deadline, "the engine is still generating"
+@contextlib.asynccontextmanager
+async def one_is_cancelled(server):
+    """The engine logs that only for a request that it takes out before its end."""
+    before = count(server, "cancelled")
+    yield
+    await eventually(lambda: count(server, "cancelled") > before)
 
 
 async def test_a_json_prediction_has_the_text_the_metrics_and_the_logs(cog):
@@ -96,31 +104,28 @@ async def test_lists_and_objects_arrive(cog):
 
 
 async def test_a_dropped_client_stops_the_engine(cog, server):
-    async with cog.stream(**ENDLESS) as events:
+    async with one_is_cancelled(server), cog.stream(**ENDLESS) as events:
         await first_output(events)
-        assert await is_generating(server)
-    await wait_until_idle(server)
 
 
 async def test_a_client_that_stops_waiting_for_json_stops_the_engine(cog, server):
-    request = asyncio.create_task(cog.predict(**ENDLESS))
-    while not await is_generating(server):
-        assert not request.done()
-    request.cancel()
-    await wait_until_idle(server)
+    admitted = count(server, "admitted")
+    async with one_is_cancelled(server):
+        request = asyncio.create_task(cog.predict(**ENDLESS))
+        await eventually(lambda: count(server, "admitted") > admitted)
+        request.cancel()
 
 
 async def test_the_cancel_route_stops_the_engine(cog, server):
-    async with cog.stream("doomed", **ENDLESS) as events:
+    async with one_is_cancelled(server), cog.stream("doomed", **ENDLESS) as events:
         await first_output(events)
         (await cog.http.post("/predictions/doomed/cancel")).raise_for_status()
         assert (await rest_of(events))[1]["status"] == "canceled"
-    await wait_until_idle(server)
 
 
 async def test_a_matched_stop_stops_the_engine(cog, server):
-    assert " " not in await cog.text(**ENDLESS, stop_sequences=" ")
-    await wait_until_idle(server)
+    async with one_is_cancelled(server):
+        assert " " not in await cog.text(**ENDLESS, stop_sequences=" ")
 
 
 @pytest.mark.parametrize(

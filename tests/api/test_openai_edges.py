@@ -12,7 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cog_llm.api.http.server import serve_openai
+from cog_llm.api.server import serve_http
 from cog_llm.config import load_settings
 from cog_llm.request import limits
 from cog_llm.system.net import free_port
@@ -32,7 +32,7 @@ def serve(triton, tiny_model, caplog):
     async def start(**settings):
         port = free_port()
         settings = load_settings({"model": tiny_model, "engine_url": triton.url} | settings)
-        task = asyncio.create_task(serve_openai(settings, "127.0.0.1", port))
+        task = asyncio.create_task(serve_http(settings, "127.0.0.1", port))
         await eventually(lambda: task.done() or f"{port}/v1" in caplog.text)
         async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
             http.server = task

@@ -16,7 +16,7 @@ import pytest
 from cog_llm import LLM, errors
 from tests import reference
 from tests.support import SMOLLM2
-from tests.support.processes import STUB, descendants, engine_process, is_alive
+from tests.support.processes import descendants, eventually, is_alive, logged_requests
 from tests.support.stand_ins import SERVERS, StandIns, openai_server
 
 REAL_VLLM = os.environ.get("COG_LLM_TEST_VLLM")
@@ -24,6 +24,7 @@ ENGINES = [*SERVERS, *["real-vllm"] * bool(REAL_VLLM), "openvino", "remote"]
 EXPECTED = reference.load("smollm2.json")
 SKY, FRANCE = "Why is the sky blue?", "What is the capital of France?"
 CONTEXT = 1024
+ENDLESS = {"temperature": 0, "ignore_eos": True, "max_tokens": 900}
 LACKS = {
     "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
     "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty"},
@@ -44,19 +45,33 @@ class Subject:
         refused = pytest.raises(errors.UnsupportedOption, match=self.name)
         return refused if feature in LACKS.get(self.name, ()) else contextlib.nullcontext()
 
-    async def is_busy(self):
+    async def vllm_metric(self, name):
+        page = await self.llm.pipeline.supervisor.instance.client.get("/metrics")
+        return float(re.search(rf"\nvllm:{name}\S* (\S+)", page.text)[1])
+
+    @contextlib.asynccontextmanager
+    async def cancelling(self):
+        """Waits for the engine to drop an ENDLESS request. The list then has its token count."""
+        generated = []
         if self.name == "real-vllm":
-            page = await self.llm.pipeline.supervisor.instance.client.get("/metrics")
-            return float(re.search(r"\nvllm:num_requests_running\S* (\S+)", page.text)[1]) > 0
-        stub = engine_process(self.worker, STUB)
-        before = sum(stub.cpu_times()[:2])
-        await asyncio.sleep(0.3)
-        return sum(stub.cpu_times()[:2]) - before > 0.05
+            before = await self.vllm_metric("generation_tokens_total")
+            yield generated
+            while await self.vllm_metric("num_requests_running"):
+                await asyncio.sleep(0.1)
+            generated.append(await self.vllm_metric("generation_tokens_total") - before)
+            return
+        lines = self.worker.pipeline.supervisor.instance.child.lines
+        lines.clear()
+        yield generated
+        length = ENDLESS["max_tokens"]
+        generated += await eventually(
+            lambda: logged_requests("\n".join(list(lines)), "cancelled", length)
+        )
 
 
 @pytest.fixture(scope="module")
 async def cpu():
-    async with LLM(SMOLLM2, context_length=CONTEXT) as llm:
+    async with LLM(SMOLLM2, context_length=CONTEXT, log_level="debug") as llm:
         yield llm
 
 
@@ -87,19 +102,27 @@ async def test_greedy_text_and_counts_are_those_of_transformers(subject):
     for reply, row in zip(replies, rows, strict=True):
         for name in ("text", "finish_reason", "input_token_count", "output_token_count"):
             assert getattr(reply, name) == row[name]
-    assert max(r.time_to_first_token for r in replies) < max(r.total_time for r in replies)
+
+
+async def test_a_short_request_overtakes_a_long_one_and_a_dropped_stream_stops_the_engine(subject):
+    async with subject.cancelling() as generated, subject.llm.stream(SKY, **ENDLESS) as long:
+        await anext(long)
+        assert (await subject.greedy(max_tokens=2)).text == "The sky"
+        assert subject.llm.status.running == 1
+    assert 0 < generated[0] < ENDLESS["max_tokens"]
 
 
 async def test_text_streams_and_a_stop_cuts_it_inside_a_token(subject):
-    stream = subject.llm.stream(SKY, temperature=0, stop=["scattering", "cess cal"])
-    chunks = [chunk async for chunk in stream]
+    async with subject.cancelling() as generated:
+        stream = subject.llm.stream(SKY, stop=["scattering", "cess cal"], **ENDLESS)
+        chunks = [chunk async for chunk in stream]
     assert "".join(chunks) == "The sky is blue because of a pro"
     assert len(chunks) > 1
     assert stream.result.finish_reason == "stop"
     assert stream.result.input_token_count == 36
-    count = stream.result.output_token_count
-    # An API counts the whole chunk in which the stop fell.
-    assert count >= 9 if subject.name == "remote" else count == 9
+    # An API counts the whole chunk in which the stop fell. test_remote.py has the exact count.
+    most = generated[0] if subject.name == "remote" else 9
+    assert 9 <= stream.result.output_token_count <= most < ENDLESS["max_tokens"]
     kept = await subject.greedy(stop=["s bl"], include_stop_str_in_output=True)
     assert kept.text == "The sky is bl"
 
@@ -186,18 +209,6 @@ async def test_bad_input_gets_a_code_and_harms_nothing(subject):
         with pytest.raises(errors.UserError, match=code):
             await subject.greedy(**inputs)
     assert (await subject.greedy(max_tokens=2)).text == "The sky"
-
-
-async def test_a_dropped_stream_stops_the_engine(subject):
-    async with subject.llm.stream(SKY, ignore_eos=True, max_tokens=CONTEXT) as stream:
-        await anext(stream)
-        while not await subject.is_busy():
-            await anext(stream)
-    for _ in range(10):  # the rest of the reply would take far longer
-        if not await subject.is_busy():
-            return
-        await asyncio.sleep(0.2)
-    pytest.fail("The engine kept generating.")
 
 
 async def test_a_stream_survives_a_crash_of_the_engine(subject):

@@ -9,7 +9,7 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.engines.base import Request
 from cog_llm.engines.openvino import capacity
-from cog_llm.engines.triton.client import parse_event
+from cog_llm.engines.triton.client import parse_chunk
 from tests.support import SMOLLM2
 from tests.support.tiny_models import VOCAB
 
@@ -93,7 +93,7 @@ async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small):
         response = await client.post(url, json=body | {"temperature": 1.0, "pad_id": 2})
     assert response.status_code == 200
     events = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
-    assert sum(len(parse_event(data).ids) for data in events) == 3
+    assert sum(len(parse_chunk(data).ids) for data in events) == 3
 
 
 @pytest.mark.parametrize(

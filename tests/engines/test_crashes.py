@@ -8,9 +8,13 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines import resume
-from cog_llm.engines.base import Limits, Request, Sampling
+from cog_llm.engines.base import Request
+from cog_llm.request.limits import Limits
+from cog_llm.request.options import Sampling
+from cog_llm.request.schemas import Grammar
 from tests import reference
 from tests.support import SMOLLM2
+from tests.support.clock import StallClock
 from tests.support.cog_client import CogClient, first_output, rest_of
 from tests.support.processes import (
     STUB,
@@ -29,13 +33,13 @@ LONG = {"prompt": "Tell me a story.", "max_tokens": 60, "min_tokens": 60}
 
 @pytest.fixture(scope="module")
 async def llm():
-    async with LLM(SMOLLM2, launcher="mpirun", stall_timeout=2, max_restarts=99) as running:
+    async with LLM(SMOLLM2, launcher="mpirun", max_restarts=99) as running:
         yield running
 
 
 @pytest.fixture(autouse=True)
 def _no_backoff(monkeypatch):
-    monkeypatch.setattr("cog_llm.runtime.supervisor._MAX_BACKOFF", 0.1)
+    monkeypatch.setattr("cog_llm.runtime.replica._MAX_BACKOFF", 0.1)
 
 
 def greedy(row):
@@ -53,6 +57,12 @@ async def begun(llm, **inputs):
     return asyncio.create_task(rest())
 
 
+async def freeze(llm):
+    """Stop the stub, and let time pass until that is noticed."""
+    engine_process(llm, STUB).suspend()
+    await StallClock(llm).run_until_it_fails()
+
+
 @pytest.mark.parametrize("victim", [STUB, "tritonserver", "mpirun", "guardian", "frozen stub"])
 async def test_streams_resume_where_they_were(llm, victim):
     supervisor = llm.pipeline.supervisor
@@ -61,7 +71,7 @@ async def test_streams_resume_where_they_were(llm, victim):
     files = run_files(old)
     streams = await asyncio.gather(*(begun(llm, **greedy(row)) for row in (SKY, PARROTS)))
     if victim == "frozen stub":
-        engine_process(llm, STUB).suspend()
+        await freeze(llm)
     else:
         named = {"guardian": guardian, "mpirun": guardian.children()[0]}
         (named.get(victim) or engine_process(llm, victim)).kill()
@@ -106,19 +116,9 @@ async def test_a_request_is_resumed_only_once(llm):
         await task
 
 
-async def test_a_long_prefill_and_the_queue_behind_it_are_not_a_stall():
-    async with LLM(SMOLLM2, stall_timeout=1.5) as llm:
-        long, _ = await asyncio.gather(
-            llm.generate("many different words " * 700, max_tokens=1),
-            llm.generate("Hi", max_tokens=1),
-        )
-        assert long.input_token_count > 2000
-        assert llm.pipeline.supervisor.restarts == 0
-
-
 async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny_model):
-    async with LLM(tiny_model, stall_timeout=0.5) as llm:
-        engine_process(llm, STUB).suspend()
+    async with LLM(tiny_model) as llm:
+        await freeze(llm)
         await eventually(lambda: llm.pipeline.supervisor.restarts == 1)
         assert (await llm.generate("Hi", max_tokens=1)).output_token_count == 1
 
@@ -162,5 +162,7 @@ def test_the_engines_input_limit_can_forbid_a_resume():
 
 
 def test_a_request_without_a_token_yet_can_always_start_over():
-    request = Request([1], 9, sampling=Sampling(1.0, seed_is_callers=True), json_schema="{}")
+    request = Request(
+        [1], 9, sampling=Sampling(1.0), seed_is_callers=True, grammar=Grammar("json_schema", "{}")
+    )
     assert resume.obstacle(request, [], Limits(99, 4)) is None

@@ -147,6 +147,16 @@ async def test_stops_are_matched_here_across_chunks(api, hosted):
     assert (await hosted.generate("Hi", stop=["two,"])).text == "One, "
 
 
+async def test_at_a_stop_the_count_is_the_apis_for_that_chunk(api, hosted):
+    def counted(text, count):
+        usage = {"prompt_tokens": 11, "completion_tokens": count}
+        return event({"choices": [{"delta": {"content": text}}], "usage": usage})
+
+    api.replies = [counted("One, t", 3) + counted("wo, three", 7) + counted(", four", 9)]
+    reply = await hosted.generate("Hi", stop=["two,"])
+    assert (reply.text, reply.input_token_count, reply.output_token_count) == ("One, ", 11, 7)
+
+
 async def test_what_openai_lacks_is_refused_by_name(api, hosted):
     for name, value in [("top_k", 5), ("min_tokens", 2), ("repetition_penalty", 2)]:
         with pytest.raises(errors.UnsupportedOption, match=name):

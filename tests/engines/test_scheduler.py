@@ -6,11 +6,12 @@ import random
 import pytest
 
 from cog_llm.config import load_settings
-from cog_llm.engines.base import Request, Sampling
+from cog_llm.engines.base import Request
 from cog_llm.engines.openvino.worker import scheduler
 from cog_llm.engines.openvino.worker.job import Job
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pacing import Pacer
+from cog_llm.request.options import Sampling
 from cog_llm.runtime.prepare import prepare_model
 from tests.support.tiny_models import VOCAB
 
@@ -20,12 +21,14 @@ ROUNDS = 1000
 class Client:
     def __init__(self):
         self.ids, self.logprobs, self.left, self.ended = [], [], False, False
+        self.sends = 0
 
     def send(self, ids, logprobs, *, last):
         assert not self.ended, "Triton raises on a send after the last"
         self.ids += ids
         self.logprobs += [item.value for item in logprobs]
         self.ended = last
+        self.sends += 1
 
     def fail(self, error):
         raise error
@@ -86,6 +89,14 @@ def test_a_long_prompt_lets_others_in_is_soon_dropped_and_is_quick_once_cached(w
     engine.turn()
     dropped.left = True
     assert engine.turns_until(engine.ask(prompt_of(3998))) < 60  # reading both takes over 80
+
+
+def test_a_long_prompt_and_the_queue_behind_it_show_signs_of_work_at_every_turn(worker):
+    engine = worker(130)
+    clients = [engine.ask(prompt_of(length)) for length in (4000, 3999)]
+    for turn in range(30):
+        engine.turn()
+        assert [(client.sends, client.ids) for client in clients] == [(turn + 1, [])] * 2
 
 
 @pytest.mark.parametrize("caching", [True, False])

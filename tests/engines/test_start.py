@@ -11,8 +11,9 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines.base import Launch, Limits
+from cog_llm.engines.base import Launch
 from cog_llm.engines.triton.client import TritonEngine
+from cog_llm.request.limits import Limits
 from cog_llm.runtime import instance
 from cog_llm.runtime.prepare import prepare_model
 from cog_llm.runtime.supervisor import Supervisor
@@ -23,7 +24,7 @@ from tests.support.processes import STUB, descendants, eventually
 
 class Scripted(TritonEngine):
     def __init__(self, *command):
-        super().__init__(Limits(8, 7))
+        super().__init__(None, load_settings(), Limits(8, 7))
         self.command, self.folders = command, []
 
     def launch(self, folder, port):

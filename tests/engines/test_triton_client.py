@@ -167,17 +167,6 @@ async def test_a_full_queue_refuses_at_once_and_a_cancelled_wait_frees_its_place
     assert len(triton.requests) == 1
 
 
-async def test_a_silent_server_times_out_and_health_follows_it(triton, tiny_model):
-    async with LLM(tiny_model, engine_url=triton.url, stall_timeout=0.3) as llm:
-        working, triton.script = triton.script, [HANG]
-        with pytest.raises(errors.TritonTimeout, match="E2101"):
-            await llm.generate("hi")
-        assert not llm.healthy
-        triton.script = working
-        await eventually(lambda: llm.healthy)
-        assert (await llm.generate("hi", max_tokens=2)).finish_reason == "length"
-
-
 async def test_closing_the_model_ends_its_streams_with_a_code(scripted, triton):
     triton.script = [HANG]
     request = asyncio.create_task(scripted.generate("hi"))

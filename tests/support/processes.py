@@ -66,6 +66,11 @@ def engine_process(llm, program):
     return descendants(llm.pipeline.supervisor.instance.child.pid, program)[0]
 
 
+def logged_requests(log, what, max_tokens):
+    """The tokens that each request had when the CPU engine, at log_level debug, logged `what`."""
+    return [int(n) for n in re.findall(rf"Request {what} at (\d+) of {max_tokens} ", log)]
+
+
 def run_files(processes):
     """The run folders of these processes, and their shared memory."""
     folders = set()

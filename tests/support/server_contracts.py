@@ -58,7 +58,7 @@ def complaint(kind, path, body):
     if unknown := body.keys() - FIELDS[kind, path]:
         return f"Extra inputs are not permitted: {sorted(unknown)}"
     length = body.get("max_tokens", body.get("max_completion_tokens", 1))
-    penalties = [abs(body[name]) for name in ("presence_penalty", "frequency_penalty")]
+    penalties = [abs(body.get(name, 0)) for name in ("presence_penalty", "frequency_penalty")]
     wanted = (body.get("response_format") or {}).get("type")
     rules = {
         "stream": body["stream"] is True,

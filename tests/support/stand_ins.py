@@ -8,7 +8,8 @@ import sys
 
 import uvicorn
 
-from cog_llm.api.openai.app import create_app
+from cog_llm.api.http.app import build_app
+from cog_llm.api.server import DIALECTS
 from cog_llm.system.net import LOOPBACK, listen, url_of
 
 from . import ROOT
@@ -53,7 +54,9 @@ def for_stand_ins(body):
 @contextlib.asynccontextmanager
 async def openai_server(llm):
     """Serve a started LLM from this process, and yield the URL."""
-    server = uvicorn.Server(uvicorn.Config(create_app(llm), lifespan="off", log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(build_app(llm, DIALECTS), lifespan="off", log_config=None)
+    )
     server.capture_signals = contextlib.nullcontext
     with listen(LOOPBACK, 0) as socket:
         serving = asyncio.create_task(server.serve([socket]))

@@ -2,14 +2,14 @@
 
 import hashlib
 import hmac
+from collections.abc import Callable
 
-from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...errors import LimitExceeded, Unauthorized
 from ...request.limits import MAX_BODY_BYTES
 from .metrics import Metrics
-from .responses import failure_response
 
 
 def _digest(key: bytes) -> bytes:
@@ -17,14 +17,21 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _too_large() -> HTTPException:
+def _too_large() -> LimitExceeded:
     error = LimitExceeded(f"The body is over {MAX_BODY_BYTES:,} bytes. Send less at once.")
-    return HTTPException(413, str(error))
+    error.status = 413
+    return error
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app = app
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        metrics: Metrics,
+        refuse: Callable[[Exception, str], Response],
+    ) -> None:
+        self._app, self._refuse = app, refuse
         self._key = _digest(api_key.encode()) if api_key else None
         self._metrics = metrics
 
@@ -47,7 +54,7 @@ class Guard:
             await send(message)
 
         if refusal := self._refusal(scope):
-            await failure_response(refusal, scope["path"])(scope, receive, counting_send)
+            await self._refuse(refusal, scope["path"])(scope, receive, counting_send)
         else:
             await self._app(scope, bounded_receive, counting_send)
 

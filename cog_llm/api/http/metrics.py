@@ -50,15 +50,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("cog_llm_healthy", "1 while it can serve.", self._llm.healthy)
         with contextlib.suppress(EngineStopped):
-            pipeline = self._llm.pipeline
-            gate, restarts = pipeline.gate, pipeline.supervisor.restarts
-            yield GaugeMetricFamily("cog_llm_running", "Requests in the engine.", gate.running)
-            yield GaugeMetricFamily(
-                "cog_llm_queued", "Requests waiting.", gate.admitted - gate.running
-            )
-            yield CounterMetricFamily(
-                "cog_llm_engine_restarts", "Restarts of the engine.", restarts
-            )
+            status = self._llm.status
+            yield GaugeMetricFamily("cog_llm_running", "Requests in the engine.", status.running)
+            yield GaugeMetricFamily("cog_llm_queued", "Requests waiting.", status.queued)
+            yield CounterMetricFamily("cog_llm_engine_restarts", "Restarts.", status.restarts)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

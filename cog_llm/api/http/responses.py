@@ -1,7 +1,6 @@
 """Sending JSON and events, and stopping the work as soon as the client has left."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .failures import Failure
+from .dialect import Dialect, encode
+from .failures import coded
 
 _KEEP_ALIVE_SECONDS = 15
 _EVENT_HEADERS = [
@@ -17,18 +17,11 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# As ASCII, so that no client can mistake a character of the text for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encode(content).encode()
-
-
-def failure_response(cause: Exception, path: str) -> Json:
-    failure = Failure(cause)
-    return Json(failure.body(path), failure.status, failure.headers)
+        return encode(content).encode()
 
 
 class Deferred(Response):
@@ -38,9 +31,9 @@ class Deferred(Response):
     so a failure up to then still gets its own status.
     """
 
-    def __init__(self, make: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
         super().__init__()
-        self._make = make
+        self._make, self._dialect = make, dialect
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,13 +65,13 @@ class Deferred(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             self._streaming = True
             try:
-                await _send_body(send, f"data: {_encode(first)}\n\n")
+                await _send_body(send, self._dialect.frame(first))
                 async for event in content:
-                    await _send_body(send, f"data: {_encode(event)}\n\n")
-                last = "[DONE]"
-            except Exception as error:  # noqa: BLE001 - the status has gone, so say it in an event
-                last = _encode(Failure(error).body())
-        await _send_body(send, f"data: {last}\n\n", more=False)
+                    await _send_body(send, self._dialect.frame(event))
+                error = None
+            except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
+                error = coded(cause)
+        await _send_body(send, self._dialect.last_frame(error), more=False)
 
 
 async def _send_body(send: Send, text: str, *, more: bool = True) -> None:

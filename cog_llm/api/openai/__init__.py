@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server."""
+"""OpenAI's dialect: chat completions, completions and models."""

@@ -15,6 +15,7 @@ from ..base import Launch
 from ..triton.client import TritonEngine
 from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository
+from ..triton.tensors import OPENVINO_SUPPORTS
 from . import capacity
 from .runtime import Runtime, ascii_path
 from .worker.options import WorkerOptions
@@ -30,9 +31,11 @@ _ARGS = {
 
 class OpenVinoEngine(TritonEngine):
     name = "openvino"
+    loads = (Kind.CHECKPOINT, Kind.OPENVINO)
+    supports = OPENVINO_SUPPORTS
 
-    @staticmethod
-    def check_installed(settings: Settings) -> None:
+    @classmethod
+    def check_installed(cls, settings: Settings) -> None:
         Runtime.find()
         if settings.launcher == "mpirun":
             find_mpirun(prefer_wheel=True)
@@ -47,7 +50,7 @@ class OpenVinoEngine(TritonEngine):
         args = _read_args(settings)
         limits = model.limits(settings.context_length)
         tokens = _size_kv_cache(model, args, limits.context_length, settings.max_concurrency)
-        super().__init__(limits.within(tokens), settings.pad_id)
+        super().__init__(model, settings, limits.within(tokens))
         self._options = WorkerOptions(
             model=str(model.folder),
             vocabulary=str(model.vocabulary_folder),
@@ -55,6 +58,7 @@ class OpenVinoEngine(TritonEngine):
             kv_blocks=capacity.blocks_for(tokens),
             max_sequences=settings.max_concurrency,
             stream_interval=settings.stream_interval,
+            logs_requests=settings.log_level == "debug",
             threads=args.pop("threads", None) or capacity.cpu_quota(),
             **args,
         )
@@ -65,7 +69,7 @@ class OpenVinoEngine(TritonEngine):
             options[name] = ascii_path(Path(options[name]), folder / name)
         parameters = {
             "cog_llm_engine": self.name,
-            "cog_llm_context_length": self.limits.context_length,
+            "cog_llm_context_length": self.capabilities.limits.context_length,
             "cog_llm_options": json.dumps(options),
             "guided_decoding_backend": "xgrammar",
         }

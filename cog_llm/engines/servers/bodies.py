@@ -4,49 +4,32 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...errors import UnsupportedOption
+from ...request.inputs import SWITCHES
+from ...request.options import SAMPLING
 from ..base import Request
+from ..capabilities import Support
 from .wire import Object, signed_seed
 
-_OPENAI_LIMIT = 2
+OPENAI_TEMPERATURE, OPENAI_PENALTY = Support((0, 2)), Support((-2, 2))
+
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
-_SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 
-def refuse(engine: str, option: str, why: str = "") -> UnsupportedOption:
-    return UnsupportedOption(
-        f"The {engine} engine cannot honour {option}{why and ': ' + why}. Leave it out.", option
-    )
-
-
-def check_openai_ranges(engine: str, request: Request) -> None:
-    for name in ("temperature", "presence_penalty", "frequency_penalty"):
-        if abs(getattr(request.sampling, name)) > _OPENAI_LIMIT:
-            low = 0 if name == "temperature" else -_OPENAI_LIMIT
-            raise UnsupportedOption(f"The {engine} engine takes a {name} from {low} to 2.", name)
-
-
-def sampling_fields(request: Request) -> Object:
-    """All of them, since a server fills in what is missing from the model's own files."""
-    sampling, greedy = request.sampling, request.sampling.greedy
-    return {
+def sampling_fields(request: Request, supports: Mapping[str, Support]) -> Object:
+    """Neutral values too, since a server fills in what is missing from the model's own files."""
+    values = {name: getattr(request.sampling, name) for name in SAMPLING if name in supports}
+    return {name: value for name, value in values.items() if value is not None} | {
         "stream": True,
-        "temperature": 0 if greedy else sampling.temperature,
-        "top_p": 1 if greedy else sampling.top_p,
-        "top_k": sampling.top_k,
         "min_p": 0,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": sampling.repetition_penalty,
-        "seed": signed_seed(sampling.seed),
+        "seed": signed_seed(request.seed),
         "ignore_eos": not request.end_ids,
     }
 
 
-def response_format(request: Request) -> Object:
-    if request.json_schema is None:
+def grammar_fields(request: Request) -> Object:
+    if request.grammar is None:
         return {}
-    schema = {"name": "reply", "schema": json.loads(request.json_schema)}
+    schema = {"name": "reply", "schema": json.loads(request.grammar.text)}
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
@@ -55,8 +38,15 @@ def chat_fields(request: Request) -> Object:
     fields: Object = {"messages": [_message(message) for message in request.messages or ()]}
     if variables.get("continue_final_message"):
         variables.setdefault("add_generation_prompt", False)
-    fields |= {name: variables.pop(name) for name in _SWITCHES if name in variables}
+    fields |= {name: variables.pop(name) for name in SWITCHES if name in variables}
     return fields | ({"chat_template_kwargs": variables} if variables else {})
+
+
+def room(request: Request, field: str, context_length: int) -> Object:
+    """Only the server knows the length of a prompt with images, and it refuses a `max_tokens`
+    that does not fit. So a large one is not sent, and we end the reply ourselves."""
+    may_not_fit = request.messages and request.max_tokens > context_length // 2
+    return {} if may_not_fit else {field: request.max_tokens}
 
 
 def _message(message: Mapping[str, Any]) -> Object:

@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,10 +12,12 @@ import httpx
 
 from ...config import Settings, values
 from ...errors import CogLLMError, EngineStartFailed, UnexpectedEngineArg
+from ...request.limits import Limits
 from ...system.log import logger
-from ...weights.model import Model
+from ...weights.model import Kind, Model
 from ..args import read_engine_args
-from ..base import Engine, Event, Launch, Limits, Request
+from ..base import Chunk, Connection, Engine, Launch, Request
+from ..capabilities import IMAGES, Capabilities
 from .launching import environment, find_program, flag_words, normalised
 from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
 
@@ -28,6 +30,7 @@ _BAD_FLAG = re.compile(
 
 
 class ServerEngine(Engine):
+    loads = (Kind.CHECKPOINT,)
     wire: Wire
     # Its flags for world_size, context_length and max_concurrency.
     world_flag: ClassVar[str]
@@ -39,6 +42,7 @@ class ServerEngine(Engine):
     vital: ClassVar[Sequence[str]] = ()
     sends_end_token = True
     can_be_named = True
+    streams_alternatives = False
 
     @classmethod
     def check_installed(cls, settings: Settings) -> None:
@@ -46,17 +50,16 @@ class ServerEngine(Engine):
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.served_name = str(settings.model)
-        self.takes_images = self.takes_images and model.has_vision()
         self.args = self._read_args(normalised(settings.engine_args, self.aliases))
-        if isinstance(
-            length := self.args.get(self.context_flag), int
-        ):  # which may be above the model's own
-            self.limits = replace(
-                model.limits(length), context_length=length, max_prompt=length - 1
-            )
+        length = self.args.get(self.context_flag)
+        if isinstance(length, int):  # it may be above the model's own
+            limits = Limits(length, length - 1, model.limits(length).vocab_size)
         else:
-            self.limits = model.limits(settings.context_length)
+            limits = model.limits(settings.context_length)
+        met = frozenset([IMAGES.needs] * model.has_vision())
+        self.capabilities = Capabilities(
+            self.name, limits, self.supports, met, self.streams_alternatives
+        )
         if settings.engine_url:
             self.wire = replace(self.wire, key=read_key(KEY_VARIABLE))
             self.api_key = self.wire.key
@@ -89,16 +92,20 @@ class ServerEngine(Engine):
     def default_args(self) -> Object:
         return {}
 
+    async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
+        """Those of the `needs` in `supports` that this server meets."""
+        return set()
+
     @abstractmethod
     def command(self, folder: Path, port: int) -> list[str]:
         """What follows the program's name. A server that can be named gets the folder's."""
 
     @abstractmethod
-    def request_for(self, request: Request) -> tuple[str, Object]:
+    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
         """The path and the body, less the model's name."""
 
     @abstractmethod
-    def read(self, choice: Object, request: Request) -> Event:
+    def read(self, choice: Object, request: Request) -> Chunk:
         """The ids and log-probs in one chunk."""
 
     def flags(self, args: Mapping[str, Any], joiner: str = "-") -> list[str]:
@@ -116,44 +123,44 @@ class ServerEngine(Engine):
             return UnexpectedEngineArg(f"Mend engine_args. {self.wire.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
-    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
+    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection | None:
         health = await client.get("/health", timeout=10)
         if health.status_code >= 500:
-            return False
+            return None
         cards = {card["id"]: card for card in await list_models(client, "/v1/models")}
         if folder and (not cards or (self.can_be_named and folder.name not in cards)):
-            return False  # someone else's server has the port, and ours is about to say so
+            return None  # someone else's server has the port, and ours is about to say so
         if not cards:
             raise EngineStartFailed(
                 f"The server at engine_url lists no model. Check that it is {self.wire.title}, and "
                 f"set {KEY_VARIABLE} if it needs a key."
             )
         card = cards.get(str(self.settings.model)) or next(iter(cards.values()))
-        self.served_name = card["id"]
+        stated, limits = self.capabilities, self.capabilities.limits
         if isinstance(length := card.get("max_model_len"), int):
-            stated = Limits(length, length - 1, self.limits.vocab_size)
-            self.limits = stated.within(self.settings.context_length)
-        return True
+            limits = Limits(length, length - 1, limits.vocab_size)
+            limits = limits.within(self.settings.context_length)
+        found = replace(stated, limits=limits, met=stated.met | await self.needs_met(client))
+        return ServerConnection(client, found, self, card["id"])
 
-    def room(self, request: Request, field: str) -> Object:
-        """How long a prompt with images is, only the server knows. A long reply might not fit,
-        so it is left to the server to end it, or to us."""
-        may_not_fit = request.messages and request.max_tokens > self.limits.context_length // 2
-        return {} if may_not_fit else {field: request.max_tokens}
 
-    async def generate(
-        self, client: httpx.AsyncClient, request: Request
-    ) -> AsyncGenerator[Event, None]:
-        path, body = self.request_for(request)
-        body["model"], last_id = self.served_name, -1
-        events = self.wire.events(client, path, body, lambda choice: self.read(choice, request))
+@dataclass(frozen=True, slots=True)
+class ServerConnection(Connection):
+    engine: ServerEngine
+    served_name: str
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        engine, last_id = self.engine, -1
+        path, body = engine.request_for(request, self.capabilities.limits)
+        body["model"] = self.served_name
+        chunks = engine.wire.chunks(self.client, path, body, lambda c: engine.read(c, request))
         try:
-            async with aclosing(events):
-                async for event in events:
-                    last_id = event.ids[-1] if event.ids else last_id
-                    is_unmarked = event.finish_reason == "stop" and last_id not in request.end_ids
-                    if is_unmarked and not self.sends_end_token:
-                        event.ids = [*event.ids, *request.end_ids[:1]]
-                    yield event
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    last_id = chunk.ids[-1] if chunk.ids else last_id
+                    is_unmarked = chunk.finish_reason == "stop" and last_id not in request.end_ids
+                    if is_unmarked and not engine.sends_end_token:
+                        chunk.ids = [*chunk.ids, *request.end_ids[:1]]
+                    yield chunk
         except Busy as busy:
             raise busy.error from None

@@ -5,9 +5,11 @@ from typing import ClassVar
 
 from ...config import values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
+from ...request.limits import Limits
 from ...system.net import LOOPBACK
-from ..base import Event, Logprob, Request
-from .bodies import chat_fields, check_openai_ranges, refuse, response_format, sampling_fields
+from ..base import Chunk, Logprob, Request
+from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
+from . import bodies
 from .engine import ServerEngine
 from .wire import Object, Wire
 
@@ -23,7 +25,16 @@ class LmdeployEngine(ServerEngine):
         "cache_max_entry_count": values.number(float, 0, 1),
         "vision_max_batch_size": values.number(int, 1, 4096),
     }
-    takes_images = True
+    # It takes presence and frequency penalties, and ignores them.
+    supports = THROUGH_TOKEN_IDS | {
+        **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
+        **dict.fromkeys(("min_tokens", "ignore_eos", "json_schema"), YES),
+        "add_generation_prompt": Support(with_images=False),
+        "continue_final_message": Support(with_images=False),
+        "temperature": bodies.OPENAI_TEMPERATURE,
+        "logprobs": CHOSEN_TOKENS_ONLY,
+        "image": IMAGES,
+    }
 
     def default_args(self) -> Object:
         return {"logprobs_mode": "raw_logprobs"}
@@ -32,21 +43,12 @@ class LmdeployEngine(ServerEngine):
         own = {"server_name": LOOPBACK, "server_port": port, "model_name": folder.name}
         return ["serve", "api_server", str(self.model.folder), *self.flags(self.args | own)]
 
-    def check(self, request: Request) -> None:
-        for name in ("presence_penalty", "frequency_penalty"):
-            if getattr(request.sampling, name):
-                raise refuse(self.name, name, "it would ignore it")
-        check_openai_ranges(self.name, request)
-        if request.scores:
-            raise refuse(self.name, "logprobs", "it has no alternatives, and none for the prompt")
-        if switches := chat_fields(request).keys() - {"messages", "chat_template_kwargs"}:
-            raise refuse(self.name, max(switches), "not in a prompt with images")
-
-    def request_for(self, request: Request) -> tuple[str, Object]:
+    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
         # Its /generate takes ids too, but has no seed and no minimum length.
-        body = sampling_fields(request) | response_format(request) | chat_fields(request)
-        body |= self.room(request, "max_completion_tokens") | {
-            "seed": request.sampling.seed,
+        body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
+        body |= bodies.room(request, "max_completion_tokens", limits.context_length)
+        body |= bodies.chat_fields(request) | {
+            "seed": request.seed,
             "return_token_ids": True,
             "return_logprob": request.logprobs is not None,
             "include_stop_str_in_output": True,  # which is how to get the end token
@@ -60,9 +62,9 @@ class LmdeployEngine(ServerEngine):
             body["input_ids"] = list(request.prompt_ids)
         return "/v1/chat/completions", body
 
-    def read(self, choice: Object, request: Request) -> Event:
+    def read(self, choice: Object, request: Request) -> Chunk:
         ids = choice.get("output_ids") or []
         if request.logprobs is None or not ids:
-            return Event(ids)
+            return Chunk(ids)
         pairs = zip(choice["output_token_logprobs"], ids, strict=True)
-        return Event(ids, logprobs=[Logprob(float(value)) for (value, _), _ in pairs])
+        return Chunk(ids, logprobs=[Logprob(float(value)) for (value, _), _ in pairs])

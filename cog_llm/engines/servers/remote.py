@@ -8,27 +8,29 @@ import random
 import re
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
 
 from ...config import Settings, values
 from ...errors import (
-    EngineStartFailed,
     InvalidConfig,
     RemoteRateLimited,
     RemoteRequestFailed,
     RemoteStreamBroken,
     RemoteTimeout,
 )
+from ...request.limits import Limits
+from ...request.options import OPTIONS, SAMPLING
 from ...system.log import logger
 from ...system.net import is_loopback
 from ...text.tool_calls import ToolCall
-from ...weights.model import Model
+from ...weights.model import Kind, Model
 from ..args import read_engine_args
-from ..base import Engine, Event, Launch, Limits, Request
-from .bodies import chat_fields, check_openai_ranges, refuse, response_format, sampling_fields
+from ..base import Chunk, Connection, Engine, Request
+from ..capabilities import YES, Capabilities, Support
+from . import bodies
 from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
 
 _ARGS = {
@@ -41,17 +43,24 @@ _ARGS = {
 _OPENAI = "api.openai.com"
 _UNKNOWN_LENGTH = 2**31 - 1
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 20.0
+_EXTENSION = Support(needs="vllm_extensions in engine_args, since OpenAI's API lacks it")
 # Each is sent only if it asks for something, since a provider may reject even its name.
-_NEUTRAL = {"top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
-_EXTENSIONS = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "min_tokens": 0}
-_EXTENSIONS |= {"ignore_eos": False}
-_TEMPLATE_FIELDS = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+_NEUTRAL = {name: OPTIONS[name].neutral for name in (*SAMPLING, "min_tokens", "ignore_eos")}
+_NEUTRAL |= {"temperature": None, "min_p": 0}
 
 
 class RemoteEngine(Engine):
     name = "remote"
-    takes_images = True
-    is_metered = True
+    loads = (Kind.HOSTED,)
+    timeout_error = RemoteTimeout
+    supports = {  # noqa: RUF012
+        **dict.fromkeys(("top_p", "seed", "json_schema", "tools", "image"), YES),
+        **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
+        "temperature": bodies.OPENAI_TEMPERATURE,
+        **dict.fromkeys(("top_k", "repetition_penalty", "min_tokens", "ignore_eos"), _EXTENSION),
+        **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _EXTENSION),
+        "chat_template_kwargs": _EXTENSION,
+    }
 
     def __init__(self, model: Model, settings: Settings) -> None:
         if settings.tokenizer or settings.chat_template or settings.end_ids:
@@ -69,66 +78,69 @@ class RemoteEngine(Engine):
         self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
         self._args.setdefault("max_tokens_field", f"max_{'completion_' * is_openai}tokens")
         self._model, self._patience = model.name, settings.stall_timeout
-        self.limits = Limits(_UNKNOWN_LENGTH, _UNKNOWN_LENGTH).within(settings.context_length)
-
-    def launch(self, folder: Path, port: int) -> Launch:
-        raise EngineStartFailed("The remote engine needs engine_url.")
+        limits = Limits(_UNKNOWN_LENGTH, _UNKNOWN_LENGTH).within(settings.context_length)
+        # A field in extra_body shows that the API takes it.
+        extra = self._args.get("extra_body", {})
+        taken = {n: YES for n in extra if self.supports.get(n) is _EXTENSION}
+        self.capabilities = Capabilities(self.name, limits, self.supports | taken, is_metered=True)
 
     def address(self, url: httpx.URL) -> httpx.URL:
         path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/"))
         return url.copy_with(path=path or "/v1")
 
-    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
+    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection:
         """Not every provider lists its models, so the first request is the real proof."""
-        cards = await list_models(client, "/models")
+        cards, args = await list_models(client, "/models"), dict(self._args)
+        limits = self.capabilities.limits
         for card in [card for card in cards if card["id"] == self._model or len(cards) == 1]:
-            self._args.setdefault("vllm_extensions", card.get("owned_by") in ("vllm", "cog-llm"))
+            args.setdefault("vllm_extensions", card.get("owned_by") in ("vllm", "cog-llm"))
             if isinstance(length := card.get("max_model_len"), int):
-                self.limits = self.limits.within(length)
-        return True
+                limits = limits.within(length)
+        met = frozenset([_EXTENSION.needs] if args.get("vllm_extensions") else [])
+        found = replace(self.capabilities, limits=limits, met=met)
+        return RemoteConnection(client, found, self._wire, self._model, args, self._patience)
 
-    def check(self, request: Request) -> None:
-        check_openai_ranges(self.name, request)
-        if not self._args.get("vllm_extensions"):
-            for name in sorted(self._body(request).keys() & {*_EXTENSIONS, *_TEMPLATE_FIELDS}):
-                if name not in self._args.get("extra_body", {}):
-                    why = "OpenAI's API lacks it, and vllm_extensions is not set in engine_args"
-                    raise refuse(self.name, name, why)
+
+@dataclass(frozen=True, slots=True)
+class RemoteConnection(Connection):
+    wire: Wire
+    served_name: str
+    args: Object
+    patience: float
 
     def _body(self, request: Request) -> Object:
-        extended = self._args.get("vllm_extensions")
-        body = sampling_fields(request) | {"min_tokens": request.min_tokens}
+        extended = self.args.get("vllm_extensions")
+        body = bodies.sampling_fields(request, self.capabilities.supports)
+        body["min_tokens"] = request.min_tokens
         if request.sampling.greedy:
-            body["top_k"] = 0
             del body["seed"]
         if not extended:  # vLLM would fill these from the model's files
-            neutral = _NEUTRAL | _EXTENSIONS
-            body = {key: value for key, value in body.items() if neutral.get(key, ...) != value}
+            body = {key: value for key, value in body.items() if _NEUTRAL.get(key) != value}
         running = {"continuous_usage_stats": True} if extended else {}
-        body |= {"model": self._model, "stream_options": {"include_usage": True, **running}}
+        body |= {"model": self.served_name, "stream_options": {"include_usage": True, **running}}
         if request.messages is None:
             body |= {"prompt": request.prompt_text, "max_tokens": request.max_tokens}
         else:
-            body |= chat_fields(request) | (request.tools.as_openai() if request.tools else {})
-            if request.max_tokens < self.limits.context_length:  # else all the room there is
-                body[self._args["max_tokens_field"]] = request.max_tokens
-        body |= response_format(request) | self._args.get("extra_body", {})
+            body |= bodies.chat_fields(request)
+            body |= request.tools.as_openai() if request.tools else {}
+            # Without the field, the reply may take all the room there is.
+            if request.max_tokens < self.capabilities.limits.context_length:
+                body[self.args["max_tokens_field"]] = request.max_tokens
+        body |= bodies.grammar_fields(request) | self.args.get("extra_body", {})
         return {key: value for key, value in body.items() if value is not None}
 
-    async def generate(
-        self, client: httpx.AsyncClient, request: Request
-    ) -> AsyncGenerator[Event, None]:
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         path = "/completions" if request.messages is None else "/chat/completions"
-        body, deadline = self._body(request), time.monotonic() + self._args.get("retry_seconds", 60)
+        body, deadline = self._body(request), time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
             calls = _Calls()
-            events = self._wire.events(client, path, body, calls.read, self._patience)
+            chunks = self.wire.chunks(self.client, path, body, calls.read, self.patience)
             try:
-                async with contextlib.aclosing(events):
-                    async for event in events:
-                        if event.finish_reason == "stop":
-                            event.tool_calls = calls.finished()
-                        yield event
+                async with contextlib.aclosing(chunks):
+                    async for chunk in chunks:
+                        if chunk.finish_reason == "stop":
+                            chunk.tool_calls = calls.finished()
+                        yield chunk
                 return
             except Busy as busy:
                 await asyncio.sleep(self._pause(busy, attempt, deadline))
@@ -138,7 +150,7 @@ class RemoteEngine(Engine):
         backoff = min(_FIRST_BACKOFF * 2**attempt, _MAX_BACKOFF) * random.uniform(0.5, 1)
         # On top of what the server asks, or all who were refused would come back together.
         pause = backoff + (retry_after(busy.response.headers) if busy.response else 0)
-        if attempt >= self._args.get("max_retries", 5) or time.monotonic() + pause > deadline:
+        if attempt >= self.args.get("max_retries", 5) or time.monotonic() + pause > deadline:
             is_limited = busy.response and busy.response.status_code == 429
             kind = RemoteRateLimited if is_limited else type(busy.error)
             raise kind(f"{busy.error.detail} (Attempts: {attempt + 1}.)") from None
@@ -161,7 +173,7 @@ class _Calls:
     def __init__(self) -> None:
         self._pieces: dict[object, dict[str, str]] = {}
 
-    def read(self, choice: Object) -> Event:
+    def read(self, choice: Object) -> Chunk:
         delta = choice.get("delta") or {}
         for piece in delta.get("tool_calls") or ():
             function = piece.get("function") or {}
@@ -170,7 +182,7 @@ class _Calls:
             call["arguments"] += function.get("arguments") or ""
             named = {"name": function.get("name"), "id": piece.get("id")}
             call |= {key: str(value) for key, value in named.items() if value}
-        return Event(text=delta.get("content") or delta.get("refusal") or choice.get("text") or "")
+        return Chunk(text=delta.get("content") or delta.get("refusal") or choice.get("text") or "")
 
     def finished(self) -> list[ToolCall]:
         return [

@@ -8,7 +8,7 @@ from typing import ClassVar
 import httpx
 import yaml
 
-from ...config import values
+from ...config import Settings, values
 from ...config.files import parse_yaml, read_text
 from ...errors import (
     TrtllmServeRequestFailed,
@@ -16,10 +16,13 @@ from ...errors import (
     TrtllmServeTimeout,
     UnexpectedEngineArg,
 )
+from ...request.limits import Limits
 from ...system.net import LOOPBACK
-from ..base import Event, Request
+from ...weights.model import Model
+from ..base import Chunk, Request
+from ..capabilities import THROUGH_TOKEN_IDS, YES, Support
 from ..tensorrt.installation import installed_version, release
-from .bodies import refuse, sampling_fields
+from .bodies import sampling_fields
 from .engine import ServerEngine
 from .wire import Object, Wire
 
@@ -28,7 +31,8 @@ _FILE = "extra_llm_api_options"
 _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
-_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+_SAMPLER = Support(needs=f"trtllm-serve 1.3, or sampler_type {_OTHER_SAMPLER}")
+_GRAMMARS = Support(needs="a guided_decoding_backend")
 
 
 class TrtllmServeEngine(ServerEngine):
@@ -40,15 +44,23 @@ class TrtllmServeEngine(ServerEngine):
     readers: ClassVar = {_FILE: values.path}
     statements = ("guided_decoding_backend", "sampler_type")
     sends_end_token = can_be_named = False
-    _release: tuple[int, ...] = ()
-    _options: Object | None = None  # of the file, if we wrote one
+    supports = THROUGH_TOKEN_IDS | {
+        **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
+        **dict.fromkeys(("seed", "repetition_penalty"), _SAMPLER),
+        **dict.fromkeys(("presence_penalty", "frequency_penalty"), _SAMPLER),
+        "json_schema": _GRAMMARS,
+    }
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        super().__init__(model, settings)
+        self._options = self.args if settings.engine_url else self._take_file_options()
 
     def default_args(self) -> Object:
         separate = self.model.tokenizer_folder != self.model.folder
         return {"tokenizer": self.model.tokenizer_folder} if separate else {}
 
-    def command(self, folder: Path, port: int) -> list[str]:
-        args = dict(self.args)
+    def _take_file_options(self) -> Object:
+        args = self.args
         # Without a backend it takes a schema and ignores it. Without chunks, prompts end at 8,192.
         options: Object = {"guided_decoding_backend": "xgrammar", "enable_chunked_prefill": True}
         if () < release(installed_version(self.program.parent.parent) or "") < _WHOLE_SAMPLER:
@@ -60,36 +72,30 @@ class TrtllmServeEngine(ServerEngine):
             options |= listed
         for key in [key for key in args if key in _IN_FILE or isinstance(args[key], dict)]:
             options[key] = values.typed(args.pop(key))
-        self._options = options
-        (folder / "options.yaml").write_text(yaml.safe_dump(options))
-        args |= {"host": LOOPBACK, "port": port, _FILE: folder / "options.yaml"}
+        return options
+
+    def command(self, folder: Path, port: int) -> list[str]:
+        (folder / "options.yaml").write_text(yaml.safe_dump(self._options))
+        args = self.args | {"host": LOOPBACK, "port": port, _FILE: folder / "options.yaml"}
         return [str(self.model.folder), *self.flags(args, "_")]
 
-    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
-        if not await super().is_ready(client, folder):
-            return False
+    async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
+        version: tuple[int, ...] = ()
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            self._release = release((await client.get("/version", timeout=10)).json()["version"])
-        return True
+            version = release((await client.get("/version", timeout=10)).json()["version"])
+        sampler = self._options.get("sampler_type")
+        holds = {
+            _SAMPLER: version >= _WHOLE_SAMPLER or sampler == _OTHER_SAMPLER,
+            _GRAMMARS: self._options.get("guided_decoding_backend"),
+        }
+        return {support.needs for support, is_met in holds.items() if is_met}
 
-    def check(self, request: Request) -> None:
-        options, sampling = self._options or self.args, request.sampling
-        if request.logprobs is not None:
-            raise refuse(self.name, "logprobs")
-        if request.json_schema is not None and not options.get("guided_decoding_backend"):
-            why = "engine_args does not name the server's guided_decoding_backend"
-            raise refuse(self.name, "json_schema", why)
-        if self._release < _WHOLE_SAMPLER and options.get("sampler_type") != _OTHER_SAMPLER:
-            used = [name for name, off in _PENALTIES.items() if getattr(sampling, name) != off]
-            for name in used + ["seed"] * (sampling.seed_is_callers and not sampling.greedy):
-                raise refuse(self.name, name, f"before 1.3 it needs sampler_type {_OTHER_SAMPLER}")
-
-    def request_for(self, request: Request) -> tuple[str, Object]:
-        body = sampling_fields(request) | {
+    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+        body = sampling_fields(request, self.supports) | {
             "prompt": list(request.prompt_ids),
             "max_tokens": request.max_tokens,
             "min_tokens": request.min_tokens,
-            "seed": request.sampling.seed,
+            "seed": request.seed,
             "detokenize": False,
         }
         if request.sampling.greedy:
@@ -97,9 +103,9 @@ class TrtllmServeEngine(ServerEngine):
         # It would obey these before min_tokens. Unsent, they still end the reply when we see them.
         if not request.min_tokens:
             body["stop_token_ids"] = list(request.end_ids)
-        if request.json_schema is not None:  # OpenAI's form is misread up to 1.2
-            body["response_format"] = {"type": "json", "schema": json.loads(request.json_schema)}
+        if request.grammar:  # OpenAI's form is misread up to 1.2
+            body["response_format"] = {"type": "json", "schema": json.loads(request.grammar.text)}
         return "/v1/completions", body
 
-    def read(self, choice: Object, request: Request) -> Event:
-        return Event(choice["token_ids"] if choice.get("text") else choice.get("token_ids") or [])
+    def read(self, choice: Object, request: Request) -> Chunk:
+        return Chunk(choice["token_ids"] if choice.get("text") else choice.get("token_ids") or [])

@@ -13,11 +13,13 @@ from ...errors import (
     VLLMTimeout,
     VLLMUnknownError,
 )
+from ...request.limits import Limits
 from ...system.log import logger
 from ...system.net import LOOPBACK
-from ..base import Event, Logprob, Request
+from ..base import Chunk, Logprob, Request
+from ..capabilities import IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
-from .bodies import chat_fields, check_openai_ranges, response_format, sampling_fields
+from . import bodies
 from .engine import ServerEngine
 from .launching import normalised
 from .wire import Object, Wire
@@ -49,7 +51,15 @@ class VllmEngine(ServerEngine):
     }
     # Its front process outlives these by seconds.
     vital = ("VLLM::EngineCore", "VLLM::Worker")
-    takes_images = streams_alternatives = True
+    streams_alternatives = True
+    supports = THROUGH_TOKEN_IDS | {
+        **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
+        **dict.fromkeys(("min_tokens", "ignore_eos", "logprobs", "json_schema"), YES),
+        **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
+        "temperature": bodies.OPENAI_TEMPERATURE,
+        "prompt_logprobs": Support(with_images=False),
+        "image": IMAGES,
+    }
 
     def default_args(self) -> Object:
         args: Object = {"disable_uvicorn_access_log": True}
@@ -81,15 +91,13 @@ class VllmEngine(ServerEngine):
         error = super().start_error(detail, log)
         return VLLMUnknownError(detail) if isinstance(error, EngineStartFailed) else error
 
-    def check(self, request: Request) -> None:
-        check_openai_ranges(self.name, request)
-
-    def request_for(self, request: Request) -> tuple[str, Object]:
-        body = sampling_fields(request) | response_format(request)
+    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+        body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         body |= {"min_tokens": request.min_tokens, "stop_token_ids": list(request.end_ids)}
         if request.messages:
-            body |= chat_fields(request) | self.room(request, "max_completion_tokens")
+            body |= bodies.chat_fields(request)
+            body |= bodies.room(request, "max_completion_tokens", limits.context_length)
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
             if request.logprobs is not None:
                 body |= {"logprobs": True, "top_logprobs": request.logprobs}
@@ -98,12 +106,12 @@ class VllmEngine(ServerEngine):
         length = {"echo": True, "max_tokens": 0} if request.scores else {}
         return "/v1/completions", body | {"max_tokens": request.max_tokens} | length
 
-    def read(self, choice: Object, request: Request) -> Event:
+    def read(self, choice: Object, request: Request) -> Chunk:
         ids = choice.get("token_ids") or []
         if not ids and (choice.get("text") or choice.get("delta", {}).get("content")):
             raise KeyError("token_ids")
         if request.logprobs is None or not ids:
-            return Event(ids)
+            return Chunk(ids)
         if request.messages:
             rows = [
                 (
@@ -119,7 +127,7 @@ class VllmEngine(ServerEngine):
         if request.scores:
             rows = rows[: len(request.prompt_ids)][-request.max_tokens :]
         logprobs = [Logprob(value, _best(top, request.logprobs)) for _, value, top in rows]
-        return Event([_id(token) for token, _, _ in rows], logprobs=logprobs)
+        return Chunk([_id(token) for token, _, _ in rows], logprobs=logprobs)
 
 
 def _id(token: str) -> int:

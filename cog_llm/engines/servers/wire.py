@@ -22,7 +22,7 @@ from ...errors import (
 )
 from ...system.net import redact
 from ...system.sse import receive_sse
-from ..base import Event
+from ..base import Chunk
 
 Object = dict[str, Any]
 
@@ -49,7 +49,7 @@ def read_key(*variables: str) -> str | None:
 def signed_seed(seed: int) -> int:
     """These servers take 64 bits with a sign, and to some -1 means no seed.
 
-    Its stand-in keeps the low 32 bits, which are all that vLLM reads on a CPU.
+    The seed that replaces -1 has the same low 32 bits, which are all that vLLM reads on a CPU.
     """
     signed = seed - 2**64 if seed >= 2**63 else seed
     return 2**63 - 1 if signed == -1 else signed
@@ -75,15 +75,15 @@ class Wire:
     def __repr__(self) -> str:
         return f"Wire({self.title!r})"  # not the key
 
-    async def events(
+    async def chunks(
         self,
         client: httpx.AsyncClient,
         path: str,
         body: Object,
-        read: Callable[[Object], Event],
+        read: Callable[[Object], Chunk],
         seconds: float | None = None,
-    ) -> AsyncGenerator[Event, None]:
-        """`read` makes an event of a choice. The last one has the finish reason and the usage."""
+    ) -> AsyncGenerator[Chunk, None]:
+        """`read` makes a chunk of a choice. The last one has the finish reason and the usage."""
         last, usage, heard = None, None, False
         timeout = httpx.Timeout(seconds, connect=10)
         try:
@@ -93,12 +93,12 @@ class Wire:
                     async for message in messages:
                         if message.data == "[DONE]":
                             break
-                        event, heard = self._parse(message.data, read), True
-                        usage = event.usage or usage
-                        if last is None and event.finish_reason:
-                            last = event  # held, since the usage may follow
+                        chunk, heard = self._parse(message.data, read), True
+                        usage = chunk.usage or usage
+                        if last is None and chunk.finish_reason:
+                            last = chunk  # held, since the usage may follow
                         elif last is None:
-                            yield event
+                            yield chunk
         except httpx.ReadTimeout:
             raise self.timeout(
                 f"{self.title} sent nothing for {seconds:g} s. Send the request again, or raise "
@@ -132,27 +132,27 @@ class Wire:
         error = self.error(status, content)
         raise Busy(error, response) if status == 429 or status >= 500 else error
 
-    def _parse(self, data: str, read: Callable[[Object], Event]) -> Event:
+    def _parse(self, data: str, read: Callable[[Object], Chunk]) -> Chunk:
         try:
             content = json.loads(data)
             if content.get("error") or content.get("object") == "error":
                 raise self.error(None, content)
             choices, counts = content.get("choices"), content.get("usage")
-            event = read(choices[0]) if choices else Event()
-            if not (isinstance(event.text, str) and all(_is_id(i) for i in event.ids)):
+            chunk = read(choices[0]) if choices else Chunk()
+            if not (isinstance(chunk.text, str) and all(_is_id(i) for i in chunk.ids)):
                 raise TypeError
             if counts:
-                event.usage = int(counts["prompt_tokens"]), int(counts["completion_tokens"])
+                chunk.usage = int(counts["prompt_tokens"]), int(counts["completion_tokens"])
             if reason := choices and choices[0].get("finish_reason"):
                 if reason not in _REASONS:
                     raise self.failed(f"{self.title} ended the reply with {brief(reason)}.")
-                event.finish_reason = "length" if reason == "length" else "stop"
+                chunk.finish_reason = "length" if reason == "length" else "stop"
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self.broken(
                 f"{self.title} sent {brief(self._safe(data), 200)}, which is not the chunk that "
                 "was asked for. Check that `engine` names this server, and that it is recent."
             ) from None
-        return event
+        return chunk
 
     def error(self, status: int | None, content: Any) -> CogLLMError:
         """`status` is None for an error inside a stream, which may state its own."""

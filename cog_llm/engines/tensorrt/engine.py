@@ -6,7 +6,7 @@ from pathlib import Path
 from ...config import Settings
 from ...errors import EngineVersionMismatch, InvalidConfig, WorldSizeMismatch
 from ...system.log import logger
-from ...weights.model import Model
+from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Launch
 from ..triton.client import TritonEngine
@@ -20,9 +20,10 @@ _FIRST_WITH_GRAMMARS = (0, 19)
 
 class TensorRtEngine(TritonEngine):
     name = "tensorrt-llm"
+    loads = (Kind.TENSORRT,)
 
-    @staticmethod
-    def check_installed(settings: Settings) -> None:
+    @classmethod
+    def check_installed(cls, settings: Settings) -> None:
         Installation.find(settings)
 
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -36,7 +37,7 @@ class TensorRtEngine(TritonEngine):
         if build.can_chunk_context:
             args = {"enable_chunked_context": True, "enable_kv_cache_reuse": True} | args
         limits = build.limits(chunked_context=args.get("enable_chunked_context", False))
-        super().__init__(limits.within(settings.context_length), settings.pad_id)
+        super().__init__(model, settings, limits.within(settings.context_length))
         self._world_size = build.world_size
         self._config = model_config(
             model.folder,

@@ -4,27 +4,34 @@ import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from ...config import Settings
 from ...errors import (
     CogLLMError,
     EngineStartFailed,
-    InvalidArgument,
+    InvalidConfig,
     PromptTooLong,
     TritonMalformedEvent,
     TritonMalformedJSON,
     TritonStreamBroken,
+    TritonTimeout,
     TritonTokenizerError,
     TritonUnknownError,
     brief,
     find_error,
 )
+from ...request.limits import Limits
 from ...system.sse import receive_sse
-from ..base import Engine, Event, Launch, Limits, Logprob, Request
-from .dialect import MODEL_NAME, Dialect
+from ...weights.model import Kind, Model
+from ...weights.tensorrt_build import EngineBuild
+from ..base import Chunk, Connection, Engine, Logprob, Request
+from ..capabilities import Capabilities
+from .tensors import MODEL_NAME, TENSORRT_SUPPORTS, TritonModel
 
 _MODEL_PATH = f"/v2/models/{MODEL_NAME}"
 _PROBE_TIMEOUT = 5
@@ -33,66 +40,79 @@ _BAD_TOKEN = re.compile(r"EndId \(-?\d+\) is not within|Sparse list must not|sto
 
 
 class TritonEngine(Engine):
-    """As it is, a Triton at `engine_url`. Subclasses say how to start one."""
+    """Client for a Triton that is already running. Subclasses also launch one."""
 
     name = "triton"
+    supports = TENSORRT_SUPPORTS
+    timeout_error = TritonTimeout
 
-    def __init__(self, limits: Limits, pad_id: int | None = None) -> None:
-        self.limits = limits
-        self._pad_id = pad_id
-        self.dialect = Dialect()
+    def __init__(self, model: Model, settings: Settings, limits: Limits | None = None) -> None:
+        limits = limits or _stated_limits(model, settings)
+        self.capabilities = Capabilities(self.name, limits, self.supports)
+        self._pad_id = settings.pad_id
 
-    def launch(self, folder: Path, port: int) -> Launch:
-        raise InvalidArgument("A Triton that someone else runs needs engine_url.")
+    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection | None:
+        if folder and (await _get_object(client, "/v2")).get("name") != folder.name:
+            return None  # someone else's server has the port, and ours is about to say so
+        return await connect_to_triton(client, self.capabilities, self._pad_id)
 
-    async def is_ready(self, client: httpx.AsyncClient, folder: Path | None) -> bool:
-        server = await _get_object(client, "/v2")
-        if folder and server.get("name") != folder.name:
-            return False  # someone else's server has the port, and ours is about to say so
-        if "version" not in server:
-            raise EngineStartFailed("The server at engine_url is not Triton. Correct engine_url.")
-        if (await client.get("/v2/health/ready", timeout=_PROBE_TIMEOUT)).status_code != 200:
-            return False
-        config = await _get_object(client, f"{_MODEL_PATH}/config")
-        self.dialect = Dialect.learn(await _get_object(client, _MODEL_PATH), config)
-        self.limits = self.limits.within(self.dialect.context_length)
-        return True
 
-    def check(self, request: Request) -> None:
-        self.dialect.check(request)
+def _stated_limits(model: Model, settings: Settings) -> Limits:
+    if settings.engine_args:
+        raise InvalidConfig("engine_args cannot reach a server that already runs. Remove it.")
+    if model.kind is Kind.TENSORRT:
+        # If that server does not chunk, it refuses the longer prompts itself.
+        return EngineBuild.read(model).limits(chunked_context=True).within(settings.context_length)
+    return model.limits(settings.context_length)
 
-    async def generate(
-        self, client: httpx.AsyncClient, request: Request
-    ) -> AsyncGenerator[Event, None]:
-        body = self.dialect.body(request, self._pad_id)
+
+async def connect_to_triton(
+    client: httpx.AsyncClient, stated: Capabilities, pad_id: int | None = None
+) -> Connection | None:
+    if "version" not in await _get_object(client, "/v2"):
+        raise EngineStartFailed("The server at engine_url is not Triton. Correct engine_url.")
+    if (await client.get("/v2/health/ready", timeout=_PROBE_TIMEOUT)).status_code != 200:
+        return None
+    config = await _get_object(client, f"{_MODEL_PATH}/config")
+    model = TritonModel.read(await _get_object(client, _MODEL_PATH), config)
+    return TritonConnection(client, model.narrow(stated), model, pad_id)
+
+
+@dataclass(frozen=True, slots=True)
+class TritonConnection(Connection):
+    model: TritonModel
+    pad_id: int | None
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        path, body = f"{_MODEL_PATH}/generate_stream", self.model.body(request, self.pad_id)
         heard, count, last_id = False, 0, -1
         try:
-            async with client.stream("POST", f"{_MODEL_PATH}/generate_stream", json=body) as reply:
+            async with self.client.stream("POST", path, json=body) as reply:
                 if reply.status_code != 200:
                     raise _http_error(reply.status_code, await reply.aread())
                 async with aclosing(receive_sse(reply)) as messages:
                     async for message in messages:
-                        event = parse_event(message.data, request.logprobs is not None)
+                        chunk = parse_chunk(message.data, request.logprobs is not None)
                         heard = True
-                        if event.ids:
-                            count, last_id = count + len(event.ids), event.ids[-1]
-                        yield event
+                        if chunk.ids:
+                            count, last_id = count + len(chunk.ids), chunk.ids[-1]
+                        yield chunk
         except httpx.HTTPError as error:
             raise TritonStreamBroken(
                 f"The connection to Triton failed after {count} tokens ({type(error).__name__}: "
                 f"{error}). Send the request again."
             ) from error
         if count < request.max_tokens and last_id not in request.end_ids:
-            if self.dialect.sends_end_token or not request.end_ids or not heard:
+            if self.model.is_openvino or not request.end_ids or not heard:
                 raise TritonStreamBroken(
                     f"Triton's stream ended after {count} tokens, before the reply did. Send the "
                     "request again."
                 )
             # TensorRT-LLM may leave out the end token, and gives no finish reason.
-            yield Event(ids=request.end_ids[:1])
+            yield Chunk(ids=request.end_ids[:1])
 
 
-def parse_event(data: str, with_logprobs: bool = False) -> Event:
+def parse_chunk(data: str, with_logprobs: bool = False) -> Chunk:
     try:
         content = json.loads(data)
     except ValueError:
@@ -102,10 +122,10 @@ def parse_event(data: str, with_logprobs: bool = False) -> Event:
             raise triton_error(str(content["error"]))
         ids = _as_list(content.get("output_ids"))
         if all(type(token_id) is int and -1 <= token_id < 2**31 for token_id in ids):
-            event = Event([token_id for token_id in ids if token_id >= 0])  # -1 is padding
-            if with_logprobs and event.ids:
-                event.logprobs = _parse_logprobs(content, len(event.ids))
-            return event
+            chunk = Chunk([token_id for token_id in ids if token_id >= 0])  # -1 is padding
+            if with_logprobs and chunk.ids:
+                chunk.logprobs = _parse_logprobs(content, len(chunk.ids))
+            return chunk
     raise TritonMalformedEvent(f"Triton sent {brief(data, 200)}, without output_ids or an error.")
 
 

@@ -11,7 +11,7 @@ from ...errors import EngineUnavailable
 from ...system.net import LOOPBACK
 from ...system.process.guardian import SHARED_MEMORY
 from ..base import Launch
-from .dialect import MODEL_NAME
+from .tensors import MODEL_NAME
 
 _VITAL = ("tritonserver", "triton_python_backend_stub")
 # Where NVIDIA's images keep Open MPI.

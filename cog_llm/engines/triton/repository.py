@@ -7,7 +7,7 @@ from string import Template
 
 from ...errors import InvalidConfig
 from ...system.shipped import TRITON_MODELS
-from .dialect import MODEL_NAME
+from .tensors import MODEL_NAME
 
 
 def escape(value: object) -> str:

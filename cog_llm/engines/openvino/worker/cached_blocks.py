@@ -3,17 +3,16 @@
 It only decides how a prompt is cut into stages, so a wrong guess costs time and never text.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS
+from .recent import RecentHashes
 
 
 class CachedBlocks:
     def __init__(self, kv_blocks: int) -> None:
-        self._capacity = kv_blocks - SPARE_BLOCKS
-        self._blocks: OrderedDict[int, None] = OrderedDict()
+        self._blocks = RecentHashes(kv_blocks - SPARE_BLOCKS)
 
     def tokens(self, ids: Sequence[int]) -> int:
         """How many at the start need no reading. The last always does."""
@@ -21,11 +20,7 @@ class CachedBlocks:
         return BLOCK_TOKENS * sum(1 for _ in takewhile(self._blocks.__contains__, whole))
 
     def remember(self, ids: Sequence[int]) -> None:
-        for key in _hashes(ids):
-            self._blocks[key] = None
-            self._blocks.move_to_end(key)
-        while len(self._blocks) > self._capacity:
-            self._blocks.popitem(last=False)
+        self._blocks.add(_hashes(ids))
 
 
 def _hashes(ids: Sequence[int]) -> Iterator[int]:

@@ -17,3 +17,9 @@ class WorkerOptions:
     max_num_batched_tokens: int = 128
     enable_prefix_caching: bool = True
     stream_interval: float = 0.0
+    logs_requests: bool = False
+
+    @property
+    def step_tokens(self) -> int:
+        """Every running sequence needs a place in each step, or prompts would starve."""
+        return max(self.max_num_batched_tokens, self.max_sequences + 1)

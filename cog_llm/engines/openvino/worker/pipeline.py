@@ -38,10 +38,7 @@ class GenAiPipeline:
         config = genai.SchedulerConfig()
         config.num_kv_blocks = options.kv_blocks
         config.max_num_seqs = options.max_sequences
-        # Every running sequence needs a place in each step, or prompts would starve.
-        config.max_num_batched_tokens = max(
-            options.max_num_batched_tokens, options.max_sequences + 1
-        )
+        config.max_num_batched_tokens = options.step_tokens
         config.dynamic_split_fuse = True
         config.enable_prefix_caching = options.enable_prefix_caching
         tokenizer = genai.Tokenizer(options.vocabulary)
@@ -90,14 +87,14 @@ def _generation(request: Request) -> Any:
         config.top_p = sampling.top_p
         config.top_k = sampling.top_k
         # Its generator takes 32 bits, so fold the upper half in rather than lose it.
-        config.rng_seed = (sampling.seed + (sampling.seed >> 32) * 0x9E3779B1) % 2**32
+        config.rng_seed = (request.seed + (request.seed >> 32) * 0x9E3779B1) % 2**32
     config.presence_penalty = sampling.presence_penalty
     config.frequency_penalty = sampling.frequency_penalty
     config.repetition_penalty = sampling.repetition_penalty
     if request.logprobs is not None:
         config.logprobs = 1
-    if request.json_schema is not None:
+    if request.grammar:
         structure = genai.StructuredOutputConfig()
-        structure.json_schema = request.json_schema
+        setattr(structure, request.grammar.kind, request.grammar.text)
         config.structured_output_config = structure
     return config

@@ -6,12 +6,12 @@ Such a block always holds the end of an earlier request's whole prompt, or of it
 prompts can clash only if the same earlier prompt starts them both, as when a chat branches.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from ..capacity import BLOCK_TOKENS
+from .recent import RecentHashes
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,16 +26,11 @@ class Lineage:
 class Prefixes:
     def __init__(self, kv_blocks: int) -> None:
         # After this many other prompts, the cache has certainly replaced a prompt's last block.
-        self._capacity = kv_blocks * BLOCK_TOKENS
-        self._seen: OrderedDict[int, None] = OrderedDict()
+        self._seen = RecentHashes(kv_blocks * BLOCK_TOKENS)
 
     def lineage(self, prompt_ids: Sequence[int]) -> Lineage:
         *prefixes, own = accumulate(prompt_ids, lambda so_far, i: hash((so_far, i)), initial=0)
         return Lineage(own, frozenset(filter(self._seen.__contains__, prefixes)))
 
     def remember(self, lineage: Lineage, *, is_new_base: bool) -> None:
-        for key in (*lineage.bases, *([lineage.own] if is_new_base else [])):
-            self._seen[key] = None
-            self._seen.move_to_end(key)
-        while len(self._seen) > self._capacity:
-            self._seen.popitem(last=False)
+        self._seen.add([*lineage.bases, *([lineage.own] if is_new_base else [])])

@@ -27,12 +27,12 @@ from ... import resume
 from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .cached_blocks import CachedBlocks
+from .grammar_check import GrammarChecker
 from .job import Job
 from .options import WorkerOptions
 from .pacing import Pacer
 from .pipeline import GenAiPipeline
 from .prefixes import Prefixes
-from .schema_check import SchemaChecker
 from .scorer import Scorer
 
 # Triton notices that a client has left only when it has something to send it.
@@ -51,11 +51,11 @@ class Scheduler:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._pipeline = GenAiPipeline(options)
-        self._schemas = SchemaChecker(options)
+        self._grammars = GrammarChecker(options)
         self._scorer = Scorer(options)
         self._prefixes = Prefixes(options.kv_blocks)
         self._cached = CachedBlocks(options.kv_blocks)
-        self._pacer = Pacer(options.max_num_batched_tokens)
+        self._pacer = Pacer(options.step_tokens)
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._scoring: deque[Job] = deque()
@@ -79,6 +79,7 @@ class Scheduler:
             self._check_clients()
         for job in [job for job in self._running if job.abandoned and self._can_cancel(job)]:
             self._withdraw(job)
+            self._log("cancelled", job)
         self._make_room()
         if not self._releasing:
             # New prompts may go before a long one's next stage, but only once.
@@ -160,7 +161,7 @@ class Scheduler:
         free = self._options.kv_blocks - self._blocks(self._running, _HEADROOM)
         for job in list(self._waiting):
             try:
-                if not self._schemas.is_usable(job.request.json_schema):
+                if not self._grammars.is_usable(job.request.grammar):
                     continue  # still being checked, which holds up nobody else
             except CogLLMError as error:
                 job.client.fail(error)
@@ -171,6 +172,13 @@ class Scheduler:
             if is_full or not self._read_on(job):
                 return
             self._waiting.remove(job)
+            self._log("admitted", job)
+
+    def _log(self, what: str, job: Job) -> None:
+        if self._options.logs_requests:
+            print(
+                f"Request {what} at {len(job.ids)} of {job.request.max_tokens} tokens", flush=True
+            )
 
     def _next_stages(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -212,7 +220,7 @@ class Scheduler:
 
     def _stage_size(self, job: Job) -> int:
         """Whole blocks, or else all that is left."""
-        left, step = job.length - job.read, self._options.max_num_batched_tokens
+        left, step = job.length - job.read, self._options.step_tokens
         prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
         is_short = left <= step and job not in self._running
         # Enough prompts fill every step anyway, and are better read one after another.

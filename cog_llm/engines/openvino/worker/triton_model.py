@@ -11,7 +11,10 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
-from ...base import Logprob, Request, Sampling
+from ....request.options import SAMPLING, Sampling
+from ....request.schemas import Grammar
+from ...base import Logprob, Request
+from ...triton.tensors import TENSORS
 from .job import Job
 from .options import WorkerOptions
 from .scheduler import Scheduler
@@ -66,24 +69,19 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
         scores and not 0 < one("request_output_len") < len(ids)
     ):
         raise InvalidArgument("num_top_log_probs or request_output_len is out of range.")
-    schema = one("guided_decoding_guide")
+    guide = one("guided_decoding_guide")
+    sampling = {name: one(TENSORS[name]) for name in SAMPLING if TENSORS[name] in tensors}
     # As in TensorRT-LLM, a temperature alone is still greedy.
     samples = one("runtime_top_k") or one("runtime_top_p")
+    sampling["temperature"] = one("temperature", 1.0) if samples else 0.0
     return Request(
         ids,
         max_tokens=one("request_output_len"),
         min_tokens=one("min_tokens", 0),
         end_ids=end_ids,
-        sampling=Sampling(
-            temperature=one("temperature", 1.0) if samples else 0.0,
-            top_p=one("runtime_top_p", 1.0),
-            top_k=one("runtime_top_k", 0),
-            presence_penalty=one("presence_penalty", 0.0),
-            frequency_penalty=one("frequency_penalty", 0.0),
-            repetition_penalty=one("repetition_penalty", 1.0),
-            seed=one("seed", 0),
-        ),
-        json_schema=None if schema is None else schema.decode(errors="replace"),
+        sampling=Sampling(**sampling),
+        seed=one("seed", 0),
+        grammar=None if guide is None else Grammar("json_schema", guide.decode(errors="replace")),
         logprobs=alternatives if one("return_log_probs") else None,
         scores=scores,
     )

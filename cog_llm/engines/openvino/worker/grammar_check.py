@@ -1,4 +1,4 @@
-"""Trying each new JSON schema in a process of its own, before the shared pipeline sees it.
+"""Trying each new grammar in a process of its own, before the shared pipeline sees it.
 
 The pipeline builds a grammar inside `step()`, and has no way to check one first. A schema that it
 rejects breaks the pipeline for everyone, and one that takes minutes to build stops all streams.
@@ -6,7 +6,6 @@ So it is first tried on a toy model with the real vocabulary, where neither matt
 """
 
 import contextlib
-import dataclasses
 import json
 import resource
 import signal
@@ -15,12 +14,14 @@ import sys
 import tempfile
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ....errors import InvalidSchema
+from ....request.schemas import Grammar
 from ....system.process.child import python_command
 from ...base import Request
 from .options import WorkerOptions
@@ -32,33 +33,33 @@ _REMEMBERED = 256
 _VERDICT = "verdict: "
 
 
-class SchemaChecker:
+class GrammarChecker:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._pool = ThreadPoolExecutor(1)
-        self._problems: OrderedDict[str, Future[str | None]] = OrderedDict()
+        self._problems: OrderedDict[Grammar, Future[str | None]] = OrderedDict()
 
-    def is_usable(self, schema: str | None) -> bool:
+    def is_usable(self, grammar: Grammar | None) -> bool:
         """True if it is, False while that is being found out. Raises if it is not."""
-        if schema is None:
+        if grammar is None:
             return True
-        if schema not in self._problems:
-            self._problems[schema] = self._pool.submit(self._find_problem, schema)
+        if grammar not in self._problems:
+            self._problems[grammar] = self._pool.submit(self._find_problem, grammar)
             if len(self._problems) > _REMEMBERED + self._options.max_sequences:
                 self._problems.popitem(last=False)[1].cancel()
-        self._problems.move_to_end(schema)
-        if not self._problems[schema].done():
+        self._problems.move_to_end(grammar)
+        if not self._problems[grammar].done():
             return False
-        if problem := self._problems[schema].result():
-            raise InvalidSchema(f"The engine cannot enforce this json_schema: {problem}")
+        if problem := self._problems[grammar].result():
+            raise InvalidSchema(f"The engine cannot enforce this {grammar.kind}: {problem}")
         return True
 
-    def _find_problem(self, schema: str) -> str | None:
+    def _find_problem(self, grammar: Grammar) -> str | None:
         verdict = ""
         with contextlib.suppress(subprocess.TimeoutExpired):
             trial = subprocess.run(
                 python_command(__name__),
-                input=json.dumps([dataclasses.asdict(self._options), schema]).encode(),
+                input=json.dumps([asdict(self._options), asdict(grammar)]).encode(),
                 capture_output=True,
                 timeout=6 * MAX_BUILD_SECONDS,  # in case it hangs before it has set its alarm
                 check=False,
@@ -80,7 +81,7 @@ class _Zeros:
         return np.zeros(shape, np.float32)
 
 
-def _try_schema(real: WorkerOptions, schema: str) -> int:
+def _try_grammar(real: WorkerOptions, grammar: Grammar) -> int:
     import psutil
 
     from ....weights.convert.architecture import Architecture
@@ -92,7 +93,7 @@ def _try_schema(real: WorkerOptions, schema: str) -> int:
         write_graph(toy, _Zeros(), "f16", Path(folder))
         options = WorkerOptions(folder, real.vocabulary, real.vocab_size, 4, 1, threads=1)
         pipeline = GenAiPipeline(options)
-    handle = pipeline.add(Request([0], max_tokens=1, end_ids=[0], json_schema=schema))
+    handle = pipeline.add(Request([0], max_tokens=1, end_ids=[0], grammar=grammar))
     room = psutil.Process().memory_info().data + _MAX_BUILD_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (room, room))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -109,5 +110,5 @@ def _try_schema(real: WorkerOptions, schema: str) -> int:
 
 
 if __name__ == "__main__":
-    _options, _schema = json.load(sys.stdin)
-    sys.exit(_try_schema(WorkerOptions(**_options), _schema))
+    _options, _grammar = json.load(sys.stdin)
+    sys.exit(_try_grammar(WorkerOptions(**_options), Grammar(**_grammar)))

@@ -1,4 +1,4 @@
-"""Running the routes under uvicorn, from loading the model to draining its streams."""
+"""Serving every HTTP dialect under uvicorn, from loading the model to draining its streams."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,15 @@ from collections.abc import Iterator
 
 import uvicorn
 
-from ...config import Settings
-from ...llm import LLM
-from ...system.log import logger
-from ...system.net import listen, url_of
-from ..openai.app import create_app
+from ..config import Settings
+from ..llm import LLM
+from ..system.log import logger
+from ..system.net import listen, url_of
+from .http.app import build_app
+from .openai.routes import OpenAi
+from .ruler import Ruler
+
+DIALECTS = (OpenAi, Ruler)
 
 # Streams that are cut off get this long to deliver their error.
 _LAST_WORDS_SECONDS = 2
@@ -19,14 +23,14 @@ _LAST_WORDS_SECONDS = 2
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the command line has them, and cancels `serve_openai`
+        yield  # the command line has them, and cancels `serve_http`
 
 
-async def serve_openai(settings: Settings, host: str, port: int) -> None:
+async def serve_http(settings: Settings, host: str, port: int) -> None:
     """Serve until cancelled, and then let running requests finish for a while."""
     llm = LLM(settings)
     config = uvicorn.Config(
-        create_app(llm),
+        build_app(llm, DIALECTS),
         lifespan="off",
         ws="none",
         log_config=None,

@@ -1,0 +1,49 @@
+"""The web app: some dialects' routes behind one key, one set of limits and one set of metrics."""
+
+from collections.abc import Sequence
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from ... import __version__
+from ...errors import CogLLMError
+from ...llm import LLM
+from .dialect import Dialect
+from .failures import coded
+from .guard import Guard
+from .metrics import Metrics
+from .monitoring import Monitoring
+from .responses import Json
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> FastAPI:
+    """Every route but /metrics answers 503 until the model has started."""
+    # The interactive pages would load scripts from other hosts.
+    app = FastAPI(title="cog-llm", version=__version__, docs_url=None, redoc_url=None)
+    metrics, by_path = Metrics(llm), {}
+    monitoring = Monitoring(llm, metrics)
+    for dialect in [*(kind(llm, metrics) for kind in dialects), monitoring]:
+        for method, path, handler in dialect.routes():
+            app.add_api_route(path, handler, methods=[method])
+            by_path[path] = dialect
+
+    def refuse(cause: Exception, path: str) -> Response:
+        error = coded(cause)
+        headers = {**_HEADERS.get(error.status, {}), **(getattr(cause, "headers", None) or {})}
+        return Json(by_path.get(path, monitoring).error_body(error), error.status, headers)
+
+    async def on_failure(request: Request, cause: Exception) -> Response:
+        return refuse(cause, request.scope["path"])
+
+    for kind in (CogLLMError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, on_failure)
+    app.add_middleware(Guard, api_key=llm.settings.api_key, metrics=metrics, refuse=refuse)
+    return app

@@ -1,0 +1,181 @@
+"""Replies in OpenAI's JSON: whole, or as the chunks of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+
+from ...llm import Replies
+from ...request.events import EndEvent, Event, StartEvent, TextEvent, ToolCallEvent
+from ...request.results import Completion, TokenLogprob, usage
+from ...text.decoding import Decoder
+from ...text.tokenizer import Tokenizer
+from ..http.bodies import Object
+from .bodies import CompletionBody, StreamOptions
+
+
+class Renderer(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, replies: Replies, model: str, tokenizer: Tokenizer | None) -> None:
+        """With a tokenizer, choices have log-probs."""
+        self._replies, self._tokenizer = replies, tokenizer
+        reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._calls_sent: Counter[int] = Counter()
+
+    async def whole(self) -> Object:
+        results = await self._replies.results()
+        listed = [{"index": n} | self._whole_choice(n, result) for n, result in enumerate(results)]
+        return self._head | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
+
+    async def chunks(self, options: StreamOptions) -> AsyncGenerator[Object, None]:
+        head: Object = self._head | {"object": self.chunk_object}
+        head |= {"usage": None} if options.include_usage else {}
+        counts_as_it_goes = options.include_usage and options.continuous_usage_stats
+        async with aclosing(self._replies.events()) as events:
+            async for event in events:
+                if choice := self._chunk_choice(event):
+                    blank = {"index": event.index, "logprobs": None, "finish_reason": None}
+                    counts = {"usage": self._usage()} if counts_as_it_goes else {}
+                    yield head | {"choices": [blank | choice]} | counts
+        if options.include_usage:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    def _usage(self) -> dict[str, int]:
+        return self._replies.usage()
+
+    @abstractmethod
+    def _whole_choice(self, index: int, result: Completion) -> Object: ...
+
+    @abstractmethod
+    def _chunk_choice(self, event: Event) -> Object | None: ...
+
+
+class ChatRenderer(Renderer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _whole_choice(self, index: int, result: Completion) -> Object:
+        message: Object = {"role": "assistant", "content": result.text, "refusal": None}
+        if result.tool_calls:
+            message["content"] = result.text or None
+            message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
+        logprobs = self._listed(result.logprobs)
+        return {"message": message, "logprobs": logprobs, "finish_reason": result.finish_reason}
+
+    def _chunk_choice(self, event: Event) -> Object:
+        match event:
+            case TextEvent(_, text, logprobs):
+                listed = self._listed(logprobs) if logprobs else None
+                return {"delta": {"content": text}, "logprobs": listed}
+            case StartEvent():
+                return {"delta": {"role": "assistant", "content": ""}}
+            case ToolCallEvent(index, call):
+                position = {"index": self._calls_sent[index]}
+                self._calls_sent[index] += 1
+                return {"delta": {"tool_calls": [position | call.as_openai()]}}
+            case EndEvent(_, result):
+                return {"delta": {}, "finish_reason": result.finish_reason}
+
+    def _listed(self, tokens: Sequence[TokenLogprob]) -> Object | None:
+        if (tokenizer := self._tokenizer) is None:
+            return None
+
+        def entry(token_id: int, logprob: float | None) -> Object:
+            data = list(tokenizer.token_bytes[token_id]) or None
+            return {"token": tokenizer.spell(token_id), "logprob": logprob, "bytes": data}
+
+        content = [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
+            for token in tokens
+            if tokenizer.token_bytes[token.id]  # the end token is no part of the content
+        ]
+        return {"content": content, "refusal": None}
+
+
+class TextRenderer(Renderer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, replies: Replies, model: str, tokenizer: Tokenizer | None, body: CompletionBody
+    ) -> None:
+        super().__init__(replies, model, tokenizer)
+        self._echo, self._echoes_only = body.echo, body.echoes_only
+        # Offsets count from the start of the prompt, echoed or not.
+        self._offsets = [len(prompt.text) for prompt in replies.prompts]
+        self._decoders = [
+            Decoder(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
+        ]
+
+    def _usage(self) -> dict[str, int]:
+        counts = self._replies.usage()
+        return usage(counts["prompt_tokens"], 0) if self._echoes_only else counts
+
+    def _whole_choice(self, index: int, result: Completion) -> Object:
+        echoed = result.prompt_logprobs if self._echo else None
+        return self._choice(index, result.text, result.logprobs, echoed) | self._ending(result)
+
+    def _chunk_choice(self, event: Event) -> Object | None:
+        match event:
+            case TextEvent(index, text, logprobs) if not self._echoes_only:
+                return self._choice(index, text, logprobs)
+            case StartEvent(index, prompt_logprobs) if self._echo:
+                return self._choice(index, "", (), prompt_logprobs)
+            case EndEvent(_, result):
+                return {"text": ""} | self._ending(result)
+        return None
+
+    def _ending(self, result: Completion) -> Object:
+        return {"finish_reason": "length" if self._echoes_only else result.finish_reason}
+
+    def _choice(
+        self,
+        index: int,
+        text: str,
+        tokens: Sequence[TokenLogprob],
+        echoed: Sequence[TokenLogprob] | None = None,
+    ) -> Object:
+        """Unless `echoed` is None the prompt comes first, with those log-probs."""
+        prompt = "" if echoed is None else self._replies.prompts[index].text
+        if self._echoes_only:
+            text, tokens = "", ()
+        if (tokenizer := self._tokenizer) is None:
+            return {"text": prompt + text, "logprobs": None}
+        offsets = list(_prompt_offsets(tokenizer, prompt, echoed or ()))
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self._decoders[index].feed(token.id))
+        tokens = [*(echoed or ()), *tokens]
+        logprobs = {
+            "tokens": [tokenizer.spell(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [_alternatives(tokenizer, token) for token in tokens],
+            "text_offset": offsets,
+        }
+        return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _prompt_offsets(
+    tokenizer: Tokenizer, prompt: str, tokens: Sequence[TokenLogprob]
+) -> Iterator[int]:
+    decoder, offset = Decoder(tokenizer.token_bytes), 0
+    for token in tokens:
+        yield min(offset, len(prompt))
+        offset += len(decoder.feed(token.id))
+        # A special token takes room only if the prompt spelt it out.
+        is_special = not tokenizer.token_bytes[token.id]
+        if is_special and prompt.startswith(name := tokenizer.spell(token.id), offset):
+            offset += len(name)
+
+
+def _alternatives(tokenizer: Tokenizer, token: TokenLogprob) -> dict[str, float] | None:
+    if token.logprob is None:
+        return None
+    found: dict[str, float] = {}
+    for token_id, logprob in (*token.top, (token.id, token.logprob)):
+        found.setdefault(tokenizer.spell(token_id), logprob)  # two ids can spell alike
+    return found

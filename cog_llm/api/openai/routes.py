@@ -1,0 +1,46 @@
+"""OpenAI's routes."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from ..http.dialect import Dialect, Route
+from ..http.responses import Deferred, Json
+from .bodies import ChatBody, CompletionBody
+from .service import model_name, no_such_model, prepare
+
+_STARTED = int(time.time())
+
+
+class OpenAi(Dialect):
+    def routes(self) -> Sequence[Route]:
+        return [
+            ("POST", "/v1/chat/completions", self.chat_completions),
+            ("POST", "/v1/completions", self.completions),
+            ("GET", "/v1/models", self.models),
+            ("GET", "/v1/models/{name:path}", self.model),
+        ]
+
+    async def chat_completions(self, body: ChatBody) -> Response:
+        return Deferred(lambda: self._answer(body), self)
+
+    async def completions(self, body: CompletionBody) -> Response:
+        return Deferred(lambda: self._answer(body), self)
+
+    async def models(self) -> Response:
+        return Json({"object": "list", "data": [self._model_card()]})
+
+    async def model(self, name: str) -> Response:
+        if name != model_name(self.llm):
+            raise no_such_model(self.llm, name)
+        return Json(self._model_card())
+
+    async def _answer(self, body: ChatBody | CompletionBody) -> Any:
+        renderer = await prepare(self.llm, body, observer=self.metrics)
+        return renderer.chunks(body.stream_options) if body.stream else await renderer.whole()
+
+    def _model_card(self) -> dict[str, Any]:
+        card = {"id": model_name(self.llm), "object": "model", "created": _STARTED}
+        return card | {"owned_by": "cog-llm", "max_model_len": self.llm.info.context_length}

@@ -1,0 +1,69 @@
+"""What an engine can do, and the one place where a request for anything else is refused."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..errors import UnsupportedOption
+from ..request.inputs import Inputs
+from ..request.limits import Limits
+
+# Some front ends ask for these under other names.
+_ALSO_ASKED_BY = {
+    "prompt_logprobs": " (logprobs with echo)",
+    "json_schema": " (response_format, or a forced tool call)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Support:
+    """How far an engine supports an option."""
+
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    needs: str = ""  # a condition on the deployment, in words that can follow "it needs"
+    with_images: bool = True
+
+
+YES = Support()
+IMAGES = Support(needs="a vision model")
+CHOSEN_TOKENS_ONLY = Support((0, 0))  # of `logprobs`: no alternatives
+# The runtime does these itself for any engine that takes and gives token ids. A prompt with
+# images is rendered by the engine instead, which is not given the tools.
+THROUGH_TOKEN_IDS = {
+    **dict.fromkeys(("prompt_ids", "add_bos", "stop_token_ids", "chat_template_kwargs"), YES),
+    **dict.fromkeys(("add_generation_prompt", "continue_final_message"), YES),
+    "tools": Support(with_images=False),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    name: str
+    limits: Limits
+    supports: Mapping[str, Support]
+    met: frozenset[str] = frozenset()  # the `needs` that hold in this deployment
+    streams_alternatives: bool = False  # log-probs of other tokens need no second pass
+    is_metered: bool = False  # requests cost money, so it gets no canaries
+
+    def check(self, inputs: Inputs) -> None:
+        for option, value in inputs.demands():
+            if (why := self._objection(option, value, inputs)) is not None:
+                raise UnsupportedOption(
+                    f"The {self.name} engine cannot honour {option}"
+                    f"{_ALSO_ASKED_BY.get(option, '')}{why or '. Leave it out'}.",
+                    option,
+                )
+
+    def _objection(self, option: str, value: object, inputs: Inputs) -> str | None:
+        if (support := self.supports.get(option)) is None:
+            return ""
+        if support.needs and support.needs not in self.met:
+            return f" here: it needs {support.needs}. Leave it out"
+        if inputs.image and not support.with_images:
+            return " in a prompt with images. Leave it out"
+        if support == CHOSEN_TOKENS_ONLY and value:
+            return " with alternatives (top_logprobs). Ask for 0"
+        low, high = support.bounds
+        if isinstance(value, int | float) and not low <= value <= high:
+            return f" at {value:g}. Give it from {low:g} to {high:g}"
+        return None

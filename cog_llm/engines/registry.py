@@ -1,0 +1,27 @@
+"""The engines, by the name that the `engine` setting gives."""
+
+from ..config import Settings
+from ..errors import EngineUnavailable
+from .base import Engine
+from .openvino.engine import OpenVinoEngine
+from .servers.lmdeploy import LmdeployEngine
+from .servers.remote import RemoteEngine
+from .servers.trtllm_serve import TrtllmServeEngine
+from .servers.vllm import VllmEngine
+from .tensorrt.engine import TensorRtEngine
+
+Registry = dict[str, type[Engine]]
+
+# GPU servers that load a checkpoint, in the order that `auto` tries them.
+SERVERS: Registry = {e.name: e for e in (VllmEngine, LmdeployEngine, TrtllmServeEngine)}
+LAUNCHABLE: Registry = {e.name: e for e in (OpenVinoEngine, TensorRtEngine)} | SERVERS
+ENGINES: Registry = LAUNCHABLE | {RemoteEngine.name: RemoteEngine}
+
+
+def lack(name: str, settings: Settings) -> str | None:
+    """What keeps an engine from running on this machine, if anything does."""
+    try:
+        LAUNCHABLE[name].check_installed(settings)
+    except EngineUnavailable as error:
+        return error.detail
+    return None

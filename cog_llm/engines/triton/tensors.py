@@ -1,0 +1,122 @@
+"""A request as tensors, under the names that this particular Triton model has.
+
+Triton takes a key that matches no input as a request parameter, and ignores it. So an option is
+supported only if the model's metadata lists its tensor.
+https://github.com/triton-inference-server/server/blob/main/docs/protocol/extension_generate.md
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...errors import EngineStartFailed
+from ...request.options import OPTIONS, SAMPLING
+from ..base import Request
+from ..capabilities import CHOSEN_TOKENS_ONLY, THROUGH_TOKEN_IDS, YES, Capabilities, Support
+
+MODEL_NAME = "tensorrt_llm"
+
+# The tensor of each option that needs one.
+TENSORS = {
+    **{name: name for name in (*SAMPLING, "seed", "min_tokens")},
+    "top_k": "runtime_top_k",
+    "top_p": "runtime_top_p",
+    "logprobs": "return_log_probs",
+    "prompt_logprobs": "score_input",
+    "json_schema": "guided_decoding_guide",
+}
+# TensorRT-LLM 0.20 renamed two inputs.
+_OLDER_NAMES = {"seed": "random_seed", "min_tokens": "min_length"}
+_REQUIRED = ("input_ids", "input_lengths", "request_output_len", "streaming", "end_id")
+_REQUIRED_TO_SAMPLE = frozenset({"runtime_top_k", "runtime_top_p", "seed"})
+
+_GRAMMARS = Support(needs="TensorRT-LLM 0.19 or later, with XGrammar's vocabulary file")
+_SHARED = THROUGH_TOKEN_IDS | dict.fromkeys(
+    ("temperature", "top_p", "top_k", "seed", "repetition_penalty", "min_tokens", "ignore_eos"), YES
+)
+TENSORRT_SUPPORTS = _SHARED | {
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), YES),
+    "logprobs": CHOSEN_TOKENS_ONLY,
+    "json_schema": _GRAMMARS,
+}
+OPENVINO_SUPPORTS = _SHARED | {
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), Support((-2, 2))),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "json_schema"), YES),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TritonModel:
+    """What a running Triton says of its model."""
+
+    inputs: frozenset[str]
+    is_openvino: bool
+    has_grammars: bool
+    context_length: int | None
+
+    @classmethod
+    def read(cls, metadata: dict[str, Any], config: dict[str, Any]) -> "TritonModel":
+        inputs = frozenset(item["name"] for item in metadata.get("inputs", ()))
+        if missing := [name for name in _REQUIRED if name not in inputs]:
+            raise EngineStartFailed(
+                f"Triton has no model '{MODEL_NAME}' with the input '{missing[0]}'. It must serve "
+                "TensorRT-LLM's engine model or this project's CPU model under that name."
+            )
+        values = {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()}
+        has_grammars = values.get("guided_decoding_backend") == "xgrammar"
+        has_grammars &= "guided_decoding_guide_type" in inputs
+        if config.get("backend") == "tensorrtllm":  # which ignores the guide without this file
+            has_grammars &= values.get("xgrammar_tokenizer_info_path", "")[:1] not in ("", "$")
+        return cls(
+            inputs,
+            is_openvino=values.get("cog_llm_engine") == "openvino",
+            has_grammars=has_grammars,
+            context_length=int(values.get("cog_llm_context_length") or 0) or None,
+        )
+
+    def narrow(self, stated: Capabilities) -> Capabilities:
+        supports = dict(OPENVINO_SUPPORTS if self.is_openvino else TENSORRT_SUPPORTS)
+        for option in supports.keys() & TENSORS:
+            needed = {TENSORS[option], *(_REQUIRED_TO_SAMPLE if option == "temperature" else ())}
+            for tensor in sorted(name for name in needed if not self._names(name)):
+                supports[option] = Support(needs=f"a Triton model with the input '{tensor}'")
+        met = frozenset([_GRAMMARS.needs] * self.has_grammars)
+        limits = stated.limits.within(self.context_length)
+        return replace(stated, limits=limits, supports=supports, met=met)
+
+    def body(self, request: Request, pad_id: int | None) -> dict[str, Any]:
+        tensors = _sampling(request) | {
+            "input_ids": list(request.prompt_ids),
+            "input_lengths": len(request.prompt_ids),
+            "request_output_len": request.max_tokens,
+            "streaming": True,
+            "exclude_input_in_output": True,
+            "pad_id": pad_id,
+            "end_id": next(iter(request.end_ids), None),
+            "min_tokens": request.min_tokens or None,
+            "return_log_probs": request.logprobs is not None or None,
+            "num_top_log_probs": request.logprobs or None,
+            "score_input": request.scores or None,
+            "guided_decoding_guide_type": request.grammar and request.grammar.kind,
+            "guided_decoding_guide": request.grammar and request.grammar.text,
+        }
+        # TensorRT-LLM would obey these before min_tokens. Unsent, they still end the reply
+        # when we see them.
+        others = list(request.end_ids[1:])
+        if others and (self.is_openvino or not request.min_tokens):
+            tensors["stop_words_list"] = [*others, *range(1, len(others) + 1)]
+        given = {name: value for name, value in tensors.items() if value is not None}
+        return {known: value for name, value in given.items() for known in self._names(name)}
+
+    def _names(self, name: str) -> frozenset[str]:
+        """Both, where a model declares both: its backend then reads the one it knows."""
+        return self.inputs & {name, _OLDER_NAMES.get(name, name)}
+
+
+def _sampling(request: Request) -> dict[str, Any]:
+    values: Mapping[str, Any] = {name: getattr(request.sampling, name) for name in SAMPLING}
+    tensors = {TENSORS[n]: value for n, value in values.items() if value != OPTIONS[n].neutral}
+    if request.sampling.greedy:
+        return tensors | {"runtime_top_k": 1}
+    # With neither top-k nor top-p, TensorRT-LLM is greedy whatever the temperature.
+    return {"runtime_top_k": 0, "runtime_top_p": 1.0, "seed": request.seed} | tensors

@@ -1,0 +1,41 @@
+"""The options as typed keywords, for editors and type checkers. Written by scripts/generate.py."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+
+class InputArguments(TypedDict, total=False):
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    messages: Sequence[Mapping[str, Any]] | None
+    prompt_ids: Sequence[int] | None
+    image: str | bytes | Path | None
+    system_prompt: str | None
+    prompt_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_bos: bool | None
+    max_tokens: int | None
+    min_tokens: int | None
+    ignore_eos: bool | None
+    stop: str | Sequence[str] | None
+    stop_sequences: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    seed: int | None
+    length_penalty: float | None
+    json_schema: str | Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    logprobs: int | None
+    prompt_logprobs: bool | None
+    log_performance_metrics: bool | None
+    max_new_tokens: int | None
+    min_new_tokens: int | None

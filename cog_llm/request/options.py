@@ -1,0 +1,210 @@
+"""Every option of a request, declared once.
+
+Checking, the HTTP fields, `-i`, batch columns and the `defaults` setting read this table.
+`scripts/generate.py` writes the typed keywords, the Cog signature and the docs' tables from it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
+from pathlib import Path
+from typing import Any
+
+from . import limits
+from . import values as v
+from .tools import Tools
+
+
+class Offered(Flag):
+    """Where an option can be given, besides Python, batch jobs and Beam, which take them all."""
+
+    NOWHERE = 0
+    COG = auto()
+    CHAT = auto()  # /v1/chat/completions
+    COMPLETIONS = auto()  # /v1/completions
+    HTTP = CHAT | COMPLETIONS
+    EVERYWHERE = COG | HTTP
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    neutral: Any  # the value that asks for nothing, and so is never refused
+    type: v.ValueType
+    help: str
+    default: Any = None  # if it is not the neutral value
+    offered: Offered = Offered.EVERYWHERE
+    any_engine: bool = False  # the runtime honours it without the engine's help
+    defaultable: bool = False  # by the deployment's `defaults`
+
+
+def _option(neutral: Any, value_type: v.ValueType, meaning: str, **traits: Any) -> Any:
+    option = Option(neutral, value_type, meaning, **traits)
+    return field(default=neutral, metadata={"option": option})
+
+
+_PENALTY = v.number(float, -v.FLOAT32_MAX, v.FLOAT32_MAX)
+
+
+# fmt: off
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """The options that go to the engine as they are."""
+
+    temperature: float = _option(
+        0.0, v.number(float, 0, 5), "Higher is more random, and 0 is greedy.",
+        default=0.7, defaultable=True,
+    )
+    top_p: float = _option(
+        1.0, v.number(float, 0, 1),
+        "Sample from the likeliest tokens that add up to this probability. 0 is off.",
+        default=0.95, defaultable=True,
+    )
+    top_k: int = _option(
+        0, v.number(int, -1), "Sample from this many of the likeliest tokens. 0 and -1 are off.",
+        defaultable=True,
+    )
+    presence_penalty: float = _option(
+        0.0, _PENALTY, "Penalises each token that the reply already has.", defaultable=True
+    )
+    frequency_penalty: float = _option(
+        0.0, _PENALTY, "Penalises each token by how often the reply has it.", defaultable=True
+    )
+    repetition_penalty: float = _option(
+        1.0, v.number(float, 0.01, 100), "Above 1, discourages tokens of the prompt and the reply.",
+        defaultable=True,
+    )
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+
+@dataclass(frozen=True, slots=True)
+class Options(Sampling):
+    prompt: str = _option(
+        "", v.TEXT, "Prompt to send to the model.", offered=Offered.COG, any_engine=True
+    )
+    messages: list[dict[str, Any]] | None = _option(
+        None, v.OBJECTS, "A chat, in place of prompt: objects with a role and content.",
+        offered=Offered.COG, any_engine=True,
+    )
+    prompt_ids: tuple[int, ...] | None = _option(
+        None, v.token_ids(limits.MAX_PROMPT_IDS), "The prompt as token ids, used as they are.",
+        offered=Offered.NOWHERE,
+    )
+    image: bool = _option(  # once checked, whether there are any; they are in the messages
+        False, v.ValueType(str | bytes | Path, {"type": "string", "format": "uri"}),
+        "An image for a vision model: PNG, JPEG, GIF or WebP, up to 20 MiB.", offered=Offered.COG,
+    )
+    system_prompt: str | None = _option(
+        None, v.TEXT, "Guides the model's behaviour. Defaults to the deployment's.",
+        offered=Offered.COG, any_engine=True,
+    )
+    prompt_template: str | None = _option(
+        None, v.TEXT,
+        "Template with {prompt} and optionally {system_prompt}. '{prompt}' sends the prompt as it "
+        "is. Defaults to the deployment's, then the model's chat template.",
+        offered=Offered.COG, any_engine=True,
+    )
+    chat_template_kwargs: dict[str, Any] | None = _option(
+        None, v.OBJECT, "Variables for the model's chat template, such as enable_thinking.",
+        offered=Offered.COG | Offered.CHAT,
+    )
+    add_generation_prompt: bool = _option(
+        True, v.FLAG, "False ends the chat without opening the assistant's turn.",
+        offered=Offered.CHAT,
+    )
+    continue_final_message: bool = _option(
+        False, v.FLAG, "Go on with the last of the messages, instead of starting a new one.",
+        offered=Offered.CHAT,
+    )
+    add_bos: bool | None = _option(
+        None, v.FLAG, "Give a raw prompt the tokenizer's BOS token. Defaults to the deployment's.",
+        offered=Offered.NOWHERE,
+    )
+
+    max_tokens: int = _option(
+        512, v.number(int, 1), "Most tokens to generate, cut to the room left in the context.",
+        default=512, any_engine=True, defaultable=True,
+    )
+    min_tokens: int = _option(
+        0, v.number(int, -1), "Hold off the end token until this many tokens. -1 is off.",
+        defaultable=True,
+    )
+    ignore_eos: bool = _option(False, v.FLAG, "Go on past the end token.", offered=Offered.HTTP)
+    stop: tuple[str, ...] = _option(
+        (), v.STOPS, "Texts that end the reply. Unlike stop_sequences, they may have commas.",
+        any_engine=True,
+    )
+    stop_sequences: tuple[str, ...] = _option(
+        (), v.JOINED_STOPS,
+        "Comma-separated texts that end the reply, such as '<end>,<stop>'. Defaults to the "
+        "deployment's.",
+        offered=Offered.COG, any_engine=True,
+    )
+    stop_token_ids: tuple[int, ...] = _option(
+        (), v.token_ids(limits.MAX_STOPS), "Tokens that end the reply.", offered=Offered.HTTP
+    )
+    include_stop_str_in_output: bool = _option(
+        False, v.FLAG, "Keep the stop in the text.", offered=Offered.HTTP, any_engine=True
+    )
+    seed: int | None = _option(
+        None, v.number(int, -(2**63), 2**64 - 1), "Random seed. If blank, one is drawn and logged.",
+        defaultable=True,
+    )
+    length_penalty: float = _option(
+        1.0, v.number(float, 0, 5), "Has no effect outside beam search, which is not used.",
+        any_engine=True, defaultable=True,
+    )
+
+    json_schema: dict[str, Any] | None = _option(
+        None, v.TEXT_OR_OBJECT, "A JSON schema, or its text, that the reply must follow.",
+        offered=Offered.COG,
+    )
+    tools: Tools | None = _option(
+        None, v.OBJECTS,
+        "Functions that the model may call, in OpenAI's format. In Cog's output, each call is "
+        "JSON between <tool_call> tags.",
+        offered=Offered.COG | Offered.CHAT,
+    )
+    tool_choice: object = _option(
+        "auto", v.ValueType(str | Mapping[str, Any], v.TEXT.schema),
+        "auto (the default), none, required, or the name of a function to call.",
+        offered=Offered.COG | Offered.CHAT, any_engine=True,
+    )
+    parallel_tool_calls: bool = _option(
+        True, v.FLAG, "False ends the reply at its first call.",
+        offered=Offered.CHAT, any_engine=True,
+    )
+
+    logprobs: int | None = _option(
+        None, v.number(int, 0, limits.MAX_TOP_LOGPROBS),
+        "Give each token's log-prob, and this many alternatives.", offered=Offered.COMPLETIONS,
+    )
+    prompt_logprobs: bool = _option(
+        False, v.FLAG, "Give the log-probs of the prompt's tokens too.", offered=Offered.NOWHERE
+    )
+    log_performance_metrics: bool = _option(
+        False, v.FLAG, "Log token counts and timings.", offered=Offered.COG, any_engine=True
+    )
+# fmt: on
+
+
+OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Options)}
+SAMPLING = tuple(item.name for item in fields(Sampling))
+DEFAULTABLE = {name: option.type for name, option in OPTIONS.items() if option.defaultable}
+
+# Other names for an option, each with where it is offered.
+SPELLINGS = {
+    "max_new_tokens": ("max_tokens", Offered.COG),
+    "min_new_tokens": ("min_tokens", Offered.COG),
+}
+TYPES = {name: option.type for name, option in OPTIONS.items()}
+TYPES |= {other: TYPES[name] for other, (name, _) in SPELLINGS.items()}
+# `n`, the number of replies to a request, is for the front ends that can return several.
+SAMPLES = v.number(int, 1, limits.MAX_CHOICES)
+
+
+def offered_in(place: Offered) -> list[str]:
+    names = [name for name, option in OPTIONS.items() if place in option.offered]
+    return names + [other for other, (_, offered) in SPELLINGS.items() if place in offered]

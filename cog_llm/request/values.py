@@ -1,0 +1,110 @@
+"""The types that an option can have, each with its check."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidArgument, brief
+from . import limits
+
+FLOAT32_MAX = 3.4e38
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    kind: type[int] | type[float]
+    low: float
+    high: float = math.inf
+
+    def check(self, name: str, value: object) -> int | float:
+        if self.kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        is_number = isinstance(value, int | self.kind) and not isinstance(value, bool)
+        if is_number and isinstance(value, int | float) and self.low <= value <= self.high:
+            return self.kind(value)
+        raise InvalidArgument(f"{name} must be {self}, not {brief(value)}.", name)
+
+    def __str__(self) -> str:
+        noun = "a whole number" if self.kind is int else "a number"
+        if self.high == math.inf:
+            return f"{noun} of at least {self.low}"
+        return f"{noun} from {self.low} to {self.high}"
+
+
+@dataclass(frozen=True, slots=True)
+class ValueType:
+    annotation: Any  # all that Python and JSON callers may give
+    schema: Mapping[str, Any]  # the one form that Cog, `-i` and table cells take, as JSON Schema
+    # Returns the value that the runtime uses. Without one, `Inputs.parse` does the check.
+    check: Callable[[str, Any], Any] = lambda name, value: value
+
+
+def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> ValueType:
+    # Bounds that come only from the width of a machine's numbers are no use in a form.
+    bounds = {key: n for key, n in (("minimum", low), ("maximum", high)) if abs(n) < 2**31}
+    schema = {"type": "integer" if kind is int else "number", **bounds}
+    return ValueType(kind, schema, Range(kind, low, high).check)
+
+
+def check_text(name: str, text: Any) -> Any:
+    limits.text_size(name, text)
+    return text
+
+
+def _check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be true or false.", name)
+    return value
+
+
+def _check_object(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{name} must be an object, not {brief(value)}.", name)
+    return value
+
+
+def split_stops(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, text.split(",")))
+
+
+def check_stops(name: str, stops: object) -> tuple[str, ...]:
+    if not isinstance(stops, list | tuple):
+        raise InvalidArgument(f"{name} must be a list of strings, not {brief(stops)}.", name)
+    limits.check_limit(name, len(stops), limits.MAX_STOPS, "stops")
+    for stop in stops:
+        limits.text_size(name, stop)
+        limits.check_limit(name, len(stop), limits.MAX_STOP_CHARS, "characters in one stop")
+    return tuple(filter(None, stops))
+
+
+def token_ids(limit: int) -> ValueType:
+    def check(name: str, ids: object) -> tuple[int, ...]:
+        if not isinstance(ids, list | tuple):
+            raise InvalidArgument(f"{name} must be a list of token ids, not {brief(ids)}.", name)
+        limits.check_limit(name, len(ids), limit, "ids")
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= _TOKEN_ID.high:
+            return tuple(ids)  # the usual case, at the speed of C
+        return tuple(int(_TOKEN_ID.check(name, token_id)) for token_id in ids)
+
+    return ValueType(Sequence[int], {"type": "array", "items": {"type": "integer"}}, check)
+
+
+_TOKEN_ID = Range(int, 0, 2**31 - 1)
+_STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+
+TEXT = ValueType(str, _STRING, check_text)
+FLAG = ValueType(bool, {"type": "boolean"}, _check_flag)
+OBJECT = ValueType(Mapping[str, Any], _OBJECT, _check_object)
+OBJECTS = ValueType(Sequence[Mapping[str, Any]], {"type": "array", "items": _OBJECT})
+TEXT_OR_OBJECT = ValueType(str | Mapping[str, Any], {"anyOf": [_STRING, _OBJECT]})
+STOPS = ValueType(
+    str | Sequence[str],
+    {"type": "array", "items": _STRING},
+    lambda name, value: check_stops(name, [value] if isinstance(value, str) else value),
+)
+JOINED_STOPS = ValueType(
+    str | Sequence[str],
+    _STRING,
+    lambda name, value: check_stops(name, split_stops(value) if isinstance(value, str) else value),
+)

@@ -1,0 +1,142 @@
+"""From settings to a running pipeline, and swapping the weights under one."""
+
+import asyncio
+import contextlib
+
+from ..config import Settings
+from ..config.files import read_text
+from ..engines.capabilities import Capabilities
+from ..errors import InvalidConfig, InvalidPredictorConfig, PromptTooLong, TokenizerNotFound
+from ..request.inputs import Inputs
+from ..request.results import ModelInfo
+from ..system.log import logger, phase
+from ..system.tasks import task_group
+from ..text.chat import ChatEncoder
+from ..text.tokenizer import Tokenizer
+from ..weights import cog_vllm
+from ..weights.model import Kind, Model
+from .choice import check_machine, create_engine
+from .gate import Gate
+from .pipeline import Pipeline, Submission
+from .planning import Planner
+from .prepare import prepare_model
+from .prompts import PromptBuilder
+from .streams import Replies
+from .supervisor import Supervisor
+
+# The engine's first prompt of several tokens is slow, so no caller should be the one to send it.
+_WARM_UP = {
+    "prompt_template": "Hello, how are you?",
+    "system_prompt": "",
+    "max_tokens": 2,
+    "temperature": 0,
+}
+# This proves the key and the model's name. Many APIs have only chats, and a least max_tokens.
+_REMOTE_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}
+_ITS_OWN_END = (-1,)  # stands for end tokens that only the API knows
+
+
+async def get_weights(settings: Settings) -> Model:
+    await asyncio.to_thread(check_machine, settings)
+    with phase("Weights ready"):
+        return await prepare_model(settings)
+
+
+async def load(model: Model, settings: Settings) -> Pipeline:
+    engine = await asyncio.to_thread(create_engine, settings, model)
+    supervisor = Supervisor(engine, settings)
+    try:
+        async with task_group() as group:  # each takes seconds, the engine in another process
+            group.create_task(supervisor.start())
+            chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
+        capabilities = supervisor.instance.connection.capabilities
+        planner = _make_planner(capabilities, chat.result(), model, settings)
+        gate = Gate(settings.max_concurrency, settings.max_queue)
+        pipeline = Pipeline(settings, model, _info(planner, model), planner, supervisor, gate)
+        first = Inputs.parse(_WARM_UP if planner.tokenizer else _REMOTE_WARM_UP)
+        with phase("Warmed up"), contextlib.suppress(PromptTooLong):
+            await Replies([Submission(pipeline, first)]).results()
+    except BaseException:
+        await supervisor.stop()
+        raise
+    return pipeline
+
+
+async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
+    async with pipeline.gate.shut():
+        old = pipeline.supervisor
+        await old.stop()  # two would not fit on a GPU
+        try:
+            new = await load(model, settings)
+        except Exception as error:
+            logger.error("The new weights failed, so the old ones come back. %s", error)
+            pipeline.supervisor = Supervisor(old.engine, pipeline.settings)
+            await pipeline.supervisor.start()
+            raise
+        pipeline.settings, pipeline.model, pipeline.info = settings, model, new.info
+        pipeline.planner, pipeline.supervisor = new.planner, new.supervisor
+
+
+def inspect(model: Model, settings: Settings) -> ModelInfo:
+    """Make every check of a start that needs no running engine. This blocks."""
+    capabilities = create_engine(settings, model).capabilities
+    return _info(_make_planner(capabilities, _load_chat(model, settings), model, settings), model)
+
+
+def _load_chat(model: Model, settings: Settings) -> ChatEncoder | None:
+    if model.kind is Kind.HOSTED:
+        return None
+    with phase("Tokenizer ready"):
+        packed = model.predictor_config()
+        template = packed.chat_template if packed else None
+        if settings.chat_template:
+            template = read_text(settings.chat_template)
+        chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template)
+        if (problem := chat.syntax_error()) and template:
+            kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
+            raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Fix the template.")
+        return chat
+
+
+def _make_planner(
+    engine: Capabilities, chat: ChatEncoder | None, model: Model, settings: Settings
+) -> Planner:
+    old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
+    if old_style := old_style and chat is not None:
+        logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
+    prompts = PromptBuilder(
+        chat,
+        engine.limits.max_prompt,
+        template=settings.prompt_template or ("{prompt}" if old_style else None),
+        system_prompt=settings.system_prompt,
+        add_bos=not old_style if settings.add_bos is None else settings.add_bos,
+    )
+    if chat is None:
+        return Planner(engine, prompts, _ITS_OWN_END)
+    vocab_size = engine.limits.vocab_size or 2**31
+    if any(token_id >= vocab_size for token_id in settings.end_ids):
+        raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
+    if (size := chat.tokenizer.pretrained.vocab_size) > vocab_size:
+        raise TokenizerNotFound(
+            f"The tokenizer has {size} tokens and the model only {vocab_size}, so it is not this "
+            "model's. Correct `tokenizer`."
+        )
+    found = (*settings.end_ids, chat.tokenizer.eos_id, *model.end_ids())
+    end_ids = [i for i in dict.fromkeys(found) if i is not None and i < vocab_size]
+    return Planner(engine, prompts, end_ids)
+
+
+def _info(planner: Planner, model: Model) -> ModelInfo:
+    engine, prompts = planner.engine, planner.prompts
+    return ModelInfo(
+        name=model.name,
+        weights=model.kind.value,
+        engine=engine.name,
+        context_length=engine.limits.context_length,
+        max_prompt=engine.limits.max_prompt,
+        has_chat_template=prompts.has_chat,
+        prompt_template=prompts.template,
+        end_ids=tuple(planner.end_ids) if planner.tokenizer else (),
+        tokenizer=planner.tokenizer,
+        generation_config=model.generation_config(),
+    )

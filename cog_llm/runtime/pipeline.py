@@ -1,0 +1,61 @@
+"""The running parts of a model, and a prompt's way into them."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..config import Settings
+from ..request.images import load_images
+from ..request.inputs import Inputs
+from ..request.results import ModelInfo
+from ..system.log import logger
+from ..weights.model import Model
+from .gate import Gate
+from .planning import Plan, Planner
+from .supervisor import Supervisor
+
+# Tokenising more than this takes milliseconds, which other streams should not wait for.
+_INLINE_BYTES = 2048
+
+
+@dataclass(slots=True)
+class Pipeline:
+    """A reload replaces every part but the gate, while that is shut."""
+
+    settings: Settings
+    model: Model
+    info: ModelInfo
+    planner: Planner
+    supervisor: Supervisor
+    gate: Gate
+
+    def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
+        """Check a request's inputs. A front end's own `defaults` come below the deployment's."""
+        deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
+        return Inputs.parse(given, {**(defaults or {}), **deployed})
+
+
+class Submission:
+    """One prompt. It is rendered and tokenised once, however many replies it gets."""
+
+    def __init__(self, pipeline: Pipeline, inputs: Inputs) -> None:
+        self.pipeline, self.inputs = pipeline, inputs
+        self._planned: tuple[Planner, Plan] | None = None
+
+    async def plan(self) -> Plan:
+        """This is where a bad prompt is refused. After a reload it is planned again."""
+        inputs, planner, settings = self.inputs, self.pipeline.planner, self.pipeline.settings
+        if self._planned and self._planned[0] is planner:
+            return self._planned[1]
+        size = inputs.text_bytes + sum(map(len, inputs.stop))
+        if size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.image:
+            plan = await asyncio.to_thread(planner.plan, inputs)
+        else:
+            plan = planner.plan(inputs)
+        if inputs.image:
+            await load_images(plan.prompt.messages or (), settings.image_hosts)
+        if settings.log_prompts and plan.prompt.text:
+            logger.info("Formatted prompt: %r", plan.prompt.text)
+        self._planned = planner, plan
+        return plan

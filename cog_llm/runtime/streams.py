@@ -1,0 +1,131 @@
+"""Reading replies: several together, or the text of one."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
+
+from ..errors import EngineStopped
+from ..request.events import EndEvent, Event, TextEvent
+from ..request.results import Completion, Prompt, usage
+from .generation import Generation, Observer
+from .pipeline import Submission
+
+
+class Replies:
+    """`n` replies to each of some prompts, which run together and are cancelled together.
+
+    Reply `i` is sample `i % n` of prompt `i // n`. Nothing runs until they are read.
+    """
+
+    def __init__(
+        self,
+        submissions: Sequence[Submission],
+        n: int = 1,
+        observer: Observer | None = None,
+        *,
+        wait: bool = False,
+    ) -> None:
+        self.prompts: list[Prompt] = []  # of each reply, once they are planned
+        self._submissions, self._n, self._wait = submissions, n, wait
+        self._gate = submissions[0].pipeline.gate
+        self._generations = [
+            Generation(submissions[index // n], index, index % n, observer)
+            for index in range(len(submissions) * n)
+        ]
+
+    async def plan(self) -> None:
+        """Tokenise every prompt, so that a bad one is refused before anything runs."""
+        for submission in self._submissions:
+            if self.prompts:
+                await asyncio.sleep(0)  # a thousand short prompts add up
+            await self._gate.until_open()
+            self.prompts += [(await submission.plan()).prompt] * self._n
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """One reply's failure ends them all."""
+        news: dict[Generation, None] = {}  # a set that keeps its order
+        arrived = asyncio.Event()
+
+        def wake(generation: Generation) -> None:
+            news[generation] = None
+            arrived.set()
+
+        def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
+            self._gate.leave()
+            wake(generation)
+            if not task.cancelled():
+                task.exception()  # a reader that has left will not ask for it
+
+        self._gate.enter(len(self._generations), wait=self._wait)
+        tasks = {g: asyncio.create_task(g.run(partial(wake, g))) for g in self._generations}
+        for generation, task in tasks.items():
+            task.add_done_callback(partial(on_done, generation))
+        try:
+            while tasks:
+                if not news:
+                    arrived.clear()
+                    await arrived.wait()
+                del news[generation := next(iter(news))]
+                is_done = generation in tasks and tasks[generation].done()
+                for event in generation.take():
+                    yield event
+                if is_done:
+                    if (task := tasks.pop(generation)).cancelled():
+                        raise EngineStopped(
+                            "The model is shutting down. Send the request elsewhere."
+                        )
+                    task.result()
+        finally:
+            if cancelled := [task for task in tasks.values() if task.cancel()]:
+                await asyncio.wait(cancelled)
+
+    async def results(self) -> list[Completion]:
+        async with aclosing(self.events()) as events:
+            ends = {e.index: e.result async for e in events if isinstance(e, EndEvent)}
+        return [ends[index] for index in sorted(ends)]
+
+    def result(self, index: int) -> Completion | None:
+        return self._generations[index].result
+
+    def usage(self) -> dict[str, int]:
+        """The tokens so far. A prompt counts once, however many replies it gets."""
+        tokens_in = sum(generation.tokens_in for generation in self._generations[:: self._n])
+        return usage(tokens_in, sum(generation.tokens_out for generation in self._generations))
+
+
+class Stream:
+    """A reply's text, in chunks. Closing or dropping the stream cancels the request."""
+
+    def __init__(self, replies: Replies) -> None:
+        self._replies = replies
+        self._events = replies.events()
+
+    @property
+    def result(self) -> Completion:
+        """The whole reply with its counts, once the stream has ended."""
+        if (result := self._replies.result(0)) is None:
+            raise RuntimeError("The stream has not ended. Read it to its end first.")
+        return result
+
+    def events(self) -> AsyncGenerator[Event, None]:
+        """The rest of the reply as typed events, which include its tool calls and log-probs."""
+        return self._events
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> str:
+        while True:
+            event = await anext(self._events)
+            if isinstance(event, TextEvent) and event.text:
+                return event.text
+
+    async def aclose(self) -> None:
+        await self._events.aclose()
+
+    async def __aenter__(self) -> "Stream":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

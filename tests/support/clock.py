@@ -1,0 +1,26 @@
+"""The clock by which a server's stalls are judged, moved by the test and not by the load."""
+
+import asyncio
+
+
+class StallClock:
+    def __init__(self, llm):
+        self.instance = llm.pipeline.supervisor.instance
+        self._now, self.instance.clock = self.instance.clock(), self._read
+        self._watched = asyncio.Event()
+
+    def _read(self):
+        self._now += 1e-6  # so that what happens later is later
+        self._watched.set()
+        return self._now
+
+    async def advance(self, seconds):
+        """Returns once the time has been read again."""
+        self._now += seconds
+        self._watched.clear()
+        await self._watched.wait()
+
+    async def run_until_it_fails(self):
+        while not self.instance.retired.is_set():
+            self._now += 61
+            await asyncio.sleep(0.05)
