@@ -133,6 +133,16 @@ class Predictor(BaseRunner):
             description="An image for a vision model: PNG, JPEG, GIF or WebP, up to 20 MiB.",
             default=None,
         ),
+        continue_final_message: bool = Input(
+            description="Go on with the last of the messages, instead of starting a new one.",
+            default=False,
+        ),
+        regex: str | None = Input(
+            description="A regular expression that the whole reply must match.", default=None
+        ),
+        choices: list[str] | None = Input(
+            description="Texts of which the reply must be one.", default=None
+        ),
     ) -> AsyncConcatenateIterator[str]:
         async with aclosing(predict(self.llm, dict(locals()), self.record_metric)) as chunks:
             async for chunk in chunks:

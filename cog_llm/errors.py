@@ -133,7 +133,7 @@ class ChatTemplateError(UserError, code="E1007"):
 
 
 class InvalidSchema(UserError, code="E1008"):
-    """The JSON schema is invalid, or uses something the engine cannot enforce."""
+    """The JSON schema or the regex is invalid, or uses something the engine cannot enforce."""
 
 
 class LimitExceeded(UserError, code="E1009"):
@@ -325,7 +325,7 @@ class InternalError(EngineError, code="E2008", status=500):
 
 
 class SchemaViolated(EngineError, code="E2009", status=502, fault="request"):
-    """The finished reply breaks its JSON schema, through a gap in the engine's grammar."""
+    """The finished reply breaks its schema, regex or choices, through a gap in the grammar."""
 
 
 class TritonUnknownError(TritonError, code="E2100"):

@@ -12,7 +12,15 @@ from typing import Any
 
 from cog_llm.engines.capabilities import CHOSEN_TOKENS_ONLY, YES, Support
 from cog_llm.engines.registry import ENGINES
-from cog_llm.request.options import OPTIONS, SPELLINGS, TYPES, Offered, Option, offered_in
+from cog_llm.request.options import (
+    OPTIONS,
+    SPELLINGS,
+    STRUCTURED_OUTPUTS,
+    TYPES,
+    Offered,
+    Option,
+    offered_in,
+)
 
 ROOT = Path(__file__).parents[1]
 _PYTHON_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
@@ -94,7 +102,9 @@ def inputs_page(old: str) -> str:
         meaning = re.sub(r"'([<{].*?)'|(<\w+>|\{\w+\})", r"`\1\2`", option.help)
         rows.append([f"`{name}`", shown, bounds, _places(option.offered), meaning])
     for other, (name, offered) in SPELLINGS.items():
-        rows.append([f"`{other}`", "", "", _places(offered), f"Another name for `{name}`."])
+        keys = ", ".join(f"`{key}`" for key in STRUCTURED_OUTPUTS)
+        meaning = f"Another name for `{name}`." if name else f"vLLM's object with one of {keys}."
+        rows.append([f"`{other}`", "", "", _places(offered), meaning])
     return _in_page(old, _table(["Input", "Default", "Range", "Also in", "Meaning"], rows))
 
 

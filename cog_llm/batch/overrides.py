@@ -6,7 +6,7 @@ from typing import Any
 from ..config.values import typed_input
 from ..errors import InvalidArgument, brief
 from ..request.inputs import Inputs
-from ..request.options import SAMPLES, SPELLINGS, TYPES
+from ..request.options import GRAMMARS, SAMPLES, SPELLINGS, TYPES
 from ..text.templates import parse_template
 from .reading.records import Object
 
@@ -15,7 +15,10 @@ PROMPTS = ("prompt", "messages")
 NAMES = frozenset({*TYPES, "n"} - {"prompt_ids"})
 
 # A row that gives one of a group replaces the job's whole group.
-_GROUPS = [{"stop", "stop_sequences"}, *({other, name} for other, (name, _) in SPELLINGS.items())]
+_GROUPS = [
+    {*names, *(other for other, (name, _) in SPELLINGS.items() if name in names)}
+    for names in (("stop", "stop_sequences"), ("max_tokens",), ("min_tokens",), (*GRAMMARS, ""))
+]
 
 
 def check_defaults(defaults: Object) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from ..config import Settings
 from ..config.files import decode_text
 from ..errors import InvalidArgument, PromptRequired
-from ..request.inputs import Inputs
-from ..request.options import Offered, offered_in
+from ..request.inputs import Inputs, respelt
+from ..request.options import SPELLINGS, Offered, offered_in
 from .input_flags import add_input_flag, read_input_flags
 
 
@@ -27,7 +27,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..api.cog.predictor import predictor_class
 
     predictor = predictor_class()()
-    inputs = read_input_flags(arguments.input, offered_in(Offered.COG))
+    inputs = read_input_flags(arguments.input, [*offered_in(Offered.COG), *SPELLINGS])
     if arguments.prompt is not None:
         if "prompt" in inputs:
             raise InvalidArgument("The prompt is given twice. Give it once.")
@@ -38,7 +38,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     predictor.settings = settings
     await predictor.setup()
     try:
-        async with contextlib.aclosing(predictor.run(**inputs)) as chunks:
+        async with contextlib.aclosing(predictor.run(**respelt(inputs))) as chunks:
             await _print(chunks)
     finally:
         await predictor.llm.close()

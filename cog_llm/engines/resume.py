@@ -12,7 +12,7 @@ def lost_state(request: Request) -> str | None:
     if request.sampling.presence_penalty or request.sampling.frequency_penalty:
         return "its presence and frequency penalties would forget the text so far"
     if request.grammar:
-        return "its JSON schema would start over"
+        return "its schema, regex or choices would start over"
     return None
 
 

@@ -9,6 +9,7 @@ from ..errors import (
     InvalidArgument,
     InvalidArgumentMaxTokens,
     InvalidArgumentMinTokens,
+    UnsupportedOption,
     brief,
     suggest,
 )
@@ -16,8 +17,17 @@ from ..text.chat import check_variables
 from . import limits
 from .images import image_part, images_in
 from .messages import clean_messages
-from .options import OPTIONS, SAMPLING, SPELLINGS, TYPES, Options, Sampling
-from .schemas import read_schema
+from .options import (
+    GRAMMARS,
+    OPTIONS,
+    SAMPLING,
+    SPELLINGS,
+    STRUCTURED_OUTPUTS,
+    TYPES,
+    Options,
+    Sampling,
+)
+from .schemas import ANY_OBJECT, read_schema
 from .tools import Tools
 from .values import check_stops
 
@@ -82,8 +92,12 @@ def respelt(given: Mapping[str, Any]) -> Values:
     """Each value checked alone, under its option's own name."""
     check_names(given)
     values = {n: TYPES[n].check(n, value) for n, value in given.items() if value is not None}
-    for other in sorted(values.keys() & SPELLINGS):
-        name, value = SPELLINGS[other][0], values.pop(other)
+    spelt = [(SPELLINGS[other][0], other, values.pop(other)) for other in SPELLINGS.keys() & values]
+    for name, other, value in sorted(spelt):
+        if not name:
+            if (inner := _structured_output(value)) is None:
+                continue
+            name, value = inner
         kept = values.setdefault(name, value)
         if kept != value and (kept, value) not in ((0, -1), (-1, 0)):  # both mean no minimum
             raise _DISAGREEMENTS.get(name, ConflictingInputs)(
@@ -92,6 +106,24 @@ def respelt(given: Mapping[str, Any]) -> Values:
                 name,
             )
     return values
+
+
+def _structured_output(given: Values) -> tuple[str, Any] | None:
+    """vLLM's client libraries send its other keys too, as null or false."""
+    asked = {key: value for key, value in given.items() if value is not None and value is not False}
+    if asked.pop("json_object", None):
+        asked.setdefault("json", ANY_OBJECT)
+    for key in asked.keys() - STRUCTURED_OUTPUTS.keys():
+        raise UnsupportedOption(
+            f"structured_outputs cannot have {brief(key)}. {suggest(key, STRUCTURED_OUTPUTS)}",
+            "structured_outputs",
+        )
+    if len(asked) > 1:
+        raise ConflictingInputs("structured_outputs takes one of its keys.", "structured_outputs")
+    for key, value in asked.items():
+        name = STRUCTURED_OUTPUTS[key]
+        return name, TYPES[name].check(name, value)
+    return None
 
 
 def _read_prompt(values: Values) -> None:
@@ -163,12 +195,19 @@ def _read_constraints(values: Values) -> None:
         values["json_schema"] = read_schema(schema)
     choice, parallel = values.get("tool_choice") or "auto", values.get("parallel_tool_calls", True)
     tools = values["tools"] = Tools.read(values.get("tools", ()), choice, parallel)
-    if "json_schema" in values or (tools and tools.forced):
+    asked = [name for name in GRAMMARS if values.get(name, "") != ""]
+    # A schema can make room for a call. A regex cannot.
+    rivals = asked + ["tools"] * bool(tools and tools.allowed and asked != ["json_schema"])
+    if len(rivals) > 1:
+        raise ConflictingInputs(
+            f"{rivals[0]} and {rivals[1]} both decide the form of the reply. Send one.", rivals[1]
+        )
+    if asked or (tools and tools.forced):
         # Once the reply is complete, the grammar allows only the end token.
         for name in ("min_tokens", "ignore_eos"):
             if values.get(name, 0) > 0:
                 raise ConflictingInputs(
-                    f"A JSON schema decides where the reply ends, so {name} cannot be honoured. "
+                    f"{rivals[0]} decides where the reply ends, so {name} cannot be honoured. "
                     "Send one or the other.",
                     name,
                 )

@@ -31,6 +31,8 @@ class InputArguments(TypedDict, total=False):
     seed: int | None
     length_penalty: float | None
     json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    choices: Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -39,3 +41,7 @@ class InputArguments(TypedDict, total=False):
     log_performance_metrics: bool | None
     max_new_tokens: int | None
     min_new_tokens: int | None
+    guided_json: str | Mapping[str, Any] | None
+    guided_regex: str | None
+    guided_choice: Sequence[str] | None
+    structured_outputs: Mapping[str, Any] | None

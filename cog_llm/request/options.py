@@ -116,7 +116,7 @@ class Options(Sampling):
     )
     continue_final_message: bool = _option(
         False, v.FLAG, "Go on with the last of the messages, instead of starting a new one.",
-        offered=Offered.CHAT,
+        offered=Offered.COG | Offered.CHAT,
     )
     add_bos: bool | None = _option(
         None, v.FLAG, "Give a raw prompt the tokenizer's BOS token. Defaults to the deployment's.",
@@ -161,6 +161,8 @@ class Options(Sampling):
         None, v.TEXT_OR_OBJECT, "A JSON schema, or its text, that the reply must follow.",
         offered=Offered.COG,
     )
+    regex: str = _option("", v.REGEX, "A regular expression that the whole reply must match.")
+    choices: tuple[str, ...] = _option((), v.CHOICES, "Texts of which the reply must be one.")
     tools: Tools | None = _option(
         None, v.OBJECTS,
         "Functions that the model may call, in OpenAI's format. In Cog's output, each call is "
@@ -198,9 +200,15 @@ DEFAULTABLE = {name: option.type for name, option in OPTIONS.items() if option.d
 SPELLINGS = {
     "max_new_tokens": ("max_tokens", Offered.COG),
     "min_new_tokens": ("min_tokens", Offered.COG),
+    "guided_json": ("json_schema", Offered.HTTP),
+    "guided_regex": ("regex", Offered.HTTP),
+    "guided_choice": ("choices", Offered.HTTP),
+    "structured_outputs": ("", Offered.HTTP),  # it holds one of STRUCTURED_OUTPUTS
 }
+STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
+GRAMMARS = tuple(STRUCTURED_OUTPUTS.values())
 TYPES = {name: option.type for name, option in OPTIONS.items()}
-TYPES |= {other: TYPES[name] for other, (name, _) in SPELLINGS.items()}
+TYPES |= {other: TYPES.get(name, v.OBJECT) for other, (name, _) in SPELLINGS.items()}
 # `n`, the number of replies to a request, is for the front ends that can return several.
 SAMPLES = v.number(int, 1, limits.MAX_CHOICES)
 

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from ..errors import InvalidSchema, LimitExceeded, brief
 from .limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_size
 
+ANY_OBJECT = {"type": "object", "additionalProperties": True}
+
 # XGrammar, which the engines use, skips these without a word.
 _UNENFORCED = frozenset(
     {"not", "if", "multipleOf", "uniqueItems", "contains", "minContains", "maxContains"}
@@ -23,7 +25,7 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 class Grammar:
     """What an engine constrains a reply to."""
 
-    kind: Literal["json_schema"]
+    kind: Literal["json_schema", "regex"]
     text: str
 
 

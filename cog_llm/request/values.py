@@ -78,6 +78,20 @@ def check_stops(name: str, stops: object) -> tuple[str, ...]:
     return tuple(filter(None, stops))
 
 
+def _check_choices(name: str, choices: object) -> tuple[str, ...]:
+    if not (isinstance(choices, list | tuple) and choices and all(choices)):
+        raise InvalidArgument(f"{name} must list at least one text, and no empty one.", name)
+    limits.check_limit(name, len(choices), limits.MAX_VALUES, "items")
+    size = sum(limits.text_size(name, text) for text in choices)
+    limits.check_limit(name, size, limits.MAX_SCHEMA_BYTES, "bytes")
+    return tuple(dict.fromkeys(choices))
+
+
+def _check_regex(name: str, pattern: Any) -> Any:
+    limits.check_limit(name, limits.text_size(name, pattern), limits.MAX_SCHEMA_BYTES, "bytes")
+    return pattern
+
+
 def token_ids(limit: int) -> ValueType:
     def check(name: str, ids: object) -> tuple[int, ...]:
         if not isinstance(ids, list | tuple):
@@ -108,3 +122,5 @@ JOINED_STOPS = ValueType(
     _STRING,
     lambda name, value: check_stops(name, split_stops(value) if isinstance(value, str) else value),
 )
+REGEX = ValueType(str, _STRING, _check_regex)
+CHOICES = ValueType(Sequence[str], STOPS.schema, _check_choices)

@@ -7,7 +7,6 @@ costs a front end far more than a token costs us.
 """
 
 import asyncio
-import json
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -70,8 +69,8 @@ class Generation:
                 seed = plan.seed(self._sample)
                 await self._generate(plan, seed)
             if plan.request.grammar and self._reply.ended_by_model:
-                schema = json.loads(plan.request.grammar.text)
-                await asyncio.to_thread(check_reply, "".join(self._unparsed), schema)
+                grammar, text = plan.request.grammar, "".join(self._unparsed)
+                await asyncio.to_thread(check_reply, text, grammar.kind, grammar.text)
             ending = self._finish(seed).finish_reason
         except Exception:
             ending = "error"

@@ -48,7 +48,7 @@ class Submission:
         inputs, planner, settings = self.inputs, self.pipeline.planner, self.pipeline.settings
         if self._planned and self._planned[0] is planner:
             return self._planned[1]
-        size = inputs.text_bytes + sum(map(len, inputs.stop))
+        size = inputs.text_bytes + len(inputs.regex) + sum(map(len, inputs.stop + inputs.choices))
         if size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.image:
             plan = await asyncio.to_thread(planner.plan, inputs)
         else:

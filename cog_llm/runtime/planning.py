@@ -8,6 +8,7 @@ from ..engines.base import Request
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument
 from ..request.inputs import Inputs
+from ..request.patterns import choices_regex, plain_regex
 from ..request.results import Prompt
 from ..request.schemas import Grammar, check_valid, schema_text
 from ..text.reply import Reply, TokenReply
@@ -93,6 +94,9 @@ class Planner:
         )
 
     def _grammar(self, inputs: Inputs) -> Grammar | None:
+        if inputs.regex or inputs.choices:
+            pattern = plain_regex(inputs.regex) if inputs.regex else choices_regex(inputs.choices)
+            return Grammar("regex", pattern)
         schema = inputs.json_schema
         if self.tokenizer is None:  # the API forces calls itself, and judges what it can enforce
             return None if schema is None else Grammar("json_schema", check_valid(schema))

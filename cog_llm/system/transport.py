@@ -2,6 +2,10 @@
 
 httpx's own transport parses in Python, and costs several times as much for each token as all else
 that we do. So a direct, plain connection goes through aiohttp. TLS and proxies stay with httpx.
+
+httpx-aiohttp 0.3 is as fast, but closing its client leaves the readers of open streams waiting for
+ever, and that is how we end the streams of a stalled server.
+https://github.com/karpetrosyan/httpx-aiohttp
 """
 
 import contextlib

@@ -12,17 +12,31 @@ _MAX_REFS_FOLLOWED = 100_000
 _PATTERN_SECONDS = 0.1
 
 
-def check_reply(text: str, schema: dict[str, Any]) -> None:
+def check_reply(text: str, kind: str, rule: str) -> None:
     """Grammars have gaps, such as control characters in bounded strings. None passes silently."""
-    try:
-        problem = violation(json.loads(text), schema)
-    except (ValueError, RecursionError) as error:
-        problem = f"it is not JSON ({error})"
+    problem = _mismatch(text, rule) if kind == "regex" else _json_violation(text, json.loads(rule))
     if problem:
+        noun = "regex or choices" if kind == "regex" else "schema"
         raise SchemaViolated(
-            f"The engine's grammar let through a reply that breaks the schema: {problem}. Send "
-            "the request again, or simplify that part of the schema."
+            f"The engine's grammar let through a reply that breaks the {noun}: {problem}. Send "
+            f"the request again, or simplify that part of the {noun}."
         )
+
+
+def _mismatch(text: str, pattern: str) -> str | None:
+    import regex
+
+    with contextlib.suppress(TimeoutError, RecursionError):  # the grammar's verdict then stands
+        if not regex.fullmatch(pattern, text, timeout=_PATTERN_SECONDS):
+            return "it does not match"
+    return None
+
+
+def _json_violation(text: str, schema: dict[str, Any]) -> str | None:
+    try:
+        return violation(json.loads(text), schema)
+    except (ValueError, RecursionError) as error:
+        return f"it is not JSON ({error})"
 
 
 def violation(value: object, schema: dict[str, Any]) -> str | None:

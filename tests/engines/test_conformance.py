@@ -167,6 +167,26 @@ async def test_a_json_schema_is_enforced(subject):
     assert json.loads(reply.text).keys() == {"ok"}
 
 
+@pytest.mark.parametrize("pattern", [r"^\d{3}-[^\Wa-z]{2}$", r"(é🦜|[\]\-\\^]{3})\. .{2}\n"])
+async def test_a_regex_is_enforced_as_python_reads_it(subject, pattern):
+    reply = await subject.greedy(regex=pattern, max_tokens=30)
+    assert re.fullmatch(pattern, reply.text, re.ASCII)
+    assert reply.finish_reason == "stop"
+
+
+async def test_the_model_picks_one_of_the_choices_as_bare_text(subject):
+    choices = ["Oslo (or so)", "Paris", '"Rome"']
+    assert (await subject.greedy(FRANCE, choices=choices)).text == "Paris"
+    assert (await subject.greedy(FRANCE, choices=choices[2:])).text == '"Rome"'
+
+
+async def test_the_final_message_is_continued(subject):
+    begun, rest = EXPECTED[FRANCE]["text"].split(" France")
+    chat = [{"role": "user", "content": FRANCE}, {"role": "assistant", "content": begun}]
+    reply = await subject.greedy(None, messages=chat, continue_final_message=True)
+    assert (reply.text, reply.finish_reason) == (f" France{rest}", "stop")
+
+
 async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):
     echo = {"prompt": "red red red red", "prompt_template": "{prompt}", "max_tokens": 6}
     plain = (await subject.greedy(**echo)).text

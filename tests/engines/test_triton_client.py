@@ -212,6 +212,19 @@ async def test_a_reply_that_slips_past_the_grammar_is_an_error(
     assert cut.finish_reason == "length"
 
 
+@pytest.mark.parametrize("inputs", [{"regex": "[0-9]+"}, {"choices": ["red", "blue"]}])
+async def test_a_reply_that_slips_past_a_regex_is_an_error(tiny_model, ids, inputs):
+    names = [*INPUTS, "guided_decoding_guide", "guided_decoding_guide_type"]
+    async with (
+        ScriptedTriton(names, {"guided_decoding_backend": "xgrammar"}) as triton,
+        LLM(tiny_model, engine_url=triton.url) as llm,
+    ):
+        triton.script = tokens(*ids("red"), EOS)
+        with pytest.raises(errors.SchemaViolated, match="does not match"):
+            await llm.generate("hi", **inputs)
+    assert triton.requests[-1]["guided_decoding_guide_type"] == "regex"
+
+
 async def test_tokenising_a_long_prompt_holds_up_no_other_request(scripted, monkeypatch):
     encode, other_is_done = Tokenizer.encode, threading.Event()
 

@@ -119,7 +119,10 @@ class StandIn:
         }
         if ends:
             tensors["stop_words_list"] = [*ends, *range(1, len(ends) + 1)]
-        if wanted:
+        field = "regex_schema" if self.kind == "lmdeploy" else "regex"
+        if regex := body.get("structured_outputs", wanted).get(field):
+            tensors |= {"guided_decoding_guide_type": "regex", "guided_decoding_guide": regex}
+        elif wanted:
             tensors["guided_decoding_guide"] = json.dumps(
                 wanted.get("json_schema", wanted)["schema"]
             )

@@ -7,15 +7,20 @@ _SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_
 _SHARED |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 _CHAT = {"messages", "max_completion_tokens", "chat_template_kwargs", "logprobs", "top_logprobs"}
 _VLLM = _SHARED | {"min_tokens", "stop_token_ids", "return_token_ids", "return_tokens_as_token_ids"}
+_VLLM |= {"structured_outputs"}
 FIELDS = {
     ("vllm", "/v1/completions"): _VLLM | {"prompt", "logprobs", "echo"},
-    ("vllm", "/v1/chat/completions"): _VLLM | _CHAT | {"add_generation_prompt"},
+    ("vllm", "/v1/chat/completions"): _VLLM
+    | _CHAT
+    | {"add_generation_prompt", "continue_final_message"},
     ("trtllm-serve", "/v1/completions"): _SHARED
     | {"prompt", "min_tokens", "stop_token_ids", "detokenize"},
     ("lmdeploy", "/v1/chat/completions"): _SHARED
     | _CHAT
     | {"input_ids", "min_new_tokens", "return_token_ids", "return_logprob"},
 }
+_FORMATS = {"vllm": ["json_schema"], "trtllm-serve": ["json", "regex"]}
+_FORMATS["lmdeploy"] = ["json_schema", "regex_schema"]
 TOO_LONG = {
     "vllm": "This model's maximum context length is {limit} tokens. However, you requested {n}.",
     "trtllm-serve": "The sum of prompt length ({n}), query length (0) should not exceed "
@@ -72,7 +77,8 @@ def complaint(kind, path, body):
         "seed": -(2**63) <= body["seed"] < 2**63 and body["seed"] != -1
         if kind == "vllm"
         else 0 <= body["seed"] < 2**64,
-        "response_format": wanted in (None, "json" if kind == "trtllm-serve" else "json_schema"),
+        "response_format": wanted in (None, *_FORMATS[kind]),
+        "structured_outputs": body.get("structured_outputs", {"regex": ""}).keys() == {"regex"},
         "a prompt": sum(bool(body.get(key)) for key in ("prompt", "input_ids", "messages")) == 1,
     }
     if kind == "lmdeploy":

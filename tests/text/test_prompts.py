@@ -115,6 +115,15 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn(llama):
         build(messages=[user("hi"), {"role": "system", "content": "S"}])
 
 
+def test_a_final_message_is_continued_only_in_a_chat(llama):
+    chat = [user("hi"), {"role": "assistant", "content": "Well, <|eot|> "}]
+    prompt = builder(llama)(messages=chat, continue_final_message=True)
+    assert prompt.text == "<s><|user|>hi<|eot|><|assistant|>Well, <|eot|> "
+    assert prompt.ids.count(3) == 1
+    with pytest.raises(errors.ChatTemplateError, match="continue_final_message has no effect"):
+        builder(llama)(prompt="hi", prompt_template="{prompt}", continue_final_message=True)
+
+
 def test_messages_need_a_chat_template(tokenizers):
     with pytest.raises(errors.ChatTemplateError, match="no chat template"):
         builder(tokenizers["sentencepiece"])(messages=[user("hi")])

@@ -47,6 +47,8 @@ async def predict(
 ) -> AsyncGenerator[str, None]:
     # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
     inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
+    if inputs.get("choices") == []:  # as a web form sends a list that was left alone
+        del inputs["choices"]
     async with llm.stream(**inputs) as stream:
         async for text in stream:
             yield text

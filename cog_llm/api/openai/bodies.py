@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from ...errors import InvalidArgument
 from ...request.limits import MAX_CHOICES, MAX_PROMPTS, check_limit
 from ...request.options import Offered, offered_in
+from ...request.schemas import ANY_OBJECT
 from ..http.bodies import RAW_PROMPT, Body, Ids, Object, Objects, Texts
 
 
@@ -27,8 +28,7 @@ class OpenAiBody(Body):
         "bad_words": ([],),
         **dict.fromkeys(("audio", "functions", "function_call", "web_search_options"), ()),
         **dict.fromkeys(("reasoning_effort", "verbosity", "prompt_logprobs", "chat_template"), ()),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "structured_outputs"), ()),
-        **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids"), ()),
+        **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "guided_grammar"), ()),
     }
 
 
@@ -47,7 +47,7 @@ class ResponseFormat(BaseModel):
 
     def wanted_schema(self) -> Object | None:
         if self.type == "json_object":
-            return {"type": "object", "additionalProperties": True}
+            return ANY_OBJECT
         if self.type == "json_schema" and self.json_schema is None:
             raise InvalidArgument("response_format needs json_schema.schema.", "response_format")
         return self.json_schema.schema_ if self.json_schema and self.type != "text" else None

@@ -29,6 +29,8 @@ def sampling_fields(request: Request, supports: Mapping[str, Support]) -> Object
 def grammar_fields(request: Request) -> Object:
     if request.grammar is None:
         return {}
+    if request.grammar.kind == "regex":  # in vLLM's form, since OpenAI has none
+        return {"structured_outputs": {"regex": request.grammar.text}}
     schema = {"name": "reply", "schema": json.loads(request.grammar.text)}
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 

@@ -6,6 +6,7 @@ from typing import ClassVar
 from ...config import values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
 from ...request.limits import Limits
+from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ..base import Chunk, Logprob, Request
 from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
@@ -28,7 +29,7 @@ class LmdeployEngine(ServerEngine):
     # It takes presence and frequency penalties, and ignores them.
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
-        **dict.fromkeys(("min_tokens", "ignore_eos", "json_schema"), YES),
+        **dict.fromkeys(("min_tokens", "ignore_eos", *GRAMMARS), YES),
         "add_generation_prompt": Support(with_images=False),
         "continue_final_message": Support(with_images=False),
         "temperature": bodies.OPENAI_TEMPERATURE,
@@ -56,6 +57,8 @@ class LmdeployEngine(ServerEngine):
         }
         if request.sampling.greedy:  # TurboMind divides by the temperature
             body |= {"temperature": 1, "top_k": 1}
+        if regex := body.pop("structured_outputs", {}).get("regex"):
+            body["response_format"] = {"type": "regex_schema", "regex_schema": regex}
         if request.min_tokens:
             body["min_new_tokens"] = request.min_tokens
         if not request.messages:

@@ -59,7 +59,7 @@ class RemoteEngine(Engine):
         "temperature": bodies.OPENAI_TEMPERATURE,
         **dict.fromkeys(("top_k", "repetition_penalty", "min_tokens", "ignore_eos"), _EXTENSION),
         **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _EXTENSION),
-        "chat_template_kwargs": _EXTENSION,
+        **dict.fromkeys(("chat_template_kwargs", "regex", "choices"), _EXTENSION),
     }
 
     def __init__(self, model: Model, settings: Settings) -> None:

@@ -17,6 +17,7 @@ from ...errors import (
     UnexpectedEngineArg,
 )
 from ...request.limits import Limits
+from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
 from ..base import Chunk, Request
@@ -32,7 +33,7 @@ _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
 _SAMPLER = Support(needs=f"trtllm-serve 1.3, or sampler_type {_OTHER_SAMPLER}")
-_GRAMMARS = Support(needs="a guided_decoding_backend")
+_BACKEND = Support(needs="a guided_decoding_backend")
 
 
 class TrtllmServeEngine(ServerEngine):
@@ -48,7 +49,7 @@ class TrtllmServeEngine(ServerEngine):
         **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
         **dict.fromkeys(("seed", "repetition_penalty"), _SAMPLER),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), _SAMPLER),
-        "json_schema": _GRAMMARS,
+        **dict.fromkeys(GRAMMARS, _BACKEND),
     }
 
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -86,7 +87,7 @@ class TrtllmServeEngine(ServerEngine):
         sampler = self._options.get("sampler_type")
         holds = {
             _SAMPLER: version >= _WHOLE_SAMPLER or sampler == _OTHER_SAMPLER,
-            _GRAMMARS: self._options.get("guided_decoding_backend"),
+            _BACKEND: self._options.get("guided_decoding_backend"),
         }
         return {support.needs for support, is_met in holds.items() if is_met}
 
@@ -103,7 +104,9 @@ class TrtllmServeEngine(ServerEngine):
         # It would obey these before min_tokens. Unsent, they still end the reply when we see them.
         if not request.min_tokens:
             body["stop_token_ids"] = list(request.end_ids)
-        if request.grammar:  # OpenAI's form is misread up to 1.2
+        if request.grammar and request.grammar.kind == "regex":
+            body["response_format"] = {"type": "regex", "regex": request.grammar.text}
+        elif request.grammar:  # OpenAI's form is misread up to 1.2
             body["response_format"] = {"type": "json", "schema": json.loads(request.grammar.text)}
         return "/v1/completions", body
 

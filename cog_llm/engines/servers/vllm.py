@@ -14,6 +14,7 @@ from ...errors import (
     VLLMUnknownError,
 )
 from ...request.limits import Limits
+from ...request.options import GRAMMARS
 from ...system.log import logger
 from ...system.net import LOOPBACK
 from ..base import Chunk, Logprob, Request
@@ -54,7 +55,7 @@ class VllmEngine(ServerEngine):
     streams_alternatives = True
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
-        **dict.fromkeys(("min_tokens", "ignore_eos", "logprobs", "json_schema"), YES),
+        **dict.fromkeys(("min_tokens", "ignore_eos", "logprobs", *GRAMMARS), YES),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
         "temperature": bodies.OPENAI_TEMPERATURE,
         "prompt_logprobs": Support(with_images=False),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import EngineStartFailed
-from ...request.options import OPTIONS, SAMPLING
+from ...request.options import GRAMMARS, OPTIONS, SAMPLING
 from ..base import Request
 from ..capabilities import CHOSEN_TOKENS_ONLY, THROUGH_TOKEN_IDS, YES, Capabilities, Support
 
@@ -23,25 +23,25 @@ TENSORS = {
     "top_p": "runtime_top_p",
     "logprobs": "return_log_probs",
     "prompt_logprobs": "score_input",
-    "json_schema": "guided_decoding_guide",
+    **dict.fromkeys(GRAMMARS, "guided_decoding_guide"),
 }
 # TensorRT-LLM 0.20 renamed two inputs.
 _OLDER_NAMES = {"seed": "random_seed", "min_tokens": "min_length"}
 _REQUIRED = ("input_ids", "input_lengths", "request_output_len", "streaming", "end_id")
 _REQUIRED_TO_SAMPLE = frozenset({"runtime_top_k", "runtime_top_p", "seed"})
 
-_GRAMMARS = Support(needs="TensorRT-LLM 0.19 or later, with XGrammar's vocabulary file")
+_XGRAMMAR = Support(needs="TensorRT-LLM 0.19 or later, with XGrammar's vocabulary file")
 _SHARED = THROUGH_TOKEN_IDS | dict.fromkeys(
     ("temperature", "top_p", "top_k", "seed", "repetition_penalty", "min_tokens", "ignore_eos"), YES
 )
 TENSORRT_SUPPORTS = _SHARED | {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), YES),
     "logprobs": CHOSEN_TOKENS_ONLY,
-    "json_schema": _GRAMMARS,
+    **dict.fromkeys(GRAMMARS, _XGRAMMAR),
 }
 OPENVINO_SUPPORTS = _SHARED | {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), Support((-2, 2))),
-    **dict.fromkeys(("logprobs", "prompt_logprobs", "json_schema"), YES),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", *GRAMMARS), YES),
 }
 
 
@@ -80,7 +80,7 @@ class TritonModel:
             needed = {TENSORS[option], *(_REQUIRED_TO_SAMPLE if option == "temperature" else ())}
             for tensor in sorted(name for name in needed if not self._names(name)):
                 supports[option] = Support(needs=f"a Triton model with the input '{tensor}'")
-        met = frozenset([_GRAMMARS.needs] * self.has_grammars)
+        met = frozenset([_XGRAMMAR.needs] * self.has_grammars)
         limits = stated.limits.within(self.context_length)
         return replace(stated, limits=limits, supports=supports, met=met)
 

@@ -62,8 +62,9 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
     ids = tensors["input_ids"]
     if not ids or min(ids + end_ids) < 0 or max(ids + end_ids) >= vocab_size:
         raise InvalidArgument(f"Token ids must be from 0 to {vocab_size - 1}, and at least one.")
-    if one("guided_decoding_guide_type", b"json_schema") != b"json_schema":
-        raise UnsupportedOption("This model takes only json_schema guides.")
+    kind = one("guided_decoding_guide_type", b"json_schema").decode(errors="replace")
+    if kind not in ("json_schema", "regex"):
+        raise UnsupportedOption("This model takes only json_schema and regex guides.")
     scores, alternatives = one("score_input", False), one("num_top_log_probs", 0)
     if not 0 <= alternatives < vocab_size or (
         scores and not 0 < one("request_output_len") < len(ids)
@@ -81,7 +82,7 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
         end_ids=end_ids,
         sampling=Sampling(**sampling),
         seed=one("seed", 0),
-        grammar=None if guide is None else Grammar("json_schema", guide.decode(errors="replace")),
+        grammar=None if guide is None else Grammar(kind, guide.decode(errors="replace")),
         logprobs=alternatives if one("return_log_probs") else None,
         scores=scores,
     )
