@@ -143,6 +143,10 @@ class Predictor(BaseRunner):
         choices: list[str] | None = Input(
             description="Texts of which the reply must be one.", default=None
         ),
+        logit_bias: dict | None = Input(  # type: ignore[type-arg]
+            description="Token ids, each with a number to add to its logit: -100 bans, 100 forces.",
+            default=None,
+        ),
     ) -> AsyncConcatenateIterator[str]:
         async with aclosing(predict(self.llm, dict(locals()), self.record_metric)) as chunks:
             async for chunk in chunks:

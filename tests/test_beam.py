@@ -431,7 +431,7 @@ def test_the_arguments_of_openais_client_become_inputs():
         ({"prompt": "red"}, "E1100.*each row"),
         ({"response_format": "json"}, "E1100.*response_format"),
         ({"n": 2}, "E1103.*repeat the row"),
-        ({"extra_body": {"logit_bias": {"1": 1}}}, "E1103"),
+        ({"extra_body": {"bad_words": ["red"]}}, "E1103"),
     ],
 )
 def test_bad_inference_args_are_refused_before_the_pipeline_runs(inference_args, message):

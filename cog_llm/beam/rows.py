@@ -83,10 +83,12 @@ def as_json(shared: Object, row: Object) -> str:
     """The host cannot import a pipeline's own classes, so a row goes to it as JSON."""
     check_names(row)
     given = {name: _plain(value) for name, value in row.items() if value is not None}
+    if "logit_bias" in given:  # its keys may be numbers, which JSON turns into text
+        TYPES["logit_bias"].check("logit_bias", given["logit_bias"])
     for name, value in given.items():
         if name == "prompt" and not isinstance(value, str):
             raise InvalidArgument(f"prompt must be text, not {brief(value)}.", name)
-        if name != "prompt_ids" or not isinstance(value, list | tuple):
+        if name != "logit_bias" and (name != "prompt_ids" or not isinstance(value, list | tuple)):
             json_size(name, value)
     try:
         return json.dumps(shared | given)

@@ -12,6 +12,7 @@ class InputArguments(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     messages: Sequence[Mapping[str, Any]] | None
     prompt_ids: Sequence[int] | None
     image: str | bytes | Path | None

@@ -73,6 +73,9 @@ class Sampling:
         1.0, v.number(float, 0.01, 100), "Above 1, discourages tokens of the prompt and the reply.",
         defaultable=True,
     )
+    logit_bias: Mapping[int, float] | None = _option(
+        None, v.BIASES, "Token ids, each with a number to add to its logit: -100 bans, 100 forces."
+    )
 
     @property
     def greedy(self) -> bool:

@@ -1,6 +1,7 @@
 """The types that an option can have, each with its check."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -92,6 +93,17 @@ def _check_regex(name: str, pattern: Any) -> Any:
     return pattern
 
 
+def _check_biases(name: str, given: object) -> dict[int, float] | None:
+    """JSON has the ids as text."""
+    limits.check_limit(name, len(given := _check_object(name, given)), limits.MAX_BIASES, "tokens")
+    biases = {}
+    for key, bias in given.items():
+        if not re.fullmatch(r"[0-9]{1,9}", key if isinstance(key, str) else brief(key)):
+            raise InvalidArgument(f"The keys of {name} are token ids, not {brief(key)}.", name)
+        biases[int(key)] = _BIAS.check(name, bias)
+    return {token_id: bias for token_id, bias in biases.items() if bias} or None
+
+
 def token_ids(limit: int) -> ValueType:
     def check(name: str, ids: object) -> tuple[int, ...]:
         if not isinstance(ids, list | tuple):
@@ -105,6 +117,7 @@ def token_ids(limit: int) -> ValueType:
 
 
 _TOKEN_ID = Range(int, 0, 2**31 - 1)
+_BIAS = Range(float, -100, 100)
 _STRING, _OBJECT = {"type": "string"}, {"type": "object"}
 
 TEXT = ValueType(str, _STRING, check_text)
@@ -124,3 +137,4 @@ JOINED_STOPS = ValueType(
 )
 REGEX = ValueType(str, _STRING, _check_regex)
 CHOICES = ValueType(Sequence[str], STOPS.schema, _check_choices)
+BIASES = ValueType(Mapping[int, float] | Mapping[str, float], _OBJECT, _check_biases)

@@ -1,7 +1,7 @@
 """From a caller's inputs to the request that an engine gets."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ..engines.base import Request
@@ -56,6 +56,7 @@ class Planner:
         self.engine.check(inputs)
         grammar, prompt = self._grammar(inputs), self.prompts.build(inputs)
         self._check_ids("prompt", prompt.ids)
+        self._check_ids("logit_bias", inputs.logit_bias or ())
         limits, sampling = self.engine.limits, inputs.sampling
         if sampling.top_k >= (limits.vocab_size or _MAX_TOP_K):
             sampling = replace(sampling, top_k=0)
@@ -103,7 +104,7 @@ class Planner:
         schema = inputs.tools.constrain(schema) if inputs.tools else schema
         return None if schema is None else Grammar("json_schema", schema_text(schema))
 
-    def _check_ids(self, name: str, ids: Sequence[int]) -> None:
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         size = self.engine.limits.vocab_size
         if size and (largest := max(ids, default=0)) >= size:
             raise InvalidArgument(

@@ -26,8 +26,9 @@ SKY, FRANCE = "Why is the sky blue?", "What is the capital of France?"
 CONTEXT = 1024
 ENDLESS = {"temperature": 0, "ignore_eos": True, "max_tokens": 900}
 LACKS = {
+    "openvino": {"logit_bias"},
     "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
-    "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty"},
+    "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty", "logit_bias"},
     "remote": {"logprobs", "alternatives", "prompt_logprobs", "stop_token_ids"},
 }
 
@@ -185,6 +186,13 @@ async def test_the_final_message_is_continued(subject):
     chat = [{"role": "user", "content": FRANCE}, {"role": "assistant", "content": begun}]
     reply = await subject.greedy(None, messages=chat, continue_final_message=True)
     assert (reply.text, reply.finish_reason) == (f" France{rest}", "stop")
+
+
+async def test_a_logit_bias_forces_its_token_or_is_refused_by_name(subject):
+    (red,) = subject.worker.info.tokenizer.encode(" red")
+    passed_on = pytest.raises(errors.RequestRefused, match="openvino.*logit_bias")
+    with passed_on if subject.name == "remote" else subject.offers("logit_bias"):
+        assert (await subject.greedy(logit_bias={red: 100}, max_tokens=3)).text == " red" * 3
 
 
 async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):

@@ -14,7 +14,7 @@ from cog_llm.weights.model import Kind
 from tests.support.gpu_machine import write_program
 from tests.support.processes import eventually
 from tests.support.stand_ins import FAULT_SEEDS, SERVERS, StandIns
-from tests.support.tiny_tokenizer import write_model
+from tests.support.tiny_tokenizer import SPECIALS, write_model
 
 CODES = {"vllm": "E220", "trtllm-serve": "E230", "lmdeploy": "E240"}
 ARGS = {
@@ -133,6 +133,19 @@ async def test_an_old_trtllm_serve_never_ignores_a_seed(stand_ins, triton, tiny_
             for name, value in [("seed", 1), ("repetition_penalty", 2), ("json_schema", {})]:
                 with pytest.raises(errors.UnsupportedOption, match=name):
                     await guest.generate("Hi", **{name: value})
+
+
+async def test_a_logit_bias_goes_only_to_a_server_that_applies_it(stand_ins, tiny_model, tmp_path):
+    forcing = {"logit_bias": {len(SPECIALS) + ord("x"): 100}, "max_tokens": 2}
+    pytorch = {"engine_args": {"backend": "pytorch"}}
+    async with LLM(tiny_model, **stand_ins.settings("lmdeploy"), **pytorch) as llm:
+        assert (await llm.generate("Hi", **forcing)).text == "xx"
+        with pytest.raises(errors.InvalidArgument, match="logit_bias has the token id 512"):
+            await llm.generate("Hi", logit_bias={512: 1})
+    padded = write_model(tmp_path / "padded", vocab_size=600)
+    async with LLM(padded, **stand_ins.settings("trtllm-serve")) as llm:
+        with pytest.raises(errors.UnsupportedOption, match="base vocabulary"):
+            await llm.generate("Hi", **forcing)
 
 
 def test_auto_takes_a_gpu_server_only_where_both_are_present(stand_ins, monkeypatch):

@@ -45,6 +45,8 @@ async def test_cog_streams_from_the_generated_model_under_either_set_of_names(tm
             await cog.text(prompt="red", **inputs)
             assert machine.last_request()["greedy"] == greedy
         assert machine.last_request()["ends"] == [[EOS], [EOT]]
+        await cog.text(prompt="red", logit_bias={"7": -100, "511": 2.5})
+        assert machine.last_request()["biases"] == {"7": -100, "511": 2.5}
         assert "E1002" in (await cog.predict(prompt="red " * 200))["error"]
         assert "E1103" in (await cog.predict(prompt="red", json_schema={}))["error"]
 

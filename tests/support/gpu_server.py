@@ -128,6 +128,11 @@ class StandIn:
             )
         if body.get("echo"):
             tensors |= {"score_input": True, "request_output_len": len(ids) - 1}
+        # The Triton has no biases, so only one that forces its token is acted out. TurboMind
+        # ignores them.
+        biases = body.get("logit_bias", {})
+        is_deaf = self.kind == "lmdeploy" and self.flags.backend != "pytorch"
+        forced = [int(key) for key, bias in biases.items() if bias == 100 and not is_deaf]
         url = f"{(self.folder / 'upstream').read_text()}/v2/models/tensorrt_llm/generate_stream"
         async with self.client.stream("POST", url, json=tensors) as response:
             async for line in response.aiter_lines():
@@ -136,7 +141,7 @@ class StandIn:
                     for pair in zip(
                         *(c if isinstance(c, list) else [c] for c in columns), strict=True
                     ):
-                        yield pair
+                        yield (forced[0], 0.0) if forced else pair
 
     async def stream(self, writer, body, ids):
         def send(content):

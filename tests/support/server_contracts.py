@@ -4,7 +4,7 @@ import argparse
 
 _SHARED = {"model", "stream", "stream_options", "response_format", "max_tokens", "seed", "min_p"}
 _SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_output"}
-_SHARED |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
+_SHARED |= {"presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"}
 _CHAT = {"messages", "max_completion_tokens", "chat_template_kwargs", "logprobs", "top_logprobs"}
 _VLLM = _SHARED | {"min_tokens", "stop_token_ids", "return_token_ids", "return_tokens_as_token_ids"}
 _VLLM |= {"structured_outputs"}
@@ -79,6 +79,9 @@ def complaint(kind, path, body):
         else 0 <= body["seed"] < 2**64,
         "response_format": wanted in (None, *_FORMATS[kind]),
         "structured_outputs": body.get("structured_outputs", {"regex": ""}).keys() == {"regex"},
+        "logit_bias": all(
+            k.isdigit() and abs(v) <= 100 for k, v in body.get("logit_bias", {}).items()
+        ),
         "a prompt": sum(bool(body.get(key)) for key in ("prompt", "input_ids", "messages")) == 1,
     }
     if kind == "lmdeploy":

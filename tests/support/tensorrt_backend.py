@@ -90,7 +90,10 @@ class TritonPythonModel:
         require(one("repetition_penalty", 1) > 0, "Assertion failed: repetitionPenalty")
         bad_end = f"EndId ({end_id}) is not within acceptable range [-1, {self.vocab_size})."
         require(-1 <= end_id < self.vocab_size, bad_end)
+        biases = tensors.get("embedding_bias", [0] * self.vocab_size)
+        require(len(biases) == self.vocab_size, "The embedding bias shape is not as expected.")
         understood = {
+            "biases": {str(token_id): bias for token_id, bias in enumerate(biases) if bias},
             "input_ids": ids,
             "greedy": one("runtime_top_k") == 1 or not (one("runtime_top_k") or top_p),
             "seed": one("seed"),

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import ClassVar
 
+import httpx
+
 from ...config import values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
 from ...request.limits import Limits
@@ -13,6 +15,9 @@ from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, S
 from . import bodies
 from .engine import ServerEngine
 from .wire import Object, Wire
+
+# TurboMind takes the field and ignores it.
+_PYTORCH = Support(needs="`backend: pytorch` in engine_args")
 
 
 class LmdeployEngine(ServerEngine):
@@ -26,6 +31,7 @@ class LmdeployEngine(ServerEngine):
         "cache_max_entry_count": values.number(float, 0, 1),
         "vision_max_batch_size": values.number(int, 1, 4096),
     }
+    statements = ("backend",)
     # It takes presence and frequency penalties, and ignores them.
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
@@ -33,6 +39,7 @@ class LmdeployEngine(ServerEngine):
         "add_generation_prompt": Support(with_images=False),
         "continue_final_message": Support(with_images=False),
         "temperature": bodies.OPENAI_TEMPERATURE,
+        "logit_bias": _PYTORCH,
         "logprobs": CHOSEN_TOKENS_ONLY,
         "image": IMAGES,
     }
@@ -43,6 +50,9 @@ class LmdeployEngine(ServerEngine):
     def command(self, folder: Path, port: int) -> list[str]:
         own = {"server_name": LOOPBACK, "server_port": port, "model_name": folder.name}
         return ["serve", "api_server", str(self.model.folder), *self.flags(self.args | own)]
+
+    async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
+        return {_PYTORCH.needs} if self.args.get("backend") == "pytorch" else set()
 
     def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
         # Its /generate takes ids too, but has no seed and no minimum length.

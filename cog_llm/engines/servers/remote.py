@@ -54,7 +54,7 @@ class RemoteEngine(Engine):
     loads = (Kind.HOSTED,)
     timeout_error = RemoteTimeout
     supports = {  # noqa: RUF012
-        **dict.fromkeys(("top_p", "seed", "json_schema", "tools", "image"), YES),
+        **dict.fromkeys(("top_p", "seed", "logit_bias", "json_schema", "tools", "image"), YES),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
         "temperature": bodies.OPENAI_TEMPERATURE,
         **dict.fromkeys(("top_k", "repetition_penalty", "min_tokens", "ignore_eos"), _EXTENSION),

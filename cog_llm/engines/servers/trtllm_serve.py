@@ -9,7 +9,7 @@ import httpx
 import yaml
 
 from ...config import Settings, values
-from ...config.files import parse_yaml, read_text
+from ...config.files import parse_yaml, read_model_json, read_text
 from ...errors import (
     TrtllmServeRequestFailed,
     TrtllmServeStreamBroken,
@@ -33,6 +33,9 @@ _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
 _SAMPLER = Support(needs=f"trtllm-serve 1.3, or sampler_type {_OTHER_SAMPLER}")
+# It sizes the vector of biases by the tokenizer, less its added tokens, and the model must agree.
+# https://github.com/NVIDIA/TensorRT-LLM/pull/13184
+_BIASES = Support(needs="trtllm-serve 1.1, and a model with no tokens beyond its base vocabulary")
 _BACKEND = Support(needs="a guided_decoding_backend")
 
 
@@ -49,12 +52,15 @@ class TrtllmServeEngine(ServerEngine):
         **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
         **dict.fromkeys(("seed", "repetition_penalty"), _SAMPLER),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), _SAMPLER),
+        "logit_bias": _BIASES,
         **dict.fromkeys(GRAMMARS, _BACKEND),
     }
 
     def __init__(self, model: Model, settings: Settings) -> None:
         super().__init__(model, settings)
         self._options = self.args if settings.engine_url else self._take_file_options()
+        base = read_model_json(model.tokenizer_folder / "tokenizer.json").get("model") or {}
+        self._biases_fit = len(base.get("vocab", ())) == self.capabilities.limits.vocab_size
 
     def default_args(self) -> Object:
         separate = self.model.tokenizer_folder != self.model.folder
@@ -87,6 +93,7 @@ class TrtllmServeEngine(ServerEngine):
         sampler = self._options.get("sampler_type")
         holds = {
             _SAMPLER: version >= _WHOLE_SAMPLER or sampler == _OTHER_SAMPLER,
+            _BIASES: version >= (1, 1) and self._biases_fit,
             _BACKEND: self._options.get("guided_decoding_backend"),
         }
         return {support.needs for support, is_met in holds.items() if is_met}

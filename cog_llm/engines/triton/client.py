@@ -84,7 +84,8 @@ class TritonConnection(Connection):
     pad_id: int | None
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        path, body = f"{_MODEL_PATH}/generate_stream", self.model.body(request, self.pad_id)
+        path = f"{_MODEL_PATH}/generate_stream"
+        body = self.model.body(request, self.pad_id, self.capabilities.limits.vocab_size)
         heard, count, last_id = False, 0, -1
         try:
             async with self.client.stream("POST", path, json=body) as reply:

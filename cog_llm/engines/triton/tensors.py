@@ -21,6 +21,7 @@ TENSORS = {
     **{name: name for name in (*SAMPLING, "seed", "min_tokens")},
     "top_k": "runtime_top_k",
     "top_p": "runtime_top_p",
+    "logit_bias": "embedding_bias",
     "logprobs": "return_log_probs",
     "prompt_logprobs": "score_input",
     **dict.fromkeys(GRAMMARS, "guided_decoding_guide"),
@@ -35,7 +36,7 @@ _SHARED = THROUGH_TOKEN_IDS | dict.fromkeys(
     ("temperature", "top_p", "top_k", "seed", "repetition_penalty", "min_tokens", "ignore_eos"), YES
 )
 TENSORRT_SUPPORTS = _SHARED | {
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), YES),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "logit_bias"), YES),
     "logprobs": CHOSEN_TOKENS_ONLY,
     **dict.fromkeys(GRAMMARS, _XGRAMMAR),
 }
@@ -80,11 +81,13 @@ class TritonModel:
             needed = {TENSORS[option], *(_REQUIRED_TO_SAMPLE if option == "temperature" else ())}
             for tensor in sorted(name for name in needed if not self._names(name)):
                 supports[option] = Support(needs=f"a Triton model with the input '{tensor}'")
+        if "logit_bias" in supports and not stated.limits.vocab_size:
+            supports["logit_bias"] = Support(needs="the vocab_size in the model's config.json")
         met = frozenset([_XGRAMMAR.needs] * self.has_grammars)
         limits = stated.limits.within(self.context_length)
         return replace(stated, limits=limits, supports=supports, met=met)
 
-    def body(self, request: Request, pad_id: int | None) -> dict[str, Any]:
+    def body(self, request: Request, pad_id: int | None, vocab_size: int | None) -> dict[str, Any]:
         tensors = _sampling(request) | {
             "input_ids": list(request.prompt_ids),
             "input_lengths": len(request.prompt_ids),
@@ -100,6 +103,10 @@ class TritonModel:
             "guided_decoding_guide_type": request.grammar and request.grammar.kind,
             "guided_decoding_guide": request.grammar and request.grammar.text,
         }
+        if biases := request.sampling.logit_bias:  # as a value for every token of the vocabulary
+            tensors["embedding_bias"] = dense = [0.0] * (vocab_size or 0)
+            for token_id, bias in biases.items():
+                dense[token_id] = bias
         # TensorRT-LLM would obey these before min_tokens. Unsent, they still end the reply
         # when we see them.
         others = list(request.end_ids[1:])
