@@ -8,7 +8,7 @@ from ..api.openai.service import prepare
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
 from ..request.options import SAMPLES
-from .overrides import merged
+from .overrides import merged, own_names
 from .reading.records import Object
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest, id_key
@@ -71,8 +71,8 @@ class OpenAiForm(Form):
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         return (
             isinstance(error, UnsupportedOption)
-            and error.param in self._defaults
-            and error.param not in row.cells["body"]
+            and error.param in own_names(self._defaults)
+            and error.param not in own_names(row.cells["body"])
         )
 
 

@@ -1,7 +1,7 @@
 """Plain rows: a prompt, an id, inputs that override the job's, and columns to carry along."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,8 +17,10 @@ from ..errors import (
 )
 from ..llm import LLM
 from ..request.options import SAMPLES
+from ..request.results import TokenLogprob
 from ..system.log import logger
-from .overrides import NAMES, PROMPTS, merged, read_cell
+from ..text.tokenizer import Tokenizer
+from .overrides import NAMES, PROMPTS, merged, own_names, read_cell
 from .reading.records import Object, is_blank, loose, no_such_column
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest
@@ -146,31 +148,44 @@ class PlainForm(Form):
         if any(result.tool_calls for result in results):
             line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
         line |= {"usage": usage, "seed": results[0].seed}
+        if tokenizer := llm.info.tokenizer:
+            if request.inputs.get("logprobs") is not None:
+                line["logprobs"] = [_listed(tokenizer, result.logprobs) for result in results]
+            if request.inputs.get("prompt_logprobs"):
+                line["prompt_logprobs"] = _listed(tokenizer, results[0].prompt_logprobs)
         if self._shows_model_input:
             line["model_input"] = replies.prompts[0].text or request.inputs.get("prompt") or ""
-        return Answer(line | self._carried(request.row), usage)
+        return Answer(line | self._carried(request.row, line), usage)
 
     def failure(self, row: Row, error: Object) -> Object:
-        return {"id": row.id, "error": error} | self._carried(row)
+        return {"id": row.id, "error": error} | self._carried(row, ())
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         return (
             isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate)
-            and error.param in self._defaults
-            and error.param not in map(_loose, row.cells)
+            and error.param in own_names(self._defaults)
+            and error.param not in own_names(map(_loose, row.cells))
         )
 
-    def _carried(self, row: Row) -> Object:
+    def _carried(self, row: Row, results: Collection[str]) -> Object:
         carried = {}
         for name, value in row.cells.items():
             key = _loose(name)
             if key == self._id or (key == "seed" and key in self._inputs):
                 continue
-            if key in self._inputs:
+            is_taken = key in _RESULT_KEYS or key in results
+            if key in self._inputs and not is_taken:
                 name = key
-            elif key in _RESULT_KEYS:
+            elif is_taken:
                 name = f"input_{key}"
                 while name in row.cells or name in carried:
                     name = f"input_{name}"
             carried[name] = value
         return carried
+
+
+def _listed(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob]) -> list[Object]:
+    def entry(token_id: int, logprob: float | None) -> Object:
+        return {"id": token_id, "token": tokenizer.spell(token_id), "logprob": logprob}
+
+    return [entry(t.id, t.logprob) | {"top_logprobs": [entry(*p) for p in t.top]} for t in tokens]

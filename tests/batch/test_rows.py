@@ -69,6 +69,42 @@ async def test_stop_ids_and_keeping_the_stop(batch):
     assert said(await batch("a.txt", *flags, output="kept")) == ["one~"]
 
 
+async def test_rows_have_the_models_logprobs(batch, llm):
+    rows = [
+        {"prompt": "The sky is", "logprobs": 2, "prompt_logprobs": True, "n": 2},
+        {"prompt": "The sky is"},
+    ]
+    flags = ("-i", "logprobs=0", "-i", "temperature=0", "-i", "max_tokens=3")
+    flags += ("-i", "prompt_template={prompt}")
+    full, plain = await batch(write("a.jsonl", rows), *flags, llm=llm)
+    raw = {"prompt_template": "{prompt}", "temperature": 0, "max_tokens": 3}
+    expected = await llm.generate("The sky is", logprobs=2, prompt_logprobs=True, **raw)
+    for tokens in [*full["logprobs"], *plain["logprobs"]]:
+        assert "".join(token["token"] for token in tokens) == expected.text
+        pairs = [number for token in tokens for number in (token["id"], token["logprob"])]
+        wanted = [number for token in expected.logprobs for number in (token.id, token.logprob)]
+        assert pairs == pytest.approx(wanted, abs=0.01)
+    assert (len(full["logprobs"]), full["input_logprobs"]) == (2, 2)
+    assert [top["id"] for top in full["logprobs"][0][0]["top_logprobs"]] == [
+        token_id for token_id, _ in expected.logprobs[0].top
+    ]
+    assert [(token["token"], token["logprob"]) for token in full["prompt_logprobs"][:2]] == [
+        ("The", None),
+        (" sky", pytest.approx(expected.prompt_logprobs[1].logprob, abs=0.01)),
+    ]
+    assert "prompt_logprobs" not in plain
+
+
+async def test_a_rows_constraint_replaces_the_jobs_and_a_data_column_sets_none(batch, llm):
+    write("a.csv", 'prompt,Regex,choices\nA colour?,,\nA number?,[0-9]{2},\nA pet?,,"[""cat""]"\n')
+    colour, number, pet = said(await batch("a.csv", "-i", "guided_choice=red", llm=llm))
+    assert (colour, number.isdigit(), len(number), pet) == ("red", True, 2, "cat")
+    flags = ("-i", "choices=red", "--data-column", "regex", "--data-column", "choices")
+    assert said(await batch("a.csv", *flags, output="data", llm=llm)) == ["red"] * 3
+    with pytest.raises(errors.InvalidSchema):
+        await batch(write("a.txt", "a\nb\n"), "-i", "guided_regex=(", output="bad", llm=llm)
+
+
 async def test_shards_join_to_the_whole_with_the_same_ids_and_seeds(batch):
     write("a.txt", "".join(f"say {n}\n" for n in range(11)))
     whole = await batch("a.txt", "-i", "seed=1")
