@@ -34,6 +34,9 @@ from .values import check_stops
 Values = dict[str, Any]
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.default is not None}
+_GREEDY = {"temperature": 0.0} | {
+    n: option.neutral for n, option in OPTIONS.items() if option.filters
+}
 _ASKS_THE_ENGINE = {n: option.neutral for n, option in OPTIONS.items() if not option.any_engine}
 # Options that transformers and vLLM take beside a chat template's variables.
 SWITCHES = ("add_generation_prompt", "continue_final_message")
@@ -219,4 +222,4 @@ def _normalise(values: Values) -> None:
     values["top_k"] = max(values.get("top_k", 0), 0)
     values["top_p"] = max(values["top_p"], _MIN_TOP_P) if values["top_p"] else 1.0
     if values["temperature"] < _MIN_TEMPERATURE or values["top_k"] == 1:
-        values.update(temperature=0.0, top_p=1.0, top_k=0)  # greedy, which needs no filter
+        values |= _GREEDY

@@ -35,6 +35,7 @@ class Option:
     offered: Offered = Offered.EVERYWHERE
     any_engine: bool = False  # the runtime honours it without the engine's help
     defaultable: bool = False  # by the deployment's `defaults`
+    filters: bool = False  # it only removes unlikely tokens, so a greedy reply has no use for it
 
 
 def _option(neutral: Any, value_type: v.ValueType, meaning: str, **traits: Any) -> Any:
@@ -57,11 +58,11 @@ class Sampling:
     top_p: float = _option(
         1.0, v.number(float, 0, 1),
         "Sample from the likeliest tokens that add up to this probability. 0 is off.",
-        default=0.95, defaultable=True,
+        default=0.95, defaultable=True, filters=True,
     )
     top_k: int = _option(
         0, v.number(int, -1), "Sample from this many of the likeliest tokens. 0 and -1 are off.",
-        defaultable=True,
+        defaultable=True, filters=True,
     )
     presence_penalty: float = _option(
         0.0, _PENALTY, "Penalises each token that the reply already has.", defaultable=True
