@@ -147,6 +147,12 @@ class Predictor(BaseRunner):
             description="Token ids, each with a number to add to its logit: -100 bans, 100 forces.",
             default=None,
         ),
+        min_p: float | None = Input(
+            description="Sample from the tokens that have at least this share of the likeliest's probability. 0 is off.",
+            ge=0,
+            le=1,
+            default=None,
+        ),
     ) -> AsyncConcatenateIterator[str]:
         async with aclosing(predict(self.llm, dict(locals()), self.record_metric)) as chunks:
             async for chunk in chunks:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 
 import jsonschema
 import pytest
@@ -80,6 +81,15 @@ async def test_temperature_works_alone(llm, top_k):
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
 async def test_each_penalty_changes_the_text(llm, name):
     assert (await sky(llm, **{name: 2})).text != SKY["text"]
+
+
+async def test_min_p_is_a_share_of_the_likeliest_tokens_probability(llm):
+    ask = {"prompt_template": "{prompt}", "max_tokens": 1, "temperature": 1, "top_p": 1}
+    top = (await llm.generate("My favourite colour is", logprobs=20, **ask)).logprobs[0].top
+    share = math.exp((top[2][1] + top[3][1]) / 2 - top[0][1])  # between the third and the fourth
+    request = ask | {"prompt": "My favourite colour is", "min_p": share, "logprobs": 0, "seed": 0}
+    replies = await (await llm.prepare([request], n=60)).results()
+    assert {reply.logprobs[0].id for reply in replies} == {token_id for token_id, _ in top[:3]}
 
 
 async def test_a_penalty_that_the_engine_cannot_honour_is_refused(llm):

@@ -9,6 +9,7 @@ class InputArguments(TypedDict, total=False):
     temperature: float | None
     top_p: float | None
     top_k: int | None
+    min_p: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None

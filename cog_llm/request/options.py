@@ -64,6 +64,12 @@ class Sampling:
         0, v.number(int, -1), "Sample from this many of the likeliest tokens. 0 and -1 are off.",
         defaultable=True, filters=True,
     )
+    min_p: float = _option(
+        0.0, v.number(float, 0, 1),
+        "Sample from the tokens that have at least this share of the likeliest's probability. "
+        "0 is off.",
+        defaultable=True, filters=True,
+    )
     presence_penalty: float = _option(
         0.0, _PENALTY, "Penalises each token that the reply already has.", defaultable=True
     )

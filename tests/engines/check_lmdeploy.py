@@ -20,7 +20,14 @@ ENGINE_ARGS |= {"vision_max_batch_size": 4, "eager_mode": None, "dtype": "float1
 INPUTS = [
     {},
     {"temperature": 0},
-    {"temperature": 2, "top_p": 0, "top_k": 40, "seed": 2**64 - 1, "repetition_penalty": 1.2},
+    {
+        "temperature": 2,
+        "top_p": 0,
+        "top_k": 40,
+        "min_p": 0.1,
+        "seed": 2**64 - 1,
+        "repetition_penalty": 1.2,
+    },
     {"min_tokens": 2, "stop_token_ids": [7], "stop": ["x"], "seed": 0},
     {"ignore_eos": True, "logprobs": 0},
     {"json_schema": {"type": "object", "properties": {"ok": {"type": "boolean"}}}},

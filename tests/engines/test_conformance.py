@@ -190,9 +190,16 @@ async def test_the_final_message_is_continued(subject):
 
 async def test_a_logit_bias_forces_its_token_or_is_refused_by_name(subject):
     (red,) = subject.worker.info.tokenizer.encode(" red")
-    passed_on = pytest.raises(errors.RequestRefused, match="openvino.*logit_bias")
+    passed_on = pytest.raises(errors.RequestRefused, match=r"openvino.*logit_bias")
     with passed_on if subject.name == "remote" else subject.offers("logit_bias"):
         assert (await subject.greedy(logit_bias={red: 100}, max_tokens=3)).text == " red" * 3
+
+
+async def test_min_p_leaves_only_tokens_near_the_likeliest(subject):
+    hot = {"temperature": 2, "top_p": 1, "seed": 1, "max_tokens": 6}
+    likeliest = (await subject.greedy(max_tokens=6)).text
+    assert (await subject.greedy(**hot, min_p=1)).text == likeliest
+    assert (await subject.greedy(**hot, min_p=0.001)).text != likeliest
 
 
 async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):

@@ -117,6 +117,8 @@ class StandIn:
             "runtime_top_p": body["top_p"],
             "seed": body["seed"] % 2**64,
         }
+        if body["min_p"]:
+            tensors["min_p"] = body["min_p"]
         if ends:
             tensors["stop_words_list"] = [*ends, *range(1, len(ends) + 1)]
         field = "regex_schema" if self.kind == "lmdeploy" else "regex"

@@ -69,6 +69,7 @@ def complaint(kind, path, body):
         "stream": body["stream"] is True,
         "temperature": 0 <= body["temperature"] <= (1e9 if kind == "trtllm-serve" else 2),
         "top_p": 0 < body["top_p"] <= 1,
+        "min_p": 0 <= body["min_p"] <= 1,
         "top_k": body["top_k"] >= (-1 if kind == "vllm" else 0),
         "repetition_penalty": body["repetition_penalty"] > 0,
         "max_tokens": length >= 1 or body.get("echo"),

@@ -18,7 +18,6 @@ class OpenAiBody(Body):
         | {"prompt_cache_key", "prompt_cache_retention"}
     )
     unsupported: ClassVar = {
-        "min_p": (0,),
         "best_of": (1,),
         "suffix": ("",),
         "modalities": (["text"],),

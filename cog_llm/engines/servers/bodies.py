@@ -20,7 +20,6 @@ def sampling_fields(request: Request, supports: Mapping[str, Support]) -> Object
     values = {name: getattr(request.sampling, name) for name in SAMPLING if name in supports}
     return {name: value for name, value in values.items() if value is not None} | {
         "stream": True,
-        "min_p": 0,
         "seed": signed_seed(request.seed),
         "ignore_eos": not request.end_ids,
     }

@@ -34,7 +34,7 @@ class LmdeployEngine(ServerEngine):
     statements = ("backend",)
     # It takes presence and frequency penalties, and ignores them.
     supports = THROUGH_TOKEN_IDS | {
-        **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty"), YES),
+        **dict.fromkeys(("top_p", "top_k", "min_p", "seed", "repetition_penalty"), YES),
         **dict.fromkeys(("min_tokens", "ignore_eos", *GRAMMARS), YES),
         "add_generation_prompt": Support(with_images=False),
         "continue_final_message": Support(with_images=False),

@@ -46,7 +46,7 @@ _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 20.0
 _EXTENSION = Support(needs="vllm_extensions in engine_args, since OpenAI's API lacks it")
 # Each is sent only if it asks for something, since a provider may reject even its name.
 _NEUTRAL = {name: OPTIONS[name].neutral for name in (*SAMPLING, "min_tokens", "ignore_eos")}
-_NEUTRAL |= {"temperature": None, "min_p": 0}
+_NEUTRAL |= {"temperature": None}
 
 
 class RemoteEngine(Engine):
@@ -59,7 +59,7 @@ class RemoteEngine(Engine):
         "temperature": bodies.OPENAI_TEMPERATURE,
         **dict.fromkeys(("top_k", "repetition_penalty", "min_tokens", "ignore_eos"), _EXTENSION),
         **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _EXTENSION),
-        **dict.fromkeys(("chat_template_kwargs", "regex", "choices"), _EXTENSION),
+        **dict.fromkeys(("chat_template_kwargs", "min_p", "regex", "choices"), _EXTENSION),
     }
 
     def __init__(self, model: Model, settings: Settings) -> None:

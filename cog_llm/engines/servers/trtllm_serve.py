@@ -50,7 +50,7 @@ class TrtllmServeEngine(ServerEngine):
     sends_end_token = can_be_named = False
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
-        **dict.fromkeys(("seed", "repetition_penalty"), _SAMPLER),
+        **dict.fromkeys(("seed", "min_p", "repetition_penalty"), _SAMPLER),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), _SAMPLER),
         "logit_bias": _BIASES,
         **dict.fromkeys(GRAMMARS, _BACKEND),

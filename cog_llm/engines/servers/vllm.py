@@ -54,7 +54,9 @@ class VllmEngine(ServerEngine):
     vital = ("VLLM::EngineCore", "VLLM::Worker")
     streams_alternatives = True
     supports = THROUGH_TOKEN_IDS | {
-        **dict.fromkeys(("top_p", "top_k", "seed", "repetition_penalty", "logit_bias"), YES),
+        **dict.fromkeys(
+            ("top_p", "top_k", "min_p", "seed", "repetition_penalty", "logit_bias"), YES
+        ),
         **dict.fromkeys(("min_tokens", "ignore_eos", "logprobs", *GRAMMARS), YES),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
         "temperature": bodies.OPENAI_TEMPERATURE,

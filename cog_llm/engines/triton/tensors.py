@@ -42,7 +42,7 @@ TENSORRT_SUPPORTS = _SHARED | {
 }
 OPENVINO_SUPPORTS = _SHARED | {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), Support((-2, 2))),
-    **dict.fromkeys(("logprobs", "prompt_logprobs", *GRAMMARS), YES),
+    **dict.fromkeys(("min_p", "logprobs", "prompt_logprobs", *GRAMMARS), YES),
 }
 
 
