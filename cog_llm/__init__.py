@@ -6,18 +6,53 @@ from typing import TYPE_CHECKING, Any
 from .errors import CogLLMError, EngineError, TritonError, UserError
 
 if TYPE_CHECKING:
-    from .llm import LLM
-    from .request.results import Completion
-    from .runtime.streams import Stream
+    from .config import Settings
+    from .llm import LLM, Stream
+    from .request.events import EndEvent, StartEvent, TextEvent, ToolCallEvent
+    from .request.keywords import InputArguments
+    from .request.results import Completion, TokenLogprob
+    from .sync import SyncLLM, SyncStream
+    from .text.tool_calls import ToolCall
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CogLLMError", "Completion", "EngineError", "Stream", "TritonError", "UserError"]
+__all__ = [
+    "LLM",
+    "CogLLMError",
+    "Completion",
+    "EndEvent",
+    "EngineError",
+    "InputArguments",
+    "Settings",
+    "StartEvent",
+    "Stream",
+    "SyncLLM",
+    "SyncStream",
+    "TextEvent",
+    "TokenLogprob",
+    "ToolCall",
+    "ToolCallEvent",
+    "TritonError",
+    "UserError",
+]
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
-_LAZY = {"LLM": ".llm", "Completion": ".request.results", "Stream": ".runtime.streams"}
+_LAZY = {
+    ".config": ("Settings",),
+    ".llm": ("LLM", "Stream"),
+    ".request.events": ("EndEvent", "StartEvent", "TextEvent", "ToolCallEvent"),
+    ".request.keywords": ("InputArguments",),
+    ".request.results": ("Completion", "TokenLogprob"),
+    ".sync": ("SyncLLM", "SyncStream"),
+    ".text.tool_calls": ("ToolCall",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})  # for completion in a notebook

@@ -24,6 +24,7 @@ class CogLLMError(Exception):
         super().__init__(detail)
         self.detail = detail
         self.param = param  # the input at fault, where there is one
+        self.replies: list[Any] = []  # from generate_many, with None for the unfinished
 
     def __init_subclass__(cls, code: str = "", **traits: Any) -> None:
         if code:

@@ -2,24 +2,25 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, Unpack, overload
 
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
-from .errors import EngineStopped, InvalidConfig
+from .errors import CogLLMError, EngineStopped, InvalidConfig
 from .request.keywords import InputArguments
 from .request.results import Completion, ModelInfo, Prompt, Status
 from .runtime import loading
 from .runtime.choice import check_machine, with_model
 from .runtime.generation import Observer
+from .runtime.many import Item, generate_many
 from .runtime.pipeline import Pipeline, Submission
 from .runtime.prepare import cached_model, prepare_model
 from .runtime.streams import Replies, Stream
 from .system.log import phase
 from .weights.model import Model
 
-__all__ = ["LLM", "Observer", "Replies", "Stream"]
+__all__ = ["LLM", "Item", "Observer", "Replies", "Stream"]
 
 _FIXED = frozenset({"engine_url", "max_concurrency", "max_queue", "api_key"})
 
@@ -145,6 +146,44 @@ class LLM:
         """Return a whole reply."""
         return (await Replies([self._submit({"prompt": prompt, **inputs})]).results())[0]
 
+    @overload
+    async def generate_many(
+        self,
+        items: Iterable[Item],
+        *,
+        progress: bool = True,
+        return_errors: Literal[False] = False,
+        **inputs: Unpack[InputArguments],
+    ) -> list[Completion]: ...
+
+    @overload
+    async def generate_many(
+        self,
+        items: Iterable[Item],
+        *,
+        progress: bool = True,
+        return_errors: bool,
+        **inputs: Unpack[InputArguments],
+    ) -> list[Completion | CogLLMError]: ...
+
+    async def generate_many(
+        self,
+        items: Iterable[Item],
+        *,
+        progress: bool = True,
+        return_errors: bool = False,
+        **inputs: Any,
+    ) -> list[Any]:
+        """Return a reply for each item, in order, with the engine kept full.
+
+        An item is a prompt, a list of messages, or a dict of inputs that override `inputs`. The
+        first error is raised, with the replies so far as its `replies`. With `return_errors`, an
+        error that is the item's own fault takes that item's place instead.
+        """
+        return await generate_many(
+            self.pipeline, items, inputs, progress=progress, return_errors=return_errors
+        )
+
     async def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
         """The text and the token ids that the model would get."""
         return (await self.prepare([{"prompt": prompt, **inputs}], wait=True)).prompts[0]
@@ -219,7 +258,7 @@ class LLM:
         if self._pipeline is None:
             raise EngineStopped(
                 "The model has not started, or has stopped. Wait until it is ready; in Python, use "
-                "`async with LLM(...) as llm`."
+                "`async with LLM(...)` or `with SyncLLM(...)`, or call `start()`."
             )
         return self._pipeline
 

@@ -35,9 +35,8 @@ async def sky(llm, **inputs):
 
 
 def test_the_public_names():
-    expected = ["LLM", "CogLLMError", "Completion", "EngineError", "Stream", "TritonError"]
-    assert cog_llm.__all__ == [*expected, "UserError"]
-    assert all(getattr(cog_llm, name) for name in cog_llm.__all__)
+    assert [getattr(cog_llm, name).__name__ for name in cog_llm.__all__] == cog_llm.__all__
+    assert {"SyncLLM", "Settings", "ToolCall", "TokenLogprob"} <= set(dir(cog_llm))
 
 
 @pytest.mark.parametrize("row", GREEDY.values(), ids=GREEDY)

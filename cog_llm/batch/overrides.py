@@ -15,12 +15,6 @@ PROMPTS = ("prompt", "messages")
 # Tokenised data sets keep prompt_ids beside the text.
 NAMES = frozenset({*TYPES, "n"} - {"prompt_ids"})
 
-# A row that gives one of a group replaces the job's whole group.
-_GROUPS = [
-    {*names, *(other for other, (name, _) in SPELLINGS.items() if name in names)}
-    for names in (("stop", "stop_sequences"), ("max_tokens",), ("min_tokens",), (*GRAMMARS, ""))
-]
-
 
 def check_defaults(defaults: Object) -> None:
     """Checked now, so that a mistake is one error rather than one for each row."""
@@ -45,9 +39,3 @@ def own_names(names: Iterable[str]) -> set[str]:
     """An error names an option by its own name, however it was spelt."""
     found = {SPELLINGS[name][0] if name in SPELLINGS else name for name in names}
     return found | set(GRAMMARS) if "" in found else found
-
-
-def merged(defaults: Object, own: Object) -> Object:
-    replaced = {name for group in _GROUPS if own.keys() & group for name in group}
-    replaced |= {"prompt_template"} if "messages" in own else set()
-    return {name: value for name, value in defaults.items() if name not in replaced} | own

@@ -16,11 +16,11 @@ from ..errors import (
     brief,
 )
 from ..llm import LLM
-from ..request.options import SAMPLES
+from ..request.options import SAMPLES, merged
 from ..request.results import TokenLogprob
 from ..system.log import logger
 from ..text.tokenizer import Tokenizer
-from .overrides import NAMES, PROMPTS, merged, own_names, read_cell
+from .overrides import NAMES, PROMPTS, own_names, read_cell
 from .reading.records import Object, is_blank, loose, no_such_column
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest

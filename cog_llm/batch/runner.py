@@ -20,9 +20,7 @@ class Runner:
     def __init__(self, llm: LLM, form: Form, seed: int, output: Output, progress: Progress) -> None:
         self._llm, self._form, self._seed = llm, form, seed
         self._output, self._progress = output, progress
-        slots = llm.settings.max_concurrency
-        # As many again wait at the gate, so that a free slot is taken at once.
-        self._window = slots + min(slots, llm.settings.max_queue)
+        self._window = llm.settings.keep_full
         self._room = asyncio.Semaphore(self._window)
         self._probing = asyncio.Lock()
         self._probed = 0.0

@@ -85,6 +85,11 @@ class Settings:
         user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         return self.cache_dir or Path(user_cache) / "cog-llm"
 
+    @property
+    def keep_full(self) -> int:
+        """How many requests to have under way: with some waiting, a free slot is taken at once."""
+        return self.max_concurrency + min(self.max_concurrency, self.max_queue)
+
     def hand_over(self, folder: Path) -> Path:
         """Save for a child process, in its private folder: its arguments are public."""
         (folder / "settings").write_bytes(pickle.dumps(self))

@@ -2,13 +2,14 @@
 
 import asyncio
 
+import httpx
 import pytest
 
 from cog_llm import LLM, errors
 from tests.support.processes import descendants, eventually, is_alive
 from tests.support.scripted_triton import HANG
-from tests.support.stand_ins import SERVERS, for_stand_ins
-from tests.support.tiny_tokenizer import write_model
+from tests.support.stand_ins import SERVERS, for_stand_ins, openai_server
+from tests.support.tiny_tokenizer import write_model, write_tokenizer
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -48,6 +49,30 @@ async def test_weights_that_fail_to_load_give_way_to_the_old(
         assert (await llm.generate("Hi", **GREEDY)).output_token_count == 8
         await llm.reload(other)
         assert stand_ins.started_with()["model"] == str(other) == str(llm.settings.model)
+
+
+async def test_the_tokenizer_and_the_end_tokens_go_with_the_old_weights(
+    stand_ins, tiny_model, tmp_path, caplog
+):
+    own = {"tokenizer": write_tokenizer(tmp_path / "own", "Own"), "end_ids": [400], "pad_id": 0}
+    other = write_model(tmp_path / "other")
+    (other / "generation_config.json").write_text('{"top_k": 9}')
+    async with (
+        LLM(tiny_model, **own, system_prompt="Kept", **stand_ins.settings("vllm")) as llm,
+        openai_server(llm) as url,
+        httpx.AsyncClient(base_url=url, trust_env=False) as http,
+    ):
+        await llm.reload(tiny_model)  # the same weights keep them
+        assert ((await llm.render("Hi")).text, llm.info.end_ids) == ("Own", (400, 2, 3))
+        await http.post("/v1/completions", json={"prompt": "Hi"})
+        await llm.reload(other)
+        assert (await llm.render("Hi")).text.startswith("<s><|system|>Kept")
+        assert (llm.info.end_ids, llm.settings.pad_id) == ((2,), None)
+        assert "tokenizer was for the old weights" in caplog.text
+        await http.post("/v1/completions", json={"prompt": "Hi"})
+        assert stand_ins.last_request()["top_k"] == 9
+        await llm.reload(tiny_model, end_ids=[401])
+        assert llm.info.end_ids == (401, 2, 3)
 
 
 async def test_a_mistaken_reload_does_not_touch_the_engine(stand_ins, tiny_model, tmp_path):

@@ -1,0 +1,214 @@
+"""`LLM` for code that is not async. Each call runs on a private event loop in its own thread."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
+
+from .config import Settings
+from .config.load import ConfigFile
+from .errors import CogLLMError, EngineStopped
+from .llm import LLM, Item, Stream
+from .request.events import Event
+from .request.keywords import InputArguments
+from .request.results import Completion, ModelInfo, Prompt, Status
+
+T = TypeVar("T")
+_STOPPED = "The model has been closed. Call `start()` to use it again."
+
+
+class _LoopThread:
+    """It also ends when nothing refers to it, and never keeps the program from exiting."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._loop, self._pid, self._lock = asyncio.new_event_loop(), os.getpid(), threading.Lock()
+        ending = asyncio.Event()
+        self._thread = threading.Thread(
+            target=_serve, args=(self._loop, llm, ending), name="cog-llm", daemon=True
+        )
+        self._thread.start()
+        self._end = weakref.finalize(self, self._loop.call_soon_threadsafe, ending.set)
+        self._end.atexit = False  # then the guardian process stops the engine
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if os.getpid() != self._pid:
+            work.close()
+            raise EngineStopped("A SyncLLM does not survive a fork. Make one in this process.")
+        with self._lock:
+            if not self._end.alive:
+                work.close()
+                raise EngineStopped(_STOPPED)
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise EngineStopped(_STOPPED) from None
+        finally:
+            future.cancel()  # if Ctrl-C or another signal's handler interrupted the wait
+
+    def stop(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._end()
+            self._thread.join()
+
+
+def _serve(loop: asyncio.AbstractEventLoop, llm: LLM, ending: asyncio.Event) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(ending.wait())
+        runner.run(llm.close())
+
+
+class SyncStream:
+    """A reply's text, in chunks. Closing or dropping the stream cancels the request."""
+
+    def __init__(self, stream: Stream, thread: _LoopThread) -> None:
+        self._stream, self._thread = stream, thread
+
+    @property
+    def result(self) -> Completion:
+        """The whole reply with its counts, once the stream has ended."""
+        return self._stream.result
+
+    def events(self) -> Iterator[Event]:
+        """The rest of the reply as typed events, which include its tool calls and log-probs."""
+        while event := self._thread.run(_next(self._stream.events())):
+            yield event
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if (text := self._thread.run(_next(self._stream))) is None:
+            raise StopIteration
+        return text
+
+    def close(self) -> None:
+        # The model may have closed it already, and so may a read that Ctrl-C interrupted.
+        with contextlib.suppress(EngineStopped, RuntimeError):
+            self._thread.run(self._stream.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+async def _next(source: AsyncIterator[T]) -> T | None:
+    return await anext(source, None)
+
+
+class SyncLLM:
+    """A language model, with the arguments and the methods of `LLM`, but blocking.
+
+    ::
+
+        with SyncLLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+            print(llm.generate("Why is the sky blue?", max_tokens=100))
+
+    It works where an event loop is already running, as in a notebook, and from several threads.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Settings | None = None,
+        *,
+        config: ConfigFile = None,
+        **settings: Any,
+    ) -> None:
+        self._llm = LLM(model, config=config, **settings)
+        self._loop_thread: _LoopThread | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def _thread(self) -> _LoopThread:
+        with self._lock:
+            self._loop_thread = self._loop_thread or _LoopThread(self._llm)
+            return self._loop_thread
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        """Get the weights, start the engine, and prove that it generates."""
+        self._thread.run(self._llm.start())
+
+    def reload(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        """Swap in other weights, as `LLM.reload` does."""
+        self._thread.run(self._llm.reload(model, **settings))
+
+    def close(self) -> None:
+        """Stop the engine. Streams that are still running end with a coded error."""
+        with self._lock:
+            thread, self._loop_thread = self._loop_thread, None
+            self._llm = LLM(self.settings)  # the old one belongs to that thread's loop
+            if thread:
+                thread.stop()
+
+    def stream(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> SyncStream:
+        """Stream a reply."""
+        return SyncStream(self._llm.stream(prompt, **inputs), self._thread)
+
+    def generate(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Completion:
+        """Return a whole reply."""
+        return self._thread.run(self._llm.generate(prompt, **inputs))
+
+    @overload
+    def generate_many(
+        self,
+        items: Iterable[Item],
+        *,
+        progress: bool = True,
+        return_errors: Literal[False] = False,
+        **inputs: Unpack[InputArguments],
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate_many(
+        self,
+        items: Iterable[Item],
+        *,
+        progress: bool = True,
+        return_errors: bool,
+        **inputs: Unpack[InputArguments],
+    ) -> list[Completion | CogLLMError]: ...
+
+    def generate_many(self, items: Iterable[Item], **arguments: Any) -> list[Any]:
+        """Return a reply for each item, in order, as `LLM.generate_many` does."""
+        # An iterator may belong to this thread, as a database's cursor does.
+        items = list(items) if isinstance(items, Iterator) else items
+        replies: list[Any] = self._thread.run(self._llm.generate_many(items, **arguments))
+        return replies
+
+    def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
+        """The text and the token ids that the model would get."""
+        return self._thread.run(self._llm.render(prompt, **inputs))
+
+    @property
+    def settings(self) -> Settings:
+        return self._llm.settings
+
+    @property
+    def healthy(self) -> bool:
+        return self._llm.healthy
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._llm.info
+
+    @property
+    def status(self) -> Status:
+        return self._llm.status

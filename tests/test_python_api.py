@@ -1,0 +1,284 @@
+"""Events, many prompts, the blocking API, typed keywords, and starts and closes that overlap."""
+
+import asyncio
+import gc
+import inspect
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from cog_llm import LLM, EndEvent, StartEvent, SyncLLM, TextEvent, ToolCallEvent, errors
+from cog_llm.text.tokenizer import Tokenizer
+
+from . import reference
+from .batch.support import echo
+from .support import ROOT, SMOLLM2
+from .support.processes import STUB, descendants, engine_process, eventually, run_cli, wait_for
+from .support.scripted_triton import CUT, HANG, tokens
+from .support.tiny_tokenizer import EOS
+from .text.test_tool_calls import OSLO, TOOLS
+
+GREEDY = list(reference.load("smollm2.json").values())
+
+
+@pytest.fixture
+def new_processes():
+    before = set(descendants(os.getpid()))
+    return lambda program=None: set(descendants(os.getpid(), program)) - before
+
+
+async def test_events_come_in_the_order_of_the_reply(scripted, triton):
+    text = f"Wait.<tool_call>{OSLO}</tool_call>Done."
+    triton.script = tokens(*scripted.info.tokenizer.encode(text), EOS)
+    stream = scripted.stream("Hi", tools=TOOLS)
+    start, *events, end = [event async for event in stream.events()]
+    assert (start, end) == (StartEvent(0), EndEvent(0, stream.result))
+    shown = [f"[{e.call.name}]" if isinstance(e, ToolCallEvent) else e.text for e in events]
+    assert "".join(shown) == " Wait.[weather]Done."
+
+
+async def test_text_events_carry_the_logprobs(llm):
+    stream = llm.stream(GREEDY[0]["prompt"], temperature=0, max_tokens=5, logprobs=0)
+    texts = [event async for event in stream.events() if isinstance(event, TextEvent)]
+    for event in texts:
+        assert event.text == "".join(llm.info.tokenizer.spell(t.id) for t in event.logprobs)
+    assert [token for event in texts for token in event.logprobs] == stream.result.logprobs
+    assert len(stream.result.logprobs) == 5
+
+
+async def test_n_replies_share_one_tokenising(scripted, triton, monkeypatch):
+    encoded, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer, "encode", lambda self, text: encoded.append(text) or encode(self, text)
+    )
+    asked = [{"prompt": word, "seed": 5, "max_tokens": 2} for word in ("red", "blue")]
+    replies = await scripted.prepare(asked, n=3)
+    assert not triton.requests
+    results = await replies.results()
+    assert encoded == [replies.prompts[0].text, replies.prompts[3].text]
+    assert [result.seed for result in results] == [5, 6, 7] * 2
+    tokens_in = results[0].input_token_count + results[3].input_token_count
+    assert replies.usage().items() >= {"prompt_tokens": tokens_in, "completion_tokens": 12}.items()
+
+
+async def test_render_and_info_say_what_the_model_gets(scripted, triton):
+    prompt = await scripted.render("Hi", system_prompt="S")
+    assert prompt.text == "<s><|system|>S<|eot|><|user|>Hi<|eot|><|assistant|>"
+    await scripted.generate("Hi", system_prompt="S", max_tokens=1)
+    assert [body["input_ids"] for body in triton.requests] == [prompt.ids]
+    info = scripted.info
+    assert (info.engine, info.context_length, info.end_ids) == ("triton", 4096, (2, 3))
+
+
+async def test_many_keep_the_engine_full_past_a_slow_one_and_come_in_order(
+    triton, tiny_model, capsys
+):
+    full, rest_ended = asyncio.Event(), asyncio.Event()
+
+    def script(body):
+        if triton.open_streams == 4:
+            full.set()
+        if len(triton.requests) == 30:
+            rest_ended.set()
+        return [rest_ended if len(triton.requests) == 1 else full, *echo(body)]
+
+    async with LLM(tiny_model, engine_url=triton.url, max_concurrency=4, max_queue=0) as llm:
+        triton.script, triton.requests = script, []
+        replies = await llm.generate_many(f"say {n}" for n in range(30))
+    assert [reply.text.strip() for reply in replies] == [f"say {n}" for n in range(30)]
+    assert "30/30" in capsys.readouterr().err
+
+
+async def test_an_item_is_a_prompt_a_chat_or_inputs_over_the_shared_ones(scripted, triton, capsys):
+    triton.script = echo
+    chat = [{"role": "user", "content": "blue, sky"}]
+    items = ["red, green", chat, {"prompt": "one, two three", "stop_sequences": " th"}]
+    replies = await scripted.generate_many(items, stop=[","], progress=False)
+    assert [reply.text.strip() for reply in replies] == ["red", "blue", "one, two"]
+    assert await scripted.generate_many([], progress=False) == []
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("items", "inputs"),
+    [
+        ("red", {}),
+        ({"prompt": "red"}, {}),
+        (["red", None], {}),
+        (["red", float("nan")], {}),
+        (["red", {"role": "user", "content": "Hi"}], {}),
+        (["red", {"prompt": "a", "temprature": 1}], {}),
+        (["red"], {"temperature": 9, "return_errors": True}),
+    ],
+)
+async def test_a_malformed_item_is_refused_before_any_runs(scripted, triton, items, inputs):
+    with pytest.raises(errors.InvalidArgument):
+        await scripted.generate_many(items, **inputs)
+    assert not triton.requests
+
+
+async def test_a_failure_loses_no_finished_reply(triton, tiny_model):
+    items = ["red", "~" * 5000, 7, "blue"]
+    async with LLM(tiny_model, engine_url=triton.url, max_concurrency=1, max_queue=0) as llm:
+        triton.script = echo
+        outcomes = await llm.generate_many(items, return_errors=True)
+        assert [str(outcome).split()[0] for outcome in outcomes] == [
+            "red",
+            "E1002",
+            "E1100",
+            "blue",
+        ]
+        with pytest.raises(errors.PromptTooLong, match="item 1") as caught:
+            await llm.generate_many(items[:2])
+        assert [reply and reply.text.strip() for reply in caught.value.replies] == ["red", None]
+        triton.script = [CUT]
+        with pytest.raises(errors.TritonStreamBroken):
+            await llm.generate_many(["red"], return_errors=True)
+
+
+async def test_many_start_over_where_a_crash_forbids_a_resume(tiny_model):
+    inputs = {"seed": 1, "max_tokens": 2000, "ignore_eos": True}
+    async with LLM(tiny_model) as llm:
+        instance, stub = llm.pipeline.supervisor.instance, engine_process(llm, STUB)
+        quiet_since = instance.last_sign
+        many = asyncio.create_task(llm.generate_many(["red"], **inputs))
+        while instance.last_sign == quiet_since:
+            await asyncio.sleep(0)
+        stub.kill()
+        assert (await many)[0].text == (await llm.generate("red", **inputs)).text
+        assert llm.status.restarts == 1
+
+
+async def test_the_blocking_api_works_inside_a_running_loop_and_from_threads(llm):
+    first, second = GREEDY[:2]
+    with SyncLLM(SMOLLM2, engine_url=llm.pipeline.supervisor.instance.url) as blocking:
+        items = [{key: row[key] for key in ("prompt", "max_tokens")} for row in GREEDY]
+        texts = [row["text"] for row in GREEDY]
+        assert [reply.text for reply in blocking.generate_many(items, temperature=0)] == texts
+        with ThreadPoolExecutor(4) as pool:
+            replies = pool.map(lambda item: blocking.generate(**item, temperature=0), items)
+        assert [reply.text for reply in replies] == texts
+        stream = blocking.stream(**items[0], temperature=0)
+        assert "".join(stream) == stream.result.text == first["text"]
+        events = list(blocking.stream(**items[1], temperature=0).events())
+        assert events[-1].result.text == second["text"]
+        with pytest.raises(errors.PromptRequired):
+            blocking.generate(" ")
+    with pytest.raises(errors.EngineStopped):
+        blocking.generate("Hi")
+
+
+def test_the_blocking_api_has_the_same_parameters():
+    for name in ("__init__", "start", "reload", "close", "stream", "generate", "render"):
+        blocking, other = (inspect.signature(getattr(kind, name)) for kind in (SyncLLM, LLM))
+        assert blocking.parameters == other.parameters
+
+
+@pytest.mark.parametrize("leave", ["close", "drop", "interrupt a stream", "interrupt many"])
+def test_leaving_a_blocking_call_stops_its_request(llm, leave):
+    endless = {"max_tokens": 8000, "ignore_eos": True}
+
+    def interrupt():
+        wait_for(lambda: blocking.status.running)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with SyncLLM(SMOLLM2, engine_url=llm.pipeline.supervisor.instance.url) as blocking:
+        stream = blocking.stream("Hi", **endless)
+        if leave.startswith("interrupt"):
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt), stream:
+                list(stream) if "stream" in leave else blocking.generate_many(["Hi"], **endless)
+        else:
+            next(stream)
+            if leave == "close":
+                stream.close()
+        del stream
+        gc.collect()
+        wait_for(lambda: not blocking.status.running)
+        assert blocking.generate("Hi", max_tokens=1).output_token_count == 1
+
+
+def test_a_blocking_model_restarts_and_is_stopped_when_it_is_dropped(tiny_model, new_processes):
+    def threads():
+        return [thread for thread in threading.enumerate() if thread.name == "cog-llm"]
+
+    gc.collect()
+    wait_for(lambda: not threads())
+    llm = SyncLLM(tiny_model)
+    with llm:
+        stream = llm.stream("Hi", max_tokens=4000, ignore_eos=True)
+        next(stream)
+    assert (new_processes(), threads()) == (set(), [])
+    with pytest.raises(errors.EngineStopped), stream:
+        next(stream)
+    llm.start()
+    assert new_processes(STUB)
+    del llm
+    wait_for(lambda: not new_processes())
+    wait_for(lambda: not threads())
+
+
+def test_a_script_that_never_closes_its_model_exits_quietly(tiny_model):
+    script = (
+        f"from cog_llm import SyncLLM; llm = SyncLLM({str(tiny_model)!r}); llm.start(); "
+        "stream = llm.stream('Hi', max_tokens=4000, ignore_eos=True); next(stream); print('ok')"
+    )
+    result = run_cli("-c", script, command=[sys.executable], timeout=120)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "ok\n", "")
+
+
+def test_mypy_knows_the_inputs_and_the_results():
+    lines = [
+        "from cog_llm import LLM, SyncLLM",
+        "SyncLLM().generate('Hi', temperature=0, stop=['.'], logit_bias={1: -100}).text",
+        "SyncLLM().generate_many(['Hi'], choices=['a'])[0].text",
+        "SyncLLM().generate('Hi', temprature=0)",
+        "LLM().stream('Hi', max_tokens='many')",
+        "SyncLLM().generate_many(['Hi'], return_errors=True)[0].text",
+        "SyncLLM().generate_many(['Hi'], min_pp=0.1)",
+    ]
+    Path("script.py").write_text("\n".join(lines))
+    mypy = [sys.executable, "-m", "mypy", "--follow-imports", "silent"]
+    report = run_cli(Path("script.py").absolute(), command=mypy, cwd=ROOT).stdout
+    flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
+    assert flagged == {4, 5, 6, 7}, report
+    assert 'did you mean "temperature"' in report
+
+
+async def test_two_starts_at_once_run_one_engine(tiny_model, new_processes):
+    llm = LLM(tiny_model)
+    await asyncio.gather(llm.start(), llm.start())
+    assert len(new_processes(STUB)) == 1
+    await asyncio.gather(llm.close(), llm.close())
+    assert not new_processes()
+
+
+@pytest.mark.parametrize("moment", ["at once", "engine launched", "warming up"])
+async def test_a_close_ends_every_start(stand_ins, triton, tiny_model, new_processes, moment):
+    llm, working = LLM(tiny_model, **stand_ins.settings("vllm")), triton.script
+    triton.script = lambda body: working(body) if body["input_ids"] == [0] else [HANG]
+    starts = [asyncio.create_task(llm.start()) for _ in range(2)]
+    await asyncio.sleep(0)
+    if moment != "at once":
+        await eventually(new_processes if moment != "warming up" else lambda: triton.requests[1:])
+    await llm.close()
+    assert not new_processes()
+    ends = await asyncio.gather(*starts, return_exceptions=True)
+    assert [type(end) for end in ends] == [errors.EngineStopped] * 2
+    assert not (new_processes() or llm.healthy)
+
+
+async def test_a_cancelled_start_leaves_another_to_finish(stand_ins, tiny_model, new_processes):
+    llm = LLM(tiny_model, **stand_ins.settings("vllm"))
+    first, second = (asyncio.create_task(llm.start()) for _ in range(2))
+    await eventually(new_processes)
+    first.cancel()
+    await second
+    assert len(new_processes("VLLM::EngineCore")) == 1
+    await llm.close()
+    assert not new_processes()
