@@ -2,6 +2,7 @@
 
 Cog reads this signature from the source text, so it holds only literals, each in one piece.
 scripts/generate.py writes it from the table of options.
+https://github.com/replicate/cog/blob/main/pkg/schema/python/literals.go
 """
 
 from contextlib import aclosing

@@ -270,7 +270,7 @@ async def test_a_close_ends_every_start(stand_ins, triton, tiny_model, new_proce
     assert not new_processes()
     ends = await asyncio.gather(*starts, return_exceptions=True)
     assert [type(end) for end in ends] == [errors.EngineStopped] * 2
-    assert not (new_processes() or llm.healthy)
+    assert (new_processes(), llm.healthy) == (set(), False)
 
 
 async def test_a_cancelled_start_leaves_another_to_finish(stand_ins, tiny_model, new_processes):

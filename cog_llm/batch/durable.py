@@ -15,7 +15,7 @@ def disk_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Cannot write {path}: {error.strerror or error}. Mend that and run the same command "
+            f"Cannot write {path}: {error.strerror or error}. Fix that and run the same command "
             "again: the results so far are kept."
         ) from None
 

@@ -1,4 +1,4 @@
-"""The model handlers, and the transform that takes their failed rows aside."""
+"""The model handlers, and the transform that separates their failed rows."""
 
 import os
 import uuid
@@ -195,7 +195,7 @@ def _has_failed(element: Any, partitions: int) -> int:
 def _raise_first_error(outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
         if isinstance(outcome, CogLLMError):
-            outcome.add_note("To set such rows aside, use return_errors=True and SplitErrors.")
+            outcome.add_note("To keep such rows apart, use return_errors=True and SplitErrors.")
             raise outcome
 
 

@@ -105,7 +105,7 @@ def read_model_json(path: Path) -> dict[str, Any]:
     except InvalidConfig as error:
         raise CorruptWeights(error.detail) from None
     except ValueError as error:
-        raise CorruptWeights(f"{path} is not JSON: {error}. Mend it or fetch it again.") from None
+        raise CorruptWeights(f"{path} is not JSON: {error}. Fix it or fetch it again.") from None
     if not isinstance(content, dict):
-        raise CorruptWeights(f"{path} must hold a JSON object. Mend it or fetch it again.")
+        raise CorruptWeights(f"{path} must hold a JSON object. Fix it or fetch it again.")
     return content

@@ -11,7 +11,8 @@ from .limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
-# XGrammar, which the engines use, skips these without a word.
+# XGrammar, which the engines use, skips these with only a warning in its own log.
+# https://github.com/mlc-ai/xgrammar/blob/main/cpp/json_schema_converter.cc
 _UNENFORCED = frozenset(
     {"not", "if", "multipleOf", "uniqueItems", "contains", "minContains", "maxContains"}
     | {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}

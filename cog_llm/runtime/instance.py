@@ -122,7 +122,10 @@ class Instance:
             self.child.lines.clear()  # the start's log would not explain a later crash
 
     def _find_vital(self, *, is_starting: bool) -> None:
-        """A starting Triton runs its stub once without arguments, to see that it can."""
+        """A starting Triton runs its stub once without arguments, to see that it can.
+
+        https://github.com/triton-inference-server/python_backend/blob/main/src/stub_launcher.cc
+        """
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, ValueError):
                 program, *arguments = process.cmdline()

@@ -20,7 +20,7 @@ from ..text.decoding import Decoder
 from ..text.templates import format_prompt
 
 # Ordinary text has about four characters a token. A prompt this many times the limit is judged
-# by its start, which spares tokenising megabytes only to refuse them.
+# by its start, so that megabytes are not tokenised only to be refused.
 _SUSPECT_CHARS_PER_TOKEN = 16
 
 

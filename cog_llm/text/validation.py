@@ -13,7 +13,10 @@ _PATTERN_SECONDS = 0.1
 
 
 def check_reply(text: str, kind: str, rule: str) -> None:
-    """Grammars have gaps, such as control characters in bounded strings. None passes silently."""
+    """Grammars have gaps, such as control characters in bounded strings. None passes silently.
+
+    https://github.com/mlc-ai/xgrammar/blob/main/cpp/json_schema_converter.cc
+    """
     problem = _mismatch(text, rule) if kind == "regex" else _json_violation(text, json.loads(rule))
     if problem:
         noun = "regex or choices" if kind == "regex" else "schema"

@@ -117,6 +117,6 @@ def storage_errors(place: Path) -> Iterator[None]:
         full = error.errno in DISK_FULL
         problem = "the disk is full" if full else os.strerror(error.errno or errno.EIO)
         raise StorageError(
-            f"Cannot use {error.filename or place}: {problem}. Mend that, or use another folder "
+            f"Cannot use {error.filename or place}: {problem}. Fix that, or use another folder "
             "(see cache_dir)."
         ) from error

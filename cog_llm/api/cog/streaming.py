@@ -6,6 +6,7 @@ that an async `run` returns. So inside that worker, and only there, `run` is wra
 
 Cog cancels a prediction by cancelling the future of `run`, which by then has finished. To hear of
 it, the call with which Cog makes that future is wrapped too.
+https://github.com/replicate/cog/blob/main/crates/coglet-python/src/predictor.rs
 """
 
 import asyncio

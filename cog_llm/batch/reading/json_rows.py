@@ -137,4 +137,4 @@ class _Values:
         return bool(more)
 
     def _fault(self, line: int, reason: str) -> UnreadableInput:
-        return UnreadableInput(f"{self._name}, line {line}: {reason}. Mend the JSON there.")
+        return UnreadableInput(f"{self._name}, line {line}: {reason}. Fix the JSON there.")

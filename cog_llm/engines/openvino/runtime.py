@@ -82,6 +82,7 @@ class Runtime:
 
         It ignores PYTHONPATH, and takes the environment of the first `python3` on PATH. So that
         is a small virtual environment which points at our own import path.
+        https://github.com/triton-inference-server/python_backend/blob/main/src/stub_launcher.cc
         """
         home = folder / "python"
         packages = home / "lib" / f"python{_PYTHON}" / "site-packages"

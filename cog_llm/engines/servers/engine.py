@@ -120,7 +120,7 @@ class ServerEngine(Engine):
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         if line := next(filter(_BAD_FLAG.search, log), None):
-            return UnexpectedEngineArg(f"Mend engine_args. {self.wire.title} says: {line[:500]}")
+            return UnexpectedEngineArg(f"Fix engine_args. {self.wire.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
     async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection | None:

@@ -1,4 +1,7 @@
-"""LMDeploy."""
+"""LMDeploy, through its chat route, which also takes token ids.
+
+https://github.com/InternLM/lmdeploy/tree/main/lmdeploy/serve/openai
+"""
 
 from pathlib import Path
 from typing import ClassVar

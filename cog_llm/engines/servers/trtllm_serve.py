@@ -1,4 +1,7 @@
-"""TensorRT-LLM's own server, which loads a checkpoint with no engine to build."""
+"""TensorRT-LLM's own server, which loads a checkpoint with no engine to build.
+
+https://github.com/NVIDIA/TensorRT-LLM/blob/main/tensorrt_llm/serve/openai_protocol.py
+"""
 
 import contextlib
 import json
@@ -31,6 +34,7 @@ _FILE = "extra_llm_api_options"
 # WorkerOptions that are no flags. These go into that file, and so does any that holds a mapping.
 _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
+# https://github.com/NVIDIA/TensorRT-LLM/issues/3700
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
 _SAMPLER = Support(needs=f"trtllm-serve 1.3, or sampler_type {_OTHER_SAMPLER}")
 # It sizes the vector of biases by the tokenizer, less its added tokens, and the model must agree.

@@ -1,4 +1,7 @@
-"""vLLM."""
+"""vLLM, through its OpenAI routes, which also take and return token ids.
+
+https://github.com/vllm-project/vllm/tree/main/vllm/entrypoints/openai
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

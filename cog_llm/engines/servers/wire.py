@@ -41,7 +41,7 @@ def read_key(*variables: str) -> str | None:
         if key := os.environ.get(variable, "").strip():
             # An HTTP library would quote the whole header in its complaint.
             if not re.fullmatch(r"[!-~]+", key):
-                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Mend it.")
+                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")
             return key
     return None
 

@@ -62,7 +62,7 @@ def read_architecture(model: str, raw: dict[str, Any], context_length: int | Non
     except Exception as error:  # transformers' validators have error types of their own
         reason = " ".join(str(error).split())[:300]
         raise CorruptWeights(
-            f"config.json of {model} is invalid ({type(error).__name__}: {reason}). Mend it."
+            f"config.json of {model} is invalid ({type(error).__name__}: {reason}). Fix it."
         ) from error
 
 

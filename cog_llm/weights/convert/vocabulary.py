@@ -3,6 +3,7 @@
 OpenVINO's own tokenizer converter leaves SentencePiece tokens spelt as `▁a` and `<0x0A>`, so a
 grammar would judge the spelling and not the bytes, and it fails on some tokenizers altogether.
 This writes the same table that decodes replies.
+https://github.com/openvinotoolkit/openvino_tokenizers/tree/master/python/openvino_tokenizers
 """
 
 from pathlib import Path

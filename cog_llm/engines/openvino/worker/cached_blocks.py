@@ -15,7 +15,7 @@ class CachedBlocks:
         self._blocks = RecentHashes(kv_blocks - SPARE_BLOCKS)
 
     def tokens(self, ids: Sequence[int]) -> int:
-        """How many at the start need no reading. The last always does."""
+        """How many at the start need no prefill. The last always does."""
         whole = _hashes(ids[: (len(ids) - 1) // BLOCK_TOKENS * BLOCK_TOKENS])
         return BLOCK_TOKENS * sum(1 for _ in takewhile(self._blocks.__contains__, whole))
 

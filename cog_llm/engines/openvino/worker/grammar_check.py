@@ -3,6 +3,7 @@
 The pipeline builds a grammar inside `step()`, and has no way to check one first. A schema that it
 rejects breaks the pipeline for everyone, and one that takes minutes to build stops all streams.
 So it is first tried on a toy model with the real vocabulary, where neither matters.
+https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/sampling
 """
 
 import contextlib

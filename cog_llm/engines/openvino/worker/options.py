@@ -11,9 +11,9 @@ class WorkerOptions:
     kv_blocks: int
     max_sequences: int
     threads: int | None = None
-    # With f32, greedy text equals that of transformers.
+    # With f32, greedy text equals that of transformers, and f16 is no faster.
     kv_cache_precision: str = "f32"
-    # Running streams wait for each chunk of a new prompt, so chunks are small.
+    # Running streams wait for each chunk of a new prompt, and larger chunks are no faster.
     max_num_batched_tokens: int = 128
     enable_prefix_caching: bool = True
     stream_interval: float = 0.0

@@ -1,4 +1,4 @@
-"""How much of a long prompt one step reads while other streams wait for their next token."""
+"""How much of a long prompt one step prefills while other streams wait for their next token."""
 
 from collections import deque
 
@@ -18,7 +18,7 @@ class Pacer:
         self._plain_seconds: deque[float] = deque(maxlen=8)
 
     def tokens(self, streams: int) -> int:
-        """Whole blocks, since the pipeline would read a part-filled one again."""
+        """Whole blocks, since the pipeline would prefill a part-filled one again."""
         most = min(int(self._affordable), self._step_tokens - streams)
         return max(most // BLOCK_TOKENS, 1) * BLOCK_TOKENS
 

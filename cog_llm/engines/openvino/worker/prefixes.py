@@ -1,9 +1,11 @@
-"""Which prompts must not be read at the same time, because of a fault in the prefix cache.
+"""Which prompts must not be prefilled at the same time, because of a fault in the prefix cache.
 
 A prompt that extends a cached, part-filled block is written into that block, with no copy made
 first. Two that extend the same block, even alike, overwrite each other, and both get wrong text.
 Such a block always holds the end of an earlier request's whole prompt, or of its reply. So two
 prompts can clash only if the same earlier prompt starts them both, as when a chat branches.
+See `restore_cached_blocks` in
+https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/continuous_batching
 """
 
 from collections.abc import Sequence

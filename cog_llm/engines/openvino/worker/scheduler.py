@@ -9,12 +9,13 @@ the queue and later continues from its ids, which the prefix cache makes cheap. 
 not continue faithfully reserves everything at the start.
 
 Cancelled in the middle of a prompt, it leaves a half-computed block in the prefix cache, and later
-requests get wrong text. So nothing is cancelled while its prompt is being read. To keep that wait
+requests get wrong text. So nothing is cancelled during its prefill. To keep that wait
 short, a long prompt goes in as a series of ever longer prefixes, each building on the cache. Other
 prompts get their turn in between. While others generate, the stages are small, which keeps their
 streams even.
 
 Sending from more threads than this one stalls Triton's streams.
+https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/continuous_batching
 """
 
 import contextlib

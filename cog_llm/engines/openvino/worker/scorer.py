@@ -2,6 +2,7 @@
 
 The pipeline cannot do this: it has no alternatives, and its `echo` is wrong in a batch and after
 a hit in the prefix cache. Memory is bounded by scoring one job at a time, a chunk at each step.
+https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/sampling
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
