@@ -90,5 +90,5 @@ async def scripted(triton, tiny_model):
 def stand_ins(triton, tmp_path):
     """Programs in the place of the GPU servers, over the `triton` fixture."""
     triton.script = for_stand_ins
-    triton.inputs = [*triton.inputs, "guided_decoding_guide", "guided_decoding_guide_type"]
+    triton.inputs = [*triton.inputs, "min_p", "guided_decoding_guide", "guided_decoding_guide_type"]
     return StandIns(tmp_path / "servers", triton.url)

@@ -165,8 +165,11 @@ class Generation:
 
     def _add(self, text: str) -> None:
         self._unparsed.append(text)
+        if self._parser is None:
+            self._text += [text] if text else []
+            return
         tools = self._submission.inputs.tools
-        for item in self._parser.feed(text) if self._parser else (text,):
+        for item in self._parser.feed(text):
             if isinstance(item, ToolCall):
                 self._add_call(item)
                 if tools and not tools.parallel:

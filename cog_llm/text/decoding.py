@@ -76,6 +76,8 @@ class TokenBytes(dict[int, bytes]):
 class Decoder:
     """Decodes one reply, with its prompt as context."""
 
+    __slots__ = ("_pending", "_started", "_token_bytes")
+
     def __init__(self, token_bytes: TokenBytes, prompt_ids: Sequence[int] = ()) -> None:
         self._token_bytes = token_bytes
         tail = b""

@@ -19,6 +19,9 @@ _WITHOUT_MARKERS = dict.fromkeys(_MARKERS)
 class Reply:
     """A reply that the engine sends as text. Each piece counts as a token."""
 
+    # Without slots, here and in its parts, the attributes of a copy are slower to read.
+    __slots__ = ("_keep_stop", "_stops", "ended_by_model", "finish_reason", "token_count")
+
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
         self.finish_reason: FinishReason | None = None
         self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
@@ -56,6 +59,8 @@ class Reply:
 
 
 class TokenReply(Reply):
+    __slots__ = ("_decoder", "_end_ids", "_markers", "_max_tokens", "_min_tokens", "_stop_ids")
+
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -50,6 +50,8 @@ _automaton = lru_cache(maxsize=4)(_Automaton)
 
 
 class StopMatcher:
+    __slots__ = ("_automaton", "_held", "_state", "matched")
+
     def __init__(self, stops: Iterable[str]) -> None:
         self.matched: str | None = None
         self._automaton = _automaton(frozenset(filter(None, stops)))
