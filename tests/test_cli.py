@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from cog_llm import errors
 from cog_llm.cli import main
 from cog_llm.cli.input_flags import read_input_flags
 from cog_llm.request.options import TYPES
@@ -109,3 +110,11 @@ def test_doctor_runs_the_engine_checks():
     result = run_cli("doctor", "--run", "--model", SMOLLM2)
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"^  ok ", result.stdout, re.MULTILINE)) == 7
+
+
+@pytest.mark.parametrize("text", ["yes,no", "yes|no", "['yes', 'no']", "[1]", '["yes", “no”]'])
+def test_several_choices_are_never_taken_for_one(text):
+    with pytest.raises(errors.InvalidArgument, match="JSON list"):
+        read_input_flags([f"choices={text}"], TYPES)
+    pairs = ["choices=1", 'choices=["a, b"]']
+    assert read_input_flags(pairs, TYPES) == {"choices": ["1", "a, b"]}

@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import InvalidArgument, brief, suggest
 from ..request.limits import text_size
 from ..request.options import DEFAULTABLE, SAMPLES, TYPES
-from ..request.values import Range, check_stops, split_stops
+from ..request.values import CHOICES, Range, check_stops, split_stops
 from ..text.templates import parse_template
 from .files import parse_yaml
 
@@ -156,9 +156,18 @@ def typed_input(name: str, text: str) -> Any:
         value = flag(text) if kind == "boolean" else json.loads(text)
     except (ValueError, RecursionError) as error:
         if is_texts:
-            return [text]
+            return _one_text(name, text)
         problem = error if kind == "boolean" else f"must be JSON, not {brief(text, 30)} ({error})"
         raise InvalidArgument(f"{name} {problem}.", name) from None
     if is_texts and not (isinstance(value, list) and all(isinstance(v, str) for v in value)):
-        return [text]
+        return _one_text(name, text)
     return [value] if kind == "array" and isinstance(value, dict | int) else value
+
+
+def _one_text(name: str, text: str) -> list[str]:
+    """Several choices in another notation would be taken for one, and be every reply."""
+    if TYPES[name] is CHOICES and re.search(r"[,;|\n]|^\s*\[", text):
+        raise InvalidArgument(
+            f'{name} must be a JSON list of texts, such as ["yes", "no"], not {brief(text)}.', name
+        )
+    return [text]

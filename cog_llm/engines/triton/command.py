@@ -68,7 +68,7 @@ def triton_launch(
         ranks.append(command)
     if mpirun is None:
         return Launch(ranks[0], env, _VITAL)
-    # Left to itself, mpirun pins each rank to one core.
+    # By default, mpirun pins each rank to one core.
     command = [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     for rank, words in enumerate(ranks):
         command += [*([":"] if rank else []), "-n", "1", *words]

@@ -21,7 +21,7 @@ class StepOutput:
 
 
 def cpu_properties(options: WorkerOptions) -> dict[str, Any]:
-    # Left to itself, OpenVINO computes in 16 bits on processors that can.
+    # By default, OpenVINO computes in 16 bits on processors that can.
     properties: dict[str, Any] = {
         "INFERENCE_PRECISION_HINT": "f32",
         "KV_CACHE_PRECISION": options.kv_cache_precision,
