@@ -7,20 +7,20 @@ from typing import Any, Literal, Self, Unpack, overload
 
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
-from .errors import CogLLMError, EngineStopped, InvalidConfig
+from .errors import CogLLMError, EngineStopped, InvalidArgument, InvalidConfig
 from .request.keywords import InputArguments
 from .request.results import Completion, ModelInfo, Prompt, Status
 from .runtime import loading
 from .runtime.choice import check_machine, with_model
 from .runtime.generation import Observer
-from .runtime.many import Item, generate_many
+from .runtime.many import Item, generate_many, listed
 from .runtime.pipeline import Pipeline, Submission
 from .runtime.prepare import cached_model, prepare_model
 from .runtime.streams import Replies, Stream
 from .system.log import phase
 from .weights.model import Model
 
-__all__ = ["LLM", "Item", "Observer", "Replies", "Stream"]
+__all__ = ["LLM", "Item", "Observer", "Replies", "Stream", "listed"]
 
 _FIXED = frozenset({"engine_url", "max_concurrency", "max_queue", "api_key"})
 
@@ -202,6 +202,8 @@ class LLM:
         Sample `i` has the request's seed plus `i`. `defaults` come below the deployment's. With
         `wait`, a full queue refuses nothing, and the caller bounds how much it sends.
         """
+        if not requests or n < 1:
+            raise InvalidArgument("prepare needs at least one request, and an n of at least 1.")
         if not wait:
             self.pipeline.gate.check_room(len(requests) * n)
         submissions: list[Submission] = []

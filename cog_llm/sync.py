@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 from .config import Settings
 from .config.load import ConfigFile
 from .errors import CogLLMError, EngineStopped
-from .llm import LLM, Item, Stream
+from .llm import LLM, Item, Stream, listed
 from .request.events import Event
 from .request.keywords import InputArguments
 from .request.results import Completion, ModelInfo, Prompt, Status
@@ -68,6 +68,8 @@ class SyncStream:
 
     def __init__(self, stream: Stream, thread: _LoopThread) -> None:
         self._stream, self._thread = stream, thread
+        self._reader: asyncio.Task[Any] | None = None
+        self._is_closed = False
 
     @property
     def result(self) -> Completion:
@@ -76,31 +78,45 @@ class SyncStream:
 
     def events(self) -> Iterator[Event]:
         """The rest of the reply as typed events, which include its tool calls and log-probs."""
-        while event := self._thread.run(_next(self._stream.events())):
+        while event := self._thread.run(self._next(self._stream.events())):
             yield event
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        if (text := self._thread.run(_next(self._stream))) is None:
+        if (text := self._thread.run(self._next(self._stream))) is None:
             raise StopIteration
         return text
 
     def close(self) -> None:
-        # The model may have closed it already, and so may a read that Ctrl-C interrupted.
-        with contextlib.suppress(EngineStopped, RuntimeError):
-            self._thread.run(self._stream.aclose())
+        with contextlib.suppress(EngineStopped):  # then the model has closed it
+            self._thread.run(self._close())
+
+    async def _next(self, source: AsyncIterator[T]) -> T | None:
+        self._reader = asyncio.current_task()
+        try:
+            return await anext(source, None)
+        except asyncio.CancelledError:
+            if self._is_closed:
+                return None
+            raise
+        finally:
+            self._reader = None
+
+    async def _close(self) -> None:
+        """Another thread may be waiting in a read, or Ctrl-C may have just interrupted one."""
+        self._is_closed = True
+        if reader := self._reader:
+            reader.cancel()
+            await asyncio.wait([reader])
+        await self._stream.aclose()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-async def _next(source: AsyncIterator[T]) -> T | None:
-    return await anext(source, None)
 
 
 class SyncLLM:
@@ -188,8 +204,7 @@ class SyncLLM:
 
     def generate_many(self, items: Iterable[Item], **arguments: Any) -> list[Any]:
         """Return a reply for each item, in order, as `LLM.generate_many` does."""
-        # An iterator may belong to this thread, as a database's cursor does.
-        items = list(items) if isinstance(items, Iterator) else items
+        items = listed(items)  # they may belong to this thread, as a database's cursor does
         replies: list[Any] = self._thread.run(self._llm.generate_many(items, **arguments))
         return replies
 

@@ -6,9 +6,11 @@ import pytest
 from cog_llm import errors
 from cog_llm.request import limits
 from cog_llm.request.inputs import Inputs
+from cog_llm.request.merging import merged
 from cog_llm.request.schemas import schema_text
 
 CHAT = [{"role": "user", "content": "hi"}]
+GO_ON = {"continue_final_message": True}
 DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})
 
 
@@ -68,6 +70,8 @@ DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})
         ({"regex": "a" * (limits.MAX_SCHEMA_BYTES + 1)}, "E1009"),
         ({"choices": ["abc"] * limits.MAX_SCHEMA_BYTES}, "E1009"),
         ({"prompt_ids": [1], "continue_final_message": True}, "E1005"),
+        ({"prompt_ids": [1], "add_generation_prompt": False}, "E1005"),
+        (GO_ON | {"add_generation_prompt": True}, "E1007"),
         ({"messages": []}, "E1006"),
         ({"messages": "hi"}, "E1006"),
         ({"messages": ["hi"]}, "E1006"),
@@ -123,13 +127,11 @@ def test_an_unknown_input_suggests_the_nearest():
         ({"structured_outputs": {"choice": ["a"], "json": None}}, "choices", ("a",)),
         ({"structured_outputs": {"regex": "a", "disable_fallback": False}}, "regex", "a"),
         ({"structured_outputs": {}}, "regex", ""),
+        ({"chat_template_kwargs": GO_ON}, "template_variables", GO_ON),
         (
-            {
-                "continue_final_message": False,
-                "chat_template_kwargs": {"continue_final_message": True},
-            },
+            {"continue_final_message": False, "chat_template_kwargs": GO_ON},
             "template_variables",
-            {"continue_final_message": True},
+            {},
         ),
     ],
 )
@@ -164,3 +166,20 @@ def test_a_schema_that_would_not_be_enforced_is_refused(schema, named):
 
 def test_a_property_may_share_its_name_with_a_keyword():
     assert schema_text({"properties": {"not": {}, "if": {}}}) == '{"properties":{"not":{},"if":{}}}'
+
+
+@pytest.mark.parametrize(
+    ("own", "replaces"),
+    [
+        ({"regex": ""}, False),
+        ({"structured_outputs": {"json": None, "disable_fallback": False}}, False),
+        ({"response_format": {"type": "text"}}, False),
+        ({"regex": "a"}, True),
+        ({"json_schema": {}}, True),
+        ({"structured_outputs": {"regex": "a"}}, True),
+        ({"response_format": {"type": "json_object"}}, True),
+    ],
+)
+def test_only_a_grammar_of_its_own_takes_a_row_off_the_shared_one(own, replaces):
+    shared = {"guided_choice": ["a"]}
+    assert merged(shared, own) == (own if replaces else shared | own)

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pandas
 import pytest
 
 from cog_llm import LLM, EndEvent, StartEvent, SyncLLM, TextEvent, ToolCallEvent, errors
@@ -109,6 +110,7 @@ async def test_an_item_is_a_prompt_a_chat_or_inputs_over_the_shared_ones(scripte
     [
         ("red", {}),
         ({"prompt": "red"}, {}),
+        (pandas.DataFrame({"prompt": ["red"]}), {}),
         (["red", None], {}),
         (["red", float("nan")], {}),
         (["red", {"role": "user", "content": "Hi"}], {}),
@@ -120,6 +122,25 @@ async def test_a_malformed_item_is_refused_before_any_runs(scripted, triton, ite
     with pytest.raises(errors.InvalidArgument):
         await scripted.generate_many(items, **inputs)
     assert not triton.requests
+
+
+async def test_a_place_is_free_as_soon_as_its_reply_is_returned(triton, tiny_model):
+    async with LLM(tiny_model, engine_url=triton.url, max_concurrency=1, max_queue=0) as llm:
+        for _ in range(10):
+            await llm.generate("Hi", max_tokens=1)
+            assert (llm.status.running, llm.status.queued) == (0, 0)
+
+
+async def test_another_thread_can_close_a_stream_that_is_being_read(triton, tiny_model):
+    llm = SyncLLM(tiny_model, engine_url=triton.url)
+    await asyncio.to_thread(llm.start)
+    triton.script, stream = [HANG], llm.stream("Hi")
+    reading = asyncio.create_task(asyncio.to_thread(list, stream))
+    await eventually(lambda: triton.open_streams == 1)
+    await asyncio.to_thread(stream.close)
+    assert await reading == []
+    await eventually(lambda: triton.open_streams == 0)
+    await asyncio.to_thread(llm.close)
 
 
 async def test_a_failure_loses_no_finished_reply(triton, tiny_model):

@@ -1,7 +1,7 @@
 """The dialect of NVIDIA's RULER benchmark: https://github.com/NVIDIA/RULER"""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from starlette.responses import Response
@@ -16,6 +16,8 @@ from .openai.bodies import OpenAiBody
 
 class RulerBody(OpenAiBody):
     """What RULER's client sends, with the defaults of its own server."""
+
+    unsupported: ClassVar = {**OpenAiBody.unsupported, "min_p": (0,), "logit_bias": ({},)}
 
     prompts: Annotated[Texts, Field(min_length=1, max_length=MAX_PROMPTS)]
     tokens_to_generate: int = 64

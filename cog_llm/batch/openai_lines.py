@@ -7,8 +7,8 @@ from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
 from ..api.openai.service import prepare
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
-from ..request.options import SAMPLES, merged
-from .overrides import own_names
+from ..request.merging import merged, own_names
+from ..request.options import SAMPLES
 from .reading.records import Object
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest, id_key

@@ -1,13 +1,12 @@
 """The inputs that `-i` sets for every row, and that a column sets for one."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from ..config.values import typed_input
 from ..errors import InvalidArgument, brief
 from ..request.inputs import Inputs
-from ..request.options import GRAMMARS, SAMPLES, SPELLINGS, TYPES
+from ..request.options import SAMPLES, TYPES
 from ..text.templates import parse_template
 from .reading.records import Object
 
@@ -33,9 +32,3 @@ def read_cell(name: str, text: str) -> Any:
     if kind == "number" and re.fullmatch(r"-?(\d+,\d{1,2}|0,\d+)", trimmed):
         text = trimmed.replace(",", ".")
     return typed_input(name, text)
-
-
-def own_names(names: Iterable[str]) -> set[str]:
-    """An error names an option by its own name, however it was spelt."""
-    found = {SPELLINGS[name][0] if name in SPELLINGS else name for name in names}
-    return found | set(GRAMMARS) if "" in found else found

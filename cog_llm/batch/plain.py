@@ -16,11 +16,12 @@ from ..errors import (
     brief,
 )
 from ..llm import LLM
-from ..request.options import SAMPLES, merged
+from ..request.merging import merged, own_names
+from ..request.options import SAMPLES
 from ..request.results import TokenLogprob
 from ..system.log import logger
 from ..text.tokenizer import Tokenizer
-from .overrides import NAMES, PROMPTS, own_names, read_cell
+from .overrides import NAMES, PROMPTS, read_cell
 from .reading.records import Object, is_blank, loose, no_such_column
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest
@@ -29,6 +30,10 @@ from .template import Template
 # A column with one of these names is carried as input_NAME.
 _RESULT_KEYS = {"id", "output", "finish_reason", "finish_reasons", "usage", "seed", "error"}
 _RESULT_KEYS |= {"tool_calls", "model_input"}
+
+# Data sets use these names for their answers. A file that keeps its prompt under another name was
+# not written for us, so there they are data.
+_OFTEN_DATA = {"choices": "guided_choice", "regex": "guided_regex", "logprobs": None}
 
 _loose = lru_cache(maxsize=4096)(loose)
 
@@ -71,8 +76,11 @@ class PlainForm(Form):
         self._is_table, self._shows_model_input = is_table, shows_model_input
         self._id = loose(columns.id or "id")
         taken = {self._id, *map(loose, columns.data)}
+        self._passed_over: set[str] = set()
         if columns.template or columns.prompt:
             taken |= {*PROMPTS, *map(loose, columns.for_prompt)}
+            self._passed_over = _OFTEN_DATA.keys() - taken
+        taken |= self._passed_over
         self._inputs = set(input_names) - taken
 
     def id_column(self, cells: Object) -> str | None:
@@ -101,6 +109,9 @@ class PlainForm(Form):
                 "Columns that set inputs: %s. To only copy one, give --data-column.",
                 ", ".join(overriding),
             )
+        for name in sorted(seen.keys() & self._passed_over):
+            other = f"name it {_OFTEN_DATA[name]}" if _OFTEN_DATA[name] else "give it with -i"
+            logger.warning("The column %s is only copied. To set that input, %s.", name, other)
         used = {_loose(name) for names in self._columns.needs() for name in names}
         for name in sorted(seen.keys() - NAMES - used):
             if close := difflib.get_close_matches(name[:100], self._inputs, n=1, cutoff=0.87):

@@ -8,6 +8,7 @@ from ..api.openai.bodies import ChatBody, CompletionBody
 from ..errors import InvalidArgument, InvalidMessages, UnsupportedOption, brief, suggest
 from ..request.inputs import Inputs, check_names
 from ..request.limits import json_size
+from ..request.merging import without_rival_grammar
 from ..request.options import TYPES
 
 Object = dict[str, Any]
@@ -91,7 +92,7 @@ def as_json(shared: Object, row: Object) -> str:
         if name != "logit_bias" and (name != "prompt_ids" or not isinstance(value, list | tuple)):
             json_size(name, value)
     try:
-        return json.dumps(shared | given)
+        return json.dumps(without_rival_grammar(shared, given) | given)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"The row must be plain JSON: {error}.") from None
 

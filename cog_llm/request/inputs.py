@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import (
+    ChatTemplateError,
     ConflictingInputs,
     InvalidArgument,
     InvalidArgumentMaxTokens,
@@ -154,20 +155,20 @@ def _read_prompt(values: Values) -> None:
     if "prompt_ids" in values:
         if size or "messages" in values:
             raise ConflictingInputs("prompt_ids is a whole prompt. Send no other.", "prompt_ids")
-        if values.get("continue_final_message"):
-            raise ConflictingInputs(
-                "continue_final_message needs messages, not prompt_ids.", "continue_final_message"
-            )
+        for name in SWITCHES:
+            if values.get(name) not in (None, OPTIONS[name].neutral):
+                raise ConflictingInputs(f"{name} needs messages, not prompt_ids.", name)
         size = len(values["prompt_ids"])
     if variables := values.pop("chat_template_kwargs", None):
         size += limits.json_size("chat_template_kwargs", variables)
         check_variables(variables)
         for name in variables.keys() & SWITCHES:
-            if values.get(name) in (None, OPTIONS[name].neutral):  # as a form sends it untouched
-                values[name] = variables[name]
+            values.setdefault(name, variables[name])
         values["chat_template_kwargs"] = {
             name: value for name, value in variables.items() if name not in SWITCHES
         } or None
+    if all(map(values.get, SWITCHES)):
+        raise ChatTemplateError(f"Only one of {' and '.join(SWITCHES)} can be true.", SWITCHES[0])
     name = "messages" if "messages" in values else "prompt"
     limits.check_limit(name, size, limits.MAX_PROMPT_BYTES, "bytes")
     values["text_bytes"] = size

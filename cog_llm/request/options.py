@@ -226,16 +226,3 @@ SAMPLES = v.number(int, 1, limits.MAX_CHOICES)
 def offered_in(place: Offered) -> list[str]:
     names = [name for name, option in OPTIONS.items() if place in option.offered]
     return names + [other for other, (_, offered) in SPELLINGS.items() if place in offered]
-
-
-_GROUPS = [
-    {*names, *(other for other, (name, _) in SPELLINGS.items() if name in names)}
-    for names in (("stop", "stop_sequences"), ("max_tokens",), ("min_tokens",), (*GRAMMARS, ""))
-]
-
-
-def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """One row's inputs over those of all rows. Its own stop, say, replaces every shared one."""
-    replaced = {name for group in _GROUPS if own.keys() & group for name in group}
-    replaced |= {"prompt_template"} if "messages" in own else set()
-    return {name: value for name, value in shared.items() if name not in replaced} | dict(own)

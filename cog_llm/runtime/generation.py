@@ -90,7 +90,7 @@ class Generation:
         async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 if chunk.usage:
-                    self._take_usage(*chunk.usage)
+                    self._take_usage(plan, *chunk.usage)
                 if chunk.ids or chunk.text:
                     if reply.finish_reason:
                         break
@@ -108,8 +108,8 @@ class Generation:
         if plan.scores_afterwards:
             await self._score(plan)
 
-    def _take_usage(self, tokens_in: int, tokens_out: int) -> None:
-        self.tokens_in = self.tokens_in or tokens_in
+    def _take_usage(self, plan: Plan, tokens_in: int, tokens_out: int) -> None:
+        self.tokens_in = len(plan.prompt.ids) or tokens_in
         if tokens_out and not isinstance(self._reply, TokenReply):  # we only count its chunks
             self.tokens_out, self._engine_counts = tokens_out, True
 

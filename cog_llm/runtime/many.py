@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..errors import CogLLMError, EngineCrashed, InvalidArgument, brief
-from ..request.inputs import Inputs
-from ..request.options import merged
+from ..errors import CogLLMError, EngineCrashed, InvalidArgument
+from ..request.inputs import Inputs, respelt
+from ..request.merging import merged
 from ..request.results import Completion
 from ..system.tasks import task_group
 from .pipeline import Pipeline, Submission
@@ -26,9 +26,7 @@ async def generate_many(
 ) -> list[Outcome]:
     from tqdm import tqdm
 
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-        raise InvalidArgument(f"generate_many takes a list of prompts, not {brief(items)}.")
-    pipeline.read(shared)  # a mistake in these is no item's own
+    respelt(shared)  # a mistake in one of these is no item's own
     outcomes: list[Any] = []
     waiting: list[tuple[int, Inputs]] = []
 
@@ -40,7 +38,7 @@ async def generate_many(
         outcomes[index] = error
 
     # Every item is checked before any runs, so that a malformed one wastes no work.
-    for index, item in enumerate(items):
+    for index, item in enumerate(listed(items)):
         outcomes.append(None)
         try:
             waiting.append((index, pipeline.read(merged(shared, _inputs_of(item)))))
@@ -69,6 +67,16 @@ async def generate_many(
             for _ in range(min(pipeline.settings.keep_full, len(waiting))):
                 group.create_task(work())
     return outcomes
+
+
+def listed(items: Iterable[Item]) -> list[Item]:
+    """Iterating a text would give its characters, and a dict or a data frame its keys."""
+    is_misread = isinstance(items, str | bytes | Mapping) or hasattr(items, "columns")
+    if is_misread or not isinstance(items, Iterable):
+        raise InvalidArgument(
+            f"generate_many takes a list of prompts, or a column, not a {type(items).__name__}."
+        )
+    return list(items)
 
 
 def _inputs_of(item: Item) -> Mapping[str, Any]:

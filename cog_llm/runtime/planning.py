@@ -92,6 +92,8 @@ class Planner:
             stop_ids=inputs.stop_token_ids,
             keep_stop=inputs.include_stop_str_in_output,
             shown=(OPEN, CLOSE) if inputs.tools else (),
+            # A pattern asks for its first space, even where decoding would drop it.
+            keep_space=bool(inputs.regex or inputs.choices),
         )
 
     def _grammar(self, inputs: Inputs) -> Grammar | None:

@@ -45,6 +45,7 @@ class Replies:
     async def events(self) -> AsyncGenerator[Event, None]:
         """One reply's failure ends them all."""
         news: dict[Generation, None] = {}  # a set that keeps its order
+        ended: set[Generation] = set()  # and their places at the gate are free
         arrived = asyncio.Event()
 
         def wake(generation: Generation) -> None:
@@ -53,6 +54,7 @@ class Replies:
 
         def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
             self._gate.leave()
+            ended.add(generation)
             wake(generation)
             if not task.cancelled():
                 task.exception()  # a reader that has left will not ask for it
@@ -67,7 +69,7 @@ class Replies:
                     arrived.clear()
                     await arrived.wait()
                 del news[generation := next(iter(news))]
-                is_done = generation in tasks and tasks[generation].done()
+                is_done = generation in ended
                 for event in generation.take():
                     yield event
                 if is_done:

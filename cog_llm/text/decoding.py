@@ -78,14 +78,16 @@ class Decoder:
 
     __slots__ = ("_pending", "_started", "_token_bytes")
 
-    def __init__(self, token_bytes: TokenBytes, prompt_ids: Sequence[int] = ()) -> None:
+    def __init__(
+        self, token_bytes: TokenBytes, prompt_ids: Sequence[int] = (), *, keep_space: bool = False
+    ) -> None:
         self._token_bytes = token_bytes
         tail = b""
         for token_id in reversed(prompt_ids):
             tail = token_bytes[token_id] + tail
             if len(tail) >= 3:
                 break
-        self._started = bool(tail)
+        self._started = bool(tail) or keep_space
         # A character that the prompt leaves unfinished belongs to the reply.
         self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
 

@@ -73,13 +73,14 @@ class TokenReply(Reply):
         stop_ids: Collection[int] = (),
         keep_stop: bool = False,
         shown: Sequence[str] = (),
+        keep_space: bool = False,
     ) -> None:
         """`shown` names special tokens whose text a later stage needs."""
         self._max_tokens = max_tokens
         self._min_tokens = min_tokens
         self._end_ids = frozenset(end_ids)
         self._stop_ids = frozenset(stop_ids)
-        self._decoder = Decoder(tokenizer.token_bytes, prompt_ids)
+        self._decoder = Decoder(tokenizer.token_bytes, prompt_ids, keep_space=keep_space)
         special = tokenizer.special_text
         named = sorted({text for stop in stops for text in special.findall(stop)})
         marks = dict(zip(named, map(chr, _MARKERS), strict=False))

@@ -103,6 +103,15 @@ async def test_lists_and_objects_arrive(cog):
         assert json.loads(await cog.text(prompt="A colour?", json_schema=schema)) == "red"
 
 
+async def test_inputs_as_an_untouched_form_sends_them_ask_for_nothing(cog):
+    row = next(row for row in GREEDY if "France" in row["prompt"])
+    begun, rest = row["text"].split(" France")
+    chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": begun}]
+    blank = {"choices": [], "regex": "", "logit_bias": {}, "continue_final_message": False}
+    variables = {"chat_template_kwargs": {"continue_final_message": True}}
+    assert await cog.text(messages=chat, temperature=0, **blank, **variables) == f" France{rest}"
+
+
 async def test_a_dropped_client_stops_the_engine(cog, server):
     async with one_is_cancelled(server), cog.stream(**ENDLESS) as events:
         await first_output(events)

@@ -87,6 +87,7 @@ async def test_bad_input_is_refused_by_name_before_any_stream(http, triton):
         (CHAT, {"response_format": {"type": "json_object"}}, "E1103", "json_schema"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "E1100", "response_format"),
         (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "E1103", "json_schema"),
+        (TEXT, {"prompt": "a", "echo": True, "logprobs": 0}, "E1103", "logprobs"),
         (TEXT, {"prompt": []}, "E1001", "prompt"),
         (TEXT, {"prompt": ["fine", "🦜" * 2000]}, "E1002", "prompt"),
         (TEXT, {"prompt": [10**6]}, "E1100", "prompt"),
@@ -201,7 +202,9 @@ async def test_the_cog_predictor_gives_calls_in_one_format(triton, tiny_model, t
 
 async def test_ruler_gets_its_defaults_and_always_a_list(http, triton):
     triton.script = [go := asyncio.Event(), *tokens(EOS)]
-    request = asyncio.create_task(http.put("/generate", json={"prompts": ["a", "b", "c"]}))
+    request = asyncio.create_task(
+        http.put("/generate", json={"prompts": ["a", "b", "c"], "min_p": 0})
+    )
     await eventually(lambda: triton.open_streams == 3)
     go.set()
     assert (await request).json() == ["", "", ""]

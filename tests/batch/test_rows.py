@@ -105,6 +105,14 @@ async def test_a_rows_constraint_replaces_the_jobs_and_a_data_column_sets_none(b
         await batch(write("a.txt", "a\nb\n"), "-i", "guided_regex=(", output="bad", llm=llm)
 
 
+async def test_a_data_sets_own_choices_stay_data(batch, caplog):
+    data = {"question": "red", "choices": ["a"], "regex": "b", "logprobs": [-1.0]}
+    (line,) = await batch(write("a.jsonl", [data]), "--prompt-column", "question")
+    assert said([line]) == ["red"]
+    assert line.items() >= data.items()
+    assert "choices is only copied. To set that input, name it guided_choice" in caplog.text
+
+
 async def test_shards_join_to_the_whole_with_the_same_ids_and_seeds(batch):
     write("a.txt", "".join(f"say {n}\n" for n in range(11)))
     whole = await batch("a.txt", "-i", "seed=1")

@@ -62,6 +62,10 @@ async def test_a_request_that_cannot_fit_is_an_error_and_harms_no_other(small):
     assert fine.output_token_count == 50
 
 
+async def test_a_choice_keeps_its_first_space_even_at_the_start_of_a_text(small):
+    assert (await small.generate(prompt_ids=[1], choices=[" red"])).text == " red"
+
+
 async def test_ids_outside_the_vocabulary_are_refused(small):
     with pytest.raises(errors.InvalidArgument, match="Token ids"):
         await direct(small, Request([VOCAB], max_tokens=1))

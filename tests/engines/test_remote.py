@@ -149,7 +149,7 @@ async def test_stops_are_matched_here_across_chunks(api, hosted):
 
 async def test_at_a_stop_the_count_is_the_apis_for_that_chunk(api, hosted):
     def counted(text, count):
-        usage = {"prompt_tokens": 11, "completion_tokens": count}
+        usage = {"prompt_tokens": 4 + count, "completion_tokens": count}  # the latest counts
         return event({"choices": [{"delta": {"content": text}}], "usage": usage})
 
     api.replies = [counted("One, t", 3) + counted("wo, three", 7) + counted(", four", 9)]

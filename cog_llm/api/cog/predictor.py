@@ -15,6 +15,8 @@ from ...system.shipped import PREDICTOR
 # How `cog-llm serve` passes its flags to the process that Cog starts.
 SETTINGS_VARIABLE = "COG_LLM_HANDOVER"
 
+# What a web form sends for these when they are left alone.
+_UNTOUCHED: list[tuple[str, Any]] = [("choices", []), ("continue_final_message", False)]
 _METRICS = (
     *("input_token_count", "output_token_count", "finish_reason"),
     *("time_to_first_token", "tokens_per_second"),
@@ -47,8 +49,7 @@ async def predict(
 ) -> AsyncGenerator[str, None]:
     # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
     inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
-    if inputs.get("choices") == []:  # as a web form sends a list that was left alone
-        del inputs["choices"]
+    inputs = {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
     async with llm.stream(**inputs) as stream:
         async for text in stream:
             yield text

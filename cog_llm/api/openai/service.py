@@ -35,7 +35,13 @@ async def prepare(
     defaults = _sampling_defaults(llm.info.generation_config)
     defaults["max_tokens"] = sys.maxsize if isinstance(body, ChatBody) else _COMPLETION_TOKENS
     requests = body.requests()
-    replies = await llm.prepare(requests, body.n, defaults=defaults, observer=observer, wait=wait)
+    try:
+        replies = await llm.prepare(
+            requests, body.n, defaults=defaults, observer=observer, wait=wait
+        )
+    except CogLLMError as error:
+        error.param = "logprobs" if error.param == "prompt_logprobs" else error.param  # with echo
+        raise
     # Only a request for log-probs needs it, and an engine without one refuses those.
     tokenizer = None if requests[0].get("logprobs") is None else llm.info.tokenizer
     if isinstance(body, ChatBody):

@@ -1,0 +1,39 @@
+"""One row's inputs over those that all rows share."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .options import GRAMMARS, SPELLINGS
+
+
+def _with_spellings(*names: str) -> set[str]:
+    return {*names, *(other for other, (name, _) in SPELLINGS.items() if name in names)}
+
+
+_GRAMMAR_NAMES = _with_spellings(*GRAMMARS) | {"structured_outputs"}
+_GROUPS = [{"stop", "stop_sequences"}, _with_spellings("max_tokens"), _with_spellings("min_tokens")]
+
+
+def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's own stop, say, replaces every shared one, however either is spelt."""
+    replaced = {name for group in _GROUPS if own.keys() & group for name in group}
+    replaced |= {"prompt_template"} if "messages" in own else set()
+    kept = without_rival_grammar(shared, own)
+    return {name: value for name, value in kept.items() if name not in replaced} | dict(own)
+
+
+def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """An empty value asks for no grammar, and so leaves the shared one in place."""
+    values = [own.get(name) for name in _GRAMMAR_NAMES - {"structured_outputs"}]
+    if isinstance(inner := own.get("structured_outputs"), dict):
+        values += inner.values()
+    if isinstance(wanted := own.get("response_format"), dict):
+        values.append(wanted.get("type") != "text")
+    has_own = any(value not in (None, False, "") for value in values)
+    return {k: value for k, value in shared.items() if not (has_own and k in _GRAMMAR_NAMES)}
+
+
+def own_names(names: Iterable[str]) -> set[str]:
+    """The options that these inputs may set, by the names that errors give them."""
+    found = {SPELLINGS[name][0] or name if name in SPELLINGS else name for name in names}
+    return found | set(GRAMMARS) if "structured_outputs" in found else found
