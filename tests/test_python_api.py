@@ -4,7 +4,6 @@ import asyncio
 import gc
 import inspect
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -200,28 +199,50 @@ def test_the_blocking_api_has_the_same_parameters():
         assert blocking.parameters == other.parameters
 
 
-@pytest.mark.parametrize("leave", ["close", "drop", "interrupt a stream", "interrupt many"])
-def test_leaving_a_blocking_call_stops_its_request(llm, leave):
-    endless = {"max_tokens": 8000, "ignore_eos": True}
-
-    def interrupt():
-        wait_for(lambda: blocking.status.running)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
+@pytest.mark.parametrize("leave", ["close", "drop"])
+def test_leaving_a_blocking_stream_stops_its_request(llm, leave):
     with SyncLLM(SMOLLM2, engine_url=llm.pipeline.supervisor.instance.url) as blocking:
-        stream = blocking.stream("Hi", **endless)
-        if leave.startswith("interrupt"):
-            threading.Thread(target=interrupt).start()
-            with pytest.raises(KeyboardInterrupt), stream:
-                list(stream) if "stream" in leave else blocking.generate_many(["Hi"], **endless)
+        stream = blocking.stream("Hi", max_tokens=8000, ignore_eos=True)
+        next(stream)
+        if leave == "close":
+            stream.close()
         else:
-            next(stream)
-            if leave == "close":
-                stream.close()
-        del stream
-        gc.collect()
+            del stream
         wait_for(lambda: not blocking.status.running)
-        assert blocking.generate("Hi", max_tokens=1).output_token_count == 1
+
+
+INTERRUPTED = """
+import os, signal, sys, threading, time
+from cog_llm import SyncLLM
+
+def wait_for(running):
+    while llm.status.running != running:
+        time.sleep(0.01)
+
+def interrupt():
+    wait_for(1)
+    os.kill(os.getpid(), signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+endless = {"max_tokens": 4000, "ignore_eos": True}
+with SyncLLM(sys.argv[1], engine_url=sys.argv[2]) as llm:
+    for call, asked in [(llm.generate, "Hi"), (llm.stream, "Hi"), (llm.generate_many, ["Hi"])]:
+        threading.Thread(target=interrupt).start()
+        try:
+            list(call(asked, **endless))
+        except KeyboardInterrupt:
+            wait_for(0)
+            print(llm.generate("Hi", max_tokens=1).output_token_count)
+"""
+
+
+async def test_ctrl_c_stops_the_request_and_not_the_model(triton, tiny_model):
+    """In its own process: OpenVINO, which other tests load, leaves a freed signal stack set."""
+    working = triton.script
+    triton.script = lambda body: [HANG] if body["request_output_len"] == 4000 else working(body)
+    arguments = ("-c", INTERRUPTED, tiny_model, triton.url)
+    result = await asyncio.to_thread(run_cli, *arguments, command=[sys.executable], timeout=120)
+    assert (result.returncode, result.stdout.split()) == (0, ["1"] * 3), result.stderr
 
 
 def test_a_blocking_model_restarts_and_is_stopped_when_it_is_dropped(tiny_model, new_processes):
