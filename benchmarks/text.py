@@ -9,7 +9,7 @@ from cog_llm import LLM
 from cog_llm.errors import UserError
 from cog_llm.text.reply import TokenReply
 from tests.support import SMOLLM2
-from tests.support.scripted_triton import ScriptedTriton
+from tests.support.scripted_triton import INPUTS, ScriptedTriton
 
 STOPS = ["\nUser:", "<|im_start|>user", " the end", "###"]
 TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very least. "
@@ -40,7 +40,9 @@ async def timed(request):
 
 
 async def main():
-    async with ScriptedTriton() as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
+    inputs = [*INPUTS, "guided_decoding_guide", "guided_decoding_guide_type"]
+    with_grammars = ScriptedTriton(inputs, {"guided_decoding_backend": "xgrammar"})
+    async with with_grammars as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
         tokenizer = llm.pipeline.planner.prompts.chat.tokenizer
         early, late = map(
             statistics.median, zip(*(seconds_per_token(tokenizer) for _ in range(200)), strict=True)

@@ -51,6 +51,7 @@ class Inputs(Options):
     """Options with one way to say each thing. Build one with `Inputs.parse`."""
 
     text_bytes: int = 0
+    asked: tuple[str, ...] = ()  # the options that are not neutral and need the engine
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Inputs":
@@ -63,7 +64,8 @@ class Inputs(Options):
         _read_constraints(values)
         values = {**_DEFAULTS, **(defaults or {}), **values}
         _normalise(values)
-        return cls(**values)
+        asked = [n for n, value in values.items() if value != _ASKS_THE_ENGINE.get(n, value)]
+        return cls(**values, asked=tuple(asked))
 
     @property
     def sampling(self) -> Sampling:
@@ -80,9 +82,9 @@ class Inputs(Options):
 
     def demands(self) -> Iterator[tuple[str, Any]]:
         """The options, with their values, that the engine must support."""
-        for name, neutral in _ASKS_THE_ENGINE.items():
-            if (value := getattr(self, name)) != neutral and not (name == "seed" and self.greedy):
-                yield name, value
+        for name in self.asked:
+            if not (name == "seed" and self.greedy):
+                yield name, getattr(self, name)
         if self.tools and self.tools.forced:
             yield "json_schema", True
 

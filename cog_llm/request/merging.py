@@ -24,6 +24,8 @@ def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """An empty value asks for no grammar, and so leaves the shared one in place."""
+    if shared.keys().isdisjoint(_GRAMMAR_NAMES):
+        return dict(shared)
     values = [own.get(name) for name in _GRAMMAR_NAMES - {"structured_outputs"}]
     if isinstance(inner := own.get("structured_outputs"), dict):
         values += inner.values()

@@ -59,7 +59,7 @@ class Generation:
         events, self._taken = self._events[self._taken :], len(self._events)
         return events
 
-    async def run(self, wake_reader: Callable[[], None]) -> None:
+    async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
         self._wake_reader, gate, ending = wake_reader, self._pipeline.gate, "cancelled"
         try:
             await gate.until_open()
@@ -151,7 +151,7 @@ class Generation:
         # The first text never waits, even if the first token had none.
         if self._text or self._logprobs or len(self._events) > 1:
             self._quiet_until = time.monotonic() + self._pipeline.settings.stream_interval
-        self._wake_reader()
+        self._wake_reader(self)
 
     def _begin(self) -> None:
         if not self._events:

@@ -60,7 +60,7 @@ class Replies:
                 task.exception()  # a reader that has left will not ask for it
 
         self._gate.enter(len(self._generations), wait=self._wait)
-        tasks = {g: asyncio.create_task(g.run(partial(wake, g))) for g in self._generations}
+        tasks = {g: asyncio.create_task(g.run(wake)) for g in self._generations}
         for generation, task in tasks.items():
             task.add_done_callback(partial(on_done, generation))
         try:

@@ -1,8 +1,7 @@
 """One reply: token ids or text in, finished text out, and the decision that it has ended."""
 
-import copy
 from collections.abc import Collection, Sequence
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from .decoding import Decoder
 from .stops import StopMatcher
@@ -15,11 +14,21 @@ FinishReason = Literal["stop", "length"]
 _MARKERS = range(0xD800, 0xE000)
 _WITHOUT_MARKERS = dict.fromkeys(_MARKERS)
 
+T = TypeVar("T")
+
+
+def _copied(original: T) -> T:
+    """A shallow copy of an object with slots, several times as quick as `copy.copy`."""
+    other = object.__new__(type(original))
+    for kind in type(original).__mro__:
+        for name in getattr(kind, "__slots__", ()):
+            setattr(other, name, getattr(original, name))
+    return other
+
 
 class Reply:
     """A reply that the engine sends as text. Each piece counts as a token."""
 
-    # Without slots, here and in its parts, the attributes of a copy are slower to read.
     __slots__ = ("_keep_stop", "_stops", "ended_by_model", "finish_reason", "token_count")
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
@@ -31,8 +40,8 @@ class Reply:
 
     def copy(self) -> Self:
         """Another reply at the same point, without the cost of preparing the stops again."""
-        other = copy.copy(self)
-        other._stops = copy.copy(self._stops)
+        other = _copied(self)
+        other._stops = _copied(self._stops)
         return other
 
     @property
@@ -91,7 +100,7 @@ class TokenReply(Reply):
 
     def copy(self) -> Self:
         other = super().copy()
-        other._decoder = copy.copy(self._decoder)
+        other._decoder = _copied(self._decoder)
         return other
 
     def feed(self, token_id: int) -> str:
