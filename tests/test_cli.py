@@ -106,8 +106,10 @@ def test_doctor_says_whether_the_config_and_the_weights_fit(tmp_path):
     assert "E1311" in wrong.stdout
 
 
-def test_doctor_runs_the_engine_checks():
-    result = run_cli("doctor", "--run", "--model", SMOLLM2)
+def test_doctor_runs_the_engine_checks_whatever_the_deployments_defaults(tmp_path):
+    # Each of these alone would make every seed give the same text.
+    (tmp_path / "greedy.yaml").write_text("defaults: {top_k: 1, top_p: 0.000001, min_p: 1}")
+    result = run_cli("doctor", "--run", "--model", SMOLLM2, "--config", tmp_path / "greedy.yaml")
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"^  ok ", result.stdout, re.MULTILINE)) == 7
 

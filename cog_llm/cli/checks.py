@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import PromptTooLong
 from ..llm import LLM
+from ..request.options import OPTIONS, SAMPLING
 from ..request.results import Completion
 
 Check = Callable[[LLM], Awaitable[bool]]
@@ -15,14 +16,8 @@ Check = Callable[[LLM], Awaitable[bool]]
 _STORY = "Write a long story about a lighthouse."
 _QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 # Nothing of the deployment's own defaults may decide a check.
-_NEUTRAL: dict[str, Any] = {
-    "temperature": 0,
-    "top_p": 1,
-    "top_k": 0,
-    "max_tokens": 24,
-    "min_tokens": 24,
-}
-_NEUTRAL |= {"stop": [], "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+_NEUTRAL: dict[str, Any] = {name: OPTIONS[name].neutral for name in SAMPLING}
+_NEUTRAL |= {"max_tokens": 24, "min_tokens": 24, "stop": []}
 
 
 async def _story(llm: LLM, **inputs: Any) -> Completion:
