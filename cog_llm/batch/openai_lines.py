@@ -7,7 +7,7 @@ from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
 from ..api.openai.service import prepare
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
-from ..request.merging import merged, own_names
+from ..request.merging import is_only_shared, merged
 from ..request.options import SAMPLES
 from .reading.records import Object
 from .reading.source import RowSource
@@ -69,11 +69,9 @@ class OpenAiForm(Form):
         return _line(row, None, error)
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
-        return (
-            isinstance(error, UnsupportedOption)
-            and error.param in own_names(self._defaults)
-            and error.param not in own_names(row.cells["body"])
-        )
+        if not isinstance(error, UnsupportedOption):
+            return False
+        return is_only_shared(error.param, self._defaults, row.cells["body"])
 
 
 def _line(row: Row, response: Object | None, error: Object | None) -> Object:

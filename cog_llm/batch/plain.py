@@ -16,7 +16,7 @@ from ..errors import (
     brief,
 )
 from ..llm import LLM
-from ..request.merging import merged, own_names
+from ..request.merging import is_only_shared, merged
 from ..request.options import SAMPLES
 from ..request.results import TokenLogprob
 from ..system.log import logger
@@ -172,11 +172,9 @@ class PlainForm(Form):
         return {"id": row.id, "error": error} | self._carried(row, ())
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
-        return (
-            isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate)
-            and error.param in own_names(self._defaults)
-            and error.param not in own_names(map(_loose, row.cells))
-        )
+        if not isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate):
+            return False
+        return is_only_shared(error.param, self._defaults, map(_loose, row.cells))
 
     def _carried(self, row: Row, results: Collection[str]) -> Object:
         carried = {}

@@ -5,9 +5,11 @@ from typing import Any
 
 from .options import GRAMMARS, SPELLINGS
 
+_OWN_NAMES = {other: name for other, (name, _) in SPELLINGS.items() if name}
+
 
 def _with_spellings(*names: str) -> set[str]:
-    return {*names, *(other for other, (name, _) in SPELLINGS.items() if name in names)}
+    return {*names, *(other for other, name in _OWN_NAMES.items() if name in names)}
 
 
 _GRAMMAR_NAMES = _with_spellings(*GRAMMARS) | {"structured_outputs"}
@@ -35,7 +37,11 @@ def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> 
     return {k: value for k, value in shared.items() if not (has_own and k in _GRAMMAR_NAMES)}
 
 
-def own_names(names: Iterable[str]) -> set[str]:
-    """The options that these inputs may set, by the names that errors give them."""
-    found = {SPELLINGS[name][0] or name if name in SPELLINGS else name for name in names}
+def is_only_shared(option: str | None, shared: Iterable[str], own: Iterable[str]) -> bool:
+    """Whether the option that an error names comes from the shared inputs, and not the row's."""
+    return option in _options_set_by(shared) - _options_set_by(own)
+
+
+def _options_set_by(names: Iterable[str]) -> set[str]:
+    found = {_OWN_NAMES.get(name, name) for name in names}
     return found | set(GRAMMARS) if "structured_outputs" in found else found
