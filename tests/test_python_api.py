@@ -245,6 +245,32 @@ async def test_ctrl_c_stops_the_request_and_not_the_model(triton, tiny_model):
     assert (result.returncode, result.stdout.split()) == (0, ["1"] * 3), result.stderr
 
 
+FORKED = """
+import os, sys
+from cog_llm import SyncLLM, errors
+
+with SyncLLM(sys.argv[1], engine_url=sys.argv[2]) as llm:
+    if os.fork() == 0:
+        try:
+            llm.generate("Hi", max_tokens=1)
+        except errors.EngineStopped as error:
+            print(error, flush=True)
+        llm.close()
+        os._exit(0)
+    os.wait()
+    print(llm.generate("Hi", max_tokens=1).output_token_count)
+"""
+
+
+async def test_a_forked_process_is_refused_and_the_parent_goes_on(triton, tiny_model):
+    arguments = ("-c", FORKED, tiny_model, triton.url)
+    result = await asyncio.to_thread(run_cli, *arguments, command=[sys.executable], timeout=120)
+    assert result.returncode == 0, result.stderr
+    refusal, count = result.stdout.splitlines()
+    assert "does not survive a fork" in refusal
+    assert count == "1"
+
+
 def test_a_blocking_model_restarts_and_is_stopped_when_it_is_dropped(tiny_model, new_processes):
     def threads():
         return [thread for thread in threading.enumerate() if thread.name == "cog-llm"]
