@@ -3,7 +3,7 @@
 It needs torch, so run it from the repository's root in an environment of its own:
 
     pip install torch transformers ml-dtypes
-    python -m tests.reference.make
+    USE_HUB_KERNELS=0 python -m tests.reference.make
 """
 
 import json

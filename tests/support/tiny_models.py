@@ -29,6 +29,19 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.11,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+GRANITE_4 = GRANITE | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 80,
+    "position_embedding_type": "rope",
+}
 # For each: its config, the type of its tensors and its number of shards.
 VARIANTS = {
     "llama": ({"model_type": "llama"}, "bf16", 1),
@@ -61,6 +74,18 @@ VARIANTS = {
         "bf16",
         1,
     ),
+    "smollm3": (
+        {"model_type": "smollm3", "no_rope_layers": [1, 0], "pad_token_id": None},
+        "bf16",
+        1,
+    ),
+    "granite3": (
+        GRANITE | {"model_type": "granite", "attention_bias": True, "mlp_bias": True},
+        "bf16",
+        1,
+    ),
+    "granite4": (GRANITE_4, "bf16", 1),
+    "granite4-no-rope": (GRANITE_4 | {"position_embedding_type": "nope"}, "bf16", 1),
 }
 PROMPT_IDS = np.random.RandomState(7).randint(3, VOCAB, 100).tolist()
 
@@ -87,6 +112,10 @@ def shapes(config):
                 found[f"{prefix}.self_attn.{letter}_proj.bias"] = shape[:1]
             if config["model_type"] == "qwen3" and letter in "qk":
                 found[f"{prefix}.self_attn.{letter}_norm.weight"] = (head,)
+        if shared := config.get("shared_intermediate_size"):
+            found[f"{prefix}.shared_mlp.input_linear.weight"] = (2 * shared, hidden)
+            found[f"{prefix}.shared_mlp.output_linear.weight"] = (hidden, shared)
+            continue
         for name, shape in mlp.items():
             found[f"{prefix}.mlp.{name}_proj.weight"] = shape
             if config.get("mlp_bias"):

@@ -76,6 +76,8 @@ def test_int8_is_half_the_size_and_close(tmp_path, variant):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"variant": "granite4", "layer_types": ["mamba", "attention"]}, "Mamba"),
+        ({"variant": "granite4", "num_local_experts": 4}, "num_local_experts"),
         ({"variant": "mistral", "sliding_window": 64}, "context_length: 64"),
         (
             {"variant": "qwen2", "use_sliding_window": True, "max_window_layers": 1},

@@ -11,7 +11,8 @@ from ...errors import CorruptWeights, UnsupportedModel
 from ...text.tokenizer import from_transformers
 from .layout import unsupported
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "granitemoehybrid")
+_GRANITE_4 = "granitemoehybrid"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,13 @@ class Architecture:
     tied_embeddings: bool = True
     biased: frozenset[str] = frozenset()  # the projections that have a bias
     normed_heads: bool = False
+    layers_without_rope: frozenset[int] = frozenset()
+    shared_mlp: bool = False  # Granite 4's names, with gate and up as one tensor
+    # Granite's multipliers. Without its own, attention is scaled by the size of a head.
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
 
 def read_architecture(model: str, raw: dict[str, Any], context_length: int | None) -> Architecture:
@@ -42,10 +50,13 @@ def read_architecture(model: str, raw: dict[str, Any], context_length: int | Non
         config = from_transformers("CONFIG_MAPPING")[family].from_dict(dict(raw)).to_dict()
         _refuse_unimplemented(model, config)
         head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        shared_mlp = family == _GRANITE_4
         return Architecture(
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
-            intermediate_size=config["intermediate_size"],
+            intermediate_size=config[
+                "shared_intermediate_size" if shared_mlp else "intermediate_size"
+            ],
             layers=config["num_hidden_layers"],
             heads=config["num_attention_heads"],
             kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
@@ -56,6 +67,9 @@ def read_architecture(model: str, raw: dict[str, Any], context_length: int | Non
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             biased=_biased_projections(family, config),
             normed_heads=family == "qwen3",
+            layers_without_rope=_layers_without_rope(family, config),
+            shared_mlp=shared_mlp,
+            **(_multipliers(config) if family.startswith("granite") else {}),
         )
     except UnsupportedModel:
         raise
@@ -69,7 +83,10 @@ def read_architecture(model: str, raw: dict[str, Any], context_length: int | Non
 def _refuse_unimplemented(model: str, config: dict[str, Any]) -> None:
     rope = config["rope_parameters"]
     head = (config.get("architectures") or ["ForCausalLM"])[0]
+    is_hybrid = config["model_type"] == _GRANITE_4
     for name, value, implemented in (
+        ("layer_types", "Mamba", not is_hybrid or set(config["layer_types"]) == {"full_attention"}),
+        ("num_local_experts", "experts", not (is_hybrid and config["num_local_experts"])),
         ("architectures", head, head.endswith("ForCausalLM")),
         ("auto_map", "custom code", "AutoModelForCausalLM" not in (config.get("auto_map") or {})),
         ("quantization_config", "set", not config.get("quantization_config")),
@@ -103,11 +120,25 @@ def _exact_context(model: str, config: dict[str, Any], wanted: int | None) -> in
 
 def _biased_projections(family: str, config: dict[str, Any]) -> frozenset[str]:
     biased = {"q_proj", "k_proj", "v_proj"} if family == "qwen2" else set()
-    if family in ("llama", "qwen3") and config["attention_bias"]:
+    if family not in ("mistral", "qwen2") and config["attention_bias"]:
         biased |= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    if family == "llama" and config["mlp_bias"]:
+    if family in ("llama", "smollm3", "granite") and config["mlp_bias"]:
         biased |= {"gate_proj", "up_proj", "down_proj"}
     return frozenset(biased)
+
+
+def _layers_without_rope(family: str, config: dict[str, Any]) -> frozenset[int]:
+    layers = range(config["num_hidden_layers"])
+    if family == "smollm3":  # despite its name, the list has a 1 where there is rope
+        return frozenset(layer for layer in layers if not config["no_rope_layers"][layer])
+    has_none = family == _GRANITE_4 and config["position_embedding_type"] != "rope"
+    return frozenset(layers if has_none else ())
+
+
+def _multipliers(config: dict[str, Any]) -> dict[str, Any]:
+    parts = ("embedding", "attention", "residual")
+    scales = {f"{part}_scale": float(config[f"{part}_multiplier"]) for part in parts}
+    return scales | {"logit_scale": 1 / config["logits_scaling"]}
 
 
 def _rope_frequencies(rope: dict[str, Any], head_size: int) -> NDArray[np.float32]:

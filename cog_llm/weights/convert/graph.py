@@ -56,6 +56,10 @@ def _split(x: Node, axis: int, sizes: list[int]) -> list[Node]:
     return list(ops.variadic_split(x, _ints(axis), _ints(sizes)).outputs())
 
 
+def _scaled(x: Node, factor: float) -> Node:
+    return x if factor == 1 else ops.multiply(x, _floats([[[factor]]]))
+
+
 class _Builder:
     def __init__(self, architecture: Architecture, tensors: Tensors, precision: str) -> None:
         self.arch = architecture
@@ -85,16 +89,19 @@ class _Builder:
         arch = self.arch
         head = embeddings = self.weights(arch.hidden_size, {"model.embed_tokens": arch.vocab_size})
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
+        hidden = _scaled(hidden, arch.embedding_scale)
         for layer in range(arch.layers):
             name = f"model.layers.{layer}"
             normed = self.norm(hidden, f"{name}.input_layernorm", [1, 1, arch.hidden_size])
-            hidden = ops.add(hidden, self.attention(normed, f"{name}.self_attn", layer))
+            change = self.attention(normed, f"{name}.self_attn", layer)
+            hidden = ops.add(hidden, _scaled(change, arch.residual_scale))
             normed = self.norm(hidden, f"{name}.post_attention_layernorm", [1, 1, arch.hidden_size])
-            hidden = ops.add(hidden, self.feed_forward(normed, f"{name}.mlp"))
+            hidden = ops.add(hidden, _scaled(self.feed_forward(normed, name), arch.residual_scale))
         if "lm_head.weight" in self.tensors or not arch.tied_embeddings:
             head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size})
         normed = self.norm(hidden, "model.norm", [1, 1, arch.hidden_size])
-        logits = ops.matmul(normed, head, False, True)
+        # Scaled first, since the pipeline expects the last node to be this product.
+        logits = ops.matmul(_scaled(normed, arch.logit_scale), head, False, True)
         logits.output(0).set_names({"logits"})
         inputs = [self.ids, self.mask, self.positions, self.beams]
         return ov.Model([ops.result(logits)], self.cache_writes, inputs)
@@ -123,18 +130,23 @@ class _Builder:
         gain = self.tensors.read(f"{name}.weight", (shape[-1],)).reshape(shape)
         return ops.multiply(_floats(gain), ops.multiply(x, ops.divide(_floats(one), root)))
 
-    def feed_forward(self, x: Node, name: str) -> Node:
+    def feed_forward(self, x: Node, layer: str) -> Node:
         narrow, wide = self.arch.hidden_size, self.arch.intermediate_size
-        both = self.linear(x, name, narrow, gate_proj=wide, up_proj=wide)
-        gate, up = _split(both, -1, [wide, wide])
-        return self.linear(ops.multiply(ops.swish(gate), up), name, wide, down_proj=narrow)
+        name, inner, outer = f"{layer}.mlp", {"gate_proj": wide, "up_proj": wide}, "down_proj"
+        if self.arch.shared_mlp:
+            name, inner, outer = f"{layer}.shared_mlp", {"input_linear": 2 * wide}, "output_linear"
+        gate, up = _split(self.linear(x, name, narrow, **inner), -1, [wide, wide])
+        return self.linear(ops.multiply(ops.swish(gate), up), name, wide, **{outer: narrow})
 
     def attention(self, x: Node, name: str, layer: int) -> Node:
         arch = self.arch
         counts = [arch.heads, arch.kv_heads, arch.kv_heads]
-        query, key, value = _split(self.rotate(self.heads(x, name, counts)), 1, counts)
+        heads = self.heads(x, name, counts)
+        if layer not in arch.layers_without_rope:
+            heads = self.rotate(heads)
+        query, key, value = _split(heads, 1, counts)
         key, value = self.remember(key, layer, "key"), self.remember(value, layer, "value")
-        scale = _floats(arch.head_size**-0.5)
+        scale = _floats(arch.attention_scale or arch.head_size**-0.5)
         mixed = ops.scaled_dot_product_attention(query, key, value, self.causal_mask, scale)
         width = arch.heads * arch.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints([0, 2, 1, 3])), _ints([0, 0, width]), True)
