@@ -69,7 +69,7 @@ class Predictor(BaseRunner):
             default=None,
         ),
         stop_sequences: str | None = Input(
-            description="Comma-separated texts that end the reply, such as '<end>,<stop>'. Defaults to the deployment's.",
+            description="Comma-separated texts that end the answer, such as '<end>,<stop>'. Defaults to the deployment's.",
             default=None,
         ),
         length_penalty: float | None = Input(
@@ -102,7 +102,7 @@ class Predictor(BaseRunner):
             description="A chat, in place of prompt: objects with a role and content.", default=None
         ),
         stop: list[str] | None = Input(
-            description="Texts that end the reply. Unlike stop_sequences, they may have commas.",
+            description="Texts that end the answer. Unlike stop_sequences, they may have commas.",
             default=None,
         ),
         frequency_penalty: float | None = Input(
@@ -153,6 +153,18 @@ class Predictor(BaseRunner):
             ge=0,
             le=1,
             default=None,
+        ),
+        reasoning_effort: str | None = Input(
+            description="How hard a reasoning model thinks: minimal, low, medium, high, xhigh or max, as far as the model has levels. none turns thinking off.",
+            default=None,
+        ),
+        max_reasoning_tokens: int | None = Input(
+            description="Close the thought after this many tokens, and let the model answer. -1 is off.",
+            ge=-1,
+            default=None,
+        ),
+        include_reasoning: bool = Input(
+            description="False leaves the thought out of the output.", default=True
         ),
     ) -> AsyncConcatenateIterator[str]:
         async with aclosing(predict(self.llm, dict(locals()), self.record_metric)) as chunks:

@@ -8,7 +8,14 @@ from .errors import CogLLMError, EngineError, TritonError, UserError
 if TYPE_CHECKING:
     from .config import Settings
     from .llm import LLM, Stream
-    from .request.events import EndEvent, StartEvent, TextEvent, ToolCallEvent
+    from .request.events import (
+        EndEvent,
+        ReasoningEvent,
+        StartEvent,
+        TextEvent,
+        ToolCallDeltaEvent,
+        ToolCallEvent,
+    )
     from .request.keywords import InputArguments
     from .request.results import Completion, TokenLogprob
     from .sync import SyncLLM, SyncStream
@@ -22,6 +29,7 @@ __all__ = [
     "EndEvent",
     "EngineError",
     "InputArguments",
+    "ReasoningEvent",
     "Settings",
     "StartEvent",
     "Stream",
@@ -30,6 +38,7 @@ __all__ = [
     "TextEvent",
     "TokenLogprob",
     "ToolCall",
+    "ToolCallDeltaEvent",
     "ToolCallEvent",
     "TritonError",
     "UserError",
@@ -39,7 +48,10 @@ __all__ = [
 _LAZY = {
     ".config": ("Settings",),
     ".llm": ("LLM", "Stream"),
-    ".request.events": ("EndEvent", "StartEvent", "TextEvent", "ToolCallEvent"),
+    ".request.events": (
+        *("StartEvent", "ReasoningEvent", "TextEvent"),
+        *("ToolCallDeltaEvent", "ToolCallEvent", "EndEvent"),
+    ),
     ".request.keywords": ("InputArguments",),
     ".request.results": ("Completion", "TokenLogprob"),
     ".sync": ("SyncLLM", "SyncStream"),

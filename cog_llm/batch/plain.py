@@ -154,6 +154,12 @@ class PlainForm(Form):
         reasons = [result.finish_reason for result in results]
         line: Object = {"id": request.row.id, "output": [result.text for result in results]}
         line["finish_reason"] = "length" if "length" in reasons else reasons[0]
+        if llm.info.thinks or any(result.reasoning_token_count for result in results):
+            # Many data sets have a column of this name, and it keeps it.
+            taken = set(map(_loose, request.row.cells))
+            for name in ("reasoning", "answer"):
+                key = f"output_{name}" if name in taken else name
+                line[key] = [getattr(result, name) for result in results]
         if request.samples > 1:
             line["finish_reasons"] = reasons
         if any(result.tool_calls for result in results):

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..errors import PromptTooLong
+from ..errors import PromptTooLong, UnsupportedOption
 from ..llm import LLM
 from ..request.options import OPTIONS, SAMPLING
 from ..request.results import Completion
@@ -20,10 +20,16 @@ _NEUTRAL: dict[str, Any] = {name: OPTIONS[name].neutral for name in SAMPLING}
 _NEUTRAL |= {"max_tokens": 24, "min_tokens": 24, "stop": []}
 
 
+def _unthinking(llm: LLM, *, is_chat: bool) -> dict[str, Any]:
+    """A reasoning model would not reach its answer within a check's few tokens."""
+    can = llm.info.thinks and llm.info.has_chat_template and is_chat
+    return {"reasoning_effort": "none"} if can else {}
+
+
 async def _story(llm: LLM, **inputs: Any) -> Completion:
     # A hosted API may have no minimum length.
     free = {"min_tokens": 0} if llm.info.engine == "remote" else {}
-    inputs = _NEUTRAL | free | inputs
+    inputs = _NEUTRAL | free | _unthinking(llm, is_chat=not llm.info.prompt_template) | inputs
     return await llm.generate(_STORY, **inputs)
 
 
@@ -38,9 +44,10 @@ async def a_seed_repeats_and_another_differs(llm: LLM) -> bool:
 
 
 async def a_stop_ends_the_reply(llm: LLM) -> bool:
-    text = (await _story(llm)).text
+    if not (text := (await _story(llm)).answer):
+        raise UnsupportedOption("Stops apply to the answer.", "the model was still thinking")
     stop = text[len(text) // 2 :][:3]
-    return (await _story(llm, stop=[stop])).text == text.partition(stop)[0]
+    return (await _story(llm, stop=[stop])).answer == text.partition(stop)[0]
 
 
 async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
@@ -49,7 +56,7 @@ async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
         if llm.info.has_chat_template
         else {"prompt": _QUESTION[0]["content"]}
     )
-    ask = _NEUTRAL | ask | {"min_tokens": 0, "max_tokens": 600}
+    ask = _NEUTRAL | ask | _unthinking(llm, is_chat=True) | {"min_tokens": 0, "max_tokens": 600}
     free = await llm.generate(**ask)
     count = free.output_token_count + 8
     ask.update(min_tokens=count, max_tokens=count)

@@ -97,5 +97,8 @@ async def _report_deployment(settings: Settings, *, download: bool) -> None:
     _line("context", f"{info.context_length} tokens; prompts of up to {info.max_prompt}")
     chats = info.has_chat_template and not info.prompt_template
     _line("prompts", "the chat template" if chats else repr(info.prompt_template or "{prompt}"))
+    _line("replies", info.reply_format)
+    if not info.reads_calls:
+        _line("warning", "this model's tool calls may come back as text: set response_template")
     _line("end tokens", ", ".join(map(str, info.end_ids)) or "none: set end_ids")
     _line("result", "the config and the weights fit together")

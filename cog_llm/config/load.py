@@ -14,10 +14,11 @@ from ..system.log import logger
 from . import cog_triton
 from .files import parse_yaml, read_text
 from .settings import SETTINGS, Settings
+from .values import response_template_in
 
 PREFIX = "COG_LLM_"
 _AS_WRITTEN = "model as written"
-_WITH_THE_WEIGHTS = {"tokenizer": None, "end_ids": (), "pad_id": None}
+_WITH_THE_WEIGHTS = {"tokenizer": None, "end_ids": (), "pad_id": None, "response_template": None}
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
@@ -138,7 +139,9 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
 def _anchor(name: str, value: Any, folder: Path) -> Any:
     """Make a path absolute. A model may be a Hub id instead, unless such a path exists."""
     if isinstance(value, Path):
-        return folder / value
+        return (
+            response_template_in(folder / value) if name == "response_template" else folder / value
+        )
     if name in ("model", "tokenizer") and "://" not in value:
         location, mark, digest = value.partition("#sha256=")
         path = folder / os.path.expanduser(location)  # noqa: PTH111

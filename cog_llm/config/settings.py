@@ -45,6 +45,14 @@ class Settings:
     system_prompt: str | None = _setting(None, v.text, "the default system prompt")
     prompt_template: str | None = _setting(None, v.template, "the default prompt template")
     chat_template: Path | None = _setting(None, v.path, "a Jinja file to replace the model's")
+    response_template: str | dict[str, Any] | None = _setting(
+        None,
+        v.response_template,
+        "the format of thoughts and calls: a name, a template or its file",
+    )
+    reasoning_format: str = _setting(
+        "separate", v.choice("separate", "inline"), "inline keeps a chat's thought in `content`"
+    )
     stop_sequences: tuple[str, ...] = _setting((), v.stops, "the default stops")
     defaults: dict[str, Any] = _setting(dict, v.input_defaults, "defaults for sampling inputs")
     add_bos: bool | None = _setting(None, v.flag, "give raw prompts the tokenizer's BOS token")

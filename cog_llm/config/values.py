@@ -14,8 +14,9 @@ from ..errors import InvalidArgument, brief, suggest
 from ..request.limits import text_size
 from ..request.options import DEFAULTABLE, SAMPLES, TYPES
 from ..request.values import CHOICES, Range, check_stops, split_stops
+from ..text.formats.known import NAMES as FORMAT_NAMES
 from ..text.templates import parse_template
-from .files import parse_yaml
+from .files import parse_yaml, read_text
 
 Reader = Callable[[Any], Any]
 
@@ -137,7 +138,26 @@ def mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def input_defaults(value: Any) -> dict[str, int | float]:
+def response_template(value: Any) -> str | Path | dict[str, Any]:
+    """A known format's name, a template in transformers' form, or the path of one."""
+    if isinstance(value, dict) or (word := name(value)).startswith("{"):
+        given = mapping(value)
+        return dict(typed(given.get("response_template", given)))  # as in a tokenizer's config
+    return word.lower() if word.lower() in FORMAT_NAMES else path(word)
+
+
+def response_template_in(file: Path) -> Any:
+    if not os.path.isfile(file):  # noqa: PTH113 - Path's raises on a name that is too long
+        advice = suggest(file.name, FORMAT_NAMES)
+        raise ValueError(f"is neither a file nor a format: {brief(file.name)}. {advice}")
+    content = read_text(file)
+    try:
+        return response_template(mapping(json.loads(content)))  # YAML would refuse JSON's tabs
+    except (ValueError, RecursionError):
+        return response_template(mapping(parse_yaml(content, str(file))))
+
+
+def input_defaults(value: Any) -> dict[str, Any]:
     given = mapping(value)
     for key in given.keys() - DEFAULTABLE.keys():
         raise ValueError(f"cannot set {brief(key)}. {suggest(key, DEFAULTABLE)}")

@@ -12,7 +12,7 @@ from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
 from ..request.options import Sampling
 from ..request.schemas import Grammar
 from ..request.tools import Tools
-from ..text.tool_calls import ToolCall
+from ..text.tool_calls import CallPiece, ToolCall
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
 
@@ -37,6 +37,7 @@ class Request:
     scores: bool = False
     messages: Sequence[Mapping[str, Any]] | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str = ""  # for an engine that has its own template
     tools: Tools | None = None
     prompt_text: str = ""
 
@@ -57,8 +58,11 @@ class Chunk:
     text: str = ""
     logprobs: Sequence[Logprob] = ()
     finish_reason: Literal["stop", "length"] | None = None
-    usage: tuple[int, int] | None = None  # tokens in and out
-    tool_calls: Sequence[ToolCall] = ()
+    usage: tuple[int, int, int] | None = None  # tokens in, out, and of those in the thought
+    # From a hosted API, which parses its model's reply itself.
+    reasoning: str = ""
+    call_pieces: Sequence[CallPiece] = ()
+    tool_calls: Sequence[ToolCall] = ()  # in the last chunk
 
 
 @dataclass(frozen=True, slots=True)

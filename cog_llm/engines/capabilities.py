@@ -28,11 +28,12 @@ YES = Support()
 IMAGES = Support(needs="a vision model")
 CHOSEN_TOKENS_ONLY = Support((0, 0))  # of `logprobs`: no alternatives
 # The runtime does these itself for any engine that takes and gives token ids. A prompt with
-# images is rendered by the engine instead, which is not given the tools.
+# images is rendered by the engine instead, which is not given the tools, and gives us no ids
+# to go on from.
 THROUGH_TOKEN_IDS = {
     **dict.fromkeys(("prompt_ids", "add_bos", "stop_token_ids", "chat_template_kwargs"), YES),
-    **dict.fromkeys(("add_generation_prompt", "continue_final_message"), YES),
-    "tools": Support(with_images=False),
+    **dict.fromkeys(("add_generation_prompt", "continue_final_message", "reasoning_effort"), YES),
+    **dict.fromkeys(("tools", "max_reasoning_tokens"), Support(with_images=False)),
 }
 
 

@@ -1,4 +1,4 @@
-"""A reply as it streams: a start, then text and tool calls in their order, then an end.
+"""A reply as it streams: a start, then thought, text and calls in their order, then an end.
 
 `index` says which reply an event belongs to, where several run together.
 """
@@ -19,12 +19,34 @@ class StartEvent:
 
 
 @dataclass(slots=True)
+class ReasoningEvent:
+    index: int
+    text: str  # of the thought alone; it may be empty
+    inline: str  # what the reply as one text has here, with the tags and the space around them
+    logprobs: Sequence[TokenLogprob] = ()
+
+
+@dataclass(slots=True)
 class TextEvent:
-    """The text may be empty if there are log-probs, since not every token has text to show."""
+    """A piece of the answer. It may be empty if there are log-probs: not every token has text."""
 
     index: int
     text: str
     logprobs: Sequence[TokenLogprob] = ()
+
+    @property
+    def inline(self) -> str:
+        return self.text
+
+
+@dataclass(slots=True)
+class ToolCallDeltaEvent:
+    """More arguments of a long call. It is a call only once a `ToolCallEvent` has its id."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(slots=True)
@@ -39,4 +61,4 @@ class EndEvent:
     result: Completion
 
 
-Event = StartEvent | TextEvent | ToolCallEvent | EndEvent
+Event = StartEvent | ReasoningEvent | TextEvent | ToolCallDeltaEvent | ToolCallEvent | EndEvent

@@ -1,6 +1,6 @@
 """A request's inputs, checked once for every front end: each alone, then against the others."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,7 @@ class Inputs(Options):
 
     text_bytes: int = 0
     asked: tuple[str, ...] = ()  # the options that are not neutral and need the engine
+    defaulted: Collection[str] = ()  # those that the caller left to a default
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Inputs":
@@ -62,10 +63,11 @@ class Inputs(Options):
             values["stop"] = check_stops("stop", stops)
         _read_prompt(values)
         _read_constraints(values)
+        defaulted = (defaults or {}).keys() - values.keys()
         values = {**_DEFAULTS, **(defaults or {}), **values}
         _normalise(values)
         asked = [n for n, value in values.items() if value != _ASKS_THE_ENGINE.get(n, value)]
-        return cls(**values, asked=tuple(asked))
+        return cls(**values, asked=tuple(asked), defaulted=defaulted)
 
     @property
     def sampling(self) -> Sampling:
@@ -79,6 +81,10 @@ class Inputs(Options):
         if not self.add_generation_prompt:
             variables["add_generation_prompt"] = False
         return variables
+
+    @property
+    def thought_budget(self) -> int | None:
+        return 0 if self.reasoning_effort == "none" else self.max_reasoning_tokens
 
     def demands(self) -> Iterator[tuple[str, Any]]:
         """The options, with their values, that the engine must support."""
@@ -197,6 +203,8 @@ def _attach(image: object, values: Values) -> None:
 
 
 def _read_constraints(values: Values) -> None:
+    if values.get("reasoning_effort") == "":
+        del values["reasoning_effort"]
     if (schema := values.pop("json_schema", "")) != "":
         values["json_schema"] = read_schema(schema)
     choice, parallel = values.get("tool_choice") or "auto", values.get("parallel_tool_calls", True)
@@ -222,6 +230,8 @@ def _read_constraints(values: Values) -> None:
 
 def _normalise(values: Values) -> None:
     values["min_tokens"] = max(values.get("min_tokens", 0), 0)
+    if values.get("max_reasoning_tokens") == -1:
+        values["max_reasoning_tokens"] = None
     values["top_k"] = max(values.get("top_k", 0), 0)
     values["top_p"] = max(values["top_p"], _MIN_TOP_P) if values["top_p"] else 1.0
     if values["temperature"] < _MIN_TEMPERATURE or values["top_k"] == 1:

@@ -32,6 +32,9 @@ class InputArguments(TypedDict, total=False):
     include_stop_str_in_output: bool | None
     seed: int | None
     length_penalty: float | None
+    reasoning_effort: str | None
+    max_reasoning_tokens: int | None
+    include_reasoning: bool | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None

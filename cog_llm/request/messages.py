@@ -5,11 +5,14 @@ import json
 from typing import Any
 
 from ..errors import InvalidMessages, UnsupportedOption, brief, suggest
+from ..text.fitting.probes import RESULT_ROLES
 from .images import image_part
 from .limits import MAX_MESSAGES, check_limit, json_size
 
 # A closed list, since some templates build their special tokens from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def clean_messages(messages: object) -> list[dict[str, Any]]:
@@ -18,7 +21,9 @@ def clean_messages(messages: object) -> list[dict[str, Any]]:
             'messages must be a list such as [{"role": "user", "content": "Hello"}].', "messages"
         )
     check_limit("messages", len(messages), MAX_MESSAGES, "items")
-    return [_clean(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    cleaned = [_clean(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _link_results(cleaned)
+    return cleaned
 
 
 def _clean(message: object, where: str) -> dict[str, Any]:
@@ -29,47 +34,101 @@ def _clean(message: object, where: str) -> dict[str, Any]:
         raise InvalidMessages(
             f"{where} has the role {brief(role)}. {suggest(role, _ROLES)}", "messages"
         )
-    if content is None and role == "assistant":
-        content = ""
-    elif isinstance(content, list | tuple):
+    message = {key: value for key, value in message.items() if value not in (None, [])}
+    if role == "assistant":
+        content = _read_reply(message)
+    elif role in RESULT_ROLES and not (isinstance(content, str) or _is_parts(content)):
+        content = "" if content is None else json.dumps(content, ensure_ascii=False)
+    if isinstance(content, list | tuple):
         content = [_part(part, where) for part in content]
         if all(part["type"] == "text" for part in content):
             content = "\n".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise InvalidMessages(f"{where} needs text as content, not {brief(content)}.", "messages")
-    message = {key: value for key, value in message.items() if value not in (None, [])}
     if "tool_calls" in message:
         calls = message["tool_calls"]
         message["tool_calls"] = [
-            _call(c, where) for c in (calls if isinstance(calls, list) else [0])
+            _call(c, where) for c in (calls if isinstance(calls, list | tuple) and calls else [0])
         ]
     # Open models know OpenAI's "developer" role by its older name.
     return message | {"role": "system" if role == "developer" else role, "content": content}
 
 
+def _is_parts(content: object) -> bool:
+    return isinstance(content, list | tuple) and all(
+        isinstance(part, dict) and part.get("type") in (*_TEXT_PARTS, "image_url")
+        for part in content
+    )
+
+
+def _read_reply(message: dict[str, Any]) -> object:
+    """Gather its thought and its calls under one key each, and return its content."""
+    content = message.get("content", message.get("refusal", ""))
+    thoughts = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+    if isinstance(content, list | tuple):
+        thoughts.append(_texts([part for part in content if _is_thought(part)]))
+        content = [part for part in content if not _is_thought(part)]
+    thoughts += [_texts(message.get(key)) for key in ("reasoning_details", "thinking_blocks")]
+    message.pop("reasoning_content", None)
+    if thought := next((text for text in thoughts if text and isinstance(text, str)), None):
+        message["reasoning_content"] = thought
+    if "function_call" in message and "tool_calls" not in message:
+        message["tool_calls"] = [{"function": message.pop("function_call")}]
+    return content
+
+
+def _is_thought(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS
+
+
+def _texts(value: object) -> str:
+    """The text of a thought, which clients nest in several ways."""
+    if isinstance(value, dict):
+        return _texts([value.get(key) for key in ("text", "thinking", "reasoning", "summary")])
+    if isinstance(value, list | tuple):
+        return "".join(map(_texts, value))
+    return value if isinstance(value, str) else ""
+
+
 def _call(call: object, where: str) -> dict[str, Any]:
     """OpenAI sends a call's arguments as JSON text, and templates take them as an object."""
-    function = call.get("function") if isinstance(call, dict) else None
-    if (
-        isinstance(call, dict)
-        and isinstance(function, dict)
-        and isinstance(function.get("name"), str)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(call, dict) and isinstance(function, dict)) or not isinstance(
+        function.get("name"), str
     ):
-        arguments = function.get("arguments") or {}
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            json_size("messages", arguments)
-            return call | {"function": {"name": function["name"], "arguments": arguments}}
-    raise InvalidMessages(
-        f"Each of the tool_calls of {where} needs a function with a name and JSON arguments.",
-        "messages",
-    )
+        raise InvalidMessages(
+            f"Each of the tool_calls of {where} needs a function with a name.", "messages"
+        )
+    arguments = given = function.get("arguments", function.get("args")) or {}
+    with contextlib.suppress(ValueError, RecursionError):
+        while isinstance(arguments, str):
+            arguments = json.loads(arguments, strict=False)
+    # A client sends a call that broke back to us, with the error as its result.
+    arguments = arguments if isinstance(arguments, dict) else {"invalid_arguments": given}
+    json_size("messages", arguments)
+    function = {"name": function["name"], "arguments": arguments}
+    others = call if "function" in call else {"id": call.get("id")}
+    return others | {"type": "function", "function": function}
+
+
+def _link_results(messages: list[dict[str, Any]]) -> None:
+    """Give every call an id, and a result without one that of the first call that has no result."""
+    waiting: dict[str, None] = {}
+    for index, message in enumerate(messages):
+        for number, call in enumerate(calls := message.get("tool_calls", ())):
+            call["id"] = str(call.get("id") or f"call_{index}_{number}")
+        if calls:
+            waiting = dict.fromkeys(call["id"] for call in calls)
+        given = message.pop("tool_call_id", "")
+        if message["role"] in RESULT_ROLES and (given := str(given) or next(iter(waiting), "")):
+            message["tool_call_id"] = given
+            waiting.pop(given, None)
 
 
 def _part(part: object, where: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(part, dict) and kind in ("text", "refusal"):
-        if isinstance(text := part.get(kind), str):
+    if isinstance(part, dict) and kind in _TEXT_PARTS:
+        if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             return {"type": "text", "text": text}
     elif isinstance(part, dict) and kind == "image_url":
         given = part.get(kind)

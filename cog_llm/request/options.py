@@ -10,6 +10,7 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
+from ..text.fitting.traits import EFFORTS
 from . import limits
 from . import values as v
 from .tools import Tools
@@ -143,12 +144,12 @@ class Options(Sampling):
     )
     ignore_eos: bool = _option(False, v.FLAG, "Go on past the end token.", offered=Offered.HTTP)
     stop: tuple[str, ...] = _option(
-        (), v.STOPS, "Texts that end the reply. Unlike stop_sequences, they may have commas.",
+        (), v.STOPS, "Texts that end the answer. Unlike stop_sequences, they may have commas.",
         any_engine=True,
     )
     stop_sequences: tuple[str, ...] = _option(
         (), v.JOINED_STOPS,
-        "Comma-separated texts that end the reply, such as '<end>,<stop>'. Defaults to the "
+        "Comma-separated texts that end the answer, such as '<end>,<stop>'. Defaults to the "
         "deployment's.",
         offered=Offered.COG, any_engine=True,
     )
@@ -165,6 +166,21 @@ class Options(Sampling):
     length_penalty: float = _option(
         1.0, v.number(float, 0, 5), "Has no effect outside beam search, which is not used.",
         any_engine=True, defaultable=True,
+    )
+
+    reasoning_effort: str = _option(
+        "", v.one_of(*EFFORTS),
+        "How hard a reasoning model thinks: minimal, low, medium, high, xhigh or max, as far as "
+        "the model has levels. none turns thinking off.",
+        offered=Offered.COG | Offered.CHAT, defaultable=True,
+    )
+    max_reasoning_tokens: int | None = _option(
+        None, v.number(int, -1),
+        "Close the thought after this many tokens, and let the model answer. -1 is off.",
+        defaultable=True,
+    )
+    include_reasoning: bool = _option(
+        True, v.FLAG, "False leaves the thought out of the output.", any_engine=True
     )
 
     json_schema: dict[str, Any] | None = _option(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ..text.thoughts import Start
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCall
 
@@ -22,11 +23,12 @@ class Prompt:
     text: str
     ids: list[int]  # none if the engine tokenises it
     messages: list[dict[str, Any]] | None = None  # if the engine renders it too
+    start: Start | None = None  # None if the reply is not searched for a thought
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    text: str
+    text: str  # with any thought between <think> tags
     finish_reason: Literal["stop", "length", "tool_calls"]
     input_token_count: int
     output_token_count: int
@@ -36,6 +38,10 @@ class Completion:
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[TokenLogprob] = ()
     prompt_logprobs: Sequence[TokenLogprob] = ()
+    reasoning: str = ""
+    answer: str = ""
+    reasoning_token_count: int = 0  # a part of output_token_count
+    answer_logprobs: Sequence[TokenLogprob] = ()
 
     @property
     def tokens_per_second(self) -> float:
@@ -57,6 +63,9 @@ class ModelInfo:
     end_ids: tuple[int, ...]
     tokenizer: Tokenizer | None  # None for a hosted API
     generation_config: Mapping[str, Any]
+    reply_format: str  # of its thoughts and its calls, in words
+    thinks: bool
+    reads_calls: bool  # False if it has a format for calls that is not known
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,12 @@
 """The tools that a request offers: checking them, describing them, and forcing a call."""
 
 import copy
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InvalidArgument, brief
-from ..text.tool_calls import CLOSE, OPEN, ToolCall
 from ..text.validation import violation
 from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size
 from .schemas import check_valid, subschemas
@@ -27,6 +25,8 @@ class Tools:
     @classmethod
     def read(cls, tools: object, choice: object, parallel: bool) -> "Tools | None":
         functions = _read_functions(tools)
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            functions, choice = _narrowed(functions, choice.get("allowed_tools", choice))
         if isinstance(choice, dict) and isinstance(function := choice.get("function"), dict):
             choice = [function.get("name")]
         elif isinstance(choice, str) and choice not in ("auto", "none", "required"):
@@ -56,7 +56,7 @@ class Tools:
         """The schema for a reply that must be a call, or may be one in place of its JSON."""
         if not self.allowed or not (self.forced or content_schema is not None):
             return content_schema
-        parts = [self._parameters(name) for name in self.allowed]
+        parts = [self.parameters(name) for name in self.allowed]
         options: list[dict[str, Any]] = [
             {
                 "type": "object",
@@ -74,14 +74,31 @@ class Tools:
 
     def accepts(self, name: str, arguments: dict[str, Any]) -> bool:
         """A call that the model chose freely is held to its schema if the tool says `strict`."""
-        if name not in self.allowed:
-            return False
-        if self.forced or not self.functions[name].get("strict"):
-            return True
-        return violation(arguments, self._parameters(name)) is None
+        if self.is_checked(name):
+            return violation(arguments, self.parameters(name)) is None
+        return name in self.allowed
 
-    def _parameters(self, name: str) -> dict[str, Any]:
-        return {"type": "object"} | (self.functions[name].get("parameters") or _NO_PARAMETERS)
+    def is_checked(self, name: str) -> bool:
+        return name in self.allowed and not self.forced and bool(self.functions[name].get("strict"))
+
+    def parameters(self, name: str) -> dict[str, Any]:
+        return {"type": "object"} | (
+            self.functions.get(name, {}).get("parameters") or _NO_PARAMETERS
+        )
+
+
+def _narrowed(functions: dict[str, Any], choice: object) -> tuple[dict[str, Any], str]:
+    """Nothing could keep a free reply from calling the other tools, so they are not shown."""
+    if isinstance(choice, dict) and isinstance(listed := choice.get("tools"), list):
+        named = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in listed]
+        names = [item.get("name") if isinstance(item, dict) else None for item in named]
+        mode = choice.get("mode", "auto")
+        if mode in ("auto", "required") and all(name in list(functions) for name in names):
+            return {name: item for name, item in functions.items() if name in names}, mode
+    raise InvalidArgument(
+        "allowed_tools needs a mode, 'auto' or 'required', and a list of functions from `tools`.",
+        "tool_choice",
+    )
 
 
 def _read_functions(tools: object) -> dict[str, dict[str, Any]]:
@@ -122,26 +139,3 @@ def _moved(schema: dict[str, Any], index: int) -> dict[str, Any]:
         if node.get("$ref", "").startswith("#"):
             node["$ref"] = _part(index)["$ref"] + node["$ref"][1:]
     return moved
-
-
-def with_tools_in_text(messages: Sequence[dict[str, Any]], tools: Tools | None) -> list[Any]:
-    """Rewrite a chat for a template that knows nothing of tools, in the Hermes format."""
-    rewritten = []
-    for message in messages:
-        role, lines = message["role"], [message["content"]]
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            arguments = json.dumps(function["arguments"], ensure_ascii=False)
-            lines.append(ToolCall(function["name"], arguments).as_text())
-        if role == "tool":
-            role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
-        rewritten.append({"role": role, "content": "\n".join(filter(None, lines))})
-    if tools:
-        listing = "\n".join(json.dumps(f, ensure_ascii=False) for f in tools.functions.values())
-        system = rewritten.pop(0)["content"] + "\n\n" if rewritten[0]["role"] == "system" else ""
-        system += (
-            f"You can call these functions:\n{listing}\n\nTo call one, reply with "
-            f'{OPEN}{{"name": <its name>, "arguments": <an object>}}{CLOSE}'
-        )
-        rewritten.insert(0, {"role": "system", "content": system})
-    return rewritten

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InvalidArgument, brief
+from ..errors import InvalidArgument, brief, suggest
 from . import limits
 
 FLOAT32_MAX = 3.4e38
@@ -46,6 +46,15 @@ def number(kind: type[int] | type[float], low: float, high: float = math.inf) ->
     bounds = {key: n for key, n in (("minimum", low), ("maximum", high)) if abs(n) < 2**31}
     schema = {"type": "integer" if kind is int else "number", **bounds}
     return ValueType(kind, schema, Range(kind, low, high).check)
+
+
+def one_of(*words: str) -> ValueType:
+    def check(name: str, word: object) -> object:
+        if word not in (*words, ""):  # a web form sends the empty text for a field left alone
+            raise InvalidArgument(f"{name} cannot be {brief(word)}. {suggest(word, words)}", name)
+        return word
+
+    return ValueType(str, {"type": "string"}, check)
 
 
 def check_text(name: str, text: Any) -> Any:

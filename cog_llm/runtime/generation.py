@@ -1,4 +1,4 @@
-"""One reply on its way from the engine: decoded, cut at stops, and parsed into events.
+"""One reply on its way from the engine to its reader.
 
 A task of its own reads the engine. So the engine's slot is freed as soon as the reply ends, however
 slowly it is read, and what waits for the reader is at most the reply. A reader that falls behind
@@ -13,15 +13,17 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Protocol
 
-from ..engines.base import Chunk
-from ..request.events import EndEvent, Event, StartEvent, TextEvent, ToolCallEvent
+from ..engines.base import Chunk, Request
+from ..engines.resume import remainder
+from ..request.events import EndEvent, Event
 from ..request.results import Completion, TokenLogprob
 from ..system.log import logger
 from ..text.reply import Reply, TokenReply
-from ..text.tool_calls import ToolCall, ToolCallParser
 from ..text.validation import check_reply
 from .pipeline import Submission
 from .planning import Plan
+from .steering import Steering
+from .transcript import Transcript
 
 
 class Observer(Protocol):
@@ -40,23 +42,27 @@ class Generation:
         self.tokens_in = self.tokens_out = 0
         self._submission, self._pipeline = submission, submission.pipeline
         self._index, self._sample, self._observer = index, sample, observer
-        self._parser: ToolCallParser | None = None
         self._engine_counts = False  # as it must, if it tokenised the prompt
+        self._engines_thought_count = 0
         self._ids: list[int] = []
-        self._unparsed: list[str] = []
-        self._start = StartEvent(index)
-        self._events: list[Event] = []
+        self._steering: Steering | None = None
+        self._transcript = Transcript(index)
         self._taken = 0
-        self._text: list[str] = []  # with the log-probs, what is not yet in an event
-        self._logprobs: list[TokenLogprob] = []
         self._quiet_until = 0.0
         self._reminder: asyncio.TimerHandle | None = None
         self._started = self._first_token = self._last_token = time.monotonic()
 
+    @property
+    def thought_tokens(self) -> int:
+        counted = len(self._reply.thought_tokens) if self.tokens_out else 0
+        return self._engines_thought_count or min(counted, self.tokens_out)
+
     def take(self) -> list[Event]:
         """The events that the reader has not had."""
-        self._flush()
-        events, self._taken = self._events[self._taken :], len(self._events)
+        transcript = self._transcript
+        if transcript.events:
+            transcript.catch_up(self._reply)
+        events, self._taken = transcript.events[self._taken :], len(transcript.events)
         return events
 
     async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
@@ -67,9 +73,9 @@ class Generation:
             async with gate.slot():
                 plan = await self._submission.plan()  # the model may have changed during the wait
                 seed = plan.seed(self._sample)
-                await self._generate(plan, seed)
+                await self._generate(plan, replace(plan.request, seed=seed % 2**64))
             if plan.request.grammar and self._reply.ended_by_model:
-                grammar, text = plan.request.grammar, "".join(self._unparsed)
+                grammar, text = plan.request.grammar, "".join(self._reply.answer.written)
                 await asyncio.to_thread(check_reply, text, grammar.kind, grammar.text)
             ending = self._finish(seed).finish_reason
         except Exception:
@@ -81,108 +87,119 @@ class Generation:
             if self._observer:
                 self._observer.count_ending(ending, self.tokens_in)
 
-    async def _generate(self, plan: Plan, seed: int) -> None:
-        inputs, request = plan.inputs, replace(plan.request, seed=seed % 2**64)
-        self._reply = reply = plan.reply.copy()
-        self.tokens_in, chunk = len(plan.prompt.ids), Chunk()
-        if inputs.tools and not request.tools:
-            self._parser = ToolCallParser(inputs.tools.accepts)
+    async def _generate(self, plan: Plan, request: Request) -> None:
+        self._reply, self._steering = plan.new_reply(), plan.steering
+        self.tokens_in, self._transcript.shows_thought = len(plan.prompt.ids), plan.shows_thought
+        is_first = True
+        while not self._reply.finish_reason:
+            waits = self._steering and self._steering.holds_grammar
+            leg = remainder(replace(request, grammar=None) if waits else request, self._ids)
+            await self._read(plan, leg)
+            if not self._reply.finish_reason:
+                self._steer(plan, is_first)
+                is_first = False
+        if plan.scores_afterwards:
+            await self._score(plan)
+
+    async def _read(self, plan: Plan, request: Request) -> None:
+        """Until the reply ends, or needs steering."""
+        reply, chunk = self._reply, Chunk()
         async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 if chunk.usage:
                     self._take_usage(plan, *chunk.usage)
-                if chunk.ids or chunk.text:
+                if chunk.ids or chunk.text or chunk.reasoning or chunk.call_pieces:
                     if reply.finish_reason:
                         break
-                    self._take(plan, chunk)
+                    if not self._take(plan, chunk):
+                        return
                 # An engine that tokenised the prompt may tell its length only at the end.
-                if reply.finish_reason and (self.tokens_in or reply.met_stop):
+                if reply.finish_reason and (self.tokens_in or reply.answer.met_stop):
                     break
-        if reply.finish_reason is None:
+        is_held_back = self._steering and self._steering.holds_grammar
+        if not (reply.finish_reason or (is_held_back and chunk.finish_reason != "length")):
             reply.ended_by_model = chunk.finish_reason == "stop" and not chunk.tool_calls
-            self._add(reply.finish(chunk.finish_reason or "stop"))
-            for call in chunk.tool_calls:
-                self._add_call(call)
-        if self._parser:
-            self._text += self._parser.flush()
-        if plan.scores_afterwards:
-            await self._score(plan)
+            reply.finish(chunk.finish_reason or "stop")
+            is_cut = chunk.finish_reason == "length"  # and so the last call is only text
+            reply.parts += [*chunk.tool_calls[: -1 if is_cut else None]]
+            reply.parts += [call.as_cut_text() for call in chunk.tool_calls[-1:] if is_cut]
 
-    def _take_usage(self, plan: Plan, tokens_in: int, tokens_out: int) -> None:
+    def _steer(self, plan: Plan, is_first: bool) -> None:
+        steering, reply = self._steering, self._reply
+        assert steering
+        assert isinstance(reply, TokenReply)
+        if not (reply.splitter and reply.splitter.has_thought):
+            # It went straight to an answer, which must be written again under the grammar.
+            self._reply = reply = plan.new_reply()
+            self._ids, self._transcript.logprobs = [], []
+            assert isinstance(reply, TokenReply)
+        for token_id in steering.insertion(reply, is_first):
+            if not reply.finish_reason:
+                self._ids.append(token_id)
+                if plan.request.logprobs is not None:
+                    self._transcript.logprobs.append(TokenLogprob(token_id, 0.0))
+                reply.feed(token_id)
+        self.tokens_out = reply.token_count
+        if steering.holds_grammar:
+            self._steering = None
+            reply.begin_answer()
+
+    def _take_usage(self, plan: Plan, tokens_in: int, tokens_out: int, thought: int) -> None:
         self.tokens_in = len(plan.prompt.ids) or tokens_in
         if tokens_out and not isinstance(self._reply, TokenReply):  # we only count its chunks
             self.tokens_out, self._engine_counts = tokens_out, True
+            self._engines_thought_count = thought
 
-    def _take(self, plan: Plan, chunk: Chunk) -> None:
-        reply, now = self._reply, time.monotonic()
-        before = reply.token_count
-        if not isinstance(reply, TokenReply):
-            self._add(reply.feed_text(chunk.text))
+    def _take(self, plan: Plan, chunk: Chunk) -> bool:
+        """Returns False if the reply needs steering."""
+        reply, transcript, now = self._reply, self._transcript, time.monotonic()
+        before, goes_on = reply.token_count, True
+        if isinstance(reply, TokenReply):
+            goes_on = self._take_ids(reply, chunk)
         else:
-            for place, token_id in enumerate(chunk.ids):
-                self._ids.append(token_id)
-                if chunk.logprobs:
-                    logprob = chunk.logprobs[place]
-                    self._logprobs.append(TokenLogprob(token_id, logprob.value, logprob.top))
-                if text := reply.feed(token_id):
-                    self._add(text)
-                if reply.finish_reason:
-                    break
+            reply.feed_text(chunk.text, chunk.reasoning)
+            reply.parts += chunk.call_pieces
+        if reply.token_count == before:
+            return goes_on
         if not self._engine_counts:
             self.tokens_out = reply.token_count
-        if not before:
+        if is_first := not transcript.events:
             self._first_token = now
-            self._begin()
+            transcript.begin()
         if self._observer:
             seconds, self._last_token = now - self._last_token, now
-            self._observer.count_tokens(reply.token_count - before, seconds, not before)
+            self._observer.count_tokens(reply.token_count - before, seconds, is_first)
         # Text goes out together with its log-probs, so it waits if they come afterwards.
-        if self._reminder or plan.scores_afterwards:
-            return
-        if self._text or self._logprobs or self._taken < len(self._events):
+        if not (self._reminder or plan.scores_afterwards) and (is_first or transcript.lags(reply)):
             if now >= self._quiet_until:
                 self._announce()
             else:
                 wait = self._quiet_until - now
                 self._reminder = asyncio.get_running_loop().call_later(wait, self._announce)
+        return goes_on
+
+    def _take_ids(self, reply: TokenReply, chunk: Chunk) -> bool:
+        steering = self._steering
+        for place, token_id in enumerate(chunk.ids):
+            if steering and steering.stops_before(reply, token_id):
+                return False
+            self._ids.append(token_id)
+            if chunk.logprobs:
+                logprob = chunk.logprobs[place]
+                self._transcript.logprobs.append(TokenLogprob(token_id, logprob.value, logprob.top))
+            reply.feed(token_id)
+            if reply.finish_reason:
+                break
+            if steering and steering.stops_after(reply):
+                return False
+        return True
 
     def _announce(self) -> None:
         self._reminder = None
         # The first text never waits, even if the first token had none.
-        if self._text or self._logprobs or len(self._events) > 1:
+        if len(self._transcript.events) > 1 or self._transcript.lags(self._reply):
             self._quiet_until = time.monotonic() + self._pipeline.settings.stream_interval
         self._wake_reader(self)
-
-    def _begin(self) -> None:
-        if not self._events:
-            self._events.append(self._start)
-
-    def _flush(self) -> None:
-        if self._text or self._logprobs:
-            self._begin()
-            self._events.append(TextEvent(self._index, "".join(self._text), self._logprobs))
-            self._text, self._logprobs = [], []
-
-    def _add(self, text: str) -> None:
-        self._unparsed.append(text)
-        if self._parser is None:
-            self._text += [text] if text else []
-            return
-        tools = self._submission.inputs.tools
-        for item in self._parser.feed(text):
-            if isinstance(item, ToolCall):
-                self._add_call(item)
-                if tools and not tools.parallel:
-                    self._reply.finish_reason, self._reply.ended_by_model = "stop", True
-                    self._parser = None
-                    return
-            elif item:
-                self._text.append(item)
-
-    def _add_call(self, call: ToolCall) -> None:
-        self._begin()
-        self._flush()
-        self._events.append(ToolCallEvent(self._index, call))
 
     async def _score(self, plan: Plan) -> None:
         scored: list[TokenLogprob] = []
@@ -193,29 +210,27 @@ class Generation:
                 scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]
         if plan.inputs.prompt_logprobs:
             first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
-            self._start.prompt_logprobs = [first, *scored[: -len(self._ids)]]
-        self._logprobs += scored[-len(self._ids) :]
+            self._transcript.start.prompt_logprobs = [first, *scored[: -len(self._ids)]]
+        self._transcript.logprobs += scored[-len(self._ids) :]
 
     def _finish(self, seed: int) -> Completion:
-        self._begin()
-        self._flush()
-        reason, settings = self._reply.finish_reason, self._pipeline.settings
+        transcript, reason = self._transcript, self._reply.finish_reason
         assert reason
-        texts = [event for event in self._events if isinstance(event, TextEvent)]
-        calls = [event.call for event in self._events if isinstance(event, ToolCallEvent)]
+        transcript.begin()
+        transcript.catch_up(self._reply)
+        summary = transcript.summary()
         self.result = result = Completion(
-            text="".join(event.text for event in texts),
-            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            finish_reason="tool_calls" if summary["tool_calls"] and reason == "stop" else reason,
             input_token_count=self.tokens_in,
             output_token_count=self.tokens_out,
+            reasoning_token_count=self.thought_tokens,
             seed=seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,
-            tool_calls=calls,
-            logprobs=[token for event in texts for token in event.logprobs],
-            prompt_logprobs=list(self._start.prompt_logprobs),
+            **summary,
         )
-        self._events.append(EndEvent(self._index, result))
+        transcript.events.append(EndEvent(self._index, result))
+        settings = self._pipeline.settings
         if self._submission.inputs.log_performance_metrics or settings.log_performance_metrics:
             logger.info("Tokens processed: %d", result.output_token_count)
             logger.info("Serverside tokens per second: %.2f", result.tokens_per_second)

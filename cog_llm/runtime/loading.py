@@ -12,6 +12,10 @@ from ..request.results import ModelInfo
 from ..system.log import logger, phase
 from ..system.tasks import task_group
 from ..text.chat import ChatEncoder
+from ..text.fitting.fitter import Fitter
+from ..text.fitting.traits import Traits, probe
+from ..text.formats.recognition import recognise
+from ..text.formats.reply_format import ReplyFormat
 from ..text.tokenizer import Tokenizer
 from ..weights import cog_vllm
 from ..weights.model import Kind, Model
@@ -20,7 +24,7 @@ from .gate import Gate
 from .pipeline import Pipeline, Submission
 from .planning import Planner
 from .prepare import prepare_model
-from .prompts import PromptBuilder
+from .prompts import UNKNOWN_CALLS, PromptBuilder
 from .streams import Replies
 from .supervisor import Supervisor
 
@@ -83,7 +87,7 @@ def inspect(model: Model, settings: Settings) -> ModelInfo:
     return _info(_make_planner(capabilities, _load_chat(model, settings), model, settings), model)
 
 
-def _load_chat(model: Model, settings: Settings) -> ChatEncoder | None:
+def _load_chat(model: Model, settings: Settings) -> Fitter | None:
     if model.kind is Kind.HOSTED:
         return None
     with phase("Tokenizer ready"):
@@ -95,21 +99,42 @@ def _load_chat(model: Model, settings: Settings) -> ChatEncoder | None:
         if (problem := chat.syntax_error()) and template:
             kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
             raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Fix the template.")
-        return chat
+        traits = probe(chat)
+        return Fitter(chat, traits, _reply_format(chat, traits, settings))
+
+
+def _reply_format(chat: ChatEncoder, traits: Traits, settings: Settings) -> ReplyFormat:
+    form = None
+    if (declared := settings.response_template) is not None:
+        try:
+            form = recognise(chat, traits, declared, "response_template")
+        except ValueError as error:
+            raise InvalidConfig(f"response_template is invalid: {error}. Fix it.") from None
+    elif (declared := getattr(chat.tokenizer.pretrained, "response_template", None)) is not None:
+        try:
+            form = recognise(chat, traits, declared, "the tokenizer's response_template")
+        except ValueError as error:
+            logger.warning("The tokenizer's response_template is not used: %s.", error)
+    form = form or recognise(chat, traits)
+    if not form.reads_calls:
+        logger.warning(UNKNOWN_CALLS)
+    return form
 
 
 def _make_planner(
-    engine: Capabilities, chat: ChatEncoder | None, model: Model, settings: Settings
+    engine: Capabilities, fitter: Fitter | None, model: Model, settings: Settings
 ) -> Planner:
+    chat = fitter.chat if fitter else None
     old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
     if old_style := old_style and chat is not None:
         logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
     prompts = PromptBuilder(
-        chat,
+        fitter,
         engine.limits.max_prompt,
         template=settings.prompt_template or ("{prompt}" if old_style else None),
         system_prompt=settings.system_prompt,
         add_bos=not old_style if settings.add_bos is None else settings.add_bos,
+        parses_raw=settings.response_template is not None,
     )
     if chat is None:
         return Planner(engine, prompts, _ITS_OWN_END)
@@ -139,4 +164,7 @@ def _info(planner: Planner, model: Model) -> ModelInfo:
         end_ids=tuple(planner.end_ids) if planner.tokenizer else (),
         tokenizer=planner.tokenizer,
         generation_config=model.generation_config(),
+        reply_format=str(planner.format) if planner.tokenizer else "the API's own",
+        thinks=planner.format.thinks,
+        reads_calls=planner.format.reads_calls,
     )

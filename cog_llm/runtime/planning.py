@@ -1,22 +1,29 @@
 """From a caller's inputs to the request that an engine gets."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..engines.base import Request
 from ..engines.capabilities import Capabilities
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
 from ..request.inputs import Inputs
 from ..request.patterns import choices_regex, plain_regex
 from ..request.results import Prompt
 from ..request.schemas import Grammar, check_valid, schema_text
-from ..text.reply import Reply, TokenReply
+from ..text.answer import AnswerRules
+from ..text.formats.reply_format import ReplyFormat
+from ..text.reply import Reply, Rules, TokenReply
+from ..text.stops import StopMatcher
+from ..text.thoughts import OPEN, Start
 from ..text.tokenizer import Tokenizer
-from ..text.tool_calls import CLOSE, OPEN
 from .prompts import PromptBuilder
+from .steering import GRACE_TOKENS, Steering
 
 _MAX_TOP_K = 2**31 - 1
+_HOSTED = ReplyFormat(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +33,14 @@ class Plan:
     inputs: Inputs
     prompt: Prompt
     request: Request  # less its seed
-    reply: Reply  # before its first token
+    new_reply: Callable[[], Reply]
+    steering: Steering | None
     scores_afterwards: bool  # the log-probs asked for need a second pass
+
+    @property
+    def shows_thought(self) -> bool:
+        """A thought that is closed as soon as it opens is only tags."""
+        return self.inputs.include_reasoning and not (self.steering and not self.steering.budget)
 
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
@@ -52,6 +65,10 @@ class Planner:
         """None for a hosted API, which takes text and gives text."""
         return self.prompts.chat.tokenizer if self.prompts.chat else None
 
+    @property
+    def format(self) -> ReplyFormat:
+        return self.prompts.fitter.format if self.prompts.fitter else _HOSTED
+
     def plan(self, inputs: Inputs) -> Plan:
         self.engine.check(inputs)
         grammar, prompt = self._grammar(inputs), self.prompts.build(inputs)
@@ -73,25 +90,78 @@ class Planner:
             grammar=grammar,
             logprobs=None if scores else inputs.logprobs,
             messages=prompt.messages,
-            template_variables=inputs.template_variables if prompt.messages else {},
+            template_variables=self.prompts.template_variables(inputs) if prompt.messages else {},
+            reasoning_effort=inputs.reasoning_effort,
             tools=None if self.tokenizer else inputs.tools,
             prompt_text=prompt.text,
         )
-        return Plan(inputs, prompt, request, self._reply(inputs, request), scores)
+        steering = self._steering(inputs, prompt, request)
+        new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))
+        return Plan(inputs, prompt, request, new_reply, steering, scores)
 
-    def _reply(self, inputs: Inputs, request: Request) -> Reply:
+    def _steering(self, inputs: Inputs, prompt: Prompt, request: Request) -> Steering | None:
+        form, budget, tokenizer = self.format, inputs.thought_budget, self.tokenizer
+        if not (tokenizer and prompt.ids and prompt.start):
+            return None
+        may_think = prompt.start is Start.IN_THOUGHT or (
+            prompt.start is Start.BEFORE and form.thinks
+        )
+        holds_grammar = bool(request.grammar) and may_think
+        if not holds_grammar and (budget is None or request.grammar):
+            return None
+        if budget is not None and not form.thought.closing:
+            raise UnsupportedOption(
+                "A thought cannot be cut short, since the response_template gives its end only as "
+                "a pattern. Give it a `close` text.",
+                "max_reasoning_tokens",
+            )
+        budget, limits = sys.maxsize if budget is None else budget, self.engine.limits
+        # The thought goes back to the engine as prompt, of which it may take less than its context.
+        if limits.max_prompt < limits.context_length - 1:
+            closing = tokenizer.encode(form.thought.closing + form.thought.lead)
+            room = limits.max_prompt - len(prompt.ids) - len(closing) - 2 * GRACE_TOKENS - 2
+            if room < 0:
+                raise PromptTooLong(
+                    f"The prompt has {len(prompt.ids)} of the engine's {limits.max_prompt} input "
+                    "tokens, which leaves no room to go on after a thought. Shorten it.",
+                    "prompt",
+                )
+            budget = min(budget, room)
+        may_call = bool(inputs.tools and inputs.tools.allowed)
+        return Steering(tokenizer, form.markers, budget, holds_grammar, may_call)
+
+    def _rules(
+        self, inputs: Inputs, prompt: Prompt, request: Request, steering: Steering | None
+    ) -> Rules:
+        form, tokenizer, stops = self.format, self.tokenizer, inputs.stop
+        marks, tools = form.marks, inputs.tools if tokenizer else None
+        if tokenizer and stops:
+            marks = marks.plus(text for s in stops for text in tokenizer.special_text.findall(s))
+        answer = AnswerRules(
+            marks,
+            StopMatcher([*stops, *map(marks.mark, stops)]),
+            keep_stop=inputs.include_stop_str_in_output,
+            offer=tools,
+            readers=form.under_grammar if request.grammar else form.readers,
+            one_call=not inputs.parallel_tool_calls,
+        )
+        if prompt.start is None or (tokenizer and request.grammar and not steering):
+            return Rules(answer)
+        space = prompt.text[len(prompt.text.rstrip()) :]
+        return Rules(answer, form.markers, prompt.start, OPEN + space)
+
+    def _new_reply(self, inputs: Inputs, request: Request, rules: Rules) -> Callable[[], Reply]:
         if self.tokenizer is None:
-            return Reply(inputs.stop, keep_stop=inputs.include_stop_str_in_output)
-        return TokenReply(
+            return partial(Reply, rules)
+        return partial(
+            TokenReply,
+            rules,
             self.tokenizer,
             request.prompt_ids,
             max_tokens=request.max_tokens,
             min_tokens=request.min_tokens,
             end_ids=request.end_ids,
-            stops=inputs.stop,
             stop_ids=inputs.stop_token_ids,
-            keep_stop=inputs.include_stop_str_in_output,
-            shown=(OPEN, CLOSE) if inputs.tools else (),
             # A pattern asks for its first space, even where decoding would drop it.
             keep_space=bool(inputs.regex or inputs.choices),
         )

@@ -1,5 +1,6 @@
 """Choosing a request's template, and tokenising the result once."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,21 +13,31 @@ from ..errors import (
 )
 from ..request.inputs import SWITCHES, Inputs
 from ..request.limits import MAX_PROMPT_BYTES
+from ..request.options import OPTIONS
 from ..request.results import Prompt
-from ..request.tools import with_tools_in_text
 from ..system.log import logger
 from ..text.chat import ChatEncoder, RenderedChat
 from ..text.decoding import Decoder
+from ..text.fitting.fitter import Fitter
 from ..text.templates import format_prompt
+from ..text.thoughts import Start
 
 # Ordinary text has about four characters a token. A prompt this many times the limit is judged
 # by its start, so that megabytes are not tokenised only to be refused.
 _SUSPECT_CHARS_PER_TOKEN = 16
+_FOR_A_TEMPLATE = ("chat_template_kwargs", "tools", "reasoning_effort", *SWITCHES)
+_FOR_A_THOUGHT = ("max_reasoning_tokens", "include_reasoning")
+UNKNOWN_CALLS = (
+    "This model's format for tool calls is not known, so its calls may come back as text. Set "
+    "`response_template`, or force a call with tool_choice."
+)
+
+Messages = list[dict[str, Any]]
 
 
 def _choose_form(
     inputs: Inputs, template: str | None, system: str | None, has_chat: bool
-) -> str | list[dict[str, Any]]:
+) -> str | Messages:
     """The filled-in template, or else the messages for a chat template."""
     system = system if inputs.system_prompt is None else inputs.system_prompt
     messages, template = inputs.messages, inputs.prompt_template or template
@@ -41,49 +52,122 @@ def _choose_form(
         elif system:
             messages = [{"role": "system", "content": system}, *messages]
         return messages
-    for name in ("chat_template_kwargs", "tools", *inputs.template_variables.keys() & SWITCHES):
-        if getattr(inputs, name) is not None:
-            raise ChatTemplateError(
-                f"{name} has no effect, since this prompt does not go through a chat "
-                "template. Remove it, or send `messages`.",
-                name,
-            )
+    _refuse_for_a_raw_prompt(inputs, _FOR_A_TEMPLATE, "send `messages`")
     text = format_prompt(inputs.prompt, template, system, MAX_PROMPT_BYTES)
     if not text.strip():
         raise _prompt_required()
     return text
 
 
+def _refuse_for_a_raw_prompt(inputs: Inputs, names: tuple[str, ...], remedy: str) -> None:
+    for name in names:
+        if name not in inputs.defaulted and getattr(inputs, name) != OPTIONS[name].neutral:
+            raise ChatTemplateError(
+                f"{name} has no effect, since this prompt does not go through a chat "
+                f"template. Remove it, or {remedy}.",
+                name,
+            )
+
+
 @dataclass(frozen=True, slots=True)
 class PromptBuilder:
-    chat: ChatEncoder | None  # None for a hosted API, which renders and tokenises itself
+    fitter: Fitter | None  # None for a hosted API, which renders and tokenises itself
     max_tokens: int
     template: str | None = None
     system_prompt: str | None = None
     add_bos: bool = True
+    parses_raw: bool = False  # the reply to a raw prompt is split like any other
+
+    @property
+    def chat(self) -> ChatEncoder | None:
+        return self.fitter.chat if self.fitter else None
 
     @property
     def has_chat(self) -> bool:
         return self.chat is None or self.chat.available
 
     def build(self, inputs: Inputs) -> Prompt:
-        chat = self.chat
-        if chat and inputs.prompt_ids is not None:
-            ids = self._checked(list(inputs.prompt_ids))
-            return Prompt("".join(map(Decoder(chat.tokenizer.token_bytes).feed, ids)), ids)
+        fitter = self.fitter
+        if fitter and inputs.prompt_ids is not None:
+            _refuse_for_a_raw_prompt(inputs, ("reasoning_effort",), "send `messages`")
+            ids, tokenizer = self._checked(list(inputs.prompt_ids)), fitter.chat.tokenizer
+            text = "".join(map(Decoder(tokenizer.token_bytes).feed, ids))
+            ending = "".join(map(tokenizer.spell, ids[-32:]))  # with its special tokens
+            return self._raw(inputs, text, ids, ending)
         form = _choose_form(inputs, self.template, self.system_prompt, self.has_chat)
-        if chat is None:
-            return Prompt(form, []) if isinstance(form, str) else Prompt("", [], form)
+        if fitter is None:
+            if isinstance(form, str):
+                return self._raw(inputs, form, [], form)
+            return Prompt("", [], form, Start.BEFORE)
+        chat = fitter.chat
         if isinstance(form, str):
             self._refuse_if_far_too_long(chat, form)
             add_bos = self.add_bos if inputs.add_bos is None else inputs.add_bos
-            return Prompt(form, self._checked(chat.tokenizer.encode(form, add_bos=add_bos)))
+            ids = self._checked(chat.tokenizer.encode(form, add_bos=add_bos))
+            return self._raw(inputs, form, ids, form)
         if inputs.image:
             _check_for_images(chat, form, inputs)
-            return Prompt("", [], form)
-        rendered = _render_chat(chat, form, inputs)
+            return Prompt("", [], form, self._start_with_images(fitter, form, inputs))
+        rendered = self._render(fitter, form, inputs)
         self._refuse_if_far_too_long(chat, rendered.text)
-        return Prompt(rendered.text, self._checked(chat.encode(rendered)))
+        start = _start(fitter, rendered.text, form, inputs)
+        return self._closed_if_asked(inputs, rendered.text, chat.encode(rendered), start)
+
+    def template_variables(self, inputs: Inputs) -> dict[str, Any]:
+        """The caller's own come before those that stand for `reasoning_effort`."""
+        variables: dict[str, Any] = {}
+        if self.fitter and (effort := inputs.reasoning_effort):
+            traits = self.fitter.traits
+            variables = traits.thinking(effort != "none")
+            if effort in traits.efforts:
+                variables["reasoning_effort"] = effort
+            elif effort != "none":
+                taken = ", ".join(dict.fromkeys(("none", *traits.efforts)))
+                raise UnsupportedOption(
+                    f"This model's chat template refuses the reasoning_effort {effort!r}. Send one "
+                    f"of: {taken}.",
+                    "reasoning_effort",
+                )
+        return variables | inputs.template_variables
+
+    def _render(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> RenderedChat:
+        tools, traits = inputs.tools, fitter.traits
+        may_call = bool(tools and tools.allowed)
+        if tools and may_call and not (tools.forced or fitter.format.reads_calls):
+            logger.warning(UNKNOWN_CALLS)
+        if inputs.reasoning_effort not in ("", "none") and not traits.uses_effort:
+            does = "only turns thinking on" if traits.switches else "has no effect"
+            logger.warning("reasoning_effort %s: this model's chat template has no levels.", does)
+        listed = tools.for_template() if tools else ()
+        fitted = fitter.render(messages, self.template_variables(inputs), listed, may_call)
+        if not fitted.is_whole:
+            logger.warning("The chat template leaves a part of this chat out of the prompt.")
+        return fitted.chat
+
+    def _raw(self, inputs: Inputs, text: str, ids: list[int], ending: str) -> Prompt:
+        if not (self.parses_raw and self.fitter):
+            _refuse_for_a_raw_prompt(inputs, _FOR_A_THOUGHT, "set `response_template`")
+            return Prompt(text, ids)
+        start = self.fitter.format.markers.start_after(ending)
+        return self._closed_if_asked(inputs, text, ids, start)
+
+    def _closed_if_asked(self, inputs: Inputs, text: str, ids: list[int], start: Start) -> Prompt:
+        """A thought that the template opens whatever it is told is closed in the prompt."""
+        assert self.fitter
+        form = self.fitter.format.thought
+        if start is Start.IN_THOUGHT and inputs.thought_budget == 0 and form.closing:
+            closing = form.closing + ("" if form.lead.strip() else form.lead)
+            text, ids = text + closing, ids + self.fitter.chat.tokenizer.encode_further(closing)
+            start = Start.AFTER_THOUGHT
+        return Prompt(text, self._checked(ids), None, start)
+
+    def _start_with_images(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> Start:
+        """The engine renders this prompt. One without the images ends in the same way."""
+        plain = [m if isinstance(m["content"], str) else m | {"content": "?"} for m in messages]
+        with contextlib.suppress(ChatTemplateError):
+            text = fitter.render(plain, self.template_variables(inputs)).chat.text
+            return _start(fitter, text, plain, inputs)
+        return Start.BEFORE
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -108,7 +192,12 @@ class PromptBuilder:
         )
 
 
-def _check_for_images(chat: ChatEncoder, messages: list[dict[str, Any]], inputs: Inputs) -> None:
+def _start(fitter: Fitter, text: str, messages: Messages, inputs: Inputs) -> Start:
+    begun = messages[-1]["content"] if inputs.continue_final_message else ""
+    return fitter.format.markers.start_after(text, begun)
+
+
+def _check_for_images(chat: ChatEncoder, messages: Messages, inputs: Inputs) -> None:
     """The engine will render them, so neither our template nor our guard for turns can be used."""
     if chat.is_replaced:
         raise UnsupportedOption(
@@ -121,23 +210,6 @@ def _check_for_images(chat: ChatEncoder, messages: list[dict[str, Any]], inputs:
             f"A prompt with images cannot have the text of a special token. Remove {match!r}.",
             "messages",
         )
-
-
-def _render_chat(chat: ChatEncoder, messages: list[dict[str, Any]], inputs: Inputs) -> RenderedChat:
-    variables, tools = inputs.template_variables, inputs.tools
-    if chat.knows_tools:
-        variables |= {"tools": tools.for_template()} if tools else {}
-    elif tools or any("tool_calls" in message for message in messages):
-        messages = with_tools_in_text(messages, tools if tools and tools.allowed else None)
-    try:
-        return chat.render(messages, variables)
-    except ChatTemplateError:
-        if [message["role"] for message in messages[:2]] != ["system", "user"]:
-            raise
-    # Some templates, such as Gemma's and early Mistral's, have no system role.
-    system, first, *rest = messages
-    first = first | {"content": f"{system['content']}\n\n{first['content']}"}
-    return chat.render([first, *rest], variables)
 
 
 def _prompt_required() -> PromptRequired:

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from functools import partial
 
 from ..errors import EngineStopped
-from ..request.events import EndEvent, Event, TextEvent
+from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, Prompt, usage
 from .generation import Generation, Observer
 from .pipeline import Submission
@@ -95,6 +95,9 @@ class Replies:
         tokens_in = sum(generation.tokens_in for generation in self._generations[:: self._n])
         return usage(tokens_in, sum(generation.tokens_out for generation in self._generations))
 
+    def reasoning_tokens(self) -> int:
+        return sum(generation.thought_tokens for generation in self._generations)
+
 
 class Stream:
     """A reply's text, in chunks. Closing or dropping the stream cancels the request."""
@@ -111,7 +114,7 @@ class Stream:
         return result
 
     def events(self) -> AsyncGenerator[Event, None]:
-        """The rest of the reply as typed events, which include its tool calls and log-probs."""
+        """The rest of the reply as typed events, which tell thought, answer and calls apart."""
         return self._events
 
     def __aiter__(self) -> "Stream":
@@ -120,8 +123,8 @@ class Stream:
     async def __anext__(self) -> str:
         while True:
             event = await anext(self._events)
-            if isinstance(event, TextEvent) and event.text:
-                return event.text
+            if isinstance(event, TextEvent | ReasoningEvent) and event.inline:
+                return event.inline
 
     async def aclose(self) -> None:
         await self._events.aclose()

@@ -42,13 +42,13 @@ class ChatEncoder:
         self.is_replaced = template is not None
         source = template or tokenizer.pretrained.chat_template
         self.available = bool(source)
-        # As a variable, not as a word in the template's text. A model may have several templates.
-        self.knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", str(source)))
+        self.source = str(source or "")  # a model may have several templates
         # Digits pass through a template's filters and `tojson` unchanged.
         secret = f"{secrets.randbits(100):031d}"
         self._aliases = {text: f"{secret}{i:07d}" for text, i in tokenizer.special_ids.items()}
         self._texts = {alias: text for text, alias in self._aliases.items()}
         self._alias_or_special = re.compile(rf"{secret}\d{{7}}|{tokenizer.special_text.pattern}")
+        self._trusted = f"{secrets.randbits(100):031d}"
         unknown = tokenizer.pretrained.unk_token_id
         self._forgeable = set(tokenizer.special_ids.values()) - {unknown}
 
@@ -62,10 +62,18 @@ class ChatEncoder:
         given = [list(messages), dict(variables)]
         masked = self._mask(given)
         text = self._apply_template(*masked)
+        if self._trusted in text:
+            spelling = self.tokenizer.backend.id_to_token
+            text = re.sub(rf"{self._trusted}(\d{{7}})", lambda m: spelling(int(m[1])), text)
         if masked == given:
             return RenderedChat(text, None)
         plain = self._alias_or_special.sub(lambda match: self._texts.get(match[0], match[0]), text)
         return RenderedChat(plain, self._swap(text))
+
+    def trusted(self, markup: str) -> str:
+        """Markup of our own, in a form whose special tokens count as such in a message."""
+        ids = self.tokenizer.special_ids
+        return self.tokenizer.special_text.sub(lambda m: f"{self._trusted}{ids[m[0]]:07d}", markup)
 
     def encode(self, chat: RenderedChat) -> list[int]:
         if chat.guarded is not None:

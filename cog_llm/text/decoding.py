@@ -102,6 +102,14 @@ class Decoder:
         self._pending = data[used:]
         return text
 
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._pending)
+
+    def peek(self, token_id: int) -> str:
+        """The token's text, with a part of a character as U+FFFD. Nothing is fed."""
+        return self._token_bytes[token_id].decode(errors="replace")
+
     def flush(self) -> str:
         pending, self._pending = self._pending, b""
         return pending.decode(errors="replace")

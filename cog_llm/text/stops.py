@@ -58,6 +58,12 @@ class StopMatcher:
         self._state = 0
         self._held = ""
 
+    def fresh(self) -> "StopMatcher":
+        """Another at its start, without the cost of preparing the stops again."""
+        other = object.__new__(StopMatcher)
+        other.matched, other._automaton, other._state, other._held = None, self._automaton, 0, ""
+        return other
+
     def feed(self, text: str) -> str:
         """Return the text that is now known to come before any stop."""
         if self.matched is not None:

@@ -75,6 +75,11 @@ class Tokenizer:
             return self._bos_ids + ids
         return ids
 
+    def encode_further(self, text: str) -> list[int]:
+        """Tokenise what goes on from other text, so that SentencePiece adds no space before it."""
+        anchor, ids = self.encode("."), self.encode("." + text)
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
+
     def spell(self, token_id: int) -> str:
         """A token as OpenAI's log-probs show it, with a part of a character as escaped bytes."""
         data = self.token_bytes[token_id]

@@ -1,10 +1,4 @@
-"""Picking tool calls out of a reply as it streams.
-
-Two formats are understood. Hermes and Qwen put `{"name": ..., "arguments": ...}` between tags,
-anywhere. Llama 3 makes `{"name": ..., "parameters": ...}` the whole reply, as does a forced call.
-A call is given out when its JSON is complete, never before, so that whatever fails to parse can
-still come out as content.
-"""
+"""A tool call: whole, or in pieces while the model writes it."""
 
 import json
 import secrets
@@ -13,107 +7,63 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+# A piece cannot be taken back if its call then breaks, so a short call is only given whole.
+STREAMS_FROM = 64
+
+
+def new_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     name: str
     arguments: str  # a JSON object
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+    id: str = field(default_factory=new_id, compare=False)
 
     def as_text(self) -> str:
-        return f'{OPEN}{{"name": {json.dumps(self.name)}, "arguments": {self.arguments}}}{CLOSE}'
+        return f"{self.as_cut_text()}}}{CLOSE}"
+
+    def as_cut_text(self) -> str:
+        return f'{OPEN}{{"name": {json.dumps(self.name)}, "arguments": {self.arguments}'
 
     def as_openai(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
 
-class ToolCallParser:
-    def __init__(self, accepts: Callable[[str, dict[str, Any]], bool]) -> None:
-        self._accepts = accepts
-        self._out: list[str | ToolCall] = []
-        self._held: list[str] = []  # content, unless a call follows
-        self._tag = OPEN  # the one expected next
-        self._tag_chars = 0
-        self._opened = False
-        self._no_content = True  # since the start, or since the last call
-        self._after_call = False
-        self._object_start = 0
-        self._depth = 0
-        self._in_string = self._escaped = False
+@dataclass(frozen=True, slots=True)
+class CallPiece:
+    """More of the arguments of the call with this id."""
 
-    def feed(self, text: str) -> list[str | ToolCall]:
-        for char in text:
-            (self._in_object if self._depth else self._in_text)(char)
-        out, self._out = self._out, []
-        return out
+    id: str
+    name: str
+    arguments: str
 
-    def flush(self) -> list[str]:
-        held = "".join(self._held)
-        only_closing = self._after_call and CLOSE.startswith(held.strip())
-        return [held] if held and not only_closing else []
 
-    def _in_text(self, char: str) -> None:
-        if char == self._tag[self._tag_chars] and not self._opened:
-            self._held.append(char)
-            self._tag_chars += 1
-            if self._tag_chars == len(self._tag):
-                self._opened = self._tag == OPEN
-                self._held = self._held if self._opened else []
-                self._tag, self._tag_chars = OPEN, 0
-        elif self._tag_chars or (self._opened and char != "{" and not char.isspace()):
-            self._release()
-            self._in_text(char)
-        elif char == "{" and (self._opened or self._no_content):
-            self._object_start, self._depth = len(self._held), 1
-            self._held.append(char)
-        else:
-            self._held.append(char)
-            if not (char.isspace() or (self._after_call and char in ";,")):
-                self._release()
+class Draft:
+    """A call that is being written.
 
-    def _in_object(self, char: str) -> None:
-        self._held.append(char)
-        if self._escaped:
-            self._escaped = False
-        elif char == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._escaped = char == "\\"
-        else:
-            self._depth += (char == "{") - (char == "}")
-        if self._depth:
-            return
-        if call := self._parse("".join(self._held[self._object_start :])):
-            self._out.append(call)
-            self._tag = CLOSE if self._opened else OPEN
-            self._held, self._opened = [], False
-            self._no_content = self._after_call = True
-        else:
-            self._release()
+    Its pieces lack the last brace, so those of a call that breaks never add up to valid JSON.
+    """
 
-    def _parse(self, text: str) -> ToolCall | None:
-        try:
-            content = json.loads(text, strict=False)
-            arguments = content.get("arguments", content.get("parameters"))
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-            if arguments is None and self._opened:
-                arguments = {}
-            name = content.get("name")
-            if (
-                isinstance(name, str)
-                and isinstance(arguments, dict)
-                and self._accepts(name, arguments)
-            ):
-                spelt = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                return ToolCall(name, spelt.encode().decode())  # a lone surrogate fails here
-        except (ValueError, RecursionError):
-            pass
-        return None
+    def __init__(self, send: Callable[[CallPiece], object]) -> None:
+        self.id, self.name = new_id(), ""
+        self.may_stream = False
+        self._send = send
+        self._parts: list[str] = []
+        self._size = self._sent = 0
 
-    def _release(self) -> None:
-        self._out.append("".join(self._held))
-        self._held, self._tag, self._tag_chars = [], OPEN, 0
-        self._opened = self._no_content = self._after_call = False
+    @property
+    def arguments(self) -> str:
+        return "".join(self._parts)
+
+    def write(self, text: str) -> None:
+        self._parts.append(text)
+        self._size += len(text)
+        if self.may_stream and self._size > STREAMS_FROM and text.rstrip()[-1:] not in "}":
+            piece, self._sent = "".join(self._parts[self._sent :]), len(self._parts)
+            self._send(CallPiece(self.id, self.name, piece))
+
+    def finished(self) -> ToolCall:
+        return ToolCall(self.name, self.arguments or "{}", self.id)

@@ -29,7 +29,13 @@ LACKS = {
     "openvino": {"logit_bias"},
     "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
     "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty", "logit_bias"},
-    "remote": {"logprobs", "alternatives", "prompt_logprobs", "stop_token_ids"},
+    "remote": {
+        "logprobs",
+        "alternatives",
+        "prompt_logprobs",
+        "stop_token_ids",
+        "max_reasoning_tokens",
+    },
 }
 
 
@@ -257,3 +263,13 @@ async def test_a_stream_survives_a_crash_of_the_engine(subject):
     assert text == EXPECTED[SKY]["text"]
     assert supervisor.restarts == restarts + 1
     assert not any(map(is_alive, processes))
+
+
+async def test_a_thought_is_closed_and_the_answer_follows_its_grammar(subject):
+    chat = [{"role": "user", "content": FRANCE}, {"role": "assistant", "content": "<think>Well,"}]
+    inputs = {"messages": chat, "continue_final_message": True, "temperature": 0}
+    inputs |= {"max_reasoning_tokens": 5, "choices": ["Paris", "Lyon"]}
+    with subject.offers("max_reasoning_tokens"):
+        reply = await subject.llm.generate(**inputs)
+        assert reply.text == (await subject.worker.generate(**inputs)).text
+        assert re.fullmatch(r"<think>[\w ]+\n</think>\n\n(Paris|Lyon)", reply.text)

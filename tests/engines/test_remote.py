@@ -10,7 +10,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from cog_llm import LLM, cli, errors
+from cog_llm import LLM, ToolCallDeltaEvent, cli, errors
 from cog_llm.batch import runner
 from cog_llm.batch.job import run_job
 from cog_llm.cli.batch import read_options
@@ -21,7 +21,7 @@ from tests.support.scripted_triton import event
 KEY = "sk-very-secret"
 OPENAI_FIELDS = {"model", "messages", "stream", "stream_options", "temperature", "top_p", "seed"}
 OPENAI_FIELDS |= {"max_tokens", "presence_penalty", "frequency_penalty", "tools", "tool_choice"}
-OPENAI_FIELDS |= {"parallel_tool_calls", "response_format", "user"}
+OPENAI_FIELDS |= {"parallel_tool_calls", "response_format", "user", "reasoning_effort"}
 
 
 def chunks(*deltas, reason="stop"):
@@ -190,3 +190,42 @@ async def test_a_batch_runs_on_it_and_stops_when_the_key_is_revoked(api, hosted)
     api.replies, api.requests = [], []
     await run_job(options, hosted)
     assert (said(results()), len(api.requests)) == (["Hello"] * 200, 195)
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", None])
+async def test_a_thought_is_passed_on_from_the_apis_field_or_its_text(api, hosted, key):
+    thought = [{key: "Hm.\n\n"}, {key: "So."}] if key else ["<thi", "nk>Hm.\n\nSo.</think>"]
+    api.replies = [chunks(*thought, "Four.", "\n\nMore")]
+    reply = await hosted.generate("Hi", reasoning_effort="low", stop=["\n\n"])
+    assert (reply.reasoning, reply.answer) == ("Hm.\n\nSo.", "Four.")
+    assert reply.text == "<think>Hm.\n\nSo.</think>Four."
+    assert api.requests[0]["reasoning_effort"] == "low"
+
+
+async def test_the_api_counts_a_hidden_thought_and_gets_past_ones_under_the_callers_key(
+    api, hosted
+):
+    details = b'22, "completion_tokens_details": {"reasoning_tokens": 9}'
+    api.replies = [chunks("Four.").replace(b"22", details)]
+    past = {"role": "assistant", "content": "Two.", "reasoning": "Hm."}
+    reply = await hosted.generate(messages=[past, {"role": "user", "content": "And?"}])
+    assert (reply.reasoning_token_count, api.requests[0]["messages"][0]) == (9, past)
+    with pytest.raises(errors.UnsupportedOption, match="max_reasoning_tokens"):
+        await hosted.generate("Hi", max_reasoning_tokens=5)
+
+
+@pytest.mark.parametrize("reason", ["tool_calls", "length"])
+async def test_a_long_call_streams_and_is_text_if_it_is_cut_off(api, hosted, reason):
+    parts = ['{"at": "', *["sky " * 10] * 4, '"}' * (reason != "length")]
+    pieces = [{"id": "theirs", "function": {"name": "look"}}]
+    pieces += [{"function": {"arguments": part}} for part in parts]
+    api.replies = [chunks(*({"tool_calls": [{"index": 0} | p]} for p in pieces), reason=reason)]
+    stream = hosted.stream("Hi", tools=[{"function": {"name": "look"}}])
+    sent = [e async for e in stream.events() if isinstance(e, ToolCallDeltaEvent)]
+    assert ({e.id for e in sent}, "".join(e.arguments for e in sent)) == (
+        {"theirs"},
+        "".join(parts[:-1]),
+    )
+    calls = [call.arguments for call in stream.result.tool_calls]
+    assert (calls or [stream.result.text])[0].endswith("".join(parts))
+    assert len(calls) == (reason != "length")

@@ -5,13 +5,13 @@ import pytest
 from cog_llm import errors
 from cog_llm.request.inputs import Inputs
 from cog_llm.runtime.prompts import PromptBuilder
-from cog_llm.text.chat import ChatEncoder
+from tests.support.formats import fitter_for
 
 T5_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 
 
 def builder(tokenizer, chat_template=None, max_tokens=1000, **deployment):
-    prompts = PromptBuilder(ChatEncoder(tokenizer, chat_template), max_tokens, **deployment)
+    prompts = PromptBuilder(fitter_for(tokenizer, chat_template), max_tokens, **deployment)
     return lambda **inputs: prompts.build(Inputs.parse(inputs))
 
 
@@ -111,8 +111,13 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn(llama):
     )
     build = builder(llama, template)
     assert build(prompt="hi", system_prompt="S").text == "[S\n\nhi]"
-    with pytest.raises(errors.ChatTemplateError, match="no system"):
-        build(messages=[user("hi"), {"role": "system", "content": "S"}])
+    assert build(messages=[user("hi"), {"role": "system", "content": "S"}]).text == "[hi][S]"
+
+
+def test_a_refusal_that_no_repair_mends_is_the_templates_own(llama):
+    template = "{% if 'x' in messages[-1].content %}{{ raise_exception('no x') }}{% endif %}."
+    with pytest.raises(errors.ChatTemplateError, match="no x"):
+        builder(llama, template)(prompt="x")
 
 
 def test_a_final_message_is_continued_only_in_a_chat(llama):

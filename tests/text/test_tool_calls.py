@@ -7,7 +7,9 @@ import pytest
 from cog_llm import errors
 from cog_llm.request.inputs import Inputs
 from cog_llm.request.schemas import schema_text
-from cog_llm.text.tool_calls import ToolCall, ToolCallParser
+from cog_llm.text.calls.parser import CallParser
+from cog_llm.text.formats.reply_format import ReplyFormat
+from cog_llm.text.tool_calls import ToolCall
 
 from .test_prompts import builder, specials, user
 
@@ -23,15 +25,22 @@ TOOLS = [
 ]
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 CALL = ToolCall("weather", '{"city": "Oslo"}')
+ANY_MODEL = ReplyFormat(None)
 
 
 def tools(**inputs):
     return Inputs.parse({"tools": TOOLS} | inputs).tools
 
 
+def new_parser(items, offered=None):
+    return CallParser(ANY_MODEL.readers, offered or tools(), ANY_MODEL.marks, items.append)
+
+
 def parse(pieces, offered=None):
-    parser = ToolCallParser((offered or tools()).accepts)
-    items = [item for piece in pieces for item in parser.feed(piece)] + parser.flush()
+    parser = new_parser(items := [], offered)
+    for piece in pieces:
+        parser.feed(piece)
+    parser.finish()
     calls = [item for item in items if isinstance(item, ToolCall)]
     return "".join(item for item in items if isinstance(item, str)), calls
 
@@ -78,7 +87,10 @@ def test_what_is_not_a_call_comes_back_as_content(reply):
 
 
 def test_content_streams_at_once():
-    assert ToolCallParser(tools().accepts).feed("Hi you") == ["H", "i", " y", "o", "u"]
+    parser = new_parser(items := [])
+    for piece in ("Hi", " you", ' {"a'):
+        parser.feed(piece)
+    assert items == ["Hi", " you", ' {"a']
 
 
 def test_without_a_call_no_character_is_ever_lost():
@@ -125,6 +137,7 @@ def test_the_schema_allows_exactly_what_tool_choice_does(inputs, fits):
         {"tools": [{"type": "web_search"}]},
         {"tools": [{"function": {"name": "has space"}}]},
         {"tools": TOOLS * 2},
+        {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [{"name": "x"}]}}},
     ],
 )
 def test_bad_tools_are_refused(inputs):

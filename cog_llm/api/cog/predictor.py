@@ -58,6 +58,8 @@ async def predict(
         yield call.as_text()
     if stream.result.tool_calls:
         record_metric("tool_calls", [call.as_openai() for call in stream.result.tool_calls])
+    if stream.result.reasoning_token_count:
+        record_metric("reasoning_token_count", stream.result.reasoning_token_count)
     for name in _METRICS:
         record_metric(name, getattr(stream.result, name))
     # Replicate shows custom metrics only for some models.

@@ -25,7 +25,7 @@ class OpenAiBody(Body):
         "skip_special_tokens": (True,),
         "bad_words": ([],),
         **dict.fromkeys(("audio", "functions", "function_call", "web_search_options"), ()),
-        **dict.fromkeys(("reasoning_effort", "verbosity", "prompt_logprobs", "chat_template"), ()),
+        **dict.fromkeys(("verbosity", "prompt_logprobs", "chat_template"), ()),
         **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "guided_grammar"), ()),
     }
 

@@ -3,15 +3,25 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from ...llm import Replies
-from ...request.events import EndEvent, Event, StartEvent, TextEvent, ToolCallEvent
+from ...request.events import (
+    EndEvent,
+    Event,
+    ReasoningEvent,
+    StartEvent,
+    TextEvent,
+    ToolCallDeltaEvent,
+    ToolCallEvent,
+)
 from ...request.results import Completion, TokenLogprob, usage
 from ...text.decoding import Decoder
 from ...text.tokenizer import Tokenizer
+from ...text.tool_calls import ToolCall
 from ..http.bodies import Object
 from .bodies import CompletionBody, StreamOptions
 
@@ -26,7 +36,6 @@ class Renderer(ABC):
         self._replies, self._tokenizer = replies, tokenizer
         reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
-        self._calls_sent: Counter[int] = Counter()
 
     async def whole(self) -> Object:
         results = await self._replies.results()
@@ -46,7 +55,7 @@ class Renderer(ABC):
         if options.include_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> Object:
         return self._replies.usage()
 
     @abstractmethod
@@ -59,27 +68,66 @@ class Renderer(ABC):
 class ChatRenderer(Renderer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(
+        self,
+        replies: Replies,
+        model: str,
+        tokenizer: Tokenizer | None,
+        *,
+        inline: bool,
+        thinks: bool,
+    ) -> None:
+        super().__init__(replies, model, tokenizer)
+        self._inline, self._thinks = inline, thinks
+        self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
+        self._sent: Counter[str] = Counter()  # characters of each call's arguments
+
+    def _usage(self) -> Object:
+        counts, thought = super()._usage(), self._replies.reasoning_tokens()
+        details = {"completion_tokens_details": {"reasoning_tokens": thought}}
+        return counts | details if thought or self._thinks else counts
+
     def _whole_choice(self, index: int, result: Completion) -> Object:
-        message: Object = {"role": "assistant", "content": result.text, "refusal": None}
+        content = result.text if self._inline else result.answer
+        message: Object = {"role": "assistant", "content": content, "refusal": None}
+        if result.reasoning and not self._inline:
+            message |= _reasoning(result.reasoning)
         if result.tool_calls:
-            message["content"] = result.text or None
+            message["content"] = content or None
             message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
-        logprobs = self._listed(result.logprobs)
+        has_all = self._inline and result.text != result.answer
+        logprobs = self._listed(result.logprobs if has_all else result.answer_logprobs)
         return {"message": message, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
-    def _chunk_choice(self, event: Event) -> Object:
+    def _chunk_choice(self, event: Event) -> Object | None:
         match event:
-            case TextEvent(_, text, logprobs):
-                listed = self._listed(logprobs) if logprobs else None
-                return {"delta": {"content": text}, "logprobs": listed}
+            case ReasoningEvent(_, text) if not self._inline:
+                return {"delta": _reasoning(text)} if text else None
+            case TextEvent() | ReasoningEvent():
+                listed = self._listed(event.logprobs) if event.logprobs else None
+                return {"delta": {"content": event.inline}, "logprobs": listed}
             case StartEvent():
                 return {"delta": {"role": "assistant", "content": ""}}
+            case ToolCallDeltaEvent(index, call_id, name, arguments):
+                return self._call_delta(index, ToolCall(name, arguments, call_id))
             case ToolCallEvent(index, call):
-                position = {"index": self._calls_sent[index]}
-                self._calls_sent[index] += 1
-                return {"delta": {"tool_calls": [position | call.as_openai()]}}
+                rest = replace(call, arguments=call.arguments[self._sent[call.id] :])
+                delta = self._call_delta(index, rest)
+                # An API may give a later call the same id.
+                self._places[index][secrets.token_hex()] = self._places[index].pop(call.id)
+                del self._sent[call.id]
+                return delta
             case EndEvent(_, result):
                 return {"delta": {}, "finish_reason": result.finish_reason}
+
+    def _call_delta(self, index: int, piece: ToolCall) -> Object:
+        """A client joins every field of a call's pieces, so only the first has its id and name."""
+        places = self._places[index]
+        more = {"function": {"arguments": piece.arguments}}
+        fields = more if piece.id in places else piece.as_openai()
+        self._sent[piece.id] += len(piece.arguments)
+        place = places.setdefault(piece.id, len(places))
+        return {"delta": {"tool_calls": [{"index": place, **fields}]}}
 
     def _listed(self, tokens: Sequence[TokenLogprob]) -> Object | None:
         if (tokenizer := self._tokenizer) is None:
@@ -111,7 +159,7 @@ class TextRenderer(Renderer):
             Decoder(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
         ]
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> Object:
         counts = self._replies.usage()
         return usage(counts["prompt_tokens"], 0) if self._echoes_only else counts
 
@@ -121,8 +169,8 @@ class TextRenderer(Renderer):
 
     def _chunk_choice(self, event: Event) -> Object | None:
         match event:
-            case TextEvent(index, text, logprobs) if not self._echoes_only:
-                return self._choice(index, text, logprobs)
+            case TextEvent() | ReasoningEvent() if not self._echoes_only:
+                return self._choice(event.index, event.inline, event.logprobs)
             case StartEvent(index, prompt_logprobs) if self._echo:
                 return self._choice(index, "", (), prompt_logprobs)
             case EndEvent(_, result):
@@ -157,6 +205,11 @@ class TextRenderer(Renderer):
             "text_offset": offsets,
         }
         return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _reasoning(text: str) -> Object:
+    """Under both names that clients look for."""
+    return {"reasoning_content": text, "reasoning": text}
 
 
 def _prompt_offsets(

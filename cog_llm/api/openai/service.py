@@ -45,7 +45,8 @@ async def prepare(
     # Only a request for log-probs needs it, and an engine without one refuses those.
     tokenizer = None if requests[0].get("logprobs") is None else llm.info.tokenizer
     if isinstance(body, ChatBody):
-        return ChatRenderer(replies, model_name(llm), tokenizer)
+        inline, thinks = llm.settings.reasoning_format == "inline", llm.info.thinks
+        return ChatRenderer(replies, model_name(llm), tokenizer, inline=inline, thinks=thinks)
     return TextRenderer(replies, model_name(llm), tokenizer, body)
 
 

@@ -53,6 +53,9 @@ def room(request: Request, field: str, context_length: int) -> Object:
 def _message(message: Mapping[str, Any]) -> Object:
     """Back in OpenAI's form, and without the keys that we have not checked."""
     sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
+    # An API may refuse a key for past thoughts other than the one that its caller knows.
+    if key := next((key for key in ("reasoning", "reasoning_content") if key in message), None):
+        sent[key] = message[key]
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
         listed = {"id": call.get("id", ""), "type": "function", "function": function}

@@ -25,7 +25,7 @@ from ...request.limits import Limits
 from ...request.options import OPTIONS, SAMPLING
 from ...system.log import logger
 from ...system.net import is_loopback
-from ...text.tool_calls import ToolCall
+from ...text.tool_calls import CallPiece, Draft, ToolCall
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Request
@@ -56,6 +56,7 @@ class RemoteEngine(Engine):
     supports = {  # noqa: RUF012
         **dict.fromkeys(("top_p", "seed", "logit_bias", "json_schema", "tools", "image"), YES),
         **dict.fromkeys(("presence_penalty", "frequency_penalty"), bodies.OPENAI_PENALTY),
+        "reasoning_effort": YES,
         "temperature": bodies.OPENAI_TEMPERATURE,
         **dict.fromkeys(("top_k", "repetition_penalty", "min_tokens", "ignore_eos"), _EXTENSION),
         **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _EXTENSION),
@@ -63,9 +64,15 @@ class RemoteEngine(Engine):
     }
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        if settings.tokenizer or settings.chat_template or settings.end_ids:
+        if (
+            settings.tokenizer
+            or settings.chat_template
+            or settings.end_ids
+            or settings.response_template
+        ):
             raise InvalidConfig(
-                "The remote engine has no use for tokenizer, chat_template or end_ids. Remove them."
+                "The remote engine has no use for tokenizer, chat_template, end_ids or "
+                "response_template. Remove them."
             )
         url = httpx.URL(str(settings.engine_url))
         is_openai = url.host == _OPENAI
@@ -122,6 +129,7 @@ class RemoteConnection(Connection):
             body |= {"prompt": request.prompt_text, "max_tokens": request.max_tokens}
         else:
             body |= bodies.chat_fields(request)
+            body["reasoning_effort"] = request.reasoning_effort or None
             body |= request.tools.as_openai() if request.tools else {}
             # Without the field, the reply may take all the room there is.
             if request.max_tokens < self.capabilities.limits.context_length:
@@ -138,7 +146,7 @@ class RemoteConnection(Connection):
             try:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
-                        if chunk.finish_reason == "stop":
+                        if chunk.finish_reason:
                             chunk.tool_calls = calls.finished()
                         yield chunk
                 return
@@ -171,20 +179,30 @@ class _Calls:
     """Reads a reply's chunks, and gathers its tool calls, which come in pieces."""
 
     def __init__(self) -> None:
-        self._pieces: dict[object, dict[str, str]] = {}
+        self._drafts: dict[object, Draft] = {}
+        self._pieces: list[CallPiece] = []
 
     def read(self, choice: Object) -> Chunk:
         delta = choice.get("delta") or {}
         for piece in delta.get("tool_calls") or ():
             function = piece.get("function") or {}
             place = piece.get("index", piece.get("id"))
-            call = self._pieces.setdefault(place, {"name": "", "arguments": ""})
-            call["arguments"] += function.get("arguments") or ""
-            named = {"name": function.get("name"), "id": piece.get("id")}
-            call |= {key: str(value) for key, value in named.items() if value}
-        return Chunk(text=delta.get("content") or delta.get("refusal") or choice.get("text") or "")
+            if place is None and self._drafts:
+                place = next(reversed(self._drafts))
+            draft = self._drafts.setdefault(place, Draft(self._pieces.append))
+            if not draft.may_stream:  # once pieces have gone out, their id and name stand
+                draft.id = str(piece.get("id") or draft.id)
+                draft.name = str(function.get("name") or draft.name)
+            draft.may_stream |= bool(draft.name and function.get("arguments"))
+            if arguments := function.get("arguments"):
+                draft.write(arguments)
+        thoughts = (delta.get(key) for key in ("reasoning_content", "reasoning"))
+        pieces, self._pieces[:] = list(self._pieces), []
+        return Chunk(
+            text=delta.get("content") or delta.get("refusal") or choice.get("text") or "",
+            reasoning=next((text for text in thoughts if text and isinstance(text, str)), ""),
+            call_pieces=pieces,
+        )
 
     def finished(self) -> list[ToolCall]:
-        return [
-            ToolCall(**c | {"arguments": c["arguments"] or "{}"}) for c in self._pieces.values()
-        ]
+        return [draft.finished() for draft in self._drafts.values()]

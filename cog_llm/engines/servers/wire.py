@@ -142,7 +142,13 @@ class Wire:
             if not (isinstance(chunk.text, str) and all(_is_id(i) for i in chunk.ids)):
                 raise TypeError
             if counts:
-                chunk.usage = int(counts["prompt_tokens"]), int(counts["completion_tokens"])
+                details = counts.get("completion_tokens_details") or counts
+                thought = int(details.get("reasoning_tokens") or 0)
+                chunk.usage = (
+                    int(counts["prompt_tokens"]),
+                    int(counts["completion_tokens"]),
+                    thought,
+                )
             if reason := choices and choices[0].get("finish_reason"):
                 if reason not in _REASONS:
                     raise self.failed(f"{self.title} ended the reply with {brief(reason)}.")

@@ -1,0 +1,89 @@
+"""A reply's answer: cut at its stops, and then searched for calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .calls.parser import CallParser
+from .calls.reader import CallReader
+from .calls.scene import Offer, Output
+from .marks import Marks
+from .stops import StopMatcher
+from .thoughts import Thought
+from .tool_calls import ToolCall
+
+Part = Output | Thought
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerRules:
+    marks: Marks
+    stops: StopMatcher  # unused, for each answer to copy
+    keep_stop: bool = False
+    offer: Offer | None = None
+    readers: Sequence[CallReader] = ()
+    one_call: bool = False
+
+
+class AnswerStage:
+    def __init__(self, rules: AnswerRules, parts: list[Part]) -> None:
+        self.is_over = False
+        self.has_marks = False  # set by whoever adds one
+        self.written: list[str] = []  # with the markup of its calls
+        self._rules, self._parts, self._stops = rules, parts, rules.stops.fresh()
+        self._found: list[Output] = []
+        self._calls = self._new_parser()
+
+    @property
+    def met_stop(self) -> bool:
+        return self._stops.matched is not None
+
+    def add(self, text: str) -> None:
+        if self.is_over:
+            return
+        text = self._stops.feed(text)
+        if (stop := self._stops.matched) is not None:
+            self._pass_on(text + stop if self._rules.keep_stop else text)
+            self.is_over = True
+        elif self._calls or self.has_marks:
+            self._pass_on(text)
+        elif text:
+            self.written.append(text)
+            self._parts.append(text)
+
+    def finish(self) -> None:
+        if not self.is_over:
+            self._pass_on(self._stops.flush())
+        if self._calls:
+            self._calls.finish()
+            self._take_found()
+
+    def add_calls_at_the_end_of(self, thought: str) -> None:
+        """A model that stops right after a call is waiting for its result, though it forgot to
+        close its thought. Any earlier call there was only considered."""
+        if parser := self._new_parser():
+            parser.feed(thought)
+            parser.finish()
+            last_text = max((n for n, x in enumerate(self._found) if type(x) is str), default=-1)
+            self._found[:] = [x for x in self._found[last_text + 1 :] if type(x) is ToolCall]
+            self._take_found()
+
+    def _new_parser(self) -> CallParser | None:
+        if (rules := self._rules).offer is None:
+            return None
+        return CallParser(rules.readers, rules.offer, rules.marks, self._found.append)
+
+    def _pass_on(self, text: str) -> None:
+        self.written.append(shown := self._rules.marks.hide(text))
+        if self._calls:
+            self._calls.feed(text)
+            self._take_found()
+        elif shown:
+            self._parts.append(shown)
+
+    def _take_found(self) -> None:
+        for part in self._found:
+            self._parts.append(part)
+            if self._rules.one_call and isinstance(part, ToolCall):
+                self.is_over, self._calls = True, None
+                break
+        self._found.clear()

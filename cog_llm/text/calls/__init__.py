@@ -1,0 +1,1 @@
+"""Reading tool calls out of an answer, in any format that can be written down as data."""

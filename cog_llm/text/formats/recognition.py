@@ -1,0 +1,165 @@
+"""Finding a model's format: the one that is declared, or else the one its chat template shows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..calls.format import ATOM, CallFormat
+from ..calls.parser import CallParser
+from ..calls.scene import Output
+from ..calls.values import literal
+from ..chat import ChatEncoder
+from ..fitting import probes
+from ..fitting.probes import ANSWER, ARGUMENTS, THOUGHT, TOOL_NAMES
+from ..fitting.traits import Traits
+from ..marks import Marks
+from ..thoughts import Thought, ThoughtFormat, ThoughtMarkers, ThoughtSplitter
+from ..tool_calls import ToolCall
+from . import known
+from .declared import DeclaredCalls, read_template
+from .learning import common_start, learn_calls, learn_thought, without_common_end
+from .reply_format import ReplyFormat
+
+
+def recognise(
+    chat: ChatEncoder, traits: Traits, declared: Any = None, source: str = ""
+) -> ReplyFormat:
+    """`declared` is a known format's name or a response template, and `source` says whose.
+
+    Raises ValueError if it is invalid. What it leaves out comes from the chat template.
+    """
+    samples = _Samples(chat, traits)
+    thought, declared_calls = None, None
+    calls: list[CallFormat | DeclaredCalls] = []
+    if isinstance(declared, str):
+        thought = next((form for form in known.THOUGHTS if form.name == declared), None)
+        calls += known.family(declared)
+    elif declared is not None:
+        thought, declared_calls = read_template(declared)
+    thought = thought if thought and thought.name else _find_thought(samples) or thought
+    thinks, thought = bool(thought and thought.name), thought or known.THINK
+    one, two = samples.calls(thought)
+    if declared_calls:
+        # Where both read the probe alike, ours goes first, since it streams arguments.
+        calls += _rendered_calls(one, two) if one and _reads([declared_calls], one, 1) else []
+        calls.append(declared_calls)
+    reads_calls = True
+    if not calls:
+        calls += _rendered_calls(one, two) if one else _hinted_calls(chat, traits)
+        reads_calls = bool(calls) or not (one or traits.shows_tools)
+    for name in dict.fromkeys(form.name for form in calls):
+        thought = replace(thought, headers=[*thought.headers, *known.HEADERS.get(name, ())])
+    source = source or "the chat template" * bool(calls or thinks)
+    return ReplyFormat(
+        chat.tokenizer,
+        thought,
+        calls,
+        thinks=thinks,
+        source=source,
+        sample=one or "",
+        reads_calls=reads_calls,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _Samples:
+    """What a template renders after a user's question."""
+
+    chat: ChatEncoder
+    traits: Traits
+
+    def turn(self, *messages: dict[str, Any]) -> str:
+        variables = {"add_generation_prompt": not messages, **self.traits.thinking(True)}
+        chat = [probes.question(), *messages]
+        text = self.traits.shown(self.chat, chat, self.traits.probe_tools, variables)
+        return (text or "").rpartition(probes.QUESTION)[2]
+
+    def reply(self, thought: ThoughtFormat, message: dict[str, Any]) -> str:
+        """Only the part that the model would write, less its thought."""
+        text, markers = self.turn(message), ThoughtMarkers(thought, Marks())
+        start = common_start(text, self.turn())[0]
+        splitter = ThoughtSplitter(markers, markers.start_after(text[:start]))
+        parts = splitter.feed(text[start:]) + splitter.finish()
+        answer = "".join(part for part in parts if not isinstance(part, Thought))
+        return answer or text[start:]
+
+    def calls(self, thought: ThoughtFormat) -> tuple[str | None, str | None]:
+        """The markup of one call, and of two."""
+        head, _, tail = self.reply(thought, probes.answer()).partition(ANSWER)
+
+        def markup(count: int) -> str | None:
+            text = self.reply(thought, probes.calling(count))
+            text = text[common_start(text, head)[0] :]
+            end = text.find(tail.strip(), max(text.rfind(probes.VALUE), 0)) if tail.strip() else -1
+            text = (text[:end] if end > 0 else without_common_end(text, tail)).strip()
+            return text if TOOL_NAMES[count - 1] in text and probes.VALUE in text else None
+
+        return markup(1), markup(2)
+
+
+def _find_thought(samples: _Samples) -> ThoughtFormat | None:
+    answered = samples.turn(probes.answer(THOUGHT))
+    source = samples.chat.source + answered
+    form = next((f for f in known.THOUGHTS if any(hint in source for hint in f.hints)), None)
+    called = samples.turn(probes.calling(1, THOUGHT))
+    learnt = learn_thought(samples.turn(), answered, called)
+    if form is None or (learnt and not _is_in(form, answered)):
+        return learnt
+    if learnt and learnt.closing.strip() == form.closing.strip() and not learnt.headers:
+        form = replace(form, closing=learnt.closing, lead=learnt.lead)  # with this model's spacing
+    wrapper = next((pair for pair in known.WRAPPERS if all(tag in source for tag in pair)), None)
+    return replace(form, wrapper=wrapper)
+
+
+def _is_in(form: ThoughtFormat, text: str) -> bool:
+    return any(isinstance(close, str) and close in text for close in form.closes)
+
+
+def _rendered_calls(one: str, two: str | None) -> list[CallFormat]:
+    def fits(forms: Sequence[CallFormat]) -> bool:
+        return _reads(forms, one, 1) and (two is None or _reads(forms, two, 2))
+
+    if form := next((form for form in known.CALLS if fits([form])), None):
+        return [form, *(other for other in known.family(form.name) if other != form)]
+    if forms := next(filter(fits, map(known.family, known.NAMES)), None):
+        return forms
+    if (form := learn_calls(one, two)) and _reads([form], one, 1):
+        return [form]
+    # Some templates render Python calls more loosely than their models write them.
+    return known.family("python") if one.startswith(f"[{TOOL_NAMES[0]}(") else []
+
+
+def _hinted_calls(chat: ChatEncoder, traits: Traits) -> list[CallFormat]:
+    """For a template that shows no past calls, and so at most mentions their markers."""
+    vocabulary = chat.tokenizer.pretrained.get_added_vocab() if traits.shows_tools else {}
+    for place in (chat.source, vocabulary):
+        if found := [form for form in known.CALLS if any(hint in place for hint in form.hints)]:
+            families = [other for form in found for other in known.family(form.name)]
+            return found + [f for n, f in enumerate(families) if f not in found + families[:n]]
+    return []
+
+
+class _ProbeTools:
+    allowed = TOOL_NAMES
+
+    def parameters(self, name: str) -> Mapping[str, Any]:
+        return {"properties": probes.PARAMETERS["properties"] | {"zqc": {"type": "object"}}}
+
+    def is_checked(self, name: str) -> bool:
+        return True
+
+    def accepts(self, name: str, arguments: dict[str, Any]) -> bool:
+        return name in self.allowed
+
+
+def _reads(forms: Sequence[CallFormat | DeclaredCalls], text: str, count: int) -> bool:
+    """Whether they find the probe's calls, and leave at most a token that ends the turn."""
+    found: list[Output] = []
+    readers = ReplyFormat(None, calls=forms).readers[: len(forms)]
+    parser = CallParser(readers, _ProbeTools(), Marks(), found.append)
+    parser.feed(text)
+    parser.finish()
+    calls = [(c.name, literal(c.arguments)) for c in found[:count] if isinstance(c, ToolCall)]
+    left = ATOM.findall("".join(map(str, found[count:])))
+    is_clean = not left or (len(left) == 1 and left[0].startswith("<") and left[0][1] != "/")
+    return is_clean and calls == [(name, ARGUMENTS) for name in TOOL_NAMES[:count]]

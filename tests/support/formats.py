@@ -1,0 +1,113 @@
+"""The text pipeline without an engine, for a chat template and a reply that are given as text."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from cog_llm.engines.capabilities import YES, Capabilities
+from cog_llm.request.inputs import Inputs
+from cog_llm.request.limits import Limits
+from cog_llm.request.options import OPTIONS
+from cog_llm.runtime.planning import Planner
+from cog_llm.runtime.prompts import PromptBuilder
+from cog_llm.text.chat import ChatEncoder
+from cog_llm.text.fitting.fitter import Fitter
+from cog_llm.text.fitting.traits import probe
+from cog_llm.text.formats.recognition import recognise
+from cog_llm.text.thoughts import Thought
+from cog_llm.text.tokenizer import Tokenizer, load_pretrained
+from cog_llm.text.tool_calls import CallPiece, ToolCall
+
+from . import SMOLLM2
+
+EOS = 2
+_ANY_ENGINE = Capabilities("any", Limits(10**7, 10**7 - 1), dict.fromkeys(OPTIONS, YES))
+
+
+@cache
+def _folder():
+    return Path(snapshot_download(SMOLLM2, allow_patterns=["config.json", "token*.json"]))
+
+
+@lru_cache(maxsize=16)
+def tokenizer_with(specials=()):
+    pretrained = load_pretrained(_folder())
+    pretrained.add_tokens(list(specials), special_tokens=True)
+    return Tokenizer(pretrained)
+
+
+def fitter_for(tokenizer, template=None, declared=None):
+    chat = ChatEncoder(tokenizer, template)
+    traits = probe(chat)
+    return Fitter(chat, traits, recognise(chat, traits, declared))
+
+
+@lru_cache(maxsize=64)
+def planner_for(tokenizer, template=None):
+    return _planner(fitter_for(tokenizer, template))
+
+
+def _planner(fitter):
+    return Planner(_ANY_ENGINE, PromptBuilder(fitter, 10**7), [EOS])
+
+
+@dataclass
+class Parsed:
+    parts: list
+
+    def _of(self, kind):
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    @property
+    def reasoning(self):
+        return "".join(part.text for part in self._of(Thought))
+
+    @property
+    def answer(self):
+        return "".join(self._of(str))
+
+    @property
+    def text(self):
+        return "".join(getattr(part, "inline", part) for part in self._of(str | Thought))
+
+    @property
+    def calls(self):
+        return self._of(ToolCall)
+
+    @property
+    def pieces(self):
+        return self._of(CallPiece)
+
+    @property
+    def whole(self):
+        return self.reasoning, self.answer, self.calls
+
+
+class TextModel:
+    def __init__(self, template, specials=(), declared=None):
+        self.tokenizer = tokenizer_with(tuple(specials))
+        self.fitter = fitter_for(self.tokenizer, template, declared)
+        self.planner = _planner(self.fitter)
+
+    def plan(self, **inputs):
+        asked = {} if "messages" in inputs else {"prompt": "Hi"}
+        return self.planner.plan(Inputs.parse(asked | {"max_tokens": 10**6} | inputs))
+
+    def prompt(self, messages, **inputs):
+        return self.plan(messages=messages, **inputs).prompt.text
+
+    def ids(self, text):
+        return self.tokenizer.encode_further(text)
+
+    def parse(self, written, *, ends=True, **inputs):
+        """`written` is text or ids. If the model does not end it, it is cut off."""
+        reply = self.plan(**inputs).new_reply()
+        ids = self.ids(written) if isinstance(written, str) else written
+        for token_id in itertools.takewhile(lambda _: not reply.finish_reason, ids + [EOS] * ends):
+            reply.feed(token_id)
+        if not reply.finish_reason:
+            reply.finish("length")
+        return Parsed(reply.parts)
