@@ -97,11 +97,17 @@ def replied(model, message):
     return text, model.parse(text, **ASKED)
 
 
-def call_fault(model):
-    _, parsed = replied(model, calling(ARGUMENTS))
+def call_fault(model, count):
+    one_turn, two_turns = (
+        re.sub(r"[0-9a-f]{9,}", "", model.prompt([QUESTION, *chat], **ASKED))
+        for chat in ([calling({}, {})], [calling({}), calling({})])
+    )
+    if count > 1 and one_turn == two_turns:
+        return None  # the template takes one call a turn
+    _, parsed = replied(model, calling(*[ARGUMENTS] * count))
     calls = [(call.name, json.loads(call.arguments)) for call in parsed.calls]
     # Hermes' markup, which we write if we know no other, would round-trip and prove nothing.
-    is_right = model.fitter.format.has_own_calls and calls == [("tide", ARGUMENTS)]
+    is_right = model.fitter.format.has_own_calls and calls == [("tide", ARGUMENTS)] * count
     return "" if is_right and not MARKER.sub("", parsed.answer).strip() else parsed.whole
 
 
@@ -120,7 +126,10 @@ def judge(source):
         model = TextModel(source, specials)
         checks = {name: partial(lost, model, messages) for name, messages in CHATS.items()}
         if model.fitter.traits.shows_tools or "tool_calls" in source:
-            checks["call"] = partial(call_fault, model)
+            checks |= {
+                "call": partial(call_fault, model, 1),
+                "two calls": partial(call_fault, model, 2),
+            }
         for name, check in (checks | {"thought": partial(thought_fault, model)}).items():
             try:
                 fault = check()

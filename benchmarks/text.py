@@ -7,7 +7,7 @@ import time
 
 from cog_llm import LLM
 from cog_llm.errors import UserError
-from cog_llm.text.reply import TokenReply
+from cog_llm.request.inputs import Inputs
 from tests.support import SMOLLM2
 from tests.support.scripted_triton import INPUTS, ScriptedTriton
 
@@ -15,11 +15,12 @@ STOPS = ["\nUser:", "<|im_start|>user", " the end", "###"]
 TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very least. "
 
 
-def seconds_per_token(tokenizer):
+def seconds_per_token(planner):
     """Over the same 200 tokens, once around token 100 and once around token 8,000."""
-    ids = list(itertools.islice(itertools.cycle(tokenizer.encode(TEXT)), 200))
-    reply, spans = TokenReply(tokenizer, [], max_tokens=10**6, stops=STOPS), []
-    for _ in range(41):
+    ids = list(itertools.islice(itertools.cycle(planner.tokenizer.encode(TEXT)), 200))
+    inputs = Inputs.parse({"prompt": "Hi", "max_tokens": 10**6, "stop": STOPS})
+    reply, spans = planner.plan(inputs).new_reply(), []
+    for _ in range(40):
         started = time.perf_counter()
         for token_id in ids:
             reply.feed(token_id)
@@ -43,9 +44,9 @@ async def main():
     inputs = [*INPUTS, "guided_decoding_guide", "guided_decoding_guide_type"]
     with_grammars = ScriptedTriton(inputs, {"guided_decoding_backend": "xgrammar"})
     async with with_grammars as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
-        tokenizer = llm.pipeline.planner.prompts.chat.tokenizer
+        planner = llm.pipeline.planner
         early, late = map(
-            statistics.median, zip(*(seconds_per_token(tokenizer) for _ in range(200)), strict=True)
+            statistics.median, zip(*(seconds_per_token(planner) for _ in range(200)), strict=True)
         )
         print(f"decoding and four stops: {early * 1e6:.2f} us at token 100, ", end="")
         print(f"{late * 1e6:.2f} us at token 8,000: ratio {late / early:.2f}")

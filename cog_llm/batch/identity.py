@@ -17,7 +17,7 @@ from .rows import digest
 _SETTINGS = (
     *("model", "revision", "tokenizer", "engine", "precision", "context_length"),
     *("system_prompt", "prompt_template", "stop_sequences", "add_bos", "end_ids"),
-    "cog_triton_style",
+    *("cog_triton_style", "response_template", "reasoning_format"),
 )
 # A job that ran out of memory must be able to go on with less, and a key may be renewed.
 _CAPACITY_OR_SECRET = re.compile(

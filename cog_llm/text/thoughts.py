@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .marks import Marker, Marks, Pattern, earliest, is_mark, marker
+from .marks import Hit, Marker, Marks, Pattern, earliest, is_mark, marker
 
 OPEN, CLOSE = "<think>", "</think>"
 _MAX_SPACE = 16  # a reply that starts with more has begun its answer
@@ -161,12 +161,12 @@ class ThoughtSplitter:
         if not rest:
             return ""
         expected = markers.after_thought if self._follows_thought else markers.at_start
-        hit = earliest(expected, rest, self._ended)
+        hit = self._find_markup(expected, rest)
         if hit is None or hit.start:
             self._begin_answer()
             return rest
         if hit.end is None:
-            self.held = rest
+            self.held = "" if self._ended else rest
             return ""
         if hit.marker in markers.opens:
             self._open(self._space + OPEN)
@@ -175,6 +175,13 @@ class ThoughtSplitter:
             if hit.marker in markers.wrapper:
                 self._in_answer = markers.in_answer + markers.wrapper[1:]
         return rest[hit.end :]
+
+    def _find_markup(self, markers: Sequence[Marker], text: str) -> Hit | None:
+        """What starts with a special token is markup, even if the reply ends inside it."""
+        hit = earliest(markers, text, False)
+        if hit and hit.end is None and self._ended:
+            return earliest(markers, text, True) or (hit if is_mark(text[hit.start]) else None)
+        return hit
 
     def _skip_space(self) -> None:
         if self._space and self._follows_thought:
@@ -223,10 +230,7 @@ class ThoughtSplitter:
         self.has_answered, self._follows_thought, self._follows_footer = True, False, False
 
     def _answer(self, text: str) -> str:
-        # Markup that starts with a special token is markup, even if the reply ends inside it.
-        hit = earliest(self._in_answer, text, False)
-        if hit and hit.end is None and self._ended and not is_mark(text[hit.start]):
-            hit = earliest(self._in_answer, text, True)
+        hit = self._find_markup(self._in_answer, text)
         if answer := text[: hit.start] if hit else text:
             self._out.append(answer)
         if hit is None or hit.end is None:

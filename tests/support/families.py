@@ -242,6 +242,14 @@ FAMILIES = {
         f" to=functions.tide<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>",
         **_HARMONY_REPLY,
     ),
+    "olmo": Family(
+        "olmo",
+        template("{{ n }}(" + KEYWORDS + ")\n", "<function_calls>", "</function_calls>"),
+        '<function_calls>tide(port="PORT", days=2, units=["m"])</function_calls>',
+    ),
+    "new-lines": Family(
+        "learnt", template(OBJECT + "\n", "<calls>\n", "</calls>"), f"<calls>\n{_CALLED}\n</calls>"
+    ),
     "new-object": Family(
         "learnt",
         template(

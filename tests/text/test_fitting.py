@@ -227,3 +227,8 @@ def test_allowed_tools_are_the_only_ones_shown_and_called(mode):
     plan = model.plan(tools=TOOLS, tool_choice=choice)
     assert ("moon" in plan.prompt.text, "tide" in plan.prompt.text) == (True, False)
     assert (plan.inputs.tools.allowed, bool(plan.request.grammar)) == (["moon"], mode == "required")
+
+
+def test_the_callers_variables_beat_the_blanks_that_a_template_needs():
+    model = TextModel("{{ datetime + '' }}" + HERMES)
+    assert model.prompt([user("Hi")], chat_template_kwargs={"datetime": "Yule"}).startswith("Yule")

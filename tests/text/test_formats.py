@@ -211,3 +211,10 @@ def test_tools_in_a_format_that_is_not_known_get_a_warning(caplog):
         assert not caplog.text
         model.plan(tools=TIDE)
         assert "format for tool calls is not known" in caplog.text
+
+
+def test_a_later_call_of_a_list_that_breaks_is_text_and_the_first_stands():
+    first, rest = call_for(FAMILIES["mistral-list"], "Brest")[:-1], ', {"name": "tide", "argu'
+    parsed = model_of("mistral-list").parse(first + rest, tools=TIDE, ends=False)
+    assert parsed.whole == ("", rest, [BREST])
+    assert model_of("mistral-list").parse(first + ",]", tools=TIDE).whole == ("", "", [BREST])

@@ -145,3 +145,7 @@ def test_none_turns_thinking_off_by_the_templates_switch_or_else_in_the_prompt(o
     assert switched.prompt(chat, reasoning_effort="none", chat_template_kwargs=own).endswith("t\n")
     assert opened.prompt(chat, reasoning_effort="none").endswith("<think>\n\n</think>\n\n")
     assert opened.parse("Four.", reasoning_effort="none").text == "Four."
+
+
+def test_a_reply_that_is_cut_off_inside_a_header_shows_none_of_it():
+    assert model_of("gpt-oss").parse("<|channel|>analysis", ends=False).text == ""

@@ -22,36 +22,37 @@ class Broken(Exception):
 class Cursor:
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.ended = ended
-        self._text, self._place = text, 0
-        self._passed: list[str] = []
+        self._text, self._start, self._place = text, 0, 0  # `_start` is at the last cut
+        self._passed: list[str] = []  # what was read of earlier texts since that cut
         self._passed_size = 0
 
     @property
     def offset(self) -> int:
         """From the last cut."""
-        return self._passed_size + self._place
+        return self._passed_size + self._place - self._start
 
     @property
     def is_empty(self) -> bool:
-        return not (self._text or self._passed)
+        return self._start == len(self._text) and not self._passed
 
     def add(self, text: str) -> None:
-        if self._place:
-            self._passed.append(self._text[: self._place])
-            self._passed_size += self._place
-        self._text, self._place = self._text[self._place :] + text, 0
+        if read := self._text[self._start : self._place]:
+            self._passed.append(read)
+            self._passed_size += len(read)
+        self._text, self._start, self._place = self.ahead() + text, 0, 0
 
     def seek(self, offset: int) -> None:
         parts = [self._text]
         while offset < self._passed_size:
             parts.append(self._passed.pop())
             self._passed_size -= len(parts[-1])
-        self._text, self._place = "".join(reversed(parts)), offset - self._passed_size
+        self._text = "".join(reversed(parts))
+        self._place = self._start + offset - self._passed_size
 
     def cut(self) -> str:
         """Give up all that has been read."""
-        read = "".join(self._passed) + self._text[: self._place]
-        self._text, self._place, self._passed, self._passed_size = self.ahead(), 0, [], 0
+        read = "".join(self._passed) + self._text[self._start : self._place]
+        self._start, self._passed, self._passed_size = self._place, [], 0
         return read
 
     def ahead(self) -> str:

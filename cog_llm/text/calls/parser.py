@@ -51,7 +51,7 @@ def _read(scene: Scene, readers: Sequence[CallReader], prose: re.Pattern[str]) -
             if reader.first in (char, None) and (reader.anywhere or not scene.has_text):
                 try:
                     yield from reader.read(scene)
-                    follows_call = True
+                    follows_call = not scene.has_text
                     break
                 except Broken:
                     furthest = max(furthest, cursor.offset)

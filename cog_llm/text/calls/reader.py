@@ -60,17 +60,26 @@ class FormatReader:
         except Broken:
             scene.has_broken |= is_markup
             raise
-        while self._next:
+        while self._form.next and not (yield from self._is_at_end(cursor)):
             if not (yield from _sees(cursor, self._next)):
                 break
             yield from _expect(cursor, self._next)
+            if (yield from self._is_at_end(cursor)):
+                break
             try:
                 yield from self._call(scene)
             except Broken:
-                scene.has_broken |= bool("".join(self._next).strip(",;"))
-                cursor.seek(0)
-                break
+                scene.has_broken = True
+                scene.send_text(cursor.cut())
+                return
         yield from _pass_over(cursor, self._end)
+
+    def _is_at_end(self, cursor: Cursor) -> Reading[bool]:
+        here = cursor.offset
+        yield from cursor.run(SPACE)
+        has_more = yield from cursor.peek()
+        cursor.seek(here)
+        return not has_more or (bool(self._end) and (yield from _sees(cursor, self._end)))
 
     def _call(self, scene: Scene) -> Reading[None]:
         draft, style, close = scene.new_draft(), self._form.arguments, self._close

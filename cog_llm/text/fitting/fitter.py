@@ -23,6 +23,7 @@ from .probes import Message
 from .traits import Traits
 
 _WORD = re.compile(r"zq\d+z")
+_MAX_KEPT_TURNS = 200
 _AS_TEXT = (r.calls_in_text, r.results_as_user)
 # The order in which we try to do without them. Some can only go together.
 _TO_SPARE: Sequence[Sequence[r.Repair]] = [
@@ -70,12 +71,13 @@ class Fitter:
         tools: Sequence[Message] = (),
         may_call: bool = True,
     ) -> Fitted:
-        if self.traits.thought_place and OPEN not in self.format.thought.opens:
+        is_native = OPEN in self.format.thought.opens and OPEN not in self.format.marks.of
+        if self.traits.thought_place and not is_native:
             messages = [*map(_with_thought_apart, messages[:-1]), messages[-1]]
         switches = tuple((k, v) for k, v in variables.items() if isinstance(v, bool))
-        chosen, is_whole = self._repairs_for(
-            _Shape(_turns(messages), bool(tools), may_call, switches)
-        )
+        shape = _Shape(_turns(messages), bool(tools), may_call, switches)
+        is_small = len(shape.turns) + len(switches) <= _MAX_KEPT_TURNS
+        chosen, is_whole = self._repairs_for(shape) if is_small else self._choose(shape)
         chat = self._chat(messages, tools, may_call)
         try:
             return Fitted(self._render(chat, chosen, variables), is_whole)
@@ -96,13 +98,12 @@ class Fitter:
     ) -> RenderedChat:
         chat = r.repaired(chat, chosen) if chosen else chat
         messages, needed = self.traits.dress(chat.messages, chat.tools)
-        return self.chat.render(messages, dict(variables) | needed)
+        return self.chat.render(messages, needed | dict(variables))
 
     def _choose(self, shape: _Shape) -> tuple[frozenset[r.Repair], bool]:
         messages, words = _probe(shape.turns)
         tools = probes.TOOLS[:1] if shape.has_tools else []
-        if tools and shape.may_call:
-            words |= {probes.TOOL_NAMES[0], "zqpurpose", "zqd"}
+        listed = probes.LISTED if tools and shape.may_call else ()
         chat = self._chat(messages, tools, shape.may_call)
 
         def lost(chosen: frozenset[r.Repair]) -> float:
@@ -110,7 +111,7 @@ class Fitter:
                 text = self._render(chat, chosen, dict(shape.switches)).text.lower()
             except ChatTemplateError:
                 return math.inf
-            return sum(word not in text for word in words - set(_WORD.findall(text)))
+            return len(words - set(_WORD.findall(text))) + sum(word not in text for word in listed)
 
         needed: frozenset[r.Repair] = frozenset()
         # A template that prints any role as it is would show a result under one that it never saw.
@@ -130,7 +131,7 @@ class Fitter:
 
 
 def _with_thought_apart(message: Message) -> Message:
-    """A reply that we gave as one text has its thought in tags that this model does not use."""
+    """A reply that we gave as one text has its thought in tags that the model would not know."""
     if message["role"] == "assistant" and message["content"].startswith(OPEN):
         thought, found, answer = message["content"].removeprefix(OPEN).partition(CLOSE)
         if found and "reasoning_content" not in message:

@@ -25,6 +25,7 @@ def tool(name: str) -> Message:
 
 
 TOOLS = [tool(name) for name in TOOL_NAMES]
+LISTED = (TOOL_NAMES[0], "zqpurpose", "zqd")  # of the first tool: its name, use and last parameter
 
 
 def question() -> Message:

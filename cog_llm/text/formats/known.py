@@ -167,7 +167,8 @@ CALLS = [
     _named("gpt-oss", " to=functions.", f"{ANYTHING}<|message|>", "<|call|>"),
     _named("gpt-oss", f"<|channel|>{WORD} to=functions.", f"{ANYTHING}<|message|>", "<|call|>"),
     _named("gpt-oss", " to=functions.", "", "<|call|>"),  # once a plain header has been taken out
-    _listed("granite", "<|tool_call|>", "<|/tool_call|>", "<|tool_call|>", "<|/tool|>"),
+    _listed("granite", "<|tool_call|>", "", "<|tool_call|>"),
+    _listed("phi-4", "<|tool_call|>", "<|/tool_call|>", "<|/tool|>"),
     _listed("functools", "functools", "", "functools[", "<|/tool|>"),
     _listed("json-list", ""),
     _named("functionary-3.1", "<function=", ">", "</function>"),
