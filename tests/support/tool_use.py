@@ -38,7 +38,7 @@ async def through_cog(url, max_tokens):
     assert first["metrics"]["finish_reason"] == "tool_calls", first
     chat = _with_result({"role": "assistant", "tool_calls": first["metrics"]["tool_calls"]})
     answer = await cog.text(messages=chat, **inputs)
-    assert "17" in answer.rpartition("</think>")[2]
+    assert "17" in answer.rpartition("</think>")[2], answer
     return "".join(first["output"]), answer
 
 

@@ -145,6 +145,15 @@ def test_arguments_are_text_where_an_object_would_show_as_pythons():
     assert '{"port": "Brest"}' in TextModel(template("<call>{{ n }}" + JSON)).prompt(HISTORY)
 
 
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_a_past_call_is_laid_out_as_the_templates_own_example(gap):
+    example = f'Call so: <tool_call>{gap}{{"name": ...}}{gap}</tool_call>'
+    model = TextModel("{% if tools %}{{ tools | tojson }}" + example + "{% endif %}" + template())
+    chat = [user("Hi"), {"role": "assistant", "tool_calls": [call(0, "Brest")]}, user("And?")]
+    written = f'{gap}{{"name": "tide", "arguments": {{"port": "Brest"}}}}{gap}'
+    assert f"<tool_call>{written}</tool_call>" in model.prompt(chat, tools=TIDE)
+
+
 def test_calls_that_a_template_does_not_show_are_written_in_the_models_own_tokens():
     family = FAMILIES["lfm"]
     model = TextModel(family.template, family.tokens)

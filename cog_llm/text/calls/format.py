@@ -6,7 +6,7 @@ its name, or else `NAME middle ARGUMENTS`. White space between the atoms of mark
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .values import as_json
@@ -37,6 +37,7 @@ class CallFormat:
     arguments: Literal["object", "json", "python", "bare keys"] | Tags = "object"
     quote: str = ""  # around strings, with bare keys
     hints: Sequence[str] = ()  # a chat template with one of these is of this format
+    gap: str = field(default="", compare=False)  # what we write around a call that is an object
 
     def spellings(self) -> Iterator[str]:
         yield from (self.begin, self.close, self.next, self.end, self.middle, self.quote)
@@ -56,7 +57,7 @@ class CallFormat:
         self, opening: str, name: str, arguments: Mapping[str, Any]
     ) -> Iterator[tuple[str, str]]:
         if self.arguments == "object":
-            yield opening, as_json({"name": name, "arguments": arguments})
+            yield opening, self.gap + as_json({"name": name, "arguments": arguments}) + self.gap
             return
         yield from ((opening, name), (self.middle, ""))
         if isinstance(tags := self.arguments, Tags):

@@ -45,7 +45,7 @@ def recognise(
         calls.append(declared_calls)
     reads_calls = True
     if not calls:
-        calls += _rendered_calls(one, two) if one else _hinted_calls(chat, traits)
+        calls += _rendered_calls(one, two) if one else _spaced(_hinted_calls(chat, traits), samples)
         reads_calls = bool(calls) or not (one or traits.shows_tools)
     for name in dict.fromkeys(form.name for form in calls):
         thought = replace(thought, headers=[*thought.headers, *known.HEADERS.get(name, ())])
@@ -137,6 +137,17 @@ def _hinted_calls(chat: ChatEncoder, traits: Traits) -> list[CallFormat]:
             families = [other for form in found for other in known.family(form.name)]
             return found + [f for n, f in enumerate(families) if f not in found + families[:n]]
     return []
+
+
+def _spaced(forms: Sequence[CallFormat], samples: _Samples) -> list[CallFormat]:
+    """Past calls get the line breaks of the template's own example. Without them, SmolLM3 does
+    not answer from a result."""
+    traits = samples.traits
+    text = traits.shown(samples.chat, [probes.question()], traits.probe_tools) or ""
+    return [
+        replace(form, gap="\n") if form.close and f"{form.begin}\n{{" in text else form
+        for form in forms
+    ]
 
 
 class _ProbeTools:
