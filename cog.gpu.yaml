@@ -3,5 +3,6 @@
 # With --dockerfile, Cog ignores build steps and `environment` here. Settings go in config.yaml.
 build:
   gpu: true
+  cuda: "13.1"  # only a label, which should match the base image
   python_version: "3.12"
 run: predict.py:Predictor

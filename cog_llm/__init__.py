@@ -1,11 +1,13 @@
 """Serve a language model as a Cog/Replicate container, or from Python."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import CogLLMError, EngineError, TritonError, UserError
 
 if TYPE_CHECKING:
+    from .api.cog.predictor import BasePredictor
     from .config import Settings
     from .llm import LLM, Stream
     from .request.events import (
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "BasePredictor",
     "CogLLMError",
     "Completion",
     "EndEvent",
@@ -46,6 +49,7 @@ __all__ = [
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
 _LAZY = {
+    ".api.cog.predictor": ("BasePredictor",),
     ".config": ("Settings",),
     ".llm": ("LLM", "Stream"),
     ".request.events": (
@@ -68,3 +72,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})  # for completion in a notebook
+
+
+# In Cog's worker, a predictor that has its own `LLM` must stream too.
+if getattr(getattr(sys.modules.get("coglet"), "server", None), "active", False):
+    importlib.import_module(".api.cog.streaming", __name__).stream_every_predictor()

@@ -157,6 +157,10 @@ class RequestRefused(UserError, code="E1013"):
     """The engine's server refused the request, for the reason quoted."""
 
 
+class UnknownAdapter(UserError, code="E1014", status=404):
+    """`lora` is not one of the names in the deployment's `loras`."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 
@@ -235,6 +239,18 @@ class WorldSizeMismatch(UserError, code="E1311"):
 
 class EngineKeyRejected(UserError, code="E1312", status=502):
     """The server at `engine_url` wants a key, and `COG_LLM_ENGINE_API_KEY` does not open it."""
+
+
+class AdapterMismatch(UserError, code="E1313"):
+    """The LoRA adapter was trained on another base than `model`."""
+
+
+class InvalidPredictor(UserError, code="E1314"):
+    """The predictor that `cog.yaml` names is missing, fails to import, or breaks Cog's rules."""
+
+
+class CacheInUse(UserError, code="E1315"):
+    """`cache remove` names files that a running process uses."""
 
 
 class UnreadableInput(UserError, code="E1400"):

@@ -82,8 +82,8 @@ class LLM:
         """Swap in other weights once the running requests have finished. New ones wait.
 
         If the weights fail to load, the old ones come back and the error is raised. `revision`,
-        `tokenizer`, `response_template`, `end_ids` and `pad_id` go with the old weights; keyword
-        arguments set these and other settings anew.
+        `tokenizer`, `lora`, `loras`, `response_template`, `end_ids` and `pad_id` go with the old
+        weights; keyword arguments set these and other settings anew.
         """
         if self.settings.engine_url:
             raise InvalidConfig("reload cannot reach the server at engine_url. Restart that.")
@@ -133,6 +133,7 @@ class LLM:
             async with self._one_change:
                 if pipeline:
                     await pipeline.supervisor.stop()
+                    pipeline.model.release()
 
         await asyncio.shield(stop())
 

@@ -6,10 +6,11 @@ With --check it writes nothing, and fails if a file is stale.
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from cog_llm.api.cog.signature import parameters
 from cog_llm.engines.capabilities import CHOSEN_TOKENS_ONLY, YES, Support
 from cog_llm.engines.registry import ENGINES
 from cog_llm.request.options import (
@@ -23,7 +24,6 @@ from cog_llm.request.options import (
 )
 
 ROOT = Path(__file__).parents[1]
-_PYTHON_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
 _PLACES = {"Cog": Offered.COG, "chat": Offered.CHAT, "completions": Offered.COMPLETIONS}
 
 
@@ -39,36 +39,11 @@ def keywords(old: str) -> str:
     return _formatted("\n".join(lines))
 
 
-def _cog_type(schema: Mapping[str, Any]) -> str:
-    if "anyOf" in schema:
-        return " | ".join(map(_cog_type, schema["anyOf"]))
-    if schema["type"] == "array":
-        return f"list[{_cog_type(schema['items'])}]"
-    return "Path" if "format" in schema else _PYTHON_TYPES.get(schema["type"], "dict")
-
-
-def _cog_parameter(name: str) -> str:
-    """An input that the deployment may give another default is None in the signature."""
-    schema, option = TYPES[name].schema, OPTIONS.get(name)
-    words = option.help if option else f"The old name of {SPELLINGS[name][0]}."
-    if option and option.defaultable and (option.default or " off" not in words):
-        words += "" if _default(option) is None else f" Defaults to {_default(option):g}."
-    is_literal = name == "prompt" or schema.get("type") == "boolean"
-    annotation = _cog_type(schema) + ("" if is_literal else " | None")
-    arguments = [f"description={words!r}"]
-    bounds = {"ge": schema.get("minimum"), "le": schema.get("maximum")}
-    arguments += [f"{key}={bound}" for key, bound in bounds.items() if bound is not None]
-    arguments.append(f"default={option.neutral if option and is_literal else None!r}")
-    arguments += [] if option else ["deprecated=True"]
-    comment = "  # type: ignore[type-arg]\n" if "dict" in annotation else ""
-    return f"        {name}: {annotation} = Input({comment}{', '.join(arguments)}),\n"
-
-
 def signature(old: str) -> str:
     """Inputs keep their places, and new ones go last."""
     names = dict.fromkeys([*re.findall(r"(\w+): .* = Input\(", old), *offered_in(Offered.COG)])
     start, end = old.index("        prompt: str"), old.index("    ) -> AsyncConcatenateIterator")
-    return _formatted(old[:start] + "".join(map(_cog_parameter, names)) + old[end:])
+    return _formatted(old[:start] + parameters(names, {}, for_mypy=True) + old[end:])
 
 
 def _formatted(source: str) -> str:

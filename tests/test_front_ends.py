@@ -32,7 +32,7 @@ OTHERS |= {"prompt_ids": [1], "add_bos": False, "logprobs": 0, "prompt_logprobs"
 OTHERS |= {"json_schema": {}, "regex": "a", "choices": ["a"], "chat_template_kwargs": {"a": 1}}
 OTHERS |= {"add_generation_prompt": False, "continue_final_message": True}
 OTHERS |= {"tools": [{"function": {"name": "f"}}]}
-OTHERS |= {"reasoning_effort": "low", "max_reasoning_tokens": 5}
+OTHERS |= {"reasoning_effort": "low", "max_reasoning_tokens": 5, "lora": "sql"}
 
 
 def test_the_examples_and_the_engines_name_the_options_of_the_table():

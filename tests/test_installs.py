@@ -1,21 +1,33 @@
 """The project as users get it: a wheel, a Git URL, and the files and packages of each image."""
 
 import fnmatch
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from cog_llm.api.cog.server import _wait_until_ready
+from cog_llm.api.cog.streaming import KNOWN_VERSION
 from cog_llm.engines.registry import LAUNCHABLE
+from cog_llm.scaffold.files import WHEEL
+from cog_llm.scaffold.wheel import wheel_bytes
+from cog_llm.system import shipped
+from cog_llm.system.net import free_port
+from cog_llm.system.process import Child, RunFolder
 
-from .support import ROOT
+from . import reference
+from .support import ROOT, SMOLLM2
 from .support.cog_client import CogClient
+from .support.file_server import FileServer
 from .support.gpu_machine import GpuMachine, write_engine
 from .support.processes import Server, assert_refused, run_cli
+from .support.tiny_adapters import write_adapter, write_smollm2_adapter
 
 UV = Path(sys.executable).with_name("uv")
 
@@ -24,9 +36,18 @@ def run(*command, **options):
     subprocess.run(list(map(str, command)), check=True, **options)
 
 
-def new_venv(folder, *requirements):
+def new_venv(folder, *requirements, cwd=None):
     run(UV, "venv", "--quiet", "--python", sys.executable, folder)
-    run(UV, "pip", "install", "--quiet", "--python", folder / "bin" / "python", *requirements)
+    run(
+        UV,
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        folder / "bin" / "python",
+        *requirements,
+        cwd=cwd,
+    )
     return folder / "bin"
 
 
@@ -61,15 +82,74 @@ async def test_an_install_runs_from_another_folder(tmp_path, source, tiny_model,
     assert result.returncode == 0, result.stderr
     with Server("--api", "cog", *settings, command=command) as server:
         assert await CogClient(server.url).text(prompt="red") + "\n" == result.stdout
+    assert run_cli("init", "project", command=command).returncode == 0
+    assert (tmp_path / "project" / WHEEL).read_bytes() == wheel_bytes()
 
 
-async def test_the_gpu_path_runs_with_only_its_own_requirements(tmp_path, source):
+def test_the_wheel_ships_the_files_that_the_code_expects():
+    targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"][
+        "targets"
+    ]
+    assert targets["wheel"]["force-include"] == {n: f"cog_llm/_shipped/{n}" for n in shipped.FILES}
+
+
+async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):
+    """With only what the project's image would install, and started as the image starts."""
+    row, project = reference.load("lora.json")["smollm2-0"], tmp_path / "my model"
+    packed = run_cli("pack", write_smollm2_adapter(tmp_path / "lora", SMOLLM2), "-o", "tuned.tar")
+    checksum = re.search(r"sha256: (\w+)", packed.stdout)[1]
+    with FileServer({"/tuned.tar": (tmp_path / "tuned.tar").read_bytes()}) as files:
+        flags = ["--model", f"{files.url}/tuned.tar#sha256={checksum}"]
+        flags += ["--defaults", f"{{temperature: 0, max_tokens: {row['max_tokens']}}}"]
+        assert run_cli("init", project, *flags).returncode == 0
+        source = (project / "predict.py").read_text()
+        source = source.replace("self,\n", "self,\n        loud: bool = False,\n")
+        (project / "predict.py").write_text(
+            source.replace("yield text", "yield text.upper() if loud else text")
+        )
+        programs = new_venv(tmp_path / "venv", "-r", "requirements.txt", cwd=project)
+        env = {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(project / ".cache")}
+        with Server("--api", "cog", command=[programs / "cog-llm"], env=env, cwd=project) as server:
+            async with CogClient(server.url).stream(prompt=row["prompt"], loud=True) as events:
+                seen = [event async for event in events]
+    names = [name for name, _ in seen]
+    assert names[: names.index("metric")].count("output") > 3
+    assert "".join(seen[-1][1]["output"]) == row["text"].upper()
+
+    port = free_port()
+    env |= {"PATH": f"{programs}:{os.defpath}", "PORT": str(port)}
+    env["COG_PREDICT_TYPE_STUB"] = yaml.safe_load((project / "cog.yaml").read_text())["run"]
+    command = [programs / "python", "-m", "cog.server.http", "--host", "127.0.0.1"]
+    image, cog = (
+        Child(command, RunFolder(), env=env, cwd=project),
+        CogClient(f"http://127.0.0.1:{port}"),
+    )
+    try:
+        await _wait_until_ready(image, str(cog.http.base_url))
+        assert await cog.text(prompt=row["prompt"]) == row["text"]
+    finally:
+        await image.stop()
+
+
+async def test_the_gpu_path_runs_with_only_its_own_requirements(tmp_path, source, tiny_model):
     python = (
         new_venv(tmp_path / "venv", "--no-deps", "-r", source / "requirements-gpu.txt") / "python"
     )
     assert not list((tmp_path / "venv").glob("lib/*/site-packages/openvino*"))
     command, env = [python, "-m", "cog_llm"], GpuMachine(tmp_path / "machine").env
     assert_refused(run_cli("predict", "Hi", command=command, env=env, cwd=source), "E1000")
+    lora = write_adapter(tmp_path / "lora", base=tiny_model)
+    merged = run_cli(
+        "pack",
+        lora,
+        "--engine",
+        "vllm",
+        "-o",
+        "m.tar",
+        command=command,
+        env={"PYTHONPATH": str(source)},
+    )
+    assert merged.returncode == 0, merged.stderr
     write_engine(source / "weights")  # baked in
     (source / "config.yaml").write_text("model: weights")
     with Server("--api", "cog", command=command, env=env, cwd=source) as server:
@@ -83,6 +163,7 @@ def test_each_cog_config_names_files_that_the_image_has(source, name):
     pins = (source / config["build"].get("python_requirements", "requirements-gpu.txt")).read_text()
     assert f"cog=={config['build'].get('sdk_version', '')}" in pins
     assert "torch" not in pins
+    assert f"\ncoglet=={KNOWN_VERSION}." in pins
     assert "://" not in pins
 
 

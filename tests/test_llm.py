@@ -178,3 +178,8 @@ async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tin
             await anext(stream)
             gate.set()
             assert "d" in await anext(stream)
+
+
+async def test_a_drawn_seed_fits_the_32_signed_bits_of_cogs_cli(scripted):
+    replies = await scripted.generate_many(["red"] * 40, progress=False)
+    assert 2**24 < max(reply.seed for reply in replies) < 2**31

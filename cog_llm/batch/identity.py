@@ -17,7 +17,7 @@ from .rows import digest
 _SETTINGS = (
     *("model", "revision", "tokenizer", "engine", "precision", "context_length"),
     *("system_prompt", "prompt_template", "stop_sequences", "add_bos", "end_ids"),
-    *("cog_triton_style", "response_template", "reasoning_format"),
+    *("cog_triton_style", "response_template", "reasoning_format", "lora"),
 )
 # A job that ran out of memory must be able to go on with less, and a key may be renewed.
 _CAPACITY_OR_SECRET = re.compile(
@@ -33,8 +33,9 @@ def describe(settings: Settings, inputs: Object, layout: Object) -> Object:
     """Only what is set, so that a setting added by a later version does not look changed."""
     unset = Settings()
     found = {n: value for n in _SETTINGS if (value := getattr(settings, n)) != getattr(unset, n)}
-    for name in found.keys() & {"model", "tokenizer"}:
+    for name in found.keys() & {"model", "tokenizer", "lora"}:
         found[name] = public_url(found[name])
+    found |= {f"loras.{name}": public_url(place) for name, place in settings.loras.items()}
     if settings.chat_template:
         found["chat_template"] = f"{digest(read_text(settings.chat_template), 8):016x}"
     for name, value in settings.engine_args.items():
@@ -66,8 +67,9 @@ def weights_fingerprint(model: Model) -> str:
     samples of a large one are enough."""
     weights = [p for p in model.folder.iterdir() if p.suffix in _WEIGHTS or p.name in _CONFIGS]
     tokenizer = [model.tokenizer_folder / name for name in TOKENIZER_FILES]
+    adapters = [path for a in model.adapters.values() for path in sorted(a.folder.glob("adapter*"))]
     total = hashlib.sha256()
-    for path in sorted(weights) + [path for path in tokenizer if path.exists()]:
+    for path in sorted(weights) + [path for path in tokenizer if path.exists()] + adapters:
         with storage_errors(path), path.open("rb") as file:
             size = path.stat().st_size
             total.update(f"{path.name} {size}".encode())

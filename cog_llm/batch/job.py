@@ -15,6 +15,7 @@ from pathlib import Path
 from ..config import Settings
 from ..errors import ForeignOutput, InvalidArgument, JobChanged
 from ..llm import LLM
+from ..request.options import SEED_BITS
 from ..system.log import logger
 from ..system.net import public_url
 from ..system.tasks import in_background
@@ -77,7 +78,11 @@ class _Job:
             self._saved = replace(saved, exports=exports)
         else:
             self._saved = Saved(
-                secrets.randbits(32) if seed is None else int(seed), job, None, exports, names
+                secrets.randbits(SEED_BITS) if seed is None else int(seed),
+                job,
+                None,
+                exports,
+                names,
             )
 
     def _claim_export(self, ours: list[str]) -> list[str]:

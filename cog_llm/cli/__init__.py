@@ -15,15 +15,17 @@ from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError, suggest
 from ..system.log import logger, show_logs
 from ..system.net import redact
-from . import batch, bench, doctor, pack, predict, serve
+from . import batch, bench, cache, doctor, init, pack, predict, serve
 
 _COMMANDS = {
     "predict": predict,
+    "init": init,
     "serve": serve,
     "batch": batch,
     "bench": bench,
     "pack": pack,
     "doctor": doctor,
+    "cache": cache,
 }
 _FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 
@@ -65,10 +67,14 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
             if arguments.command in ("predict", "batch"):
                 hint = f"{hint if hint.endswith('?') else ''} Inputs go as -i name=value.".strip()
             raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
-    if unknown:
+    if arguments.command == "cache":  # argparse leaves the names that follow a flag
+        arguments.names += unknown
+    elif unknown:
         raise InvalidArgument("Too many arguments. Put quotes around text that has spaces in it.")
     if arguments.command == "bench":
         return arguments, Settings()
+    if arguments.command == "init":
+        return arguments, init.read_settings(arguments)
     flags_given = {name: getattr(arguments, name) for name in SETTINGS}
     flags_given["model"] = getattr(arguments, "source", None) or arguments.model
     return arguments, load_settings(flags_given, config=arguments.config)

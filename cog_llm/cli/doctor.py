@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import shutil
+from pathlib import Path
 
 from ..config import Settings
 from ..errors import CogLLMError, UnsupportedOption
@@ -25,6 +26,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     _report_engines(settings)
     print("\nDeployment")
     try:
+        _report_predictor(settings)
         await _report_deployment(settings, download=arguments.download or arguments.run)
         if arguments.run:
             return await _report_checks(settings)
@@ -81,6 +83,15 @@ def _report_engines(settings: Settings) -> None:
         _line(name, f"cannot run. {problem}" if problem else "can run")
 
 
+def _report_predictor(settings: Settings) -> None:
+    from ..api.cog.project import Project
+
+    project = Project.load(Path.cwd())
+    _line("predictor", project)
+    for warning in project.warnings(settings):
+        _line("warning", warning)
+
+
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
     from ..llm import LLM
 
@@ -90,6 +101,10 @@ async def _report_deployment(settings: Settings, *, download: bool) -> None:
         _line("weights", "not checked: not yet downloaded or converted. Add --download.")
         return
     _line("weights", info.weights)
+    for name in info.merged:
+        _line("adapter", f"{name}, merged in")
+    if info.loras:
+        _line("loras", ", ".join(info.loras))
     _line("engine", info.engine)
     if info.tokenizer is None:
         _line("result", "the config is valid. Add --run to try the API")

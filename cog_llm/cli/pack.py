@@ -8,23 +8,21 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..config import Settings
-from ..system.log import size_text
+from ..system.log import logger, size_text
 
-_DEPLOY_ON_CPU = """\
-Upload it, then add to `environment` in cog.yaml:
-  - COG_WEIGHTS={url}
-and push:
-  cog push r8.im/YOUR-NAME/YOUR-MODEL"""
-_DEPLOY_ON_GPU = """\
-Upload it, then set in config.yaml:
-  model: {url}
-and, with ENGINE={engine} in Dockerfile.gpu, push:
+_DEPLOY = """\
+Upload it, and make a project for it:
+  cog-llm init my-model --engine {engine} --model {quoted}
+Or in a project that you have, set in config.yaml{remove}:
+  model: {url}"""
+_FROM_THE_REPOSITORY = """\
+From cog-llm's own repository, with ENGINE={engine} in Dockerfile.gpu, then push:
   cog push r8.im/YOUR-NAME/YOUR-MODEL -f cog.gpu.yaml --dockerfile Dockerfile.gpu"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="MODEL", help="Hub id, checkpoint, OpenVINO export or engine folder"
+        "source", metavar="MODEL", help="Hub id, checkpoint, LoRA adapter, export or engine"
     )
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="FILE.tar, .tar.gz, .tar.xz or .tar.zst"
@@ -40,7 +38,10 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
     engine = settings.engine if settings.engine in SERVERS else "auto"
-    model = await LLM(replace(settings, engine=engine, engine_url=None)).weights()
+    if settings.loras:
+        logger.warning("`loras` are not packed. Each is fetched from where the config says.")
+        engine = "vllm" if engine == "auto" else engine
+    model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -49,7 +50,12 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     print(f"Packed {output} ({size_text(packed.size)}) for the {packed.engine} engine.")
     print(f"sha256: {packed.checksum}\n\nTry it:")
     print(f"  COG_WEIGHTS={shlex.quote(f'{output}{fragment}')} cog-llm predict 'Hello'")
-    advice = _DEPLOY_ON_CPU if packed.engine == "openvino" else _DEPLOY_ON_GPU
     url = f"https://YOUR-HOST/{quote(output.name)}{fragment}"
-    print(advice.format(url=url, engine=packed.engine))
+    included = " and ".join(
+        f"`{n}`" for n in ("revision", "tokenizer", "lora") if getattr(settings, n)
+    )
+    remove = f", and remove {included}, which the tarball includes" if included else ""
+    print(_DEPLOY.format(url=url, quoted=shlex.quote(url), engine=packed.engine, remove=remove))
+    if packed.engine != "openvino":
+        print(_FROM_THE_REPOSITORY.format(engine=packed.engine))
     return 0

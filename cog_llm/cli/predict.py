@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import dataclasses
 import io
+import json
+import os
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -10,9 +13,9 @@ from typing import Any
 from ..config import Settings
 from ..config.files import decode_text
 from ..errors import InvalidArgument, PromptRequired
-from ..request.inputs import Inputs, respelt
-from ..request.options import SPELLINGS, Offered, offered_in
-from .input_flags import add_input_flag, read_input_flags
+from ..request.inputs import Inputs
+from .input_flags import add_input_flag
+from .projects import open_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,24 +27,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..api.cog.predictor import predictor_class
+    from ..api.cog.direct import outputs, set_up
+    from ..api.cog.schema import input_schemas
+    from .predictor_inputs import check_inputs, is_ours, read_inputs
 
-    predictor = predictor_class()()
-    inputs = read_input_flags(arguments.input, [*offered_in(Offered.COG), *SPELLINGS])
+    project = open_project(arguments)
+    schemas = input_schemas(project.run)
+    inputs = read_inputs(arguments.input, schemas)
     if arguments.prompt is not None:
+        if "prompt" not in schemas:
+            raise InvalidArgument(
+                f"This predictor has no `prompt`. Give -i name=value for: {', '.join(schemas)}."
+            )
         if "prompt" in inputs:
             raise InvalidArgument("The prompt is given twice. Give it once.")
         inputs["prompt"] = arguments.prompt
         if arguments.prompt == "-":
             inputs["prompt"] = decode_text(sys.stdin.buffer.read(), "Standard input")
-    _check_before_loading(inputs, settings)
-    predictor.settings = settings
-    await predictor.setup()
-    try:
-        async with contextlib.aclosing(predictor.run(**respelt(inputs))) as chunks:
-            await _print(chunks)
-    finally:
-        await predictor.llm.close()
+    check_inputs(inputs, schemas)
+    if "messages" in schemas and all(is_ours(name, schemas) for name in schemas):
+        _check_before_loading(inputs, settings)
+    async with set_up(project, settings), contextlib.aclosing(outputs(project, inputs)) as chunks:
+        await _print(chunks)
     return 0
 
 
@@ -52,16 +59,31 @@ def _check_before_loading(given: dict[str, Any], settings: Settings) -> None:
         raise PromptRequired('Give a prompt, as in: cog-llm predict "Why is the sky blue?"')
 
 
-async def _print(chunks: AsyncIterator[str]) -> None:
+async def _print(chunks: AsyncIterator[Any]) -> None:
     """Log lines wait for the end of the text, so that a terminal does not mix the two."""
     logs, printed = io.StringIO(), False
     try:
         with contextlib.redirect_stderr(logs):
             async for chunk in chunks:
-                printed = True
-                sys.stdout.buffer.write(chunk.encode())
+                is_first, printed = not printed, True
+                sys.stdout.buffer.write(_shown(chunk, is_first).encode())
                 sys.stdout.buffer.flush()
     finally:
         if printed:
             print(flush=True)
         sys.stderr.write(logs.getvalue())
+
+
+def _shown(output: Any, is_first: bool) -> str:
+    """Texts join up. Anything else gets a line of its own: a file's path, or JSON."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return dataclasses.asdict(value)
+        return value.model_dump() if hasattr(value, "model_dump") else str(value)
+
+    if isinstance(output, str):
+        return output
+    is_file = isinstance(output, os.PathLike)
+    line = str(output) if is_file else json.dumps(output, ensure_ascii=False, default=plain)
+    return line if is_first else f"\n{line}"

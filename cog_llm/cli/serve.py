@@ -3,11 +3,13 @@
 import argparse
 import asyncio
 import contextlib
+from functools import partial
 
 from ..config import Settings
 from ..errors import InvalidConfig
 from ..system.log import logger
 from ..system.net import LOOPBACK, is_loopback
+from .projects import open_project
 
 _PORTS = {"openai": 8000, "cog": 5000}
 
@@ -20,14 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.api == "cog":
-        from ..api.cog.server import serve_cog as serve
+        from ..api.cog.server import serve_cog
 
         if settings.api_key:
             raise InvalidConfig(
                 "Cog's server cannot check api_key. Remove it, or use --api openai."
             )
+        serve = partial(serve_cog, project=open_project(arguments))
     else:
-        from ..api.server import serve_http as serve
+        from ..api.server import serve_http
+
+        serve = partial(serve_http)
     if not (settings.api_key or is_loopback(arguments.host)):
         logger.warning(
             "Listening on %r without an API key: anyone who can reach it can use the model.",

@@ -67,7 +67,8 @@ def server_models(config: object) -> dict[str, dict[str, Any]]:
 
 
 def is_engine_arg(key: str) -> bool:
-    return key not in (*_FIXED_ARGS, "engine_dir", "tokenizer_dir")
+    """NVIDIA's sample configs size a cache for adapters, which cog-triton never sent."""
+    return key not in (*_FIXED_ARGS, "engine_dir", "tokenizer_dir") and not key.startswith("lora_")
 
 
 def baked_engine(environ: Mapping[str, str], workdir: Path) -> str | None:

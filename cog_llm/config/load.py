@@ -18,7 +18,7 @@ from .values import response_template_in
 
 PREFIX = "COG_LLM_"
 _AS_WRITTEN = "model as written"
-_WITH_THE_WEIGHTS = {"tokenizer": None, "end_ids": (), "pad_id": None, "response_template": None}
+_WITH_THE_WEIGHTS = ("tokenizer", "lora", "loras", "end_ids", "pad_id", "response_template")
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
@@ -58,7 +58,8 @@ def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
     layer: Layer = {"revision": None, **_read_layer(arguments, "the arguments", Path.cwd())}
     layer.pop(_AS_WRITTEN, None)
     if layer.get("model", settings.model) != settings.model:
-        for name, unset in _WITH_THE_WEIGHTS.items():
+        for name in _WITH_THE_WEIGHTS:
+            unset = getattr(Settings(), name)
             if name not in layer and getattr(settings, name) != unset:
                 logger.warning("%s was for the old weights, and is no longer set.", name)
                 layer[name] = unset
@@ -142,7 +143,9 @@ def _anchor(name: str, value: Any, folder: Path) -> Any:
         return (
             response_template_in(folder / value) if name == "response_template" else folder / value
         )
-    if name in ("model", "tokenizer") and "://" not in value:
+    if name == "loras":
+        return {key: _anchor("lora", place, folder) for key, place in value.items()}
+    if name in ("model", "tokenizer", "lora") and "://" not in value:
         location, mark, digest = value.partition("#sha256=")
         path = folder / os.path.expanduser(location)  # noqa: PTH111
         if location.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110

@@ -9,6 +9,7 @@ from typing import Any
 from . import values as v
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_CONCURRENCY = 64
 ENGINES = ("auto", "openvino", "tensorrt-llm", "vllm", "trtllm-serve", "lmdeploy", "remote")
 
 _SECONDS = v.number(float, 0.1, 1e7)
@@ -59,7 +60,9 @@ class Settings:
     end_ids: tuple[int, ...] = _setting((), v.token_ids, "end tokens besides the model's own")
     pad_id: int | None = _setting(None, v.number(int, -1, 2**31 - 1), "the padding token")
 
-    max_concurrency: int = _setting(64, v.number(int, 1, 4096), "requests in the engine at once")
+    max_concurrency: int = _setting(
+        DEFAULT_CONCURRENCY, v.number(int, 1, 4096), "requests in the engine at once"
+    )
     max_queue: int = _setting(1024, v.number(int, 0, 10**9), "requests that may wait beyond those")
     stream_interval: float = _setting(
         0.04, v.number(float, 0, 10), "least seconds between a stream's chunks; 0 sends each token"
@@ -87,6 +90,11 @@ class Settings:
 
     # Whether the config file has cog-triton's form.
     cog_triton_style: bool = False
+
+    lora: str | None = _setting(None, v.name, "a LoRA adapter to merge into the model")
+    loras: dict[str, str] = _setting(
+        dict, v.adapters, "names and LoRA adapters, of which a request chooses one (vLLM)"
+    )
 
     @property
     def cache_root(self) -> Path:

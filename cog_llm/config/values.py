@@ -138,6 +138,15 @@ def mapping(value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def adapters(value: Any) -> dict[str, str]:
+    """Names, each with where its adapter is."""
+    given = mapping(value)
+    found = {name(key): name(place or "") for key, place in given.items()}
+    if not all([*found, *found.values()]) or len(found) < len(given):
+        raise ValueError("must give each adapter a name of its own, such as {sql: ./sql-adapter}")
+    return found
+
+
 def response_template(value: Any) -> str | Path | dict[str, Any]:
     """A known format's name, a template in transformers' form, or the path of one."""
     if isinstance(value, dict) or (word := name(value)).startswith("{"):

@@ -40,6 +40,7 @@ class Request:
     reasoning_effort: str = ""  # for an engine that has its own template
     tools: Tools | None = None
     prompt_text: str = ""
+    lora: str = ""  # one of the deployment's `loras`
 
 
 @dataclass(frozen=True, slots=True)

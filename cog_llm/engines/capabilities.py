@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..errors import UnsupportedOption
+from ..errors import UnknownAdapter, UnsupportedOption, brief, suggest
 from ..request.inputs import Inputs
 from ..request.limits import Limits
 
@@ -26,6 +26,7 @@ class Support:
 
 YES = Support()
 IMAGES = Support(needs="a vision model")
+ADAPTERS = Support(needs="adapters in `loras`")
 CHOSEN_TOKENS_ONLY = Support((0, 0))  # of `logprobs`: no alternatives
 # The runtime does these itself for any engine that takes and gives token ids. A prompt with
 # images is rendered by the engine instead, which is not given the tools, and gives us no ids
@@ -45,6 +46,7 @@ class Capabilities:
     met: frozenset[str] = frozenset()  # the `needs` that hold in this deployment
     streams_alternatives: bool = False  # log-probs of other tokens need no second pass
     is_metered: bool = False  # requests cost money, so it gets no canaries
+    adapters: tuple[str, ...] = ()  # the names that `lora` takes
 
     def check(self, inputs: Inputs) -> None:
         for option, value in inputs.demands():
@@ -54,6 +56,9 @@ class Capabilities:
                     f"{_ALSO_ASKED_BY.get(option, '')}{why or '. Leave it out'}.",
                     option,
                 )
+        if inputs.lora and inputs.lora not in self.adapters:
+            advice = suggest(inputs.lora, self.adapters)
+            raise UnknownAdapter(f"There is no adapter {brief(inputs.lora)}. {advice}", "lora")
 
     def _objection(self, option: str, value: object, inputs: Inputs) -> str | None:
         if (support := self.supports.get(option)) is None:

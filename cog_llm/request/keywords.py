@@ -44,6 +44,7 @@ class InputArguments(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: bool | None
     log_performance_metrics: bool | None
+    lora: str | None
     max_new_tokens: int | None
     min_new_tokens: int | None
     guided_json: str | Mapping[str, Any] | None

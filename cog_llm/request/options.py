@@ -44,6 +44,8 @@ def _option(neutral: Any, value_type: v.ValueType, meaning: str, **traits: Any) 
     return field(default=neutral, metadata={"option": option})
 
 
+# Of a seed that we draw. Cog's CLI reads an integer as 32 signed bits.
+SEED_BITS = 31
 _PENALTY = v.number(float, -v.FLOAT32_MAX, v.FLOAT32_MAX)
 
 
@@ -160,8 +162,8 @@ class Options(Sampling):
         False, v.FLAG, "Keep the stop in the text.", offered=Offered.HTTP, any_engine=True
     )
     seed: int | None = _option(
-        None, v.number(int, -(2**63), 2**64 - 1), "Random seed. If blank, one is drawn and logged.",
-        defaultable=True,
+        None, v.number(int, -(2**63), 2**64 - 1),
+        "Random seed. If none is set, one is drawn and logged.", defaultable=True,
     )
     length_penalty: float = _option(
         1.0, v.number(float, 0, 5), "Has no effect outside beam search, which is not used.",
@@ -214,6 +216,9 @@ class Options(Sampling):
     )
     log_performance_metrics: bool = _option(
         False, v.FLAG, "Log token counts and timings.", offered=Offered.COG, any_engine=True
+    )
+    lora: str = _option(
+        "", v.TEXT, "The name of one of the deployment's LoRA adapters. Blank is the base model."
     )
 # fmt: on
 

@@ -66,6 +66,8 @@ class ModelInfo:
     reply_format: str  # of its thoughts and its calls, in words
     thinks: bool
     reads_calls: bool  # False if it has a format for calls that is not known
+    merged: tuple[str, ...] = ()  # the adapters that the settings merge into it
+    loras: tuple[str, ...] = ()  # the names that the `lora` input takes
 
 
 @dataclass(frozen=True, slots=True)

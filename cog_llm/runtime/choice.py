@@ -18,8 +18,19 @@ def with_model(settings: Settings) -> Settings:
     """The small default model is for trying things on a CPU. Elsewhere it would hide a mistake."""
     if settings.engine == "remote" and not (settings.model and settings.engine_url):
         raise InvalidConfig("The remote engine needs engine_url, and the API's name for a `model`.")
+    if settings.engine_url and settings.lora:
+        raise InvalidConfig(
+            "lora cannot be merged into the server at engine_url. Serve the output of `cog-llm "
+            "pack` there, or on vLLM name the adapter in `loras`."
+        )
+    if settings.engine_url or settings.engine != "auto":
+        check_takes_adapters(settings, settings.engine)
     if settings.model:
         return settings
+    if settings.lora:  # an adapter names its own base
+        return replace(settings, model=settings.lora, lora=None)
+    if settings.loras:
+        raise InvalidConfig("loras needs `model` too, for their base.")
     if settings.engine_url:
         raise InvalidConfig("engine_url needs `model` too, for the tokenizer and the limits.")
     if settings.engine == "tensorrt-llm" or settings.cog_triton_style or not pytriton_folder():
@@ -28,6 +39,14 @@ def with_model(settings: Settings) -> Settings:
             "`model` in config.yaml."
         )
     return replace(settings, model=DEFAULT_MODEL)
+
+
+def check_takes_adapters(settings: Settings, engine: str) -> None:
+    if settings.loras and "lora" not in ENGINES.get(engine, TritonEngine).supports:
+        raise InvalidConfig(
+            f"The {engine} engine cannot switch between `loras`. Use `engine: vllm`, or merge one "
+            "adapter with `lora`."
+        )
 
 
 def check_machine(settings: Settings) -> None:
@@ -50,7 +69,7 @@ def choose_engine(settings: Settings, kind: Kind) -> str:
         # Setting `precision` selects the CPU engine.
         if kind is Kind.CHECKPOINT and (is_gpu_image or not settings.precision):
             installed = [server for server in SERVERS if not lack(server, settings)]
-            if installed and (is_gpu_image or count_gpus()):
+            if installed and (is_gpu_image or settings.loras or count_gpus()):
                 return installed[0]
         name = "tensorrt-llm" if is_gpu_image else able[0]
     if name not in able:
@@ -70,7 +89,7 @@ def create_engine(settings: Settings, model: Model) -> Engine:
         return kind(model, settings)
     reason = f"the weights are {model.kind.value}" if settings.engine == "auto" else "it was chosen"
     if settings.engine == "auto" and model.engine in SERVERS:
-        reason += ", and this is a GPU machine that has it"
+        reason += ", with `loras`" if settings.loras else ", and this is a GPU machine that has it"
     logger.info("Engine: %s, since %s", model.engine, reason)
     packed = model.predictor_config()
     if packed and packed.engine_args and model.engine != "vllm":

@@ -16,6 +16,7 @@ from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, Storage
 from ..system.log import logger
 from ..system.net import LOOPBACK, free_port, public_url
 from ..system.process import Child, RunFolder
+from ..system.process.child import has_died
 from ..system.transport import streaming_client
 
 _PORT_TAKEN = re.compile(r"already in use", re.I)
@@ -195,12 +196,8 @@ class Instance:
         if self.child and self.child.has_ended():
             return f"its process {self.child.ending()}"
         for process, name in self._vital.items():
-            try:
-                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            except psutil.Error:
-                pass
-            return f"{name} died"
+            if has_died(process):
+                return f"{name} died"
         return "its health check fails" if self._is_sick else None
 
     async def stop(self, failure: str | None = None) -> None:

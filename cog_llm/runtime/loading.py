@@ -62,6 +62,7 @@ async def load(model: Model, settings: Settings) -> Pipeline:
             await Replies([Submission(pipeline, first)]).results()
     except BaseException:
         await supervisor.stop()
+        model.release()
         raise
     return pipeline
 
@@ -77,6 +78,7 @@ async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
             pipeline.supervisor = Supervisor(old.engine, pipeline.settings)
             await pipeline.supervisor.start()
             raise
+        pipeline.model.release()
         pipeline.settings, pipeline.model, pipeline.info = settings, model, new.info
         pipeline.planner, pipeline.supervisor = new.planner, new.supervisor
 
@@ -167,4 +169,6 @@ def _info(planner: Planner, model: Model) -> ModelInfo:
         reply_format=str(planner.format) if planner.tokenizer else "the API's own",
         thinks=planner.format.thinks,
         reads_calls=planner.format.reads_calls,
+        merged=tuple(model.merged),
+        loras=engine.adapters,
     )

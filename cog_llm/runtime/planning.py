@@ -10,6 +10,7 @@ from ..engines.base import Request
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
 from ..request.inputs import Inputs
+from ..request.options import SEED_BITS
 from ..request.patterns import choices_regex, plain_regex
 from ..request.results import Prompt
 from ..request.schemas import Grammar, check_valid, schema_text
@@ -45,13 +46,14 @@ class Plan:
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
         if (seed := self.inputs.seed) is None:
-            return secrets.randbits(32)
+            return secrets.randbits(SEED_BITS)
         return (seed + sample) % 2**64 if sample else seed
 
     def scoring_request(self, reply_ids: Sequence[int]) -> Request:
         ids = [*self.prompt.ids, *reply_ids]
         count = len(ids) - 1 if self.inputs.prompt_logprobs else len(reply_ids)
-        return Request(ids, count, logprobs=self.inputs.logprobs or 0, scores=True)
+        logprobs, lora = self.inputs.logprobs or 0, self.inputs.lora
+        return Request(ids, count, logprobs=logprobs, scores=True, lora=lora)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,7 @@ class Planner:
             reasoning_effort=inputs.reasoning_effort,
             tools=None if self.tokenizer else inputs.tools,
             prompt_text=prompt.text,
+            lora=inputs.lora,
         )
         steering = self._steering(inputs, prompt, request)
         new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))

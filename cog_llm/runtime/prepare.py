@@ -25,8 +25,11 @@ async def cached_model(settings: Settings) -> Model | None:
     cache = Cache(settings.cache_root, may_build=False)
     try:
         return await asyncio.to_thread(resolve_model, settings, cache)
-    except NotCached:
-        return None
+    except BaseException as error:
+        cache.holds.clear()  # which the traceback would keep
+        if isinstance(error, NotCached):
+            return None
+        raise
 
 
 async def prepare_model(settings: Settings) -> Model:

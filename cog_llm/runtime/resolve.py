@@ -6,11 +6,14 @@ from pathlib import Path
 
 from ..config import Settings
 from ..engines.registry import SERVERS
+from ..system.log import logger
 from ..weights.cache import Cache
+from ..weights.lora.served import served_adapter
 from ..weights.manifest import verify_manifest
-from ..weights.model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model
-from ..weights.sources import Source, open_sources
-from .choice import choose_engine
+from ..weights.model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model, more_templates
+from ..weights.opening import open_sources
+from ..weights.sources import Source, hub_cache_of, open_source
+from .choice import check_takes_adapters, choose_engine
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
 CONVERTER_FORMAT = 2
@@ -18,27 +21,34 @@ _NO_FILES = Path(os.devnull)
 
 
 def resolve_model(settings: Settings, cache: Cache) -> Model:
-    """Download, unpack and convert, as far as the cache lacks it. This blocks."""
+    """Download, unpack, merge and convert, as far as the cache lacks it. This blocks."""
     if settings.engine == "remote":
         return Model(str(settings.model), Kind.HOSTED, _NO_FILES, _NO_FILES)
     source, tokenizer = open_sources(settings, cache)
-    kind = Kind.of(source.folder, source.names)
-    model = Model(
-        source.name, kind, source.folder, tokenizer.folder, verify_manifest(source.folder)
-    )
+    kind, is_packed = Kind.of(source.folder, source.names), verify_manifest(source.folder)
+    model = Model(source.name, kind, source.folder, tokenizer.folder, is_packed, holds=cache.holds)
     if settings.engine_url:
+        if source.merged:
+            logger.warning("%s is an adapter, which the server must already apply.", source.name)
         return model
     # Refusals come before the long work.
     model.predictor_config()
     engine = choose_engine(settings, kind)
+    check_takes_adapters(settings, engine)
     converts = engine == "openvino" and kind is Kind.CHECKPOINT
     folder = _converted(source, tokenizer, settings, cache) if converts else source.whole()
-    model = replace(model, folder=folder, engine=engine)
+    model = replace(model, folder=folder, engine=engine, merged=source.merged)
     if source is tokenizer and engine in SERVERS:
-        return replace(model, tokenizer_folder=folder)
-    if engine != "openvino":
-        return model
-    return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
+        model = replace(model, tokenizer_folder=folder)
+    if engine == "openvino":
+        return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
+    adapters = {
+        name: served_adapter(
+            open_source(spec, None, cache, hub_cache_of(settings)), source, model, cache
+        )
+        for name, spec in settings.loras.items()
+    }
+    return replace(model, adapters=adapters)
 
 
 def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cache) -> Path:
@@ -49,8 +59,15 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
 
         export_model(source, tokenizer.folder, staging, precision, settings.context_length)
 
-    key = [CONVERTER_FORMAT, source.key, tokenizer.key, precision]
-    return cache.entry("openvino", f"{Path(source.name).name}-{precision}", key, convert)
+    key = [
+        CONVERTER_FORMAT,
+        source.key,
+        tokenizer.key,
+        precision,
+        *more_templates(tokenizer.folder),
+    ]
+    label = f"{Path(source.name).name}-{precision}"
+    return cache.entry("openvino", label, key, convert, source.origins)
 
 
 def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:
@@ -65,4 +82,5 @@ def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:
 
         write_vocabulary(tokenizer.folder, size, staging)
 
-    return cache.entry("vocabularies", "", [CONVERTER_FORMAT, tokenizer.key, size], write)
+    key = [CONVERTER_FORMAT, tokenizer.key, size]
+    return cache.entry("vocabularies", "", key, write, [model.name])

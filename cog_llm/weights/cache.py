@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from ..system.log import logger, size_text
 # Part of every entry's path. A change to the layout of entries needs a new one.
 FORMAT = "v1"
 INVENTORY = ".inventory.json"
+# Beside an entry: a file that names its origins, and its builder's lock.
+ORIGINS, LOCK = ".origins", ".lock"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -23,26 +28,62 @@ class NotCached(Exception):
     """The entry would have to be built, and this process was told not to."""
 
 
+def slug(label: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", label)[-60:].strip("-")
+
+
+class Hold:
+    """A shared lock on an entry, which `cache remove` respects. It ends with this object.
+
+    Taking one sets the inventory's time of access, which stands for the entry's last use.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder / INVENTORY, os.O_RDONLY)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with contextlib.suppress(OSError):  # a baked cache may be read-only
+            os.utime(descriptor, ns=(time.time_ns(), os.fstat(descriptor).st_mtime_ns))
+
+
 class Cache:
     def __init__(self, root: Path, *, may_build: bool = True) -> None:
         self.root = root
         self.may_build = may_build
+        self.holds: list[Hold] = []  # on every entry that it has given out
 
     def entry(
-        self, kind: str, label: str, key: Sequence[object], build: Callable[[Path], None]
+        self,
+        kind: str,
+        label: str,
+        key: Sequence[object],
+        build: Callable[[Path], None],
+        origins: Sequence[str],
     ) -> Path:
-        """Return the folder for `key`. If there is none, `build` fills one first."""
+        """Return the folder for `key`. If there is none, `build` fills one first.
+
+        `origins` are the names of the models that it is made from, and must be safe to show.
+        """
         digest = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:20]
-        name = re.sub(r"[^A-Za-z0-9_-]+", "-", label)[-60:].strip("-")
-        folder = self.root / FORMAT / kind / "-".join(filter(None, (name, digest)))
-        if _is_whole(folder):
-            return folder
-        if not self.may_build:
-            raise NotCached
-        with storage_errors(self.root), _locked(folder):
-            if not _is_whole(folder):
-                _build(folder, build)
+        folder = self.root / FORMAT / kind / "-".join(filter(None, (slug(label), digest)))
+        if not (self.hold(folder) and _is_whole(folder)):
+            if not self.may_build:
+                raise NotCached
+            with storage_errors(self.root), _locked(folder):
+                if not _is_whole(folder):
+                    _build(folder, build)
+                    folder.with_suffix(ORIGINS).write_text(json.dumps(list(origins)))
+                self.hold(folder)
         return folder
+
+    def hold(self, folder: Path) -> bool:
+        """Keep the folder from being removed, if it is an entry."""
+        try:
+            self.holds.append(Hold(folder))
+        except OSError:
+            return False
+        return True
 
 
 @contextlib.contextmanager
@@ -50,7 +91,7 @@ def _locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder.with_suffix(".lock"))
+    lock = FileLock(folder.with_suffix(LOCK))
     try:
         lock.acquire(timeout=0)
     except Timeout:

@@ -7,8 +7,10 @@ unsupported model is refused before its weights are downloaded, and a later star
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from ..errors import DownloadFailed, ModelGated, ModelNotFound
@@ -17,11 +19,12 @@ from ..system.net import redact
 from . import cog_vllm
 from .cache import DISK_FULL, Cache, require_space
 from .convert.layout import INDEX, SINGLE, tensor_files
-from .model import TOKENIZER_FILES, Kind
+from .model import MORE_TEMPLATES, TOKENIZER_FILES, Kind, more_templates
 from .sources import Source
 
 _SMALL_FILES = ("config.json", "generation_config.json", INDEX, cog_vllm.NAME, *TOKENIZER_FILES)
 _SUFFIXES = (".xml", ".engine", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+_TEMPLATE = re.compile(rf"{MORE_TEMPLATES}/[^/]+\.jinja")
 _LISTING = ".hub.json"
 
 
@@ -33,12 +36,26 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
             shutil.copyfile(path, staging / path.name)
         (staging / _LISTING).write_text(json.dumps({"commit": commit, "files": sizes}))
 
-    folder = cache.entry("hub", repo, [repo, revision], fetch_small_files)
+    folder = cache.entry("hub", repo, [repo, revision], fetch_small_files, [repo])
     listing = json.loads((folder / _LISTING).read_text())
     commit, sizes = listing["commit"], listing["files"]
 
     def download(names: Sequence[str]) -> list[Path]:
         return _download(repo, commit, {name: sizes.get(name) for name in names}, hub_cache)
+
+    def fetch(names: Sequence[str], staging: Path) -> None:
+        for name, path in zip(names, download(names), strict=True):
+            (staging / name).parent.mkdir(exist_ok=True)
+            try:
+                os.link(path.resolve(), staging / name)
+            except OSError:
+                shutil.copyfile(path, staging / name)
+
+    def part(names: Sequence[str]) -> Path:
+        return cache.entry("hub", repo, [repo, commit, *names], partial(fetch, names), [repo])
+
+    if templates := sorted(filter(_TEMPLATE.fullmatch, sizes)):
+        folder = part([name for name in _SMALL_FILES if name in sizes] + templates)
 
     def fetch_whole(staging: Path) -> None:
         # A checkpoint often has its weights in several formats, and one is enough.
@@ -47,19 +64,18 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
         suffixes = _SUFFIXES if has_tensors else (*_SUFFIXES, ".bin")
         names = [name for name in sizes if "/" not in name and name.endswith(suffixes)]
         names += tensor_files(repo, folder, sizes.keys()) if has_tensors else []
-        for path in download(names):
-            try:
-                os.link(path.resolve(), staging / path.name)
-            except OSError:
-                shutil.copyfile(path, staging / path.name)
+        fetch(names + templates, staging)
 
+    whole_key = [repo, commit, "whole", *templates]
     return Source(
         repo,
         folder,
         sizes.keys(),
         key=f"{repo}@{commit}",
-        whole=lambda: cache.entry("hub", repo, [repo, commit, "whole"], fetch_whole),
-        tensors=lambda: download(tensor_files(repo, folder, sizes.keys()))[0].parent,
+        whole=lambda: cache.entry("hub", repo, whole_key, fetch_whole, [repo]),
+        part=part,
+        tensors=lambda _: download(tensor_files(repo, folder, sizes.keys()))[0].parent,
+        is_on_hub=True,
     )
 
 
@@ -85,7 +101,7 @@ def _list_files(
         except (OSError, ValueError):
             raise unreachable from None
         folder = Path(str(snapshot))
-        return folder.name, {path.name: None for path in folder.iterdir()}
+        return folder.name, dict.fromkeys([*os.listdir(folder), *more_templates(folder)])  # noqa: PTH208
 
 
 def _download(

@@ -1,7 +1,8 @@
 """A model's folder: what kind of weights it holds, and what its files say about it."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import shutil
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,43 @@ from typing import Any
 from ..config.files import read_model_json
 from ..errors import CorruptWeights, InvalidConfig
 from ..request.limits import Limits
+from .cache import Hold
 from .cog_vllm import PredictorConfig, read_predictor_config
 
 OPENVINO_GRAPH = "openvino_model.xml"
 VOCABULARY_FILE, VOCABULARY_NAME = "openvino_detokenizer.xml", "cog-llm vocabulary"
+MORE_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "vocab.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json"),
 )
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "n_ctx")
+
+
+def more_templates(folder: Path) -> list[str]:
+    """The named chat templates, such as tool_use, which transformers keeps in a subfolder."""
+    return sorted(
+        str(path.relative_to(folder)) for path in folder.glob(f"{MORE_TEMPLATES}/*.jinja")
+    )
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    return [name for name in TOKENIZER_FILES if (folder / name).is_file()] + more_templates(folder)
+
+
+def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, target / name)
+
+
+@dataclass(frozen=True, slots=True)
+class ServedAdapter:
+    """One of `loras`, which the engine applies for the requests that name it."""
+
+    folder: Path
+    rank: int
 
 
 class Kind(Enum):
@@ -47,6 +75,14 @@ class Model:
     packed: bool = False  # by `cog-llm pack`
     vocabulary_folder: Path | None = None  # for the CPU engine's grammars
     engine: str = ""  # the one to launch, for which the folder was prepared
+    merged: Sequence[str] = ()  # the names of the adapters that were merged into it here
+    adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)
+    holds: Sequence[Hold] = field(default=(), compare=False, repr=False)
+
+    def release(self) -> None:
+        """Let its files be removed from the cache."""
+        for hold in self.holds:
+            hold.release()
 
     def config(self) -> dict[str, Any]:
         config = read_model_json(self.folder / "config.json")

@@ -17,7 +17,7 @@ import zstandard
 from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
-from .model import TOKENIZER_FILES, Kind, Model
+from .model import Kind, Model, tokenizer_files
 from .progress import ByteProgress
 from .tensorrt_build import EngineBuild
 
@@ -77,7 +77,9 @@ def _files(model: Model) -> dict[str, Path]:
     files = {str(path.relative_to(model.folder)): path for path in model.folder.rglob("*")}
     if model.tokenizer_folder != model.folder:
         # All or nothing: files of two tokenizers would mix.
-        files |= {name: model.tokenizer_folder / name for name in TOKENIZER_FILES}
+        for name in tokenizer_files(model.folder):
+            del files[name]
+        files |= {n: model.tokenizer_folder / n for n in tokenizer_files(model.tokenizer_folder)}
         files.setdefault(name := "generation_config.json", model.tokenizer_folder / name)
     return {
         name: path

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..config import Settings
-from ..errors import GenericError, InvalidConfig, TokenizerNotFound, brief
+from ..errors import GenericError, InvalidConfig, brief
 from ..system.log import logger
 from ..system.net import public_url
-from ..text.tokenizer import has_tokenizer
 from .cache import INVENTORY, Cache, storage_errors
+from .model import more_templates
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TARBALL = re.compile(r"\.(tar|tgz|txz|tzst|tar\.\w+)$", re.I)
@@ -30,26 +30,32 @@ class Source:
     folder: Path  # holds at least the config and the tokenizer
     names: Collection[str]  # of all its files, fetched or not
     key: str  # changes when the files do
-    # Return a folder with the weights too: one that lasts, and one that need only last a while.
+    # Each returns a folder. `whole` has the weights too, and `part` at least the named files.
     whole: Callable[[], Path]
-    tensors: Callable[[], Path]
+    part: Callable[[Sequence[str]], Path]
+    # For reading the weights once. It may fill the empty folder that it is given.
+    tensors: Callable[[Path], Path]
+    is_on_hub: bool = False
+    base: "Source | None" = None  # if it is this with an adapter merged in
+    adapter: str = ""  # that adapter's name
+
+    @property
+    def merged(self) -> list[str]:
+        return [*self.base.merged, self.adapter] if self.base else []
+
+    @property
+    def origins(self) -> list[str]:
+        return [*self.base.origins, self.adapter] if self.base else [self.name]
 
 
-def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
-    """The sources of the weights and of the tokenizer."""
-    assert settings.model
-    # Share the Hub's own cache with other programs, unless told where files belong.
+def hub_cache_of(settings: Settings) -> Path | None:
+    """The Hub's own cache is shared with other programs, unless we are told where files belong."""
     has_own = settings.cache_dir and not os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"}
-    hub_cache = cache.root / "huggingface" if has_own else None
-    source = tokenizer = open_source(settings.model, settings.revision, cache, hub_cache)
-    if settings.tokenizer:
-        tokenizer = open_source(settings.tokenizer, None, cache, hub_cache)
-    if not has_tokenizer(tokenizer.folder):
-        raise TokenizerNotFound(
-            f"{tokenizer.name} has no tokenizer.json or tokenizer.model. Add the tokenizer's "
-            "files to it, or set `tokenizer` to a folder or Hub model that has them."
-        )
-    return source, tokenizer
+    return settings.cache_root / "huggingface" if has_own else None
+
+
+def is_hub_id(spec: str) -> bool:
+    return bool(_HUB_ID.fullmatch(spec)) and not _TARBALL.search(spec) and len(spec) < 200
 
 
 def open_source(
@@ -65,7 +71,7 @@ def open_source(
             f"Weights cannot come from {brief(location.partition('://')[0])} URLs. Use an https "
             "URL, a path or a Hub id."
         )
-    elif _HUB_ID.fullmatch(spec) and not _TARBALL.search(spec) and len(spec) < 200:
+    elif is_hub_id(spec):
         from .hub import open_hub
 
         return open_hub(spec, revision, cache, hub_cache)
@@ -96,7 +102,8 @@ def _open_url(url: str, checksum: str | None, cache: Cache) -> Source:
     query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
     kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
     key = [checksum] if checksum else [public_url(url), kept]
-    return _open_unpacked(public_url(url), cache.entry("tarballs", "", key, fetch))
+    name = public_url(url)
+    return _open_unpacked(name, cache.entry("tarballs", "", key, fetch, [name]))
 
 
 def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
@@ -110,6 +117,8 @@ def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
             if checksum:
                 raise InvalidConfig(f"#sha256= checks a tarball, and {path} is a folder.")
             files = sorted(item for item in path.iterdir() if item.is_file())
+            files += [path / name for name in more_templates(path)]
+            cache.hold(path)
             return _open_folder(str(path), path, repr([_stamp(file) for file in files]))
         if not path.exists():
             raise GenericError(
@@ -117,7 +126,7 @@ def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
                 "Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
             )
         key = [checksum] if checksum else _stamp(path)
-    return _open_unpacked(str(path), cache.entry("tarballs", "", key, extract))
+    return _open_unpacked(str(path), cache.entry("tarballs", "", key, extract, [str(path)]))
 
 
 def _stamp(path: Path) -> list[object]:
@@ -127,7 +136,7 @@ def _stamp(path: Path) -> list[object]:
 
 def _open_unpacked(name: str, entry: Path) -> Source:
     folder = entry
-    while not (folder / "config.json").exists():
+    while not any((folder / n).exists() for n in ("config.json", "adapter_config.json")):
         inside = [p for p in folder.iterdir() if p.is_dir() and not p.is_symlink()]
         inside = [p for p in inside if not p.name.startswith((".", "__MACOSX"))]
         if len(inside) != 1:
@@ -140,7 +149,7 @@ def _open_folder(name: str, folder: Path, key: str) -> Source:
     names = [path.name for path in folder.iterdir() if path.name != INVENTORY]
     if all(item.startswith(".") for item in names):
         raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
-    return Source(name, folder, names, key, lambda: folder, lambda: folder)
+    return Source(name, folder, names, key, lambda: folder, lambda _: folder, lambda _: folder)
 
 
 def link_into(folder: Path, destination: Path, cache: Cache) -> None:

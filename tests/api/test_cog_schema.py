@@ -1,12 +1,12 @@
 import ast
 import inspect
 
-from cog_llm.api.cog.predictor import predictor_class
+from cog_llm.api.cog.project import Project
 from cog_llm.api.cog.schema import input_schemas, openapi_document
 from cog_llm.request import options
 from cog_llm.system.shipped import PREDICTOR
 
-RUN = predictor_class().run
+RUN = Project.load(None).run
 SCHEMAS = input_schemas(RUN)
 
 
@@ -55,4 +55,4 @@ def test_the_signature_holds_only_what_cog_can_read_from_source_text():
 
 
 def test_outside_cogs_worker_run_is_an_async_generator():
-    assert inspect.isasyncgenfunction(predictor_class()().run)
+    assert inspect.isasyncgenfunction(RUN)

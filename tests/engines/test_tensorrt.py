@@ -145,6 +145,14 @@ async def test_a_packed_engine_uses_the_chat_template(tmp_path, machine):
         ({}, None, {"engine": "openvino"}, {}, "E1303.*TensorRT-LLM engine"),
         ({}, None, {"engine_args": {"enable_kv_reuse": 1}}, {}, "E1201.*enable_kv_cache_reuse"),
         ({}, None, {"engine_args": {"kv_cache_free_gpu_mem_fraction": "90%"}}, {}, "E1201"),
+        ({}, None, {"engine_args": {"lora_prefetch_dir": "/"}}, {}, "E1201.*do nothing.*Merge"),
+        (
+            {},
+            None,
+            {"engine_args": {"batch_scheduler_policy": "static_batch"}},
+            {},
+            "E1201.*nothing",
+        ),
     ],
 )
 async def test_what_cannot_work_fails_by_name_before_anything_starts(

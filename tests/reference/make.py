@@ -1,8 +1,8 @@
-"""Writes what transformers gives, which the tests compare against.
+"""Writes what transformers and peft give, which the tests compare against.
 
 It needs torch, so run it from the repository's root in an environment of its own:
 
-    pip install torch transformers ml-dtypes
+    pip install torch transformers peft ml-dtypes
     USE_HUB_KERNELS=0 python -m tests.reference.make
 """
 
@@ -10,11 +10,13 @@ import json
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.tiny_models import PROMPT_IDS, VARIANTS, write_checkpoint
+from tests.support.tiny_adapters import ADAPTERS, write_adapter, write_smollm2_adapter
+from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB, write_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 40
@@ -66,6 +68,32 @@ def tiny(variant):
         }
 
 
+def tuned(kind):
+    variant, _, added = ADAPTERS[kind]
+    with tempfile.TemporaryDirectory() as folder:
+        base = write_checkpoint(Path(folder, "base"), variant)
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        model.resize_token_embeddings(VOCAB + added)
+        model = peft.PeftModel.from_pretrained(model, write_adapter(Path(folder, "lora"), kind))
+        logits = model(torch.tensor([PROMPT_IDS])).logits[0, -1]
+        return {
+            "logits": [round(value, 4) for value in logits[:24].tolist() + logits[-24:].tolist()]
+        }
+
+
+def tuned_smollm2(salt):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    with tempfile.TemporaryDirectory() as folder:
+        model = peft.PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+            write_smollm2_adapter(Path(folder), MODEL, salt),
+        )
+    chat = [{"role": "user", "content": PROMPTS[0]}]
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    text = tokenizer.decode(greedy(model, ids, 24), skip_special_tokens=True)
+    return {"prompt": PROMPTS[0], "max_tokens": 24, "text": text}
+
+
 def write(name, rows):
     lines = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
     (Path(__file__).parent / name).write_text(f"{{\n{lines}\n}}\n")
@@ -76,3 +104,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         write("smollm2.json", made_by | {row["prompt"]: row for row in smollm2()})
         write("tiny.json", made_by | {variant: tiny(variant) for variant in VARIANTS})
+        rows = {kind: tuned(kind) for kind in ADAPTERS}
+        rows |= {f"smollm2-{salt}": tuned_smollm2(salt) for salt in (0, 1)}
+        write("lora.json", {"made_by": f"{made_by['made_by']}, peft {peft.__version__}"} | rows)

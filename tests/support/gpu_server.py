@@ -35,6 +35,14 @@ class StandIn:
         self.end_id, self.healthy, self.running = config["eos_token_id"], True, 0
         if not list(model.glob("*.safetensors")):
             sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
+        self.adapters = {
+            m["name"]: Path(m["path"]) for m in getattr(self.flags, "lora_modules", ())
+        }
+        for path in self.adapters.values():
+            rank = json.loads((path / "adapter_config.json").read_text())["r"]
+            assert self.flags.enable_lora
+            assert rank <= (self.flags.max_lora_rank or 16)
+            assert (path / "adapter_model.safetensors").is_file()
         self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self.client = httpx.AsyncClient(trust_env=False, verify=False, timeout=None)
         start = vars(self.flags) | {"env": dict(os.environ)}
@@ -64,7 +72,9 @@ class StandIn:
     def page(self, path):
         card = {"id": self.name} | ({"max_model_len": self.context} if self.kind == "vllm" else {})
         pages = {
-            "/v1/models": {"data": [card]},
+            "/v1/models": {
+                "data": [card, *({"id": n, "parent": self.name} for n in self.adapters)]
+            },
             "/version": {"version": os.environ.get("STAND_IN_VERSION", "1.3.0")},
             "/metrics": f"\nnum_requests_running {self.running}\n",
         }
@@ -75,7 +85,7 @@ class StandIn:
         return {"error": error} if self.kind == "vllm" else error | {"object": "error"}
 
     def prompt_ids(self, path, body):
-        if body["model"] != self.name:
+        if body["model"] not in (self.name, *self.adapters):
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         fault = FAULTS.get(body["seed"])
         self.healthy &= fault != "sicken"

@@ -1,6 +1,7 @@
 """What vLLM, trtllm-serve and LMDeploy accept, as flags and in a request's body."""
 
 import argparse
+import json
 
 _SHARED = {"model", "stream", "stream_options", "response_format", "max_tokens", "seed", "min_p"}
 _SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_output"}
@@ -30,7 +31,8 @@ TOO_LONG = {
 # The words before the model, then its flags for the host, port, name and context, then others.
 _FLAGS = {
     "vllm": "serve | --host --port --served-model-name --max-model-len --tensor-parallel-size "
-    "--max-num-seqs --gpu-memory-utilization --dtype --tokenizer --hf-overrides --quantization",
+    "--max-num-seqs --gpu-memory-utilization --dtype --tokenizer --hf-overrides --quantization "
+    "--max-loras --max-cpu-loras",
     "trtllm-serve": "| --host --port --served_model_name --max_seq_len --tp_size --pp_size "
     "--max_batch_size --max_num_tokens --tokenizer --extra_llm_api_options",
     "lmdeploy": "serve api_server | --server-name --server-port --model-name --session-len --tp "
@@ -50,7 +52,11 @@ def parse_flags(kind, words):
     if kind == "vllm":
         parser.add_argument("--disable-uvicorn-access-log", action="store_true")
         parser.add_argument("--disable-log-stats", action="store_true")
-        for flag in ("--enforce-eager", "--enable-prefix-caching"):
+        parser.add_argument("--lora-modules", nargs="+", type=json.loads, default=[])
+        parser.add_argument(
+            "--max-lora-rank", type=int, choices=[1, 8, 16, 32, 64, 128, 256, 320, 512]
+        )
+        for flag in ("--enforce-eager", "--enable-prefix-caching", "--enable-lora"):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     else:
         bare = "--eager-mode" if kind == "lmdeploy" else "--trust_remote_code"

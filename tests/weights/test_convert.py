@@ -25,7 +25,7 @@ def convert(folder, *, may_build=True, **settings):
     return resolve.resolve_model(load_settings({"model": folder, **settings}), cache).folder
 
 
-def last_logits(folder):
+def last_logits(folder, count=48):
     import openvino
 
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
@@ -33,7 +33,7 @@ def last_logits(folder):
     ids = np.array([PROMPT_IDS])
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": np.zeros(1, "i4")}
     inputs["position_ids"] = np.arange(ids.size)[None]
-    return model.create_infer_request().infer(inputs)["logits"][0, -1, :48]
+    return model.create_infer_request().infer(inputs)["logits"][0, -1, :count]
 
 
 def greedy(folder, count):

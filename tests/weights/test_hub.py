@@ -1,38 +1,12 @@
 """The real Hub client, against a loopback server that speaks the Hub's protocol."""
 
-import json
-
 import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.runtime.prepare import prepare_model
-from tests.support.file_server import FileServer
+from tests.support.hub import TOKEN, publish
 from tests.support.tiny_tokenizer import write_model
-
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-TOKEN = "hf_verysecrettoken"
-
-
-def publish(server, folder, revision="main"):
-    commit, files = COMMITS[revision], {path.name: path.read_bytes() for path in folder.iterdir()}
-    siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-    page = "/api/models/org/name" + ("" if revision == "main" else f"/revision/{revision}")
-    server.files[page] = json.dumps(
-        {"id": "org/name", "sha": commit, "siblings": siblings}
-    ).encode()
-    for name, data in files.items():
-        server.files[f"/org/name/resolve/{commit}/{name}"] = (200, {"X-Repo-Commit": commit}, data)
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with FileServer() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        for name in ("HF_HUB_CACHE", "HF_HOME", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
-        yield server
 
 
 async def prepare(**settings):

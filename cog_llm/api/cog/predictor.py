@@ -1,16 +1,22 @@
-"""What `predict.py` does, apart from its signature."""
+"""The base of every predictor: all that `predict.py` does, apart from its signature."""
 
-import importlib.util
+import inspect
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
+from cog import BaseRunner
 from cog.input import FieldInfo
 
 from ...config import Settings, load_settings
 from ...llm import LLM
+from ...request.keywords import InputArguments
+from ...request.options import TYPES
+from ...request.results import Completion
 from ...system.log import logger, show_logs
-from ...system.shipped import PREDICTOR
+from .defaults import deployed_defaults, overridden_defaults
+from .schema import input_fields
+from .streaming import send_chunks_as_they_come
 
 # How `cog-llm serve` passes its flags to the process that Cog starts.
 SETTINGS_VARIABLE = "COG_LLM_HANDOVER"
@@ -22,15 +28,60 @@ _METRICS = (
     *("time_to_first_token", "tokens_per_second"),
 )
 
+RecordMetric = Callable[[str, Any], None]
 
-def predictor_class() -> Any:
-    """The `Predictor` of `predict.py`, which is a file beside the package or inside the wheel."""
-    spec = importlib.util.spec_from_file_location("predict", PREDICTOR)
-    assert spec
-    assert spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.Predictor
+
+class BasePredictor(BaseRunner):
+    """Starts the model as `self.llm`, and reports its health. Write an async `run` for it.
+
+    What `run` yields is sent at once, and a cancelled prediction stops its request to the engine.
+    """
+
+    llm: LLM
+    settings: Settings | None = None  # None reads the environment and config.yaml
+
+    def __init__(self) -> None:
+        send_chunks_as_they_come(self)
+
+    async def setup(self, weights: str | None = None) -> None:  # type: ignore[override]
+        self.llm = await start_model(weights, self.settings)
+        for warning in overridden_defaults(self.run, self.llm.settings, only_set=True):
+            logger.warning("%s", warning)
+
+    async def healthcheck(self) -> bool:
+        return self.llm.healthy
+
+    def stream(
+        self, prompt: str | None = None, **inputs: Unpack[InputArguments]
+    ) -> AsyncGenerator[str, None]:
+        """As `self.llm.stream`, with tool calls as text, and the reply's metrics recorded."""
+        return predict(self.llm, {"prompt": prompt, **inputs}, self._record)
+
+    async def generate(
+        self, prompt: str | None = None, **inputs: Unpack[InputArguments]
+    ) -> Completion:
+        """As `self.llm.generate`, with the reply's metrics recorded."""
+        result = await self.llm.generate(**_given({"prompt": prompt, **inputs}))
+        _report(result, self._record)
+        return result
+
+    def model_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `run`'s `locals()` that the model takes.
+
+        A default that only repeats the deployment's is left out. Given, it could conflict with
+        another input, as a prompt template does with messages.
+        """
+        fields = input_fields(inspect.signature(self.run))
+        repeated = {
+            name
+            for name, value in deployed_defaults(self.llm.settings).items()
+            if name in fields and fields[name].default == value == arguments.get(name)
+        }
+        return {name: arguments[name] for name in arguments.keys() & TYPES.keys() - repeated}
+
+    def _record(self, name: str, value: Any) -> None:
+        """One prediction may ask the model several times."""
+        self.record_metric(name, value, "incr" if name.endswith("_token_count") else "replace")
 
 
 async def start_model(weights: object, settings: Settings | None) -> LLM:
@@ -45,23 +96,30 @@ async def start_model(weights: object, settings: Settings | None) -> LLM:
 
 
 async def predict(
-    llm: LLM, arguments: Mapping[str, Any], record_metric: Callable[[str, Any], None]
+    llm: LLM, arguments: Mapping[str, Any], record_metric: RecordMetric
 ) -> AsyncGenerator[str, None]:
-    # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
-    inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
-    inputs = {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
-    async with llm.stream(**inputs) as stream:
+    async with llm.stream(**_given(arguments)) as stream:
         async for text in stream:
             yield text
     # Cog's output is text, so calls come in one format whichever the model wrote.
     for call in stream.result.tool_calls:
         yield call.as_text()
-    if stream.result.tool_calls:
-        record_metric("tool_calls", [call.as_openai() for call in stream.result.tool_calls])
-    if stream.result.reasoning_token_count:
-        record_metric("reasoning_token_count", stream.result.reasoning_token_count)
+    _report(stream.result, record_metric)
+
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
+    inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
+    return {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
+
+
+def _report(result: Completion, record_metric: RecordMetric) -> None:
+    if result.tool_calls:
+        record_metric("tool_calls", [call.as_openai() for call in result.tool_calls])
+    if result.reasoning_token_count:
+        record_metric("reasoning_token_count", result.reasoning_token_count)
     for name in _METRICS:
-        record_metric(name, getattr(stream.result, name))
+        record_metric(name, getattr(result, name))
     # Replicate shows custom metrics only for some models.
-    logger.info("Random seed used: `%d`", stream.result.seed)
-    logger.info("Finish reason: %s", stream.result.finish_reason)
+    logger.info("Random seed used: `%d`", result.seed)
+    logger.info("Finish reason: %s", result.finish_reason)

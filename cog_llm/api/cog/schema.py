@@ -4,45 +4,128 @@ Cog's server validates inputs and streams only if it finds this document, and th
 normally writes it needs Docker.
 """
 
+import ast
+import collections.abc
+import contextlib
 import inspect
-from collections.abc import Callable
+import os
+import textwrap
+from collections.abc import Callable, Mapping
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-from cog import Path
+import cog
 from cog.input import FieldInfo
+
+from ...errors import InvalidPredictor
 
 Schema = dict[str, Any]
 
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
-_KEYWORDS = {"description": "description", "ge": "minimum", "le": "maximum"}
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_SECRET = {"type": "string", "format": "password", "writeOnly": True, "x-cog-secret": True}
+_KEYWORDS = {
+    "description": "description",
+    "ge": "minimum",
+    "le": "maximum",
+    "regex": "pattern",
+    "min_length": "minLength",
+    "max_length": "maxLength",
+    "accept": "x-cog-accept",
+    "deprecated": "deprecated",
+}
+_ITERATORS = (collections.abc.Iterator, collections.abc.AsyncIterator)
+_JOINED = (cog.ConcatenateIterator, cog.AsyncConcatenateIterator)
+
+
+def input_fields(signature: inspect.Signature) -> dict[str, FieldInfo]:
+    """An input without a default has `inspect.Parameter.empty` as one."""
+    return {
+        name: given.default if isinstance(given.default, FieldInfo) else FieldInfo(given.default)
+        for name, given in signature.parameters.items()
+        if name != "self" and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+    }
+
+
+def with_defaults(signature: inspect.Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    left_out = {n: f.default for n, f in input_fields(signature).items() if n not in inputs}
+    for name, default in left_out.items():
+        default = None if default is inspect.Parameter.empty else default
+        left_out[name] = default.copy() if isinstance(default, list | dict) else default
+    return {**inputs, **left_out}
+
+
+def annotations(run: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(run)
+    except (NameError, TypeError) as error:
+        raise InvalidPredictor(f"The types of {run.__qualname__} are invalid: {error}.") from None
 
 
 def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
-    parameters = [p for p in inspect.signature(run).parameters.values() if p.name != "self"]
-    return {p.name: _input_schema(p) | {"x-order": order} for order, p in enumerate(parameters)}
+    """An input with choices has them here as `enum`."""
+    hints, schemas = annotations(run), {}
+    for order, (name, field) in enumerate(input_fields(inspect.signature(run)).items()):
+        if name not in hints:
+            raise InvalidPredictor(f"{name} of {run.__qualname__} has no type. Give it one.")
+        schema = _titled(name, _type_schema(hints[name])) | {"x-order": order}
+        for attribute, keyword in (_KEYWORDS | {"choices": "enum"}).items():
+            if getattr(field, attribute) is not None:
+                schema[keyword] = getattr(field, attribute)
+        if field.default is None and schema.get("x-cog-secret"):
+            schema["nullable"] = True
+        has_default = field.default is not None or schema.get("nullable")
+        if has_default and field.default is not inspect.Parameter.empty:
+            schema["default"] = field.default
+        schemas[name] = schema
+    return schemas
 
 
-def _input_schema(parameter: inspect.Parameter) -> Schema:
-    given = parameter.default
-    field = given if isinstance(given, FieldInfo) else FieldInfo(default=given)
-    schema = _titled(parameter.name, _type_schema(parameter.annotation))
-    for name, keyword in (_KEYWORDS | {"deprecated": "deprecated"}).items():
-        if getattr(field, name) is not None:
-            schema[keyword] = getattr(field, name)
-    return schema | {"default": field.default}
+def is_required(schema: Schema) -> bool:
+    return "default" not in schema and not schema.get("nullable")
+
+
+def can_stream(run: Callable[..., Any]) -> bool:
+    """`@cog.streaming` leaves no mark, so like Cog we look for it in the source."""
+    with contextlib.suppress(OSError, SyntaxError, AttributeError):
+        source = inspect.getsource(run)
+        module = ast.parse(f"if True:\n{textwrap.indent(source, ' ')}")
+        names = inspect.unwrap(run).__globals__
+        for decorator in module.body[0].body[0].decorator_list:  # type: ignore[attr-defined]
+            first, *rest = ast.unparse(getattr(decorator, "func", decorator)).split(".")
+            if rest == ["streaming"] or names.get(first) is cog.streaming:
+                return True
+    return False
 
 
 def _type_schema(annotation: Any) -> Schema:
-    if get_origin(annotation) is list:
-        return {"type": "array", "items": _type_schema(get_args(annotation)[0])}
-    if annotation is Path:
+    origin, members = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        return _type_schema(members[0])
+    if origin in (Union, UnionType):
+        nullable = {"nullable": True} if NoneType in members else {}
+        either = [_type_schema(member) | nullable for member in members if member is not NoneType]
+        return either[0] if len(either) == 1 else {"anyOf": either} | nullable
+    if origin is list or origin in _ITERATORS + _JOINED:
+        schema = {"type": "array", "items": _type_schema(members[0] if members else Any)}
+        schema |= {} if origin is list else {"x-cog-array-type": "iterator"}
+        return schema | ({"x-cog-array-display": "concatenate"} if origin in _JOINED else {})
+    if origin is cog.Secret:
+        return dict(_SECRET)
+    if origin is cog.File or (isinstance(origin, type) and issubclass(origin, os.PathLike)):
         return {"type": "string", "format": "uri"}
-    if not isinstance(annotation, UnionType):
-        return {"type": _TYPES[annotation]}
-    nullable = {"nullable": True} if NoneType in get_args(annotation) else {}
-    members = [_type_schema(m) | nullable for m in get_args(annotation) if m is not NoneType]
-    return members[0] if len(members) == 1 else {"anyOf": members} | nullable
+    return {"type": _TYPES.get(origin, "object")}
+
+
+def _input_components(run: Callable[..., Any]) -> dict[str, Schema]:
+    schemas, enumerations = input_schemas(run), {}
+    required = [name for name, schema in schemas.items() if is_required(schema)]
+    for name, schema in schemas.items():
+        if "enum" in schema:
+            moved = {key: schema.pop(key) for key in ("enum", "type", "title") if key in schema}
+            enumerations[name] = moved | {"title": name, "description": "An enumeration."}
+            schema["allOf"] = [_ref(name)]
+    whole = {"title": "Input", "type": "object", "properties": schemas}
+    return {"Input": whole | ({"required": required} if required else {})} | enumerations
 
 
 def _titled(name: str, schema: Schema) -> Schema:
@@ -78,15 +161,8 @@ def _components(run: Callable[..., Any]) -> dict[str, Schema]:
         msg=text | {"title": "Message"},
         type=text | {"title": "Error Type"},
     )
-    return {
-        "Input": {"title": "Input", "type": "object", "properties": input_schemas(run)},
-        "Output": {
-            "title": "Output",
-            "type": "array",
-            "items": text,
-            "x-cog-array-type": "iterator",
-            "x-cog-array-display": "concatenate",
-        },
+    return _input_components(run) | {
+        "Output": _type_schema(annotations(run).get("return", Any)) | {"title": "Output"},
         "PredictionRequest": _object("PredictionRequest", id=text, input=_ref("Input")),
         "PredictionResponse": _object(
             "PredictionResponse",
@@ -115,8 +191,8 @@ def openapi_document(run: Callable[..., Any]) -> Schema:
     ) | {
         "description": "Run a single prediction on the model",
         "requestBody": _json(_ref("PredictionRequest")),
-        "x-cog-streaming": True,
     }
+    predict |= {"x-cog-streaming": True} if can_stream(run) else {}
     prediction_id = {"name": "prediction_id", "in": "path", "required": True}
     cancel = _operation(
         "cancel_predictions__prediction_id__cancel_post", "Cancel", {}, validates=True

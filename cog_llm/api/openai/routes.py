@@ -9,7 +9,7 @@ from starlette.responses import Response
 from ..http.dialect import Dialect, Route
 from ..http.responses import Deferred, Json
 from .bodies import ChatBody, CompletionBody
-from .service import model_name, no_such_model, prepare
+from .service import model_name, model_names, no_such_model, prepare
 
 _STARTED = int(time.time())
 
@@ -30,17 +30,19 @@ class OpenAi(Dialect):
         return Deferred(lambda: self._answer(body), self)
 
     async def models(self) -> Response:
-        return Json({"object": "list", "data": [self._model_card()]})
+        return Json({"object": "list", "data": [*map(self._model_card, model_names(self.llm))]})
 
     async def model(self, name: str) -> Response:
-        if name != model_name(self.llm):
+        if name not in model_names(self.llm):
             raise no_such_model(self.llm, name)
-        return Json(self._model_card())
+        return Json(self._model_card(name))
 
     async def _answer(self, body: ChatBody | CompletionBody) -> Any:
         renderer = await prepare(self.llm, body, observer=self.metrics)
         return renderer.chunks(body.stream_options) if body.stream else await renderer.whole()
 
-    def _model_card(self) -> dict[str, Any]:
-        card = {"id": model_name(self.llm), "object": "model", "created": _STARTED}
+    def _model_card(self, name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": _STARTED}
+        if name in self.llm.info.loras:
+            card["parent"] = model_name(self.llm)
         return card | {"owned_by": "cog-llm", "max_model_len": self.llm.info.context_length}

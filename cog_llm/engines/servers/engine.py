@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import httpx
 
 from ...config import Settings, values
-from ...errors import CogLLMError, EngineStartFailed, UnexpectedEngineArg
+from ...errors import CogLLMError, EngineStartFailed, ModelNotFound, UnexpectedEngineArg
 from ...request.limits import Limits
 from ...system.log import logger
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Launch, Request
-from ..capabilities import IMAGES, Capabilities
+from ..capabilities import ADAPTERS, IMAGES, Capabilities
 from .launching import environment, find_program, flag_words, normalised
 from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
 
@@ -56,9 +56,16 @@ class ServerEngine(Engine):
             limits = Limits(length, length - 1, model.limits(length).vocab_size)
         else:
             limits = model.limits(settings.context_length)
-        met = frozenset([IMAGES.needs] * model.has_vision())
+        met = frozenset(
+            [IMAGES.needs] * model.has_vision() + [ADAPTERS.needs] * bool(settings.loras)
+        )
         self.capabilities = Capabilities(
-            self.name, limits, self.supports, met, self.streams_alternatives
+            self.name,
+            limits,
+            self.supports,
+            met,
+            self.streams_alternatives,
+            adapters=(*settings.loras,),
         )
         if settings.engine_url:
             self.wire = replace(self.wire, key=read_key(KEY_VARIABLE))
@@ -135,7 +142,13 @@ class ServerEngine(Engine):
                 f"The server at engine_url lists no model. Check that it is {self.wire.title}, and "
                 f"set {KEY_VARIABLE} if it needs a key."
             )
-        card = cards.get(str(self.settings.model)) or next(iter(cards.values()))
+        for name in self.settings.loras.keys() - cards.keys():
+            raise ModelNotFound(
+                f"`loras` has {name!r}, which the server does not list. Start it with "
+                "--enable-lora, and that name in --lora-modules."
+            )
+        bases = [card for card in cards.values() if not card.get("parent")] or [*cards.values()]
+        card = cards.get(str(self.settings.model)) or bases[0]
         stated, limits = self.capabilities, self.capabilities.limits
         if isinstance(length := card.get("max_model_len"), int):
             limits = Limits(length, length - 1, limits.vocab_size)
@@ -152,7 +165,7 @@ class ServerConnection(Connection):
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         engine, last_id = self.engine, -1
         path, body = engine.request_for(request, self.capabilities.limits)
-        body["model"] = self.served_name
+        body["model"] = request.lora or self.served_name
         chunks = engine.wire.chunks(self.client, path, body, lambda c: engine.read(c, request))
         try:
             async with aclosing(chunks):

@@ -3,14 +3,16 @@
 https://github.com/vllm-project/vllm/tree/main/vllm/entrypoints/openai
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...config import values
+from ...config import Settings, values
 from ...errors import (
     CogLLMError,
     EngineStartFailed,
+    UnexpectedEngineArg,
     VLLMRequestFailed,
     VLLMStreamBroken,
     VLLMTimeout,
@@ -20,8 +22,9 @@ from ...request.limits import Limits
 from ...request.options import GRAMMARS
 from ...system.log import logger
 from ...system.net import LOOPBACK
+from ...weights.model import Model
 from ..base import Chunk, Logprob, Request
-from ..capabilities import IMAGES, THROUGH_TOKEN_IDS, YES, Support
+from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
 from . import bodies
 from .engine import ServerEngine
@@ -36,6 +39,8 @@ _RETIRED = frozenset(
     | {"guided_decoding_backend", "tokenizer_pool_size", "tokenizer_pool_type"}
 )
 _MOVED_TO_OVERRIDES = ("rope_scaling", "rope_theta")
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
+_LORAS_IN_A_BATCH = 8  # each takes GPU memory, in use or not
 
 
 def _read_length(value: Any) -> Any:
@@ -52,6 +57,7 @@ class VllmEngine(ServerEngine):
     readers: ClassVar = {
         "gpu_memory_utilization": values.number(float, 0, 1),
         "max_model_len": _read_length,
+        "max_loras": values.number(int, 1, 2**31 - 1),
     }
     # Its front process outlives these by seconds.
     vital = ("VLLM::EngineCore", "VLLM::Worker")
@@ -65,12 +71,26 @@ class VllmEngine(ServerEngine):
         "temperature": bodies.OPENAI_TEMPERATURE,
         "prompt_logprobs": Support(with_images=False),
         "image": IMAGES,
+        "lora": ADAPTERS,
     }
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        super().__init__(model, settings)
+        count = len(model.adapters)
+        if count and not count_gpus() and self.args["max_loras"] <= count:
+            raise UnexpectedEngineArg(
+                f"max_loras must be above {count} on a CPU, or the base gets an adapter's text."
+            )
+        if "lora_modules" in self.args:
+            if settings.loras:
+                raise UnexpectedEngineArg("lora_modules in engine_args contradicts `loras`.")
+            logger.warning("No request reaches lora_modules in engine_args. Move them to `loras`.")
 
     def default_args(self) -> Object:
         args: Object = {"disable_uvicorn_access_log": True}
         if self.model.tokenizer_folder != self.model.folder:
             args["tokenizer"] = self.model.tokenizer_folder
+        args |= _lora_args(self.model) if self.model.adapters else {}
         packed = self.model.predictor_config()
         if packed is None or self.settings.engine_url:
             return args
@@ -90,7 +110,12 @@ class VllmEngine(ServerEngine):
             for key, value in self.args.items()
             if value is False and not key.startswith(("disable_", "no_"))
         }
-        own = {"host": LOOPBACK, "port": port, "served_model_name": folder.name}
+        own: Object = {"host": LOOPBACK, "port": port, "served_model_name": folder.name}
+        if adapters := self.model.adapters.items():
+            own["lora_modules"] = [
+                json.dumps({"name": name, "path": str(adapter.folder)})
+                for name, adapter in adapters
+            ]
         return ["serve", str(self.model.folder), *self.flags(self.args | negated | own)]
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
@@ -134,6 +159,16 @@ class VllmEngine(ServerEngine):
             rows = rows[: len(request.prompt_ids)][-request.max_tokens :]
         logprobs = [Logprob(value, _best(top, request.logprobs)) for _, value, top in rows]
         return Chunk([_id(token) for token, _, _ in rows], logprobs=logprobs)
+
+
+def _lora_args(model: Model) -> Object:
+    count, highest = len(model.adapters), max(adapter.rank for adapter in model.adapters.values())
+    rank = next((rank for rank in _LORA_RANKS if rank >= highest), highest)
+    # On a CPU, a request for the base gets the adapter in the last slot, so that one stays empty.
+    # https://github.com/vllm-project/vllm/blob/main/vllm/lora/ops/torch_ops/lora_ops.py
+    slots = min(count, _LORAS_IN_A_BATCH) if count_gpus() else count + 1
+    args = {"enable_lora": True, "max_lora_rank": rank, "max_loras": slots}
+    return args | ({"max_cpu_loras": count} if count > slots else {})
 
 
 def _id(token: str) -> int:

@@ -28,24 +28,19 @@ _SHARE = v.number(float, 0, 1)
 _ARGS: dict[str, v.Reader] = {
     "triton_max_batch_size": v.number(int, 1, 2**31 - 1),
     "batching_strategy": _batching,
-    "batch_scheduler_policy": v.choice("guaranteed_no_evict", "max_utilization", "static_batch"),
+    "batch_scheduler_policy": v.choice("guaranteed_no_evict", "max_utilization"),
     **dict.fromkeys(
         (
             *("max_queue_delay_microseconds", "max_queue_size", "max_beam_width"),
             *("max_tokens_in_paged_kv_cache", "kv_cache_host_memory_bytes", "sink_token_length"),
             *("cancellation_check_period_ms", "stats_check_period_ms", "recv_poll_period_ms"),
             *("iter_stats_max_iterations", "request_stats_max_iterations", "cuda_graph_cache_size"),
-            *("lora_cache_host_memory_bytes", "lora_cache_max_adapter_size"),
-            *("lora_cache_optimal_adapter_size", "lookahead_window_size", "lookahead_ngram_size"),
-            "lookahead_verification_set_size",
+            *("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size"),
         ),
         _COUNT,
     ),
     **dict.fromkeys(
-        (
-            *("kv_cache_free_gpu_mem_fraction", "cross_kv_cache_fraction", "gpu_weights_percent"),
-            "lora_cache_gpu_memory_fraction",
-        ),
+        ("kv_cache_free_gpu_mem_fraction", "cross_kv_cache_fraction", "gpu_weights_percent"),
         _SHARE,
     ),
     **dict.fromkeys(
@@ -59,7 +54,7 @@ _ARGS: dict[str, v.Reader] = {
     **dict.fromkeys(
         (
             *("max_attention_window_size", "gpu_device_ids", "decoding_mode", "medusa_choices"),
-            *("eagle_choices", "lora_prefetch_dir", "xgrammar_tokenizer_info_path"),
+            *("eagle_choices", "xgrammar_tokenizer_info_path"),
         ),
         _plain,
     ),
@@ -68,7 +63,19 @@ _TEMPLATE_DEFAULTS = {"max_queue_delay_microseconds": 0, "max_queue_size": 0}
 
 
 def read_args(given: Mapping[str, Any]) -> dict[str, Any]:
-    return read_engine_args("tensorrt-llm", given, _ARGS)
+    for key, value in given.items():
+        if key.startswith("lora_") and value is not None:
+            raise UnexpectedEngineArg(
+                f"{key} would do nothing, since no request gives TensorRT-LLM an adapter. Merge it "
+                "with `cog-llm pack ADAPTER --engine vllm`, and build the engine from that."
+            )
+    if str(given.get("batch_scheduler_policy")).strip().lower() == "static_batch":
+        raise UnexpectedEngineArg(
+            "batch_scheduler_policy: static_batch would do nothing, since Triton's backend "
+            "ignores it. Remove it."
+        )
+    used = {key: value for key, value in given.items() if not key.startswith("lora_")}
+    return read_engine_args("tensorrt-llm", used, _ARGS)
 
 
 def model_config(

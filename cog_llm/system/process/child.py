@@ -42,6 +42,13 @@ def describe_exit(code: int) -> str:
     return f"exited with code {code}"
 
 
+def has_died(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True
+
+
 class Child:
     """Takes over the run folder. `stop` removes it, and so does the death of our process."""
 

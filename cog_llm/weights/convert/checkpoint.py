@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - gives numpy the bfloat16 that safetensors asks it for
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from ...errors import CorruptWeights
+from ..tensors import open_tensors
 from .layout import unsupported
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -22,11 +22,7 @@ class Checkpoint:
         self._model = model
         self._files: dict[str, Any] = {}
         for path in files:
-            try:
-                file = safe_open(path, framework="np")
-            except SafetensorError as error:
-                hint = "Run `git lfs pull`." if path.stat().st_size < 200 else "Fetch it again."
-                raise CorruptWeights(f"{path} is cut short or damaged ({error}). {hint}") from None
+            file = open_tensors(path)
             for name in file.keys():  # noqa: SIM118 - it is not a dict
                 self._files[name] = file
                 self.value_count += int(np.prod(file.get_slice(name).get_shape()))

@@ -1,7 +1,7 @@
 """Writing a checkpoint as a folder that the CPU engine loads."""
 
 import json
-import shutil
+import tempfile
 from pathlib import Path
 
 from ...config.files import read_model_json
@@ -10,10 +10,10 @@ from ...system.log import phase
 from ...system.telemetry import switch_off_telemetry
 from .. import cog_vllm
 from ..cache import require_space
-from ..model import TOKENIZER_FILES
+from ..model import copy_files, tokenizer_files
 from ..progress import ByteProgress
 from ..sources import Source
-from .architecture import read_architecture
+from .architecture import Architecture, read_architecture
 from .checkpoint import Checkpoint
 from .layout import tensor_files
 from .vocabulary import write_vocabulary
@@ -22,37 +22,45 @@ from .vocabulary import write_vocabulary
 def export_model(
     source: Source, tokenizer: Path, target: Path, precision: str, context_length: int | None
 ) -> None:
-    switch_off_telemetry()
-    from .graph import write_graph
-
     config = read_model_json(source.folder / "config.json")
     if not config:
         raise CorruptWeights(f"{source.name} has no config.json. Give the model's own folder.")
-    architecture = read_architecture(source.name, config, context_length)
+    read_architecture(source.name, config, context_length)  # a refusal comes before the download
     names = tensor_files(source.name, source.folder, source.names)
-    folder = source.tensors()
-    checkpoint = Checkpoint(source.name, [folder / name for name in names])
+    with tempfile.TemporaryDirectory(dir=target) as scratch:
+        folder = source.tensors(Path(scratch))
+        # An adapter may add tokens, or untie the embeddings.
+        config = read_model_json(Path(scratch, "config.json")) or config
+        architecture = read_architecture(source.name, config, context_length)
+        checkpoint = Checkpoint(source.name, [folder / name for name in names])
+        with phase("Converted"):
+            _convert(source.name, architecture, checkpoint, precision, target)
+    config["max_position_embeddings"] = architecture.context_length
+    config["vocab_size"] = architecture.vocab_size
+    (target / "config.json").write_text(json.dumps(config, indent=2))
+    if generation := read_model_json(source.folder / "generation_config.json"):
+        (target / "generation_config.json").write_text(json.dumps(generation, indent=2))
+    copy_files(tokenizer_files(tokenizer), tokenizer, target)
+    if (source.folder / cog_vllm.NAME).is_file():
+        copy_files([cog_vllm.NAME], source.folder, target)
+    write_vocabulary(tokenizer, architecture.vocab_size, target)
+
+
+def _convert(
+    name: str, architecture: Architecture, checkpoint: Checkpoint, precision: str, target: Path
+) -> None:
+    switch_off_telemetry()
+    from .graph import write_graph
+
     width = 1 if precision == "int8" else 2
     size = checkpoint.value_count * width
-    require_space(target, size, f"Converting {source.name}")
-    with phase("Converted"):
-        with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
-            checkpoint.on_read = lambda count: progress.update(count * width)
-            try:
-                write_graph(architecture, checkpoint, precision, target)
-            except RuntimeError as error:
-                if "ios" not in str(error):  # how C++ reports a failed write
-                    raise
-                raise StorageError(f"Cannot write to {target}. Free some space.") from error
-        checkpoint.check_all_read()
-        config["max_position_embeddings"] = architecture.context_length
-        config["vocab_size"] = architecture.vocab_size
-        (target / "config.json").write_text(json.dumps(config, indent=2))
-        if generation := read_model_json(source.folder / "generation_config.json"):
-            (target / "generation_config.json").write_text(json.dumps(generation, indent=2))
-        for name in TOKENIZER_FILES:
-            if (tokenizer / name).is_file():
-                shutil.copyfile(tokenizer / name, target / name)
-        if (source.folder / cog_vllm.NAME).is_file():
-            shutil.copyfile(source.folder / cog_vllm.NAME, target / cog_vllm.NAME)
-        write_vocabulary(tokenizer, architecture.vocab_size, target)
+    require_space(target, size, f"Converting {name}")
+    with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
+        checkpoint.on_read = lambda count: progress.update(count * width)
+        try:
+            write_graph(architecture, checkpoint, precision, target)
+        except RuntimeError as error:
+            if "ios" not in str(error):  # how C++ reports a failed write
+                raise
+            raise StorageError(f"Cannot write to {target}. Free some space.") from error
+    checkpoint.check_all_read()

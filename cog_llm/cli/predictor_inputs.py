@@ -1,0 +1,90 @@
+"""`-i name=value` for any predictor, typed and checked by its signature."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cog
+import jsonschema
+
+from ..api.cog.schema import Schema, is_required
+from ..config.values import as_number, flag
+from ..errors import InvalidArgument, brief, suggest
+from ..request.inputs import respelt
+from ..request.options import SPELLINGS, TYPES
+from .input_flags import expand, read_input_flags, split_pairs
+
+_SHAPE = (
+    "type",
+    "items",
+    "format",
+    "minimum",
+    "maximum",
+    "enum",
+    "pattern",
+    "minLength",
+    "maxLength",
+)
+
+
+def is_ours(name: str, schemas: Mapping[str, Schema]) -> bool:
+    """Whether the predictor declares the input as the built-in one does."""
+    if name in SPELLINGS and name not in schemas:
+        target = SPELLINGS[name][0] or "json_schema"
+        return target in schemas and is_ours(target, schemas)
+    if name not in schemas or name not in TYPES:
+        return False
+    return all(schemas[name].get(key) == TYPES[name].schema.get(key) for key in _SHAPE)
+
+
+def read_inputs(pairs: Sequence[str], schemas: Mapping[str, Schema]) -> dict[str, Any]:
+    ours: list[str] = []
+    own: dict[str, Any] = {}
+    for written, text in split_pairs(pairs):
+        name = written.strip().replace("-", "_")
+        if is_ours(name, schemas):
+            ours.append(f"{name}={text}")
+        elif name not in schemas:
+            raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, schemas)}")
+        elif name in own and schemas[name].get("type") != "array":
+            raise InvalidArgument(f"{name} is given twice. Give it once.")
+        else:
+            value = _typed(name, text, schemas[name])
+            own[name] = own[name] + value if name in own else value
+    given = read_input_flags(ours, TYPES)
+    respelt(given)  # so that a bad value is refused before the model loads
+    if given.keys() - schemas.keys():  # vLLM's names, which no signature has
+        given = {name: v for name, v in respelt(given).items() if name in schemas}
+    return own | given
+
+
+def check_inputs(inputs: Mapping[str, Any], schemas: Mapping[str, Schema]) -> None:
+    for name, schema in schemas.items():
+        if name not in inputs:
+            if is_required(schema):
+                raise InvalidArgument(f"{name} is required. Add -i {name}=VALUE.", name)
+        elif "format" not in schema.get("items", schema) and not is_ours(name, schemas):
+            for error in jsonschema.Draft7Validator(schema).iter_errors(inputs[name]):
+                raise InvalidArgument(f"{name} is invalid: {error.message[:300]}.", name)
+
+
+def _typed(name: str, text: str, schema: Schema) -> Any:
+    kind = schema.get("type")
+    if schema.get("format") == "uri":
+        if not (path := cog.Path(text.removeprefix("@"))).is_file():
+            raise InvalidArgument(f"{name} takes @FILE, and {brief(str(path))} is no file.", name)
+        return path
+    if kind == "array" and not text.lstrip().startswith("["):
+        return [_typed(name, text, schema["items"])]
+    text = expand(text)
+    if kind == "string":
+        return cog.Secret(text) if schema.get("x-cog-secret") else text
+    if kind in ("integer", "number"):
+        return as_number(text)
+    try:
+        return flag(text) if kind == "boolean" else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if "anyOf" in schema:
+            return text
+        problem = error if kind == "boolean" else f"must be JSON, not {brief(text, 30)}"
+        raise InvalidArgument(f"{name} {problem}.", name) from None

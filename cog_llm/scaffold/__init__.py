@@ -1,0 +1,1 @@
+"""What `cog-llm init` writes: a Cog project that builds as it stands."""

@@ -1,0 +1,136 @@
+"""A project's files, from the repository's own."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from ..api.cog.defaults import deployed_defaults
+from ..api.cog.signature import parameters
+from ..config import Settings
+from ..engines.registry import LAUNCHABLE
+from ..request.options import Offered, offered_in
+from ..system.shipped import TOP
+from . import wheel
+
+WHEEL = f"vendor/{wheel.NAME}"
+
+_PREDICTOR = '''\
+"""The Cog model. Add inputs of your own, and any work before and after the model.
+
+Cog reads this signature from the source text, so it can hold only literals. Its defaults repeat
+those of config.yaml, and `cog-llm doctor` says when the two differ.
+"""
+
+import cog
+from cog import AsyncConcatenateIterator, Input, Path
+
+from cog_llm import BasePredictor
+
+
+class Predictor(BasePredictor):
+    @cog.concurrent(max={concurrency})
+    @cog.streaming
+    async def run(
+        self,
+{parameters}    ) -> AsyncConcatenateIterator[str]:
+        inputs = self.model_inputs(locals())
+        async for text in self.stream(**inputs):
+            yield text
+'''
+_README = """\
+# A language model for Replicate
+
+`config.yaml` names the model, and `predict.py` has its inputs. `vendor/` holds cog-llm itself.
+
+Run it in this folder, without Docker:
+
+```sh
+cog-llm doctor                  # checks the config, the weights and the predictor
+cog-llm predict "Why is the sky blue?"
+cog-llm serve --api cog         # Cog's server, on 127.0.0.1:5000
+```
+
+With Docker and Cog 0.23.1 or later, after creating the model on Replicate:
+
+```sh
+{docker}
+```
+
+Every cold boot there fetches the weights. To ship your own, or to start sooner, run
+`cog-llm pack MODEL -o model.tar{pack}`, upload the tarball, and set `model` to its URL.
+"""
+_ON_CPU = """\
+cog run -i prompt="Why is the sky blue?"
+cog push r8.im/YOUR-NAME/YOUR-MODEL"""
+_ON_GPU = """\
+cog build --dockerfile Dockerfile -t my-llm
+cog run my-llm --setup-timeout 1800 -i prompt="Why is the sky blue?"
+cog push r8.im/YOUR-NAME/YOUR-MODEL --dockerfile Dockerfile"""
+_GPU_NOTE = """\
+# Build and push with `--dockerfile Dockerfile`. Cog then ignores build steps and `environment`.
+"""
+
+
+def needs_gpu(settings: Settings) -> bool:
+    return settings.engine in LAUNCHABLE.keys() - {"openvino"} and not settings.engine_url
+
+
+def docker_commands(settings: Settings) -> str:
+    return _ON_GPU if needs_gpu(settings) else _ON_CPU
+
+
+def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, bytes]:
+    """`chosen` are the settings that config.yaml is to state."""
+    on_gpu, has_cpu_engine = needs_gpu(settings), settings.engine in ("auto", "openvino")
+    pins = _top("requirements.txt" if has_cpu_engine else "requirements-gpu.txt")
+    pack = f" --engine {settings.engine}" if on_gpu else ""
+    signature = parameters(_input_names(), deployed_defaults(settings))
+    texts = {
+        "cog.yaml": _GPU_NOTE * on_gpu + _body(_top("cog.gpu.yaml" if on_gpu else "cog.yaml")),
+        "config.yaml": _config(chosen),
+        "predict.py": _PREDICTOR.format(concurrency=settings.max_concurrency, parameters=signature),
+        "requirements.txt": f"./{WHEEL}\n{_body(pins)}",
+        ".dockerignore": _top(".dockerignore"),
+        ".gitignore": ".cog/\n.cache/\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n",
+        "README.md": _README.format(docker=docker_commands(settings), pack=pack),
+    }
+    if on_gpu:
+        texts["Dockerfile"] = _dockerfile(settings.engine)
+    return {name: text.encode() for name, text in texts.items()} | {WHEEL: wheel.wheel_bytes()}
+
+
+def _top(name: str) -> str:
+    return (TOP / name).read_text(encoding="utf-8")
+
+
+def _body(text: str) -> str:
+    """Without its opening comment, which speaks of the repository."""
+    return re.sub(r"\A(#.*\n)+", "", text)
+
+
+def _input_names() -> list[str]:
+    """The ones that most callers need go first, as in the built-in predictor."""
+    first = ["prompt", "system_prompt", "max_tokens", "temperature", "top_p", "top_k", "seed"]
+    return list(dict.fromkeys([*first, *offered_in(Offered.COG)]))
+
+
+def _config(chosen: Mapping[str, Any]) -> str:
+    """Each setting takes the place of its example, if it has one."""
+    text = _top("config.yaml")
+    for name, value in chosen.items():
+        lines = yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=10**6)
+        if example := re.search(rf"^(# )?{name}:.*\n(#   .*\n)*", text, re.MULTILINE):
+            text = text[: example.start()] + lines + text[example.end() :]
+        else:
+            text += lines
+    return text
+
+
+def _dockerfile(engine: str) -> str:
+    text = re.sub(r"^ARG ENGINE=.*", f"ARG ENGINE={engine}", _top("Dockerfile.gpu"), flags=re.M)
+    text = text.replace("requirements-gpu.txt", "requirements.txt")
+    return text.replace(
+        "COPY requirements.txt .\n", "COPY requirements.txt .\nCOPY vendor vendor\n"
+    )

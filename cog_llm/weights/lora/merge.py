@@ -1,0 +1,157 @@
+"""Writing a checkpoint with an adapter merged in."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import CorruptWeights
+from ..cache import require_space
+from ..convert.layout import INDEX, SINGLE
+from ..progress import ByteProgress
+from ..tensors import FLOAT_TYPES, Tensor, list_tensors, row_blocks, write_tensors
+from .config import AdapterConfig, cannot_merge
+from .edits import Edit, mismatch, read_edits
+
+# transformers nests a model in these, and not always as its checkpoint does.
+_NESTING = ("model", "language_model", "transformer")
+_EMBEDDINGS = [f"{n}.weight" for n in ("embed_tokens", "wte", "word_embeddings", "tok_embeddings")]
+_HEAD = "lm_head.weight"
+_CONV_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt")
+_LAYER = re.compile(r"\.(\d+)\.")
+
+
+def _bare(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in _NESTING)
+
+
+class Merge:
+    """Making one checks the adapter against the base, and reads no weights but tied embeddings."""
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        model_config: Mapping[str, Any],
+        adapter: AdapterConfig,
+        adapter_folder: Path,
+        *,
+        for_converter: bool = False,
+    ) -> None:
+        self.config: dict[str, Any] = json.loads(json.dumps(model_config))
+        self._adapter, self._for_converter = adapter, for_converter
+        self._base = {name: t for file in files for name, t in list_tensors(file).items()}
+        self._by_bare_name: dict[str, list[str]] = {}
+        for name in self._base:
+            self._by_bare_name.setdefault(_bare(name), []).append(name)
+        self._table = next(filter(None, map(self._find, _EMBEDDINGS)), "")
+        self._head = self._find(_HEAD) or re.sub(r"(?<!\w)model\..*", _HEAD, self._table)
+        self._head = _HEAD if self._head == self._table else self._head
+        self.tensors: dict[str, Tensor] = dict(self._base)
+        edits = {self._place(name): e for name, e in read_edits(adapter, adapter_folder).items()}
+        self._check_depth(edits)
+        if self._is_tied() and edits.keys() & {self._table, self._head}:
+            self._edit_tied(edits.pop(self._table, None), edits.pop(self._head, None))
+        for name, edit in edits.items():
+            self.tensors[name] = self._edited(name, edit)
+        self._count_tokens()
+
+    def _find(self, name: str) -> str | None:
+        found = [name] if name in self._base else self._by_bare_name.get(_bare(name), [])
+        return found[0] if len(found) == 1 else None
+
+    def _is_tied(self) -> bool:
+        stated = (self.config | (self.config.get("text_config") or {})).get("tie_word_embeddings")
+        return bool(self._table) and (self._head not in self._base or bool(stated))
+
+    def _place(self, name: str) -> str:
+        """The checkpoint's name for a parameter."""
+        if place := self._head if _bare(name) == _HEAD and self._table else self._find(name):
+            return place
+        if name.endswith(".bias") and self._find(name.removesuffix("bias") + "weight"):
+            raise cannot_merge(self._adapter.name, f"it adds {name}, which the base lacks")
+        raise mismatch(self._adapter, f"the base has no {name}")
+
+    def _check_depth(self, edits: Mapping[str, Edit]) -> None:
+        """An adapter of a shallower model of the same width would fit every shape."""
+        values = self._adapter.values
+        targets = values.get("target_modules")
+        if not isinstance(targets, list) or re.search(r"\d\.", " ".join(map(str, targets))):
+            return
+        if values.get("layers_to_transform") is not None or values.get("exclude_modules"):
+            return
+        depth = self.config.get("num_hidden_layers") or self.config.get("n_layer") or 0
+        for name in [name for name, edit in edits.items() if "down" in edit.parts]:
+            for layer in range(depth):
+                if (
+                    other := _LAYER.sub(f".{layer}.", name, 1)
+                ) in self._base and other not in edits:
+                    raise mismatch(self._adapter, f"it has nothing for the base's {other}")
+
+    def _edited(self, name: str, edit: Edit) -> Tensor:
+        base = self._base.get(name) or self._base[self._table]
+        if base.dtype not in FLOAT_TYPES:
+            raise cannot_merge(self._adapter.name, f"the base's {name} is stored as {base.dtype}")
+        shape, is_table = edit.parts.get("whole", base).shape, name in (self._table, self._head)
+        has_token_rows = is_table or _bare(name) == "lm_head.bias"
+        if shape[has_token_rows:] != base.shape[has_token_rows:]:
+            raise mismatch(self._adapter, f"its {name} is {list(shape)}, not {list(base.shape)}")
+        is_conv = self.config.get("model_type") in _CONV_FAMILIES or bool(
+            self.config.get("auto_map") and self._adapter.values.get("fan_in_fan_out")
+        )
+        # The converter stores f16, and bf16 on the way would round off more of the adapter.
+        dtype = "F16" if self._for_converter and base.dtype == "BF16" else base.dtype
+        return edit.applied(base, dtype, is_conv=is_conv and not is_table)
+
+    def _edit_tied(self, table: Edit | None, head: Edit | None) -> None:
+        """peft changes one of a tied pair without the other, so they may have to part."""
+        adapter = self._adapter
+        table, head = table or Edit(adapter, "embed_tokens"), head or Edit(adapter, "lm_head")
+        for edit, other in ((table, head), (head, table)):
+            is_shared = not adapter.has_own_copy(other.module)
+            if "whole" in other.parts and (is_shared or adapter.values.get("ensure_weight_tying")):
+                edit.parts.setdefault("whole", other.parts["whole"])
+        if "tokens" in table.parts and not adapter.has_own_copy(head.module):
+            head = replace(head, parts={"tokens": table.parts["tokens"]} | head.parts)
+            head.module = head.module if "down" in head.parts else table.module
+        first, second = self._edited(self._table, table), self._edited(self._head, head)
+        are_equal = first.shape == second.shape and all(
+            np.array_equal(first.read(rows), second.read(rows)) for rows in row_blocks(first.shape)
+        )
+        self.tensors[self._table] = first
+        if self._head in self._base or not are_equal:
+            self.tensors[self._head] = second
+        if not are_equal:
+            self.config["tie_word_embeddings"] = False
+            (self.config.get("text_config") or {})["tie_word_embeddings"] = False
+
+    def _count_tokens(self) -> None:
+        if not self._table:
+            return
+        count = self.tensors[self._table].shape[0]
+        if self._head in self.tensors and self.tensors[self._head].shape[0] != count:
+            raise CorruptWeights(
+                f"The adapter {self._adapter.name} adds tokens, but holds only one of the "
+                "embeddings and lm_head. Save it with both in modules_to_save."
+            )
+        if count != self._base[self._table].shape[0]:
+            for section in (self.config, self.config.get("text_config") or {}):
+                if "vocab_size" in section:
+                    section["vocab_size"] = count
+
+    def write(self, target: Path) -> None:
+        """Each shard keeps its name."""
+        files = {n: (self._base.get(n) or self._base[self._table]).path.name for n in self.tensors}
+        size = sum(tensor.size for tensor in self.tensors.values())
+        require_space(target, size, f"Merging {self._adapter.name}")
+        with ByteProgress(desc="Merging", total=size) as progress:
+            for file in sorted(set(files.values())):
+                shard = {name: t for name, t in self.tensors.items() if files[name] == file}
+                write_tensors(target / file, shard, progress.update)
+        if set(files.values()) != {SINGLE}:
+            index = {"metadata": {"total_size": size}, "weight_map": files}
+            (target / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+        (target / "config.json").write_text(json.dumps(self.config, indent=2))

@@ -1,0 +1,180 @@
+"""An adapter and its base, as one source of weights that are merged when they are needed."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from ...config.files import read_model_json
+from ...errors import AdapterMismatch, CorruptWeights, GenericError, UnsupportedModel
+from ...system.log import logger, phase
+from ...text.tokenizer import has_tokenizer
+from .. import manifest
+from ..cache import Cache, storage_errors
+from ..convert.layout import INDEX, SINGLE, tensor_files
+from ..model import TOKENIZER_FILES, Kind, copy_files, more_templates, tokenizer_files
+from ..sources import Source, is_hub_id
+from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
+
+# Raise this whenever a merge's output changes, so that cached ones are made again.
+MERGE_FORMAT = 1
+# In a merged model's config.json: the digests of its adapters, so that none is applied twice.
+MERGED_KEY = "cog_llm_merged_adapters"
+
+_PICKLED = "adapter_model.bin"
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+# What a model may need beside its tensors: a processor's config, or code of its own.
+_COMPANIONS = (".json", ".py", ".tiktoken", ".model", ".txt")
+_COPY_MARKS = re.compile(r"^meta-|(-(unsloth|bnb|\dbit|awq|gptq|fp8|int\d|b?fp?16|hf))+$")
+
+
+def has_adapter(source: Source) -> bool:
+    return any(name in source.names for name in (CONFIG, TENSORS, _PICKLED))
+
+
+def open_adapter(source: Source) -> tuple[AdapterConfig, Path]:
+    """Its config, and the folder that has its tensors."""
+    manifest.verify_manifest(source.folder)
+    if CONFIG not in source.names:
+        raise CorruptWeights(
+            f"{source.name} has no {CONFIG}. Give the folder that peft's save_pretrained() wrote."
+        )
+    with storage_errors(source.folder):
+        config = AdapterConfig.read(source.name, source.part([CONFIG]))
+    if TENSORS in source.names:
+        return config, source.part([CONFIG, TENSORS])
+    if _PICKLED in source.names:
+        raise UnsupportedModel(
+            f"{source.name} has its tensors in {_PICKLED}, which only torch reads. Load it with "
+            "peft, and save it again with save_pretrained(safe_serialization=True)."
+        )
+    raise CorruptWeights(f"{source.name} has an {CONFIG}, but no {TENSORS}. Add it.")
+
+
+def base_of(adapter: Source) -> tuple[str, str | None]:
+    """The base that it names, and its revision."""
+    config = open_adapter(adapter)[0]
+    base, revision = config.base, config.values.get("revision")
+    if base and not adapter.is_on_hub:  # a stranger's adapter does not choose among our files
+        for place in (adapter.folder / base, adapter.folder.parent / base, Path(base)):
+            is_model = any(os.path.isfile(place / name) for name in ("config.json", CONFIG))  # noqa: PTH113
+            if is_model and place.resolve() != adapter.folder.resolve():
+                return str(place.absolute()), None
+    if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w{40})/?$", base):
+        return f"{cached[1]}/{cached[2]}", cached[3]
+    if is_hub_id(base):
+        return base, str(revision) if revision else None
+    raise GenericError(
+        f"{adapter.name} is a LoRA adapter, and its base, {base!r}, is neither here nor on the "
+        "Hub. Set `model` to the base and `lora` to the adapter."
+    )
+
+
+def check_base_name(config: AdapterConfig, base: Source) -> None:
+    """A model and its instruction-tuned twin have the same shapes, so only their names differ."""
+    named, given = (_COPY_MARKS.sub("", Path(n).name.lower()) for n in (config.base, base.name))
+    if not named or named == given or base.base:
+        return
+    if base.is_on_hub and is_hub_id(config.base) and "/" in config.base:
+        raise AdapterMismatch(
+            f"The adapter {config.name} was trained on {config.base}, not {base.name}. Set `model` "
+            f"to that, or if they are the same, correct base_model_name_or_path in its {CONFIG}."
+        )
+    logger.info(
+        "%s names %r as its base, and is applied to %s", config.name, config.base, base.name
+    )
+
+
+def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
+    config, folder = open_adapter(adapter)
+    base_config = read_model_json(base.folder / "config.json")
+    if (already := base_config.get(MERGED_KEY) or []) and _digest(folder) in already:
+        logger.info("%s is already merged into %s", adapter.name, base.name)
+        return base
+    _check_mergeable(base, adapter.name, bool(base_config.get("quantization_config")))
+    key = [MERGE_FORMAT, base.key, adapter.key]
+    label, origins = Path(adapter.name).name, [*base.origins, adapter.name]
+
+    def gather(staging: Path) -> None:
+        if base.key != adapter.key:
+            check_base_name(config, base)
+        _gather_small_files(base, adapter, staging)
+
+    small = cache.entry("adapters", label, key, gather, origins)
+
+    def merge(target: Path, *, for_converter: bool) -> Path:
+        from .merge import Merge
+
+        # A base that is itself tuned is kept, since both need the one scratch folder.
+        weights = base.whole() if base.base else base.tensors(target)
+        files = [weights / file for file in tensor_files(base.name, base.folder, base.names)]
+        stated = read_model_json(weights / "config.json") if base.base else base_config
+        stated = stated | {MERGED_KEY: [*stated.get(MERGED_KEY, ()), _digest(folder)]}
+        with phase(f"Merged {adapter.name}"):
+            Merge(files, stated, config, folder, for_converter=for_converter).write(target)
+        return target
+
+    def merge_whole(staging: Path) -> None:
+        copy_files(_small_files(small), small, staging)
+        merge(staging, for_converter=False)
+
+    tensors = tensor_files(base.name, base.folder, base.names)
+    return Source(
+        name,
+        small,
+        [*_small_files(small), *tensors],
+        key=repr(key),
+        whole=lambda: cache.entry("merged", label, key, merge_whole, origins),
+        part=lambda _: small,
+        tensors=lambda scratch: merge(scratch, for_converter=True),
+        base=base,
+        adapter=adapter.name,
+    )
+
+
+def _digest(folder: Path) -> str:
+    with storage_errors(folder), (folder / TENSORS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_mergeable(base: Source, adapter: str, is_quantised: bool) -> None:
+    kind = Kind.of(base.folder, base.names)
+    if kind is not Kind.CHECKPOINT or is_quantised:
+        raise UnsupportedModel(
+            f"The adapter {adapter} cannot be merged into {base.name}, which is "
+            f"{'quantised' if kind is Kind.CHECKPOINT else kind.value}. Set `model` to the "
+            "unquantised checkpoint, and `lora` to the adapter."
+        )
+    if "config.json" not in base.names:
+        raise CorruptWeights(f"{base.name} has no config.json. Give the model's own folder.")
+    if not {SINGLE, INDEX} & set(base.names):
+        raise cannot_merge(adapter, f"its base {base.name} is not stored as safetensors")
+
+
+def _small_files(folder: Path) -> list[str]:
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    return sorted(name for name in names if not name.startswith(".")) + more_templates(folder)
+
+
+def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
+    """The adapter's tokenizer, template and generation config win, where it has them."""
+    left_out = (CONFIG, manifest.NAME, *TOKENIZER_FILES)
+    names = [n for n in base.names if n.endswith(_COMPANIONS) and n not in left_out]
+    names = sorted(n for n in names if "/" not in n and not n.startswith("."))
+    copy_files(names, base.part(names), target)
+    if "generation_config.json" in adapter.names:
+        copy_files(["generation_config.json"], adapter.folder, target)
+    vocabulary = adapter.folder if has_tokenizer(adapter.folder) else base.folder
+    copy_files([n for n in tokenizer_files(vocabulary) if not _is_template(n)], vocabulary, target)
+    for folder in (adapter.folder, base.folder):
+        if templates := [name for name in tokenizer_files(folder) if _is_template(name)]:
+            return copy_files(templates, folder, target)
+        if inline := read_model_json(folder / "tokenizer_config.json").get("chat_template"):
+            if folder != vocabulary and isinstance(inline, str):
+                (target / _TEMPLATES[0]).write_text(inline, encoding="utf-8")
+            return None
+    return None
+
+
+def _is_template(name: str) -> bool:
+    return name in _TEMPLATES or "/" in name

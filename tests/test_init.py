@@ -1,0 +1,130 @@
+"""The project that `cog-llm init` writes."""
+
+import ast
+import random
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from cog_llm import LLM
+from cog_llm.api.cog.project import Project
+from cog_llm.api.cog.schema import input_schemas
+from cog_llm.api.cog.signature import literal
+from cog_llm.config import load_settings
+from cog_llm.engines.registry import LAUNCHABLE
+from cog_llm.request.options import Offered, offered_in
+
+from .support import ROOT
+from .support.processes import assert_refused, run_cli
+
+AWKWARD = 'Say "no": it\'s {not} # a\n  comment'
+
+
+def init(*words, **options):
+    result = run_cli("init", *words, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def as_cog_reads(source):
+    """The text between the quotes, with no escapes."""
+    quote = 3 if source[:3] in ('"""', "'''") else 1
+    return source.removeprefix("r")[quote:-quote]
+
+
+def test_a_text_is_a_literal_only_if_cog_and_python_read_it_alike():
+    rng, written = random.Random(0), 0
+    for _ in range(3000):
+        text = "".join(rng.choices("a \"'\\\n\r\t\0é{", k=rng.randint(1, 6)))
+        if source := literal(text):
+            written += 1
+            assert ast.literal_eval(source) == as_cog_reads(source) == text
+    assert written > 1000
+
+
+async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
+    triton, tiny_model, tmp_path, monkeypatch
+):
+    texts = ["--system-prompt", AWKWARD, "--prompt-template", "{system_prompt}Q: {prompt}"]
+    more = ["--defaults", "{max_tokens: 16}", "--stop-sequences", "no,0", "--max-concurrency", 8]
+    init("p", "--model", tiny_model, *texts, *more, env={"COG_LLM_PRECISION": "int8"})
+    monkeypatch.chdir("p")
+    monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored afterwards
+    settings, project = load_settings(), Project.load(tmp_path / "p")
+    assert (settings.system_prompt, settings.precision) == (AWKWARD, None)
+    schemas = input_schemas(project.run)
+    assert schemas.keys() == set(offered_in(Offered.COG))
+    form = {name: schema["default"] for name, schema in schemas.items()}
+    expected = {"max_tokens": 16, "temperature": 0.7, "system_prompt": AWKWARD, "stop": ["no", "0"]}
+    assert form.items() >= expected.items()
+    assert not [s for s in schemas.values() if re.search(r"Defaults to \d", s["description"])]
+
+    # Sent as a form sends them, its defaults conflict with nothing.
+    async with LLM(engine_url=triton.url) as project.predictor.llm:
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "max_new_tokens": 3}
+        assert [text async for text in project.run(**form | asked)]
+        assert triton.requests[-1]["request_output_len"] == 3
+
+    assert "warning" not in run_cli("doctor").stdout
+    config = Path("config.yaml")
+    config.write_text(
+        config.read_text().replace("tokens: 16", "tokens: 32").replace("y: 8", "y: 9")
+    )
+    report = run_cli("doctor").stdout
+    assert re.search(r"warning +max_tokens defaults to 16 .* 32 in the settings", report)
+    assert re.search(r"warning +The image would take 8 .* is 9", report)
+    Path("predict.py").unlink()
+    init(".")
+    assert "warning" not in run_cli("doctor").stdout
+
+
+def test_it_overwrites_nothing_and_drops_no_flag():
+    init("a b/p")
+    Path("a b/p/predict.py").write_text("mine")
+    before = contents("a b")
+    assert "wrote" not in init("a b/p").stdout
+    assert_refused(run_cli("init", "a b/p", "--model", "org/other"), "Set model there")
+    assert contents("a b") == before
+    assert_refused(run_cli("init", "a b/p/predict.py"), "E1309")
+    for words in (["--engine", "remote"], ["--api-key", "k"], ["--model", "./gone"]):
+        assert_refused(run_cli("init", "q", *words), "E1")
+    assert not Path("q").exists()
+
+
+def test_it_says_when_the_image_would_lack_the_weights(tiny_model):
+    assert "image will not have" in init("p", "--model", tiny_model).stderr
+    Path("q/weights").mkdir(parents=True)
+    assert not init("q", "--model", "q/weights").stderr
+    assert yaml.safe_load(Path("q/config.yaml").read_text())["model"] == "./weights"
+
+
+@pytest.mark.parametrize("engine", LAUNCHABLE)
+def test_each_engines_project_names_only_files_that_it_has(engine):
+    init(".", "--engine", engine)
+    build = yaml.safe_load(Path("cog.yaml").read_text())["build"]
+    wheel, *pins = Path("requirements.txt").read_text().splitlines()
+    assert Path(wheel).is_file()
+    assert all(re.fullmatch(r"[\w-]+==[\w.]+", pin) for pin in pins)
+    assert load_settings().engine == engine
+    assert build["gpu"] == Path("Dockerfile").exists() == (engine != "openvino")
+    if build["gpu"]:
+        dockerfile = Path("Dockerfile").read_text()
+        assert f"ARG ENGINE={engine}\n" in dockerfile
+        assert re.findall(r"^COPY (\S+)", dockerfile, re.M) == ["requirements.txt", "vendor", "."]
+        assert not [pin for pin in pins if "openvino" in pin]
+    else:
+        assert build["run"][0].split()[-1] in pins  # coglet's
+
+
+def test_the_dockerfiles_pass_hadolint():
+    init(".", "--engine", "vllm")
+    hadolint = [Path(sys.executable).with_name("hadolint")]
+    result = run_cli("Dockerfile", *ROOT.glob("Dockerfile.*"), command=hadolint)
+    assert result.returncode == 0, result.stdout
