@@ -1,6 +1,6 @@
 """For each line of input, prints the CPU seconds for a token of plain replies, without a network.
 
-It uses only what every release has, so that `parsing.py` can run it in another checkout.
+It uses little of the runtime, so that `parsing.py` can run it in another checkout.
 """
 
 import asyncio

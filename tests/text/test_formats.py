@@ -8,7 +8,7 @@ import pytest
 
 from cog_llm.text.reply import Reply
 from cog_llm.text.tool_calls import STREAMS_FROM, ToolCall
-from tests.support.families import ARGUMENTS, FAMILIES, PARAMETERS, TIDE, template
+from tests.support.families import ARGUMENTS, FAMILIES, OBJECT, PARAMETERS, TIDE, template
 from tests.support.formats import Parsed, TextModel
 
 BREST = ToolCall("tide", ARGUMENTS.replace("PORT", "Brest"))
@@ -49,6 +49,12 @@ def test_the_format_is_found_and_a_call_or_an_answer_follows_a_thought(name, fam
         answered = model.parse(family.thought + family.answer, tools=tools)
         assert answered.whole == ("Hm.", "Four metres.", [])
         assert "".join(answered.text.split()) == "<think>Hm.</think>Fourmetres."
+
+
+def test_a_closing_tag_that_the_template_puts_before_calls_is_no_part_of_them():
+    source = template(f"<tool_call>{OBJECT}</tool_call>", before="</think>", opening="<think>")
+    reply = f"Hm.</think>{call_for(FAMILIES['hermes'], 'Brest')}"
+    assert TextModel(source).parse(reply, tools=TIDE).whole == ("Hm.", "", [BREST])
 
 
 def test_a_call_that_was_only_considered_is_not_made(model, family):

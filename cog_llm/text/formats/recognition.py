@@ -81,7 +81,9 @@ class _Samples:
         splitter = ThoughtSplitter(markers, markers.start_after(text[:start]))
         parts = splitter.feed(text[start:]) + splitter.finish()
         answer = "".join(part for part in parts if not isinstance(part, Thought))
-        return answer or text[start:]
+        # Some templates close a thought that they leave out, opening and all.
+        closes = [close for close in thought.closes if answer.lstrip().startswith(str(close))]
+        return (answer.partition(str(closes[0]))[2] if closes else answer) or text[start:]
 
     def calls(self, thought: ThoughtFormat) -> tuple[str | None, str | None]:
         """The markup of one call, and of two."""
