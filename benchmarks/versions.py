@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cog_llm.system.transport import streaming_client
+from cog_llm.system.transport import StreamingClient
 from tests.support import ROOT, SMOLLM2
 from tests.support.processes import Server, descendants
 
@@ -35,7 +35,7 @@ async def relay_cost(api, url, root):
         for thread in [thread for process in tree for thread in process.threads()]:
             os.sched_setaffinity(thread.id, [relay.MEASURED_CORE])
         stream = relay.cog_stream if api == "cog" else openai_stream
-        async with streaming_client(httpx.URL(running.url)) as client:
+        async with StreamingClient(httpx.URL(running.url)) as client:
             yield lambda: relay.microseconds(
                 stream, client, 256, lambda: sum(sum(p.cpu_times()[:2]) for p in tree)
             )

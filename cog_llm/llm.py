@@ -9,7 +9,7 @@ from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
 from .errors import CogLLMError, EngineStopped, InvalidArgument, InvalidConfig
 from .request.keywords import InputArguments
-from .request.results import Completion, ModelInfo, Prompt, Status
+from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
 from .runtime import loading
 from .runtime.choice import check_machine, with_model
 from .runtime.generation import Observer
@@ -22,7 +22,7 @@ from .weights.model import Model
 
 __all__ = ["LLM", "Item", "Observer", "Replies", "Stream", "listed"]
 
-_FIXED = frozenset({"engine_url", "max_concurrency", "max_queue", "api_key"})
+_FIXED = frozenset({"engine_url", "max_concurrency", "max_queue", "api_key", "replicas"})
 
 
 class LLM:
@@ -80,6 +80,8 @@ class LLM:
 
     async def reload(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Swap in other weights once the running requests have finished. New ones wait.
+
+        Several replicas go one at a time, and no request waits.
 
         If the weights fail to load, the old ones come back and the error is raised. `revision`,
         `tokenizer`, `lora`, `loras`, `response_template`, `end_ids` and `pad_id` go with the old
@@ -234,13 +236,22 @@ class LLM:
 
     @property
     def status(self) -> Status:
-        gate = self.pipeline.gate
-        return Status(gate.running, gate.admitted - gate.running, self.pipeline.supervisor.restarts)
+        gate, restarts = self.pipeline.gate, self.pipeline.supervisor.restarts
+        each = [
+            ReplicaStatus(replica.state.name.lower(), replica.streams, replica.restarts)
+            for replica in self.pipeline.replicas
+        ]
+        return Status(gate.running, gate.admitted - gate.running, restarts, tuple(each))
 
     def engine_pids(self) -> list[int]:
         """The processes that run the engine, if we launched it."""
-        children = [replica.instance.child for replica in self.pipeline.supervisor.replicas]
+        children = [r.instance.child for r in self.pipeline.replicas if r.takes_requests]
         return [process.pid for child in children if child for process in child.processes()]
+
+    def worker_pids(self) -> list[int]:
+        """Of those, the one in each replica that runs the model."""
+        found = [r.instance.worker_pid() for r in self.pipeline.replicas if r.takes_requests]
+        return [pid for pid in found if pid]
 
     async def weights(self) -> Model:
         """Where the model's files are, after any download and conversion. No engine starts."""

@@ -19,6 +19,7 @@ from cog_llm.request.options import Offered, offered_in
 
 from .support import ROOT
 from .support.processes import assert_refused, run_cli
+from .support.tiny_adapters import write_adapter
 
 AWKWARD = 'Say "no": it\'s {not} # a\n  comment'
 
@@ -79,6 +80,10 @@ async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
     )
     report = run_cli("doctor").stdout
     assert re.search(r"warning +max_tokens defaults to 16 .* 32 in the settings", report)
+    async with LLM(engine_url=triton.url) as project.predictor.llm:
+        for asked, count in (({"max_new_tokens": 3}, 3), ({}, 16)):
+            assert [text async for text in project.run(**form | asked)]
+            assert triton.requests[-1]["request_output_len"] == count
     assert re.search(r"warning +The image would take 8 .* is 9", report)
     Path("predict.py").unlink()
     init(".")
@@ -93,13 +98,27 @@ def test_it_overwrites_nothing_and_drops_no_flag():
     assert_refused(run_cli("init", "a b/p", "--model", "org/other"), "Set model there")
     assert contents("a b") == before
     assert_refused(run_cli("init", "a b/p/predict.py"), "E1309")
-    for words in (["--engine", "remote"], ["--api-key", "k"], ["--model", "./gone"]):
+    for words in (["--engine", "remote"], ["--api-key", "k"], ["--model", "gone.tar"]):
         assert_refused(run_cli("init", "q", *words), "E1")
     assert not Path("q").exists()
 
 
+def test_kept_files_that_would_break_the_image_are_named():
+    Path("requirements.txt").write_text("torch")
+    Path("cog.yaml").write_text("build: {gpu: true}\nrun: mine.py:Runner")
+    said = init(".", "--engine", "vllm").stderr
+    assert "would lack cog-llm" in said
+    assert "COG_PREDICT_TYPE_STUB=predict.py:Predictor, and the project has mine.py" in said
+    Path("config.yaml").write_text("engine: openvino")
+    assert "not for the openvino engine" in init(".").stderr
+
+
 def test_it_says_when_the_image_would_lack_the_weights(tiny_model):
     assert "image will not have" in init("p", "--model", tiny_model).stderr
+    write_adapter(Path("r/lora"), base=tiny_model)
+    Path("s/build/m").mkdir(parents=True)
+    for folder, model in (("r", "r/lora"), ("s", "s/build/m")):
+        assert "image will not have" in init(folder, "--model", model).stderr
     Path("q/weights").mkdir(parents=True)
     assert not init("q", "--model", "q/weights").stderr
     assert yaml.safe_load(Path("q/config.yaml").read_text())["model"] == "./weights"

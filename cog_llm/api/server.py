@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import uvicorn
@@ -32,6 +33,8 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
     config = uvicorn.Config(
         build_app(llm, DIALECTS),
         lifespan="off",
+        http="httptools",
+        proxy_headers=False,
         ws="none",
         log_config=None,
         access_log=False,
@@ -44,6 +47,7 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
         serving = asyncio.create_task(server.serve([socket]))
         try:
             await llm.start()
+            gc.freeze()  # or each full collection walks all of transformers, while streams wait
             logger.info("Serving the OpenAI API at %s/v1", url)
             await asyncio.shield(serving)
         finally:

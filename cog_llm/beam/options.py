@@ -90,15 +90,17 @@ def _refuse_secret(name: str, value: object, variable: str) -> None:
     if isinstance(value, Mapping):
         for key, item in value.items():
             _refuse_secret(str(key), item, variable)
-    elif (
-        isinstance(value, str) and value and (_SECRET_NAME.search(name) or _SECRET_URL.match(value))
-    ):
+    elif isinstance(value, str) and value and (_SECRET_NAME.search(name) or _has_secret_url(value)):
         raise SecretInPipeline(
             f"{name} holds a secret, which the runner would store with the pipeline. Set "
             f"{variable} on the workers, or pass env_vars={{'{variable}': function}}, with a "
             "function that fetches it there.",
             name,
         )
+
+
+def _has_secret_url(text: str) -> bool:
+    return any(map(_SECRET_URL.match, [text, *text.split()]))
 
 
 def _read_template(path: str) -> str:

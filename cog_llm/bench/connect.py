@@ -9,7 +9,7 @@ import httpx
 from ..engines.servers.wire import KEY_VARIABLE, read_key
 from ..errors import NothingToLoad
 from ..system.net import public_url
-from ..system.transport import streaming_client
+from ..system.transport import StreamingClient
 from .targets import CogTarget, OpenAiTarget, Target, TargetOptions, TritonTarget
 
 _TARGETS: list[type[Target]] = [TritonTarget, CogTarget, OpenAiTarget]
@@ -22,7 +22,7 @@ async def connect(url: str, api: str, options: TargetOptions) -> AsyncIterator[T
     root = _ROUTE.sub("", given.path, count=1)
     for kind in [kind for kind in _TARGETS if api in ("auto", kind.name)]:
         path = root or ("/v1" if kind is OpenAiTarget else "/")
-        async with streaming_client(given.copy_with(path=path), read_key(KEY_VARIABLE)) as client:
+        async with StreamingClient(given.copy_with(path=path), read_key(KEY_VARIABLE)) as client:
             target = kind(client, options)
             try:
                 is_found = await target.discover()

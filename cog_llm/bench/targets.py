@@ -18,6 +18,7 @@ from ..errors import CogLLMError, NothingToLoad
 from ..request.limits import Limits
 from ..system.net import redact
 from ..system.sse import receive_sse
+from ..system.transport import StreamingClient
 from .samples import Sample
 from .workload import RandomPrompt
 
@@ -43,7 +44,7 @@ class TargetOptions:
 class Target(ABC):
     name: str
 
-    def __init__(self, client: httpx.AsyncClient, options: TargetOptions) -> None:
+    def __init__(self, client: StreamingClient, options: TargetOptions) -> None:
         self._client, self._options = client, options
 
     @abstractmethod

@@ -111,7 +111,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments, settings = _parse(argv)
         show_logs(settings.log_level)
-        return asyncio.run(_until_signalled(_COMMANDS[arguments.command].run(arguments, settings)))
+        command = _COMMANDS[arguments.command]
+        with asyncio.Runner(loop_factory=getattr(command, "new_event_loop", None)) as runner:
+            return runner.run(_until_signalled(command.run(arguments, settings)))
     except CogLLMError as error:
         return _report(error)
     except KeyboardInterrupt:

@@ -78,13 +78,17 @@ async def eight_requests_run_together(llm: LLM) -> bool:
 
 
 async def a_stream_survives_a_crash(llm: LLM) -> bool:
-    restarts, pids = llm.status.restarts, llm.engine_pids()
+    restarts, pids = llm.status.restarts, llm.worker_pids()
     long: dict[str, Any] = _NEUTRAL | {"min_tokens": 200, "max_tokens": 200}
     async with llm.stream(_STORY, **long) as stream:
         await anext(stream)
-        os.kill(pids[-1], signal.SIGKILL)
+        busy = max(range(len(pids)), key=lambda index: llm.status.replicas[index].running)
+        os.kill(pids[busy], signal.SIGKILL)
         async for _ in stream:
             pass
+    for _ in range(100):  # on another replica, the stream may end before the restart begins
+        if llm.status.restarts == restarts:
+            await asyncio.sleep(0.05)
     return stream.result.output_token_count == 200 and llm.status.restarts == restarts + 1
 
 

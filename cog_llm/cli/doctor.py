@@ -85,10 +85,11 @@ def _report_engines(settings: Settings) -> None:
 
 def _report_predictor(settings: Settings) -> None:
     from ..api.cog.project import Project
+    from ..scaffold.checks import image_problems
 
     project = Project.load(Path.cwd())
     _line("predictor", project)
-    for warning in project.warnings(settings):
+    for warning in (*project.warnings(settings), *image_problems(Path.cwd(), settings)):
         _line("warning", warning)
 
 

@@ -1,17 +1,25 @@
 """Write a Cog project for your model, ready to build and push."""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 from ..config import DEFAULT_MODEL, Settings, load_settings
+from ..config.files import read_model_json
 from ..config.settings import SETTINGS
 from ..errors import InvalidArgument
 from ..system.log import logger
 from ..weights.cache import storage_errors
+from ..weights.lora.config import CONFIG
+from ..weights.sources import is_hub_id
 
-_PLACES = ("model", "tokenizer", "lora", "chat_template", "response_template")
+_WEIGHTS = ("model", "tokenizer", "lora")
+_NOT_IN_IMAGE = (
+    "The image will not have %s. Before you push, put its files in %s, where .dockerignore does "
+    "not leave them out, or for weights use the URL of a tarball from `cog-llm pack`."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +30,10 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     """The image will have neither this folder's config nor this shell's variables."""
     if arguments.config:
         raise InvalidArgument("init reads DIR/config.yaml. Copy your config there instead.")
-    if arguments.api_key:
-        raise InvalidArgument("An image's config is no place for api_key. Leave it out.")
+    if arguments.api_key or re.search(r"://[^/]*@", arguments.engine_url or ""):
+        raise InvalidArgument(
+            "An image's config is no place for a key or a password. Leave it out."
+        )
     config, flags = _own_config(arguments.folder), {n: getattr(arguments, n) for n in SETTINGS}
     settings = load_settings(flags, config=config or False, environ={})
     if config:
@@ -35,6 +45,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..llm import LLM
+    from ..scaffold.checks import image_problems
     from ..scaffold.files import docker_commands, needs_gpu, project_files
 
     folder: Path = arguments.folder
@@ -50,6 +61,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             print(f"  {'wrote' if _create(folder / name, content) else 'kept ':<7}{folder / name}")
+    for problem in image_problems(folder, settings):
+        logger.warning("%s", problem)
     steps = [f"cd {shlex.quote(str(folder))}"] * (folder.resolve() != Path.cwd())
     if settings.engine == "tensorrt-llm" and not settings.model:
         steps.append("# In config.yaml, set `model` to the URL of your packed engine.")
@@ -86,26 +99,32 @@ def _chosen(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]
         value = getattr(settings, name)
         if name == "loras":
             value = {key: _within(arguments.folder, place) for key, place in value.items()}
-        elif name in _PLACES and isinstance(value, str | Path):
-            value = _within(arguments.folder, str(value))
-        chosen[name] = str(value) if isinstance(value, Path) else value
+        elif isinstance(value, Path):
+            value = _reached(arguments.folder, value)
+        elif name in _WEIGHTS and value and settings.engine != "remote":
+            value = _within(arguments.folder, value)
+        chosen[name] = value
     return {name: list(v) if isinstance(v, tuple) else v for name, v in chosen.items()}
 
 
 def _within(folder: Path, place: str) -> str:
-    """A path as the project's config reaches it, with a warning if its image will not."""
-    if not place.startswith("/"):
+    """Weights, as the project's config reaches them."""
+    if "://" in place or is_hub_id(place):
         return place
     location, mark, checksum = place.partition("#sha256=")
-    path, root = Path(location).resolve(), folder.resolve()
-    if not path.exists():
+    if not (path := Path(location)).exists():
         raise InvalidArgument(f"There is nothing at {location!r}. Check the path.")
+    base = str(read_model_json(path / CONFIG).get("base_model_name_or_path") or "")
+    if base.startswith("/") and not (path / "config.json").exists():
+        logger.warning(_NOT_IN_IMAGE, f"{base}, the base of {path.name}", folder)
+    return f"{_reached(folder, path)}{mark}{checksum}"
+
+
+def _reached(folder: Path, path: Path) -> str:
+    from ..scaffold.files import is_left_out_of_image
+
+    path, root = path.resolve(), folder.resolve()
     is_inside = path.is_relative_to(root)
-    if not is_inside or {".tar", ".tgz"} & set(path.suffixes):
-        logger.warning(
-            "The image will not have %s. Before you push, put its files in %s, or for weights use "
-            "the URL of a tarball from `cog-llm pack`.",
-            path,
-            folder,
-        )
-    return f"./{path.relative_to(root)}{mark}{checksum}" if is_inside else f"{path}{mark}{checksum}"
+    if not is_inside or is_left_out_of_image(path.relative_to(root)):
+        logger.warning(_NOT_IN_IMAGE, path, folder)
+    return f"./{path.relative_to(root)}" if is_inside else str(path)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from ..config import Settings
 from ..system.log import logger, size_text
 
+_NOT_PACKED = ("loras", "chat_template", "response_template", "end_ids", "prompt_template")
 _DEPLOY = """\
 Upload it, and make a project for it:
   cog-llm init my-model --engine {engine} --model {quoted}
@@ -38,8 +39,9 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
     engine = settings.engine if settings.engine in SERVERS else "auto"
+    if left_out := [name for name in _NOT_PACKED if getattr(settings, name)]:
+        logger.warning("Not packed, so keep them in config.yaml: %s.", ", ".join(left_out))
     if settings.loras:
-        logger.warning("`loras` are not packed. Each is fetched from where the config says.")
         engine = "vllm" if engine == "auto" else engine
     model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.

@@ -20,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, help="default: 8000, or 5000 for cog; 0 picks one")
 
 
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.api == "cog":
         from ..api.cog.server import serve_cog

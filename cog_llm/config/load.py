@@ -4,13 +4,12 @@ import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import CogLLMError, InvalidConfig, brief, suggest
 from ..request.options import DEFAULTABLE
-from ..system.log import logger
+from ..system.log import logger, warn_once
 from . import cog_triton
 from .files import parse_yaml, read_text
 from .settings import SETTINGS, Settings
@@ -74,7 +73,7 @@ def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) 
     if named := environ.get("COG_TRITON_CONFIG"):
         if (workdir / named).exists():
             return workdir / named
-        _warn_once(f"COG_TRITON_CONFIG names {named!r}, which does not exist. Using defaults.")
+        warn_once(f"COG_TRITON_CONFIG names {named!r}, which does not exist. Using defaults.")
         return None
     return next((p for n in ("config.yaml", "config.yml") if (p := workdir / n).exists()), None)
 
@@ -90,7 +89,7 @@ def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
         return layer
     translated, unused = cog_triton.translate(content, environ)
     if unused:
-        _warn_once(f"{path}: these cog-triton keys are no longer needed: {', '.join(unused)}.")
+        warn_once(f"{path}: these cog-triton keys are no longer needed: {', '.join(unused)}.")
     old = _read_layer(translated, str(path), path.parent)
     engine_args = old.get("engine_args", {}) | layer.get("engine_args", {})
     return old | layer | {"engine_args": engine_args, "cog_triton_style": True}
@@ -111,7 +110,7 @@ def _environment_layer(environ: Mapping[str, str], weights: str | None, workdir:
         if variable.startswith(PREFIX) and (
             close := difflib.get_close_matches(variable, ours, n=1, cutoff=0.85)
         ):
-            _warn_once(f"{variable} is not a setting. Did you mean {close[0]}?")
+            warn_once(f"{variable} is not a setting. Did you mean {close[0]}?")
     return layer
 
 
@@ -151,8 +150,3 @@ def _anchor(name: str, value: Any, folder: Path) -> Any:
         if location.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110
             return f"{path}{mark}{digest}"
     return value
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

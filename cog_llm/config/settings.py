@@ -30,7 +30,9 @@ class Settings:
     revision: str | None = _setting(None, v.name, "branch, tag or commit of a Hub model")
     tokenizer: str | None = _setting(None, v.name, "take the tokenizer from this folder or Hub id")
     engine: str = _setting("auto", v.choice(*ENGINES), ", ".join(ENGINES))
-    engine_url: str | None = _setting(None, v.url, "use this running server, and start none")
+    engine_url: str | None = _setting(
+        None, v.urls, "use this running server, or these, and start none"
+    )
     engine_executable: Path | None = _setting(
         None, v.path, "the vllm, trtllm-serve or lmdeploy program, or its environment"
     )
@@ -95,6 +97,11 @@ class Settings:
     loras: dict[str, str] = _setting(
         dict, v.adapters, "names and LoRA adapters, of which a request chooses one (vLLM)"
     )
+    replicas: int = _setting(1, v.number(int, 1, 256), "engines, each on its own GPUs or cores")
+
+    @property
+    def engine_urls(self) -> list[str]:
+        return (self.engine_url or "").split()
 
     @property
     def cache_root(self) -> Path:

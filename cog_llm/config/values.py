@@ -70,6 +70,18 @@ def url(value: Any) -> str:
     return address.rstrip("/")
 
 
+def urls(value: Any) -> str:
+    """One or several, with a space between. A comma in a query is a part of it."""
+    if not isinstance(value, list | tuple):
+        text = re.sub(r"^\[(.*[/.,].*)\]$", r"\1", name(value))  # a list, and not an IPv6 address
+        commas = r"[\s,]+(?=[\"']?https?://)" if "?" in text else r"[\s,]+"
+        value = [item.strip("\"'") for item in re.split(commas, text.strip(" ,"))]
+    found = [url(item).replace(" ", "%20") for item in value]
+    if not found or len(set(found)) < len(found):
+        raise ValueError("must name each server once")
+    return " ".join(found)
+
+
 def flag(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in _TRUE + _FALSE:

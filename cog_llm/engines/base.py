@@ -15,9 +15,12 @@ from ..request.tools import Tools
 from ..text.tool_calls import CallPiece, ToolCall
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
+from .shares import Share
 
 if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use for httpx
     import httpx
+
+    from ..system.transport import StreamingClient
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,7 @@ class Request:
     tools: Tools | None = None
     prompt_text: str = ""
     lora: str = ""  # one of the deployment's `loras`
+    tokens_a_chunk: int = 1  # as many as may wait for one another, after the first
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,7 @@ class Launch:
     command: Sequence[str]
     env: Mapping[str, str] = field(default_factory=lambda: os.environ)
     # Prefixes of the names of programs that the engine cannot lose, besides the command itself.
+    # The last that is running does the model's work.
     vital: Sequence[str] = ()
 
 
@@ -78,7 +83,7 @@ class Launch:
 class Connection(ABC):
     """One running server, with all that its probe found out."""
 
-    client: "httpx.AsyncClient"
+    client: "StreamingClient"
     capabilities: Capabilities
 
     @abstractmethod
@@ -95,6 +100,8 @@ class Engine(ABC):
     timeout_error: ClassVar[type[UpstreamTimeout]]
     capabilities: Capabilities  # as far as they are known before a probe
     api_key: str | None = None
+    shares: Sequence[Share] = ()  # of the machine, one for each of several replicas
+    memory_advice: ClassVar[str] = "Use a smaller model or a larger machine."
 
     @abstractmethod
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -118,5 +125,5 @@ class Engine(ABC):
         return url
 
     @abstractmethod
-    async def connect(self, client: "httpx.AsyncClient", folder: Path | None) -> Connection | None:
+    async def connect(self, client: "StreamingClient", folder: Path | None) -> Connection | None:
         """Probe the server, and return None if it is not ready. `folder` is set if it is ours."""

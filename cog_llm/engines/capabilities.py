@@ -1,8 +1,8 @@
 """What an engine can do, and the one place where a request for anything else is refused."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ..errors import UnknownAdapter, UnsupportedOption, brief, suggest
 from ..request.inputs import Inputs
@@ -46,7 +46,21 @@ class Capabilities:
     met: frozenset[str] = frozenset()  # the `needs` that hold in this deployment
     streams_alternatives: bool = False  # log-probs of other tokens need no second pass
     is_metered: bool = False  # requests cost money, so it gets no canaries
+    penalises_prompt: bool = True  # its repetition penalty counts the prompt's tokens too
     adapters: tuple[str, ...] = ()  # the names that `lora` takes
+
+    @staticmethod
+    def common_to(servers: "Sequence[Capabilities]") -> "Capabilities":
+        """What holds wherever a request goes."""
+        first = servers[0]
+        limits = replace(
+            first.limits,
+            context_length=min(server.limits.context_length for server in servers),
+            max_prompt=min(server.limits.max_prompt for server in servers),
+        )
+        shared = {n: s for n, s in first.supports.items() if all(n in o.supports for o in servers)}
+        met = first.met.intersection(*(server.met for server in servers))
+        return replace(first, limits=limits, supports=shared, met=met)
 
     def check(self, inputs: Inputs) -> None:
         for option, value in inputs.demands():

@@ -19,3 +19,9 @@ def count_gpus() -> int:
         named = takewhile(lambda name: name.strip()[:1] not in ("", "-"), visible.split(","))
         count = min(count, len(list(named)))
     return count
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    count, named = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return [name.strip() for name in named[:count]] if named[0] else [*map(str, range(count))]

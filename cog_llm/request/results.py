@@ -71,10 +71,18 @@ class ModelInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    state: str  # starting, ready, restarting, unreachable, down or stopped
+    running: int
+    restarts: int
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     running: int  # requests in the engine
     queued: int
     restarts: int
+    replicas: Sequence[ReplicaStatus] = ()
 
 
 def usage(tokens_in: int, tokens_out: int) -> dict[str, int]:

@@ -18,6 +18,10 @@ def with_model(settings: Settings) -> Settings:
     """The small default model is for trying things on a CPU. Elsewhere it would hide a mistake."""
     if settings.engine == "remote" and not (settings.model and settings.engine_url):
         raise InvalidConfig("The remote engine needs engine_url, and the API's name for a `model`.")
+    if settings.engine_url and settings.replicas not in (1, len(settings.engine_urls)):
+        raise InvalidConfig("replicas starts engines. With engine_url, list each server there.")
+    if settings.engine == "remote" and len(settings.engine_urls) > 1:
+        raise InvalidConfig("The remote engine takes one engine_url. Keep one.")
     if settings.engine_url and settings.lora:
         raise InvalidConfig(
             "lora cannot be merged into the server at engine_url. Serve the output of `cog-llm "
@@ -85,7 +89,7 @@ def create_engine(settings: Settings, model: Model) -> Engine:
     if settings.engine_url:
         kind = ENGINES.get(settings.engine, TritonEngine)
         kind = TritonEngine if issubclass(kind, TritonEngine) else kind  # it says which it runs
-        logger.info("Engine: %s at %s", kind.name, public_url(settings.engine_url))
+        logger.info("Engine: %s at %s", kind.name, ", ".join(map(public_url, settings.engine_urls)))
         return kind(model, settings)
     reason = f"the weights are {model.kind.value}" if settings.engine == "auto" else "it was chosen"
     if settings.engine == "auto" and model.engine in SERVERS:

@@ -23,6 +23,7 @@ from ..text.validation import check_reply
 from .pipeline import Submission
 from .planning import Plan
 from .steering import Steering
+from .supervisor import Supervisor
 from .transcript import Transcript
 
 
@@ -34,6 +35,7 @@ class Observer(Protocol):
 
 class Generation:
     _reply: Reply
+    _supervisor: Supervisor
 
     def __init__(
         self, submission: Submission, index: int, sample: int, observer: Observer | None
@@ -71,9 +73,11 @@ class Generation:
             await gate.until_open()
             self.tokens_in = len((await self._submission.plan()).prompt.ids)
             async with gate.slot():
-                plan = await self._submission.plan()  # the model may have changed during the wait
-                seed = plan.seed(self._sample)
-                await self._generate(plan, replace(plan.request, seed=seed % 2**64))
+                self._supervisor = self._pipeline.supervisor
+                with self._supervisor.in_use():
+                    plan = await self._submission.plan()  # the model may have changed meanwhile
+                    seed = plan.seed(self._sample)
+                    await self._generate(plan, replace(plan.request, seed=seed % 2**64))
             if plan.request.grammar and self._reply.ended_by_model:
                 grammar, text = plan.request.grammar, "".join(self._reply.answer.written)
                 await asyncio.to_thread(check_reply, text, grammar.kind, grammar.text)
@@ -104,7 +108,7 @@ class Generation:
     async def _read(self, plan: Plan, request: Request) -> None:
         """Until the reply ends, or needs steering."""
         reply, chunk = self._reply, Chunk()
-        async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
+        async with aclosing(self._supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 if chunk.usage:
                     self._take_usage(plan, *chunk.usage)
@@ -180,6 +184,9 @@ class Generation:
 
     def _take_ids(self, reply: TokenReply, chunk: Chunk) -> bool:
         steering = self._steering
+        if not (steering or chunk.logprobs) and reply.feed_if_plain(chunk.ids):
+            self._ids += chunk.ids
+            return True
         for place, token_id in enumerate(chunk.ids):
             if steering and steering.stops_before(reply, token_id):
                 return False
@@ -204,7 +211,7 @@ class Generation:
     async def _score(self, plan: Plan) -> None:
         scored: list[TokenLogprob] = []
         request = plan.scoring_request(self._ids)
-        async with aclosing(self._pipeline.supervisor.generate(request)) as chunks:
+        async with aclosing(self._supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 pairs = zip(chunk.ids, chunk.logprobs, strict=True)
                 scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]

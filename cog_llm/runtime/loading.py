@@ -6,7 +6,13 @@ import contextlib
 from ..config import Settings
 from ..config.files import read_text
 from ..engines.capabilities import Capabilities
-from ..errors import InvalidConfig, InvalidPredictorConfig, PromptTooLong, TokenizerNotFound
+from ..errors import (
+    CogLLMError,
+    InvalidConfig,
+    InvalidPredictorConfig,
+    PromptTooLong,
+    TokenizerNotFound,
+)
 from ..request.inputs import Inputs
 from ..request.results import ModelInfo
 from ..system.log import logger, phase
@@ -46,20 +52,24 @@ async def get_weights(settings: Settings) -> Model:
         return await prepare_model(settings)
 
 
-async def load(model: Model, settings: Settings) -> Pipeline:
+async def load(model: Model, settings: Settings, count: int | None = None) -> Pipeline:
+    """With a `count`, only that many of the replicas are started."""
     engine = await asyncio.to_thread(create_engine, settings, model)
     supervisor = Supervisor(engine, settings)
     try:
         async with task_group() as group:  # each takes seconds, the engine in another process
-            group.create_task(supervisor.start())
+            group.create_task(supervisor.start(count))
             chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
-        capabilities = supervisor.instance.connection.capabilities
+        found = [
+            replica.instance.connection.capabilities for replica in supervisor.replicas[:count]
+        ]
+        capabilities = Capabilities.common_to(found)
         planner = _make_planner(capabilities, chat.result(), model, settings)
         gate = Gate(settings.max_concurrency, settings.max_queue)
         pipeline = Pipeline(settings, model, _info(planner, model), planner, supervisor, gate)
         first = Inputs.parse(_WARM_UP if planner.tokenizer else _REMOTE_WARM_UP)
         with phase("Warmed up"), contextlib.suppress(PromptTooLong):
-            await Replies([Submission(pipeline, first)]).results()
+            await Replies([Submission(pipeline, first)], len(found), wait=True).results()
     except BaseException:
         await supervisor.stop()
         model.release()
@@ -68,19 +78,42 @@ async def load(model: Model, settings: Settings) -> Pipeline:
 
 
 async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
-    async with pipeline.gate.shut():
-        old = pipeline.supervisor
-        await old.stop()  # two would not fit on a GPU
-        try:
-            new = await load(model, settings)
-        except Exception as error:
-            logger.error("The new weights failed, so the old ones come back. %s", error)
-            pipeline.supervisor = Supervisor(old.engine, pipeline.settings)
-            await pipeline.supervisor.start()
-            raise
-        pipeline.model.release()
-        pipeline.settings, pipeline.model, pipeline.info = settings, model, new.info
-        pipeline.planner, pipeline.supervisor = new.planner, new.supervisor
+    """The old weights stop first, since two would not fit on a GPU."""
+    old_model, old = pipeline.model, pipeline.supervisor
+    if len(old.replicas) > 1:
+        await _swap_in_turn(pipeline, model, settings)
+    else:
+        async with pipeline.gate.shut():
+            await old.stop()
+            pipeline.take_over(await _load_first(model, settings, old))
+    old_model.release()
+
+
+async def _swap_in_turn(pipeline: Pipeline, model: Model, settings: Settings) -> None:
+    """New requests go to the new weights as soon as one replica has them."""
+    old = pipeline.supervisor
+    await old.retire(0)
+    pipeline.take_over(await _load_first(model, settings, old))
+    pipeline.outgoing = old
+    try:
+        for index, replica in enumerate(pipeline.supervisor.replicas[1:], 1):
+            await old.retire(index)
+            try:
+                await replica.start()
+            except CogLLMError as error:
+                logger.error("Replica %d did not start on the new weights. %s", index, error)
+    finally:
+        pipeline.outgoing = None
+        await old.stop()
+
+
+async def _load_first(model: Model, settings: Settings, old: Supervisor) -> Pipeline:
+    try:
+        return await load(model, settings, count=1)
+    except Exception as error:
+        logger.error("The new weights failed, so the old ones come back. %s", error)
+        await old.revive(0)
+        raise
 
 
 def inspect(model: Model, settings: Settings) -> ModelInfo:

@@ -13,6 +13,7 @@ from ..system.log import logger
 from ..weights.model import Model
 from .gate import Gate
 from .planning import Plan, Planner
+from .replica import Replica, State
 from .supervisor import Supervisor
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
@@ -21,7 +22,7 @@ _INLINE_BYTES = 2048
 
 @dataclass(slots=True)
 class Pipeline:
-    """A reload replaces every part but the gate, while that is shut."""
+    """A reload replaces every part but the gate, all at once."""
 
     settings: Settings
     model: Model
@@ -29,6 +30,18 @@ class Pipeline:
     planner: Planner
     supervisor: Supervisor
     gate: Gate
+    outgoing: Supervisor | None = None  # of the old weights, while a reload goes through replicas
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """In each place of the machine, the one that is there now."""
+        now, before = self.supervisor.replicas, (self.outgoing or self.supervisor).replicas
+        pairs = zip(now, before, strict=True)
+        return [new if old.state is State.STOPPED else old for new, old in pairs]
+
+    def take_over(self, new: "Pipeline") -> None:
+        self.settings, self.model, self.info = new.settings, new.model, new.info
+        self.planner, self.supervisor = new.planner, new.supervisor
 
     def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
         """Check a request's inputs. A front end's own `defaults` come below the deployment's."""

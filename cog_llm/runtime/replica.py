@@ -3,8 +3,8 @@
 STARTING     Its first start. Requests wait.
 READY        It takes requests.
 RESTARTING   A server that we launched died or stalled, and is being replaced. Requests wait.
-UNREACHABLE  A server at `engine_url` stalled. It is not ours to restart, so requests still go to
-             it, and the first sign of work makes it READY again.
+UNREACHABLE  A server at `engine_url` stalled or failed. It is not ours to restart, so requests go
+             to it if no other is READY, and a canary each second finds when it works again.
 DOWN         It did not start, or failed `max_restarts` times in a row. Requests get E2004.
 STOPPED      It was told to stop. Requests get E2006.
 
@@ -21,10 +21,14 @@ from ..engines.base import Engine
 from ..errors import CogLLMError, EngineStopped, EngineUnhealthy
 from ..system.log import logger, phase
 from .instance import Instance, PortTaken
+from .routing import Prefixes
 
 _PORT_RETRIES = 3
 # An engine that generated this long after its start was not in a crash loop.
 _STABLE_SECONDS = 60.0
+_PROBE_INTERVAL = 1.0
+# What an engine logged longer than this before its last token does not explain a crash.
+_LAST_WORDS = 2.0
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 30.0
 
 
@@ -50,18 +54,46 @@ TRANSITIONS = {
 class Replica:
     instance: Instance  # from its first READY on
 
-    def __init__(self, engine: Engine, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, settings: Settings, index: int, on_change: Callable[[], None]
+    ) -> None:
         self.state = State.STARTING
         self.error: CogLLMError | None = None  # what requests get once it is DOWN or STOPPED
         self.restarts = 0
         self.streams = 0
+        self.is_draining = False  # it finishes its streams, and is then stopped
+        self.prefixes = Prefixes()
         self._engine, self._settings, self._on_change = engine, settings, on_change
+        self._url = settings.engine_urls[index] if settings.engine_url else None
+        self._share = engine.shares[index] if engine.shares else None
+        is_alone = max(settings.replicas, len(settings.engine_urls)) == 1
+        self._label = "" if is_alone else f" (replica {index})"
         self._watcher: asyncio.Task[None] | None = None
+        self._prober: asyncio.Task[None] | None = None
 
     @property
     def takes_requests(self) -> bool:
-        """A death that the watcher has yet to see counts, or a request would lose its one retry."""
-        return self.state in (State.READY, State.UNREACHABLE) and not self.instance.death()
+        return self.state in (State.READY, State.UNREACHABLE)
+
+    async def examine(self, instance: Instance) -> str | None:
+        """After a stream's error: how its server has failed, if it has."""
+        failure = await instance.examine(self._settings.stall_timeout)
+        if failure and instance is self.instance and self._url and self.state is State.READY:
+            logger.error("The server at engine_url%s has failed: %s.", self._label, failure)
+            self._become_unreachable()
+        return failure
+
+    def _become_unreachable(self) -> None:
+        async def probe() -> None:
+            while self.state is State.UNREACHABLE:
+                await asyncio.sleep(_PROBE_INTERVAL)
+                if await self.instance.canary_failure(self._settings.stall_timeout) is None:
+                    self._enter(State.READY)
+
+        self._enter(State.UNREACHABLE)
+        self.prefixes = Prefixes()
+        if self._prober is None or self._prober.done():
+            self._prober = asyncio.create_task(probe())
 
     def _enter(self, state: State, error: CogLLMError | None = None) -> None:
         if state is not self.state:
@@ -82,12 +114,14 @@ class Replica:
             State.STOPPED, EngineStopped("The model is shutting down. Send the request elsewhere.")
         )
         if self._watcher:
-            self._watcher.cancel()
-            await asyncio.wait([self._watcher])
+            tasks = [task for task in (self._watcher, self._prober) if task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             await self.instance.stop()
 
     async def _bring_up(self) -> None:
-        with phase(f"Engine {self._engine.name} ready"):
+        with phase(f"Engine {self._engine.name}{self._label} ready"):
             for _ in range(_PORT_RETRIES):
                 with contextlib.suppress(PortTaken):
                     return await self._start_instance()
@@ -95,13 +129,13 @@ class Replica:
             return await self._start_instance()
 
     async def _start_instance(self) -> None:
-        instance = Instance(self._engine, self._settings.engine_url)
+        instance = Instance(self._engine, self._url, self._share)
         try:
             await instance.wait_until_ready(self._settings.start_timeout)
         except BaseException:
             await instance.stop()
             raise
-        self.instance = instance
+        self.instance, self.prefixes = instance, Prefixes()
         self._enter(State.READY)
 
     async def _watch(self) -> None:
@@ -123,9 +157,9 @@ class Replica:
             if instance.last_sign - ready_at > _STABLE_SECONDS:
                 attempts = 0
             self._enter(State.RESTARTING)
+            streams = self.streams
             await instance.stop(failure)
-            assert instance.child
-            logger.error("The engine failed: %s. Its log says:%s", failure, instance.child.cause())
+            self._report_crash(instance, failure, streams)
             while self.state is State.RESTARTING:
                 if attempts >= self._settings.max_restarts:
                     down = EngineUnhealthy(
@@ -143,14 +177,20 @@ class Replica:
                     logger.error("%s", error)
                     failure = error.detail.partition(". ")[0]
 
+    def _report_crash(self, instance: Instance, failure: str, streams: int) -> None:
+        assert instance.child
+        said = instance.child.recent_cause(instance.clock() - instance.last_sign + _LAST_WORDS)
+        broken = f" It had {streams} running streams, which resume if they can." * bool(streams)
+        said = said and f" Its log says:{said}"
+        logger.error("The engine%s failed: %s.%s%s", self._label, failure, broken, said)
+
     async def _keep_in_touch(self) -> None:
         patience = self._settings.stall_timeout
         while True:
             stalled = self.instance
-            failure = await stalled.next_failure(patience, lambda: self._enter(State.READY))
-            logger.error("The server at engine_url has failed: %s.", failure)
+            failure = await stalled.next_failure(patience)
+            if self.state is State.READY:
+                logger.error("The server at engine_url%s has failed: %s.", self._label, failure)
             self.instance = stalled.reconnected()
-            self._enter(State.UNREACHABLE)
+            self._become_unreachable()
             await stalled.stop(failure)  # which fails its streams
-            if await self.instance.canary_failure(patience) is None:
-                self._enter(State.READY)

@@ -1,11 +1,13 @@
 """From the settings to a model whose folder the chosen engine can load."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ..config import Settings
 from ..engines.registry import SERVERS
+from ..errors import StorageError
 from ..system.log import logger
 from ..weights.cache import Cache
 from ..weights.lora.served import served_adapter
@@ -48,7 +50,18 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
         )
         for name, spec in settings.loras.items()
     }
-    return replace(model, adapters=adapters)
+    compiled = _compile_cache(engine, cache) if engine in SERVERS else None
+    return replace(model, adapters=adapters, compile_cache=compiled)
+
+
+def _compile_cache(engine: str, cache: Cache) -> Path | None:
+    """The engine fills it. If it cannot, it keeps to its own places."""
+    writer = Cache(cache.root)
+    writer.holds = cache.holds
+    with contextlib.suppress(StorageError):
+        folder = writer.entry("compiled", engine, [], lambda _: None, [engine])
+        return folder if os.access(folder, os.W_OK) else None
+    return None
 
 
 def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cache) -> Path:

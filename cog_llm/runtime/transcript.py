@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from ..request.events import (
     Event,
@@ -16,6 +16,8 @@ from ..request.results import TokenLogprob
 from ..text.reply import Reply
 from ..text.thoughts import Thought
 from ..text.tool_calls import CallPiece, ToolCall
+
+_ONLY_TEXT = {str}
 
 
 class Transcript:
@@ -39,6 +41,10 @@ class Transcript:
         if not self.lags(reply):
             return
         self.begin()
+        if not self.logprobs and set(map(type, reply.parts)) == _ONLY_TEXT:
+            self.events.append(TextEvent(self._index, "".join(cast("list[str]", reply.parts))))
+            reply.parts.clear()
+            return
         new: list[Event] = []
         for kind, run in itertools.groupby(reply.parts, type):
             new += self._events(kind, list(run))

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -99,6 +101,11 @@ def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, by
     if on_gpu:
         texts["Dockerfile"] = _dockerfile(settings.engine)
     return {name: text.encode() for name, text in texts.items()} | {WHEEL: wheel.wheel_bytes()}
+
+
+def is_left_out_of_image(path: Path) -> bool:
+    patterns = _body(_top(".dockerignore")).splitlines()
+    return any(fnmatch(top, pattern) for top in path.parts[:1] for pattern in patterns)
 
 
 def _top(name: str) -> str:

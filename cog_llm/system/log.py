@@ -5,8 +5,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 
 logger = logging.getLogger("cog_llm")
+# Whether the request has a log of its own, as a prediction has under Cog.
+has_own_log = ContextVar("has_own_log", default=False)
 
 
 class _CurrentStderr(logging.Handler):
@@ -24,6 +28,11 @@ def show_logs(level: str = "info") -> None:
         logger.addHandler(_CurrentStderr())
     logger.setLevel(level.upper())
     logger.propagate = False
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
 
 
 @contextmanager

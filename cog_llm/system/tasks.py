@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -18,6 +19,37 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
             yield group
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+class Turnstile:
+    """Lets a few tasks through in each turn of the event loop, in order.
+
+    Otherwise a burst's requests each take one step before any takes the next, so that the first
+    reaches the engine no sooner than the last, and running streams wait for them all.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = self._free = count
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._free == self._count:
+            loop.call_soon(self._turn)
+        if self._free:
+            self._free -= 1
+            return
+        self._waiting.append(waiter := loop.create_future())
+        await waiter
+
+    def _turn(self) -> None:
+        self._free = self._count
+        while self._waiting and self._free:
+            if not (waiter := self._waiting.popleft()).done():
+                waiter.set_result(None)
+                self._free -= 1
+        if self._free < self._count:
+            asyncio.get_running_loop().call_soon(self._turn)
 
 
 async def in_background(read: Callable[[], T]) -> T:

@@ -1,108 +1,150 @@
 """The HTTP client for streams of tokens.
 
-httpx's own transport parses in Python, and costs several times as much for each token as all else
-that we do. So a direct, plain connection goes through aiohttp. TLS and proxies stay with httpx.
-
-httpx-aiohttp 0.3 is as fast, but closing its client leaves the readers of open streams waiting for
-ever, and that is how we end the streams of a stalled server.
-https://github.com/karpetrosyan/httpx-aiohttp
+A direct, plain connection is an `Exchange`. TLS and proxies stay with httpx's own transport.
 """
 
-import contextlib
+import base64
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import AsyncIterator
+from typing import Any
 
 import httpx
 
+from .exchange import Exchange
+from .fast_json import dumps
 from .net import is_loopback
 
-if TYPE_CHECKING:
-    import aiohttp
+_CONNECT_SECONDS = 10
+_STREAM_HEADERS = {"content-type": "application/json", "accept-encoding": "identity"}
 
 
-def streaming_client(address: httpx.URL, key: str | None = None) -> httpx.AsyncClient:
-    is_local = is_loopback(address.host)
-    is_direct = address.scheme == "http" and (is_local or not urllib.request.getproxies())
-    return httpx.AsyncClient(
-        base_url=address.copy_with(query=None),
-        params=address.params,
-        headers={"authorization": f"Bearer {key}"} if key else None,
-        # The caller judges silence, since a long queue is no fault.
-        timeout=httpx.Timeout(None, connect=10),
-        # Cancelling a stream closes its connection anyway, and none can go stale.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        trust_env=not is_local,
-        transport=_Transport() if is_direct else None,
-    )
+class StreamingClient(httpx.AsyncClient):
+    """Closing it ends its streams, with an error for whoever reads them."""
+
+    def __init__(self, address: httpx.URL, key: str | None = None) -> None:
+        is_local = is_loopback(address.host)
+        is_direct = address.scheme == "http" and (is_local or not urllib.request.getproxies())
+        self._direct = _Transport() if is_direct else None
+        self._heads: dict[str, bytes] = {}
+        self._peer = _peer(address)
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        if address.userinfo:
+            secret = base64.b64encode(f"{address.username}:{address.password}".encode())
+            headers["authorization"] = f"Basic {secret.decode()}"
+        super().__init__(
+            base_url=address.copy_with(query=None),
+            params=address.params,
+            headers=headers,
+            # The caller judges silence, since a long queue is no fault.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            # Cancelling a stream closes its connection anyway, and none can go stale.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=not is_local,
+            transport=self._direct,
+        )
+
+    async def post_stream(self, path: str, body: Any, seconds: float | None = None) -> "Incoming":
+        """Send JSON, and return once the reply's head has come. The caller closes it."""
+        content = dumps(body)
+        if self._direct is None:
+            timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+            request = self.build_request(
+                "POST", path, content=content, headers=_STREAM_HEADERS, timeout=timeout
+            )
+            return _Relayed(await self.send(request, stream=True))
+        if (head := self._heads.get(path)) is None:
+            head = self._heads[path] = _head(
+                self.build_request("POST", path, headers=_STREAM_HEADERS)
+            )
+        return await self._direct.open(self._peer, head, content, _CONNECT_SECONDS, seconds)
 
 
-@contextlib.contextmanager
-def _as_httpx_errors() -> Iterator[None]:
-    import aiohttp
+class _Relayed:
+    """httpx's reply, with the methods of an `Exchange`."""
 
-    try:
-        yield
-    except aiohttp.ConnectionTimeoutError as error:
-        raise httpx.ConnectTimeout(str(error)) from error
-    except TimeoutError as error:
-        raise httpx.ReadTimeout(str(error)) from error
-    except aiohttp.ClientConnectorError as error:
-        raise httpx.ConnectError(error.strerror or "") from error
-    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-        raise httpx.ReadError(getattr(error, "message", None) or str(error)) from error
+    def __init__(self, response: httpx.Response) -> None:
+        self.status_code, self.headers = response.status_code, response.headers
+        self.aclose, self._parts = response.aclose, response.aiter_bytes()
+
+    def header(self, name: bytes) -> bytes:
+        return str(self.headers.get(name.decode(), "")).encode()
+
+    async def read(self) -> bytes:
+        return await anext(self._parts, b"")
+
+
+Incoming = Exchange | _Relayed
+
+
+async def read_start(reply: Incoming, limit: int = 1 << 16) -> bytes:
+    """Enough of a body for an error's message."""
+    data = b""
+    while len(data) <= limit and (part := await reply.read()):
+        data += part
+    return data
+
+
+def _peer(url: httpx.URL) -> tuple[str, int]:
+    return url.raw_host.decode(), url.port or 80
+
+
+def _head(request: httpx.Request) -> bytes:
+    """Up to the value of its last header, which is the length."""
+    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+    for name, value in request.headers.raw:
+        if b"\r" in value or b"\n" in value:
+            raise httpx.LocalProtocolError(f"The header {name.decode()} has a line break.")
+        if name.lower() not in (b"connection", b"content-length"):
+            lines.append(b"%s: %s" % (name, value))
+    return b"\r\n".join([*lines, b"connection: close", b"content-length: "])
 
 
 class _ResponseBody(httpx.AsyncByteStream):
-    def __init__(
-        self, response: "aiohttp.ClientResponse", unfinished: set["_ResponseBody"]
-    ) -> None:
-        self._response, self._unfinished = response, unfinished
-        unfinished.add(self)
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        content = self._response.content
-        with _as_httpx_errors():
-            while chunk := await content.readany():
-                yield chunk
+        while data := await self._exchange.read():
+            yield data
 
     async def aclose(self) -> None:
-        self._unfinished.discard(self)
-        self._response.close()
+        await self._exchange.aclose()
 
 
 class _Transport(httpx.AsyncBaseTransport):
     def __init__(self) -> None:
-        self._session: aiohttp.ClientSession | None = None
-        self._unfinished: set[_ResponseBody] = set()
+        self._exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
+        self._is_closed = False
+
+    async def open(
+        self,
+        peer: tuple[str, int],
+        head: bytes,
+        content: bytes,
+        connect_seconds: float | None,
+        read_seconds: float | None,
+    ) -> Exchange:
+        if self._is_closed:
+            raise httpx.ConnectError("the client was closed")
+        exchange = Exchange(b"%s%d\r\n\r\n%s" % (head, len(content), content), read_seconds)
+        self._exchanges.add(exchange)
+        try:
+            await exchange.start(*peer, connect_seconds)
+        except BaseException:
+            await exchange.aclose()
+            raise
+        return exchange
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        import aiohttp  # only now, when the engine is already starting
-        import yarl
-
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
+        seconds, content = request.extensions["timeout"], await request.aread()
+        exchange = await self.open(
+            _peer(request.url), _head(request), content, seconds["connect"], seconds["read"]
         )
-        seconds = request.extensions["timeout"]
-        with _as_httpx_errors():
-            response = await self._session.request(
-                request.method,
-                yarl.URL(str(request.url.copy_with(userinfo=b"")), encoded=True),
-                headers=[(k, v) for k, v in request.headers.multi_items() if k != "connection"],
-                data=request.content or None,
-                allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(
-                    sock_connect=seconds["connect"], sock_read=seconds["read"]
-                ),
-            )
-        body = _ResponseBody(response, self._unfinished)
-        return httpx.Response(response.status, headers=response.raw_headers, stream=body)
+        body = _ResponseBody(exchange)
+        return httpx.Response(exchange.status_code, headers=exchange.raw_headers, stream=body)
 
     async def aclose(self) -> None:
-        # Closing only the session would leave their readers waiting for ever.
-        for body in list(self._unfinished):
-            await body.aclose()
-        if self._session:
-            await self._session.close()
+        self._is_closed = True
+        for exchange in list(self._exchanges):
+            await exchange.aclose()

@@ -50,6 +50,15 @@ class AnswerStage:
             self.written.append(text)
             self._parts.append(text)
 
+    def add_if_plain(self, text: str) -> bool:
+        """Take the text of several tokens, unless the answer might end at one of them."""
+        if self._calls or self.has_marks or not self._stops.is_clear_of(text):
+            return False
+        if text:
+            self.written.append(text)
+            self._parts.append(text)
+        return True
+
     def finish(self) -> None:
         if not self.is_over:
             self._pass_on(self._stops.flush())

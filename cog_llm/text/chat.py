@@ -81,7 +81,7 @@ class ChatEncoder:
         ids = self.tokenizer.encode(chat.text)
         written = len(self.tokenizer.special_text.findall(chat.text))
         # A normaliser can make a special token out of look-alike characters.
-        if sum(token_id in self._forgeable for token_id in ids) > written:
+        if sum(map(self._forgeable.__contains__, ids)) > written:
             return self._encode_guarded(self._swap(chat.text))
         return ids
 

@@ -102,6 +102,14 @@ class Decoder:
         self._pending = data[used:]
         return text
 
+    def whole_text(self, token_ids: Sequence[int]) -> str | None:
+        """Their text, if they need no context and leave none. Nothing is fed."""
+        if self._pending or not self._started:
+            return None
+        data = b"".join(map(self._token_bytes.__getitem__, token_ids))
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        return text if used == len(data) else None
+
     @property
     def is_inside_character(self) -> bool:
         return bool(self._pending)

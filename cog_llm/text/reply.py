@@ -147,6 +147,17 @@ class TokenReply(Reply):
         if self.answer.is_over or self.token_count >= self._max_tokens:
             self.finish("length")
 
+    def feed_if_plain(self, token_ids: Sequence[int]) -> bool:
+        """Take them all at once, if they are only more of the answer. Otherwise take none."""
+        count = self.token_count + len(token_ids)
+        if self._splits or count >= self._max_tokens or not self._notable.isdisjoint(token_ids):
+            return False
+        text = self._decoder.whole_text(token_ids)
+        if text is None or not self.answer.add_if_plain(text):
+            return False
+        self.token_count = count
+        return True
+
     def _feed_notable(self, token_id: int) -> None:
         self._resume_splitting()
         self.token_count += 1

@@ -64,6 +64,10 @@ class StopMatcher:
         other.matched, other._automaton, other._state, other._held = None, self._automaton, 0, ""
         return other
 
+    def is_clear_of(self, text: str) -> bool:
+        """Whether no stop is under way, and none could begin in this text."""
+        return not (self._state or self._automaton.find_start(text))
+
     def feed(self, text: str) -> str:
         """Return the text that is now known to come before any stop."""
         if self.matched is not None:

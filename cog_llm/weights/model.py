@@ -77,6 +77,7 @@ class Model:
     engine: str = ""  # the one to launch, for which the folder was prepared
     merged: Sequence[str] = ()  # the names of the adapters that were merged into it here
     adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)
+    compile_cache: Path | None = None  # for a GPU server's graphs and kernels
     holds: Sequence[Hold] = field(default=(), compare=False, repr=False)
 
     def release(self) -> None:

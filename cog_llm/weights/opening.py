@@ -1,15 +1,21 @@
 """From the settings to the sources of the weights, with any adapter, and of the tokenizer."""
 
+import re
+from pathlib import Path
+
 from ..config import Settings
-from ..errors import CorruptWeights, TokenizerNotFound
+from ..errors import CorruptWeights, DownloadFailed, ModelGated, ModelNotFound, TokenizerNotFound
+from ..system.log import logger
 from ..text.tokenizer import has_tokenizer
 from .cache import Cache
+from .lora.config import CONFIG
 from .lora.tuning import base_of, has_adapter, tuned
 from .manifest import verify_manifest
 from .sources import Source, hub_cache_of, open_source
 
-_WEIGHTS = (".safetensors", ".bin", ".engine", ".xml")
-_NOT_WEIGHTS = ("adapter_model", "training_args", "optimizer", "scheduler", "pytorch_model_fsdp")
+_OWN_WEIGHTS = re.compile(
+    r"(model|pytorch_model|consolidated|openvino_model)(-\d.*|\..*)?\.(safetensors|bin)|[^.].*\.engine"
+)
 _MAX_ADAPTERS = 8
 
 
@@ -20,20 +26,28 @@ def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
     def open_model(spec: str, revision: str | None, depth: int = 0) -> Source:
         base = source = open_source(spec, revision, cache, hub_cache)
         if not has_adapter(source):
+            _mention_subfolders(source, is_used=bool(settings.lora or settings.loras))
             return source
         if depth == _MAX_ADAPTERS:
             raise CorruptWeights(f"The adapter {source.name} is its own base. Correct its config.")
         if not _has_weights(source):
-            base = open_model(*base_of(source), depth + 1)
+            named = base_of(source)
+            try:
+                base = open_model(*named, depth + 1)
+            except (ModelNotFound, ModelGated, DownloadFailed) as error:
+                at = f", at the revision {named[1]!r}," if named[1] else ""
+                raise type(error)(
+                    f"{error.detail} This{at} is the base that the adapter {source.name} names. "
+                    "For another, set `model` to the base and `lora` to the adapter."
+                ) from None
         verify_manifest(base.folder)
         return tuned(source.name, base, source, cache)
 
     source = open_model(settings.model, settings.revision)
     if settings.lora:
         adapter = open_source(settings.lora, None, cache, hub_cache)
-        if adapter.name not in source.merged:
-            verify_manifest(source.folder)
-            source = tuned(source.name, source, adapter, cache)
+        verify_manifest(source.folder)
+        source = tuned(source.name, source, adapter, cache)
     tokenizer = source
     if settings.tokenizer:
         tokenizer = open_source(settings.tokenizer, None, cache, hub_cache)
@@ -47,5 +61,21 @@ def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
 
 def _has_weights(source: Source) -> bool:
     """Of its own, beside the adapter's and whatever else a trainer leaves."""
-    names = [name for name in source.names if "/" not in name]
-    return any(name.endswith(_WEIGHTS) and not name.startswith(_NOT_WEIGHTS) for name in names)
+    return any(map(_OWN_WEIGHTS.fullmatch, source.names))
+
+
+def _mention_subfolders(source: Source, *, is_used: bool) -> None:
+    """A trainer saves an adapter in a subfolder for each of its checkpoints."""
+    local = (str(path.relative_to(source.folder)) for path in source.folder.glob(f"*/{CONFIG}"))
+    found = sorted(
+        {Path(n).parent.name for n in (*source.names, *local) if n.endswith(f"/{CONFIG}")}
+    )
+    if found and "config.json" not in source.names:
+        raise CorruptWeights(
+            f"{source.name} has no model of its own, but adapters in {', '.join(found[-5:])}. Set "
+            "`model` to one of those folders."
+        )
+    if found and not is_used:
+        logger.warning(
+            "The adapter in %s/%s is not applied. To use it, set `lora`.", source.name, found[-1]
+        )

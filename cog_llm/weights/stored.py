@@ -17,6 +17,7 @@ _KINDS = {
     "openvino": "converted",
     "merged": "merged",
     "adapters": "adapter",
+    "compiled": "compiled",
     "vocabularies": "vocabulary",
 }
 _UNFINISHED, _DOWNLOADS = "unfinished", "Hub download"

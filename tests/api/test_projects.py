@@ -1,6 +1,7 @@
 """A predictor of one's own, under `predict`, `serve --api cog` and `doctor`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -127,6 +128,15 @@ def test_its_schema_is_the_one_that_cog_build_writes(tmp_path, monkeypatch):
     assert "x-cog-streaming" not in document["paths"]["/predictions"]["post"]
 
 
+def test_doctor_names_the_defaults_that_cog_would_misread(tiny_model):
+    inputs = (
+        'a: int = N, b: str = cog.Input(default="\\n"), c: int = M, d: str = "x", e: float = -1'
+    )
+    project(f"N, M = 1, 2\nM = 2\n{TWICE}".replace("prompt: str", inputs))
+    report = run_cli("doctor", "--model", tiny_model).stdout
+    assert sorted(re.findall(r"misread the default of (\w)", report)) == ["a", "b"]
+
+
 def test_flags_reach_a_predictor_that_makes_its_own_llm(tiny_model):
     source = """\
 import cog
@@ -151,8 +161,13 @@ class Runner(cog.BaseRunner):
         ("", "predict: model.py:Runner", "no attribute 'Runner'"),
         ("\nimport nothing_of_that_name", "run: model.py:Runner", "model.py, line 2"),
         (TWICE.replace("prompt: str", "prompt"), "run: model.py:Runner", "has no type"),
+        (
+            f"{TWICE}    async def setup(self): pass".replace("str)", "str = '')"),
+            "run: model.py:Runner",
+            "super()",
+        ),
     ],
-    ids=["file", "class", "import", "type"],
+    ids=["file", "class", "import", "type", "setup"],
 )
 def test_a_broken_predictor_is_never_replaced_by_the_built_in_one(command, source, config, named):
     project(source, config)

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -258,7 +259,7 @@ async def test_a_stream_survives_a_crash_of_the_engine(subject):
     restarts, processes = supervisor.restarts, descendants(supervisor.instance.child.pid)
     stream = subject.llm.stream(SKY, temperature=0, max_tokens=40)
     text = await anext(stream)
-    max(processes, key=lambda process: process.memory_info().rss).kill()
+    os.kill(*owner.worker_pids(), signal.SIGKILL)
     text += "".join([chunk async for chunk in stream])
     assert text == EXPECTED[SKY]["text"]
     assert supervisor.restarts == restarts + 1

@@ -1,19 +1,27 @@
 """What is particular to vLLM, trtllm-serve and LMDeploy: their flags, faults and limits."""
 
+import asyncio
 import json
 import os
+import re
 import tarfile
 
+import psutil
 import pytest
 import yaml
 
 from cog_llm import LLM, errors
+from cog_llm.cli.checks import a_stream_survives_a_crash
 from cog_llm.config import load_settings
 from cog_llm.runtime.choice import choose_engine
+from cog_llm.runtime.gathering import Pace
+from cog_llm.system.log import warn_once
 from cog_llm.weights.model import Kind
+from cog_llm.weights.stored import list_stored
 from tests.support.gpu_machine import write_program
-from tests.support.processes import eventually
-from tests.support.stand_ins import FAULT_SEEDS, SERVERS, StandIns
+from tests.support.processes import eventually, is_alive
+from tests.support.scripted_triton import HANG
+from tests.support.stand_ins import FAULT_SEEDS, SERVERS, StandIns, for_stand_ins
 from tests.support.tiny_tokenizer import SPECIALS, write_model
 
 CODES = {"vllm": "E220", "trtllm-serve": "E230", "lmdeploy": "E240"}
@@ -101,8 +109,90 @@ async def test_each_fault_has_the_engines_code_and_harms_nothing(engine, stand_i
         assert llm.pipeline.supervisor.restarts == 0
 
 
-async def test_a_server_that_lives_on_without_its_model_is_restarted(stand_ins, tiny_model):
+@pytest.mark.parametrize("engine", SERVERS)
+async def test_doctors_crash_check_kills_the_process_that_does_the_work(
+    engine, stand_ins, tiny_model, triton
+):
+    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
+        worker = psutil.Process(*llm.worker_pids())
+        assert (worker.name() == "ZMQMPEngine") == (engine == "lmdeploy")
+        scripts = iter([[*for_stand_ins({"request_output_len": 1}), HANG]])
+        triton.script = lambda body: next(scripts, None) or for_stand_ins(body)
+        assert await a_stream_survives_a_crash(llm)
+        assert not is_alive(worker)
+
+
+async def test_a_context_that_does_not_fit_is_cut_unless_it_was_asked_for(
+    stand_ins, tiny_model, caplog
+):
+    (stand_ins.folder / "kv_tokens").write_text("300")
     async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
+        assert llm.info.context_length == 300
+    assert "limits the context to 300 of 4096 tokens" in caplog.text
+    with pytest.raises(errors.VLLMUnknownError, match=r"out of memory.*Lower context_length"):
+        await LLM(tiny_model, context_length=301, **stand_ins.settings("vllm")).start()
+
+
+async def test_a_long_start_reports_its_progress(tiny_model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("cog_llm.runtime.instance._REPORT_INTERVAL", 0.1)
+    program = write_program(
+        tmp_path / "vllm", "#!/bin/sh\nprintf '1%%\\rLoading 40%%\\n'; sleep 99"
+    )
+    start = asyncio.create_task(LLM(tiny_model, engine="vllm", engine_executable=program).start())
+    await eventually(lambda: re.search("still starting.*It says: Loading 40%", caplog.text))
+    start.cancel()
+    await asyncio.wait([start])
+
+
+async def test_compile_caches_are_under_cache_dir(stand_ins, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/mine")
+    async with LLM(tiny_model, cache_dir="cache", **stand_ins.settings("vllm")):
+        env, (entry,) = stand_ins.started_with()["env"], list_stored(tmp_path / "cache")
+        assert (env["VLLM_CACHE_ROOT"], env["TRITON_CACHE_DIR"]) == (f"{entry.path}/vllm", "/mine")
+        assert entry.is_in_use
+
+
+async def test_vllm_gathers_tokens_only_once_they_are_seen_to_come_fast(stand_ins, tiny_model):
+    asked = {"max_tokens": 100, "ignore_eos": True}
+    for interval, is_gathered in ((10, True), (0, False)):
+        async with LLM(tiny_model, stream_interval=interval, **stand_ins.settings("vllm")) as llm:
+            llm.pipeline.supervisor._pace.note(1, 10, 1)
+            reply = await llm.generate("Hi", **asked)
+            assert reply.output_token_count == 100
+            assert ("stream_interval" in stand_ins.last_request()) == is_gathered
+
+
+def test_a_chunk_never_takes_much_longer_than_the_interval():
+    pace = Pace(0.04)
+    assert pace.tokens_a_chunk(1) == 1
+    pace.note(0.45, 100, 1)
+    assert [pace.tokens_a_chunk(streams) for streams in (1, 2, 64)] == [8, 4, 1]
+    for _ in range(50):
+        pace.note(0.9, 100, 64)
+    assert pace.tokens_a_chunk(64) == 17
+    for _ in range(50):
+        pace.note(5, 100, 1)
+    assert pace.tokens_a_chunk(1) == 1
+
+
+async def test_lmdeploys_other_repetition_penalty_is_said_and_not_resumed(
+    stand_ins, triton, tiny_model, caplog
+):
+    warn_once.cache_clear()
+    async with LLM(tiny_model, **stand_ins.settings("lmdeploy")) as llm:
+        scripts = iter([[*for_stand_ins({"request_output_len": 1}), HANG]])
+        triton.script = lambda body: next(scripts, None) or for_stand_ins(body)
+        stream = llm.stream("Hi", repetition_penalty=1.1)
+        await anext(stream)
+        assert "leaves the prompt's tokens out" in caplog.text
+        psutil.Process(*llm.worker_pids()).kill()
+        with pytest.raises(errors.EngineCrashed, match="repetition penalty would forget"):
+            await anext(stream)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "lmdeploy"])
+async def test_a_server_that_lives_on_without_its_model_is_restarted(engine, stand_ins, tiny_model):
+    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
         with pytest.raises(errors.EngineError):
             await llm.generate("Hi", seed=FAULT_SEEDS["sicken"], max_tokens=3)
         await eventually(lambda: llm.pipeline.supervisor.restarts)

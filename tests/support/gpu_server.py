@@ -31,7 +31,8 @@ class StandIn:
         self.folder, model = Path(os.environ["STAND_IN_FOLDER"]), Path(self.flags.model)
         config = json.loads((model / "config.json").read_text())
         self.name = self.flags.name or model.name
-        self.context = int(self.flags.context or config["max_position_embeddings"])
+        self.context = self.fit(config["max_position_embeddings"])
+        self.worker = None
         self.end_id, self.healthy, self.running = config["eos_token_id"], True, 0
         if not list(model.glob("*.safetensors")):
             sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
@@ -49,6 +50,16 @@ class StandIn:
         if path := start.get("extra_llm_api_options"):
             start["options"] = Path(path).read_text()
         (self.folder / "start.json").write_text(json.dumps(start))
+
+    def fit(self, own):
+        """The file `kv_tokens` says what its KV cache holds."""
+        limit = self.folder / "kv_tokens"
+        room = int(limit.read_text()) if limit.exists() else sys.maxsize
+        if self.kind == "vllm" and self.flags.context == "auto":
+            return min(own, room)
+        if (wanted := int(self.flags.context or own)) > room:
+            sys.exit("ValueError: 9 GiB is needed, which is larger than the available KV cache")
+        return wanted
 
     async def serve(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
@@ -78,7 +89,8 @@ class StandIn:
             "/version": {"version": os.environ.get("STAND_IN_VERSION", "1.3.0")},
             "/metrics": f"\nnum_requests_running {self.running}\n",
         }
-        return (200, pages[path]) if path in pages else (200 if self.healthy else 503, {})
+        seems_well = self.healthy or self.kind == "lmdeploy"  # which answers from a snapshot
+        return (200, pages[path]) if path in pages else (200 if seems_well else 503, {})
 
     def error(self, status, message):
         error = {"message": message, "type": "error", "code": status}
@@ -89,7 +101,7 @@ class StandIn:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         fault = FAULTS.get(body["seed"])
         self.healthy &= fault != "sicken"
-        if fault == "fail" or not self.healthy:
+        if fault == "fail" or not self.healthy or self.has_lost_its_worker():
             raise Refusal(500, "An internal server error occurred.")
         if problem := complaint(self.kind, path, body) or (fault == "refuse" and "Not like that."):
             raise Refusal(400, problem)
@@ -98,6 +110,9 @@ class StandIn:
         if total > self.context:
             raise Refusal(400, TOO_LONG[self.kind].format(n=total, limit=self.context))
         return ids
+
+    def has_lost_its_worker(self):
+        return self.worker is not None and self.worker.poll() is not None
 
     def render(self, messages):
         text = ""
@@ -167,17 +182,24 @@ class StandIn:
         writer.write(b"transfer-encoding: chunked\r\n\r\n")
         ends = [] if body["ignore_eos"] else sorted({self.end_id, *body.get("stop_token_ids", [])})
         options, fault = body.get("stream_options", {}), FAULTS.get(body["seed"])
-        count, reason, echoed = 0, "length", [(ids[0], None)]
+        count, reason, echoed, held = 0, "length", [(ids[0], None)], []
         async with contextlib.aclosing(self.tokens(body, ids, ends)) as tokens:
             async for token in tokens:
+                if self.has_lost_its_worker():
+                    fault = "fail later"
+                    break
                 reason, count = "stop" if token[0] in ends else "length", count + 1
                 if body.get("echo"):
                     echoed.append(token)
                     continue
+                held.append(token)
+                if count > 1 and reason != "stop" and len(held) < body.get("stream_interval", 1):
+                    continue
                 is_shown = self.kind == "vllm" or body.get("include_stop_str_in_output")
                 chunk = {
-                    "choices": [self.choice(body, [token] if reason != "stop" or is_shown else [])]
+                    "choices": [self.choice(body, held if reason != "stop" or is_shown else [])]
                 }
+                held = []
                 send(chunk | ({"usage": usage()} if options.get("continuous_usage_stats") else {}))
                 await writer.drain()
                 if fault:
@@ -187,7 +209,7 @@ class StandIn:
                 "{not json" if fault == "garble" else {"error": {"message": "Oh no.", "code": 500}}
             )
         if fault != "cut":
-            last = self.choice(body, echoed if body.get("echo") else [])
+            last = self.choice(body, echoed if body.get("echo") else held)
             send({"choices": [last | {"finish_reason": fault or reason}]})
             if options.get("include_usage"):
                 send({"choices": [], "usage": usage()})
@@ -221,8 +243,13 @@ def _reply(writer, status, content):
 
 async def main(kind, *words):
     stand_in = StandIn(kind, words)
-    if kind == "vllm":  # whose model runs in a second process
-        subprocess.Popen(["VLLM::EngineCore", "100000"], executable="/bin/sleep")
+    # The model runs in a second process, which the server outlives. LMDeploy's changes only the
+    # kernel's name for it, and not its command line.
+    if kind == "vllm":
+        stand_in.worker = subprocess.Popen(["VLLM::EngineCore", "100000"], executable="/bin/sleep")
+    elif kind == "lmdeploy":
+        (program := Path("ZMQMPEngine").absolute()).symlink_to("/bin/sleep")
+        stand_in.worker = subprocess.Popen(["sleep", "100000"], executable=program)
     server = await asyncio.start_server(stand_in.serve, stand_in.flags.host, stand_in.flags.port)
     await server.serve_forever()
 

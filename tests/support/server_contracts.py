@@ -8,7 +8,7 @@ _SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_
 _SHARED |= {"presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"}
 _CHAT = {"messages", "max_completion_tokens", "chat_template_kwargs", "logprobs", "top_logprobs"}
 _VLLM = _SHARED | {"min_tokens", "stop_token_ids", "return_token_ids", "return_tokens_as_token_ids"}
-_VLLM |= {"structured_outputs"}
+_VLLM |= {"structured_outputs", "stream_interval"}
 FIELDS = {
     ("vllm", "/v1/completions"): _VLLM | {"prompt", "logprobs", "echo"},
     ("vllm", "/v1/chat/completions"): _VLLM

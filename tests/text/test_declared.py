@@ -6,6 +6,7 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
+from cog_llm.text.formats.declared import read_template
 from tests.support.families import FAMILIES, TIDE
 from tests.support.formats import TextModel
 from tests.support.processes import run_cli
@@ -114,3 +115,8 @@ async def test_a_bad_template_is_refused_by_its_fault(tiny_model, triton, fields
     llm = LLM(tiny_model, engine_url=triton.url, response_template={"fields": fields})
     with pytest.raises(errors.InvalidConfig, match=f"response_template is invalid.*{named}"):
         await llm.inspect()
+
+
+def test_calls_that_could_only_be_text_are_refused():
+    with pytest.raises(ValueError, match="such as json"):
+        read_template({"fields": {"tool_calls": {"open": "<use>", "close": "</use>"}}})

@@ -62,7 +62,7 @@ def test_each_kind_of_adapter_computes_what_peft_does(tmp_path, monkeypatch, kin
 
 def test_the_adapter_may_be_beside_its_base_in_its_folder_or_in_a_tarball(base, adapter, tmp_path):
     assert_is(convert(base, lora=adapter))
-    assert_is(convert(adapter, lora=adapter))
+    assert_is(convert(adapter, lora=shutil.copytree(adapter, tmp_path / "copy")))
     with tarfile.open(tmp_path / "adapter.tar", "w") as tarball:
         tarball.add(adapter, "run-3")
     assert_is(convert(tmp_path / "adapter.tar"))
@@ -73,8 +73,19 @@ def test_the_adapter_may_be_beside_its_base_in_its_folder_or_in_a_tarball(base, 
 
 def test_what_a_trainer_leaves_beside_an_adapter_is_not_taken_for_a_base(adapter, base):
     shutil.copy(base / "config.json", adapter)
-    (adapter / "training_args.bin").write_text("x")
+    for name in ("training_args.bin", "value_head.safetensors", "._model.safetensors"):
+        (adapter / name).write_text("x")
     assert_is(convert(adapter))
+
+
+def test_an_adapter_that_is_not_applied_or_is_added_to_another_is_mentioned(base, adapter, caplog):
+    convert(adapter, lora=write_adapter(base.parent / "run" / "checkpoint-9", salt="b"))
+    assert "has an adapter merged in" in caplog.text
+    with pytest.raises(errors.CorruptWeights, match="adapters in checkpoint-9"):
+        convert(base.parent / "run")
+    write_adapter(base / "final")
+    convert(base)
+    assert "final is not applied" in caplog.text
 
 
 def test_an_adapter_of_an_adapter_adds_to_it(base, tmp_path):
@@ -113,6 +124,9 @@ async def test_the_adapters_tokenizer_and_template_win(adapter):
     write_tokenizer(adapter, "inline")
     assert await prompt() == "inline"
     (adapter / "tokenizer.json").unlink()
+    listed = {"chat_template": [{"name": "default", "template": "listed"}]}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(listed))
+    assert await prompt() == "listed"
     (adapter / "chat_template.jinja").write_text("alone")
     assert await prompt() == "alone"
 
@@ -187,6 +201,7 @@ UNSUPPORTED, MISMATCH, CORRUPT = (
         ({"tensors": {f"{Q}.lora_B.weight": np.ones(0, "f4")}}, CORRUPT, "empty"),
         ({"tensors": halves(Q, value=np.nan)}, CORRUPT, "diverged"),
         ({"use_dora": True}, CORRUPT, "only some"),
+        ({"modules_to_save": ["score", "lm_head"]}, CORRUPT, "lists lm_head"),
         ({"r": 8}, CORRUPT, "rank 4"),
         ({"r": 0}, CORRUPT, "rank 4"),
         ({"lora_alpha": "big"}, CORRUPT, "lora_alpha"),

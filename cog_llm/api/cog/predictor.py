@@ -9,6 +9,7 @@ from cog import BaseRunner
 from cog.input import FieldInfo
 
 from ...config import Settings, load_settings
+from ...errors import InvalidPredictor
 from ...llm import LLM
 from ...request.keywords import InputArguments
 from ...request.options import TYPES
@@ -23,6 +24,8 @@ SETTINGS_VARIABLE = "COG_LLM_HANDOVER"
 
 # What a web form sends for these when they are left alone.
 _UNTOUCHED: list[tuple[str, Any]] = [("choices", []), ("continue_final_message", False)]
+_REPLACED_BY = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_REPLACED_BY |= {"prompt_template": "messages"}
 _METRICS = (
     *("input_token_count", "output_token_count", "finish_reason"),
     *("time_to_first_token", "tokens_per_second"),
@@ -49,35 +52,47 @@ class BasePredictor(BaseRunner):
             logger.warning("%s", warning)
 
     async def healthcheck(self) -> bool:
-        return self.llm.healthy
+        return self._llm.healthy
 
     def stream(
         self, prompt: str | None = None, **inputs: Unpack[InputArguments]
     ) -> AsyncGenerator[str, None]:
         """As `self.llm.stream`, with tool calls as text, and the reply's metrics recorded."""
-        return predict(self.llm, {"prompt": prompt, **inputs}, self._record)
+        return predict(self._llm, {"prompt": prompt, **inputs}, self._record)
 
     async def generate(
         self, prompt: str | None = None, **inputs: Unpack[InputArguments]
     ) -> Completion:
         """As `self.llm.generate`, with the reply's metrics recorded."""
-        result = await self.llm.generate(**_given({"prompt": prompt, **inputs}))
+        result = await self._llm.generate(**_given({"prompt": prompt, **inputs}))
         _report(result, self._record)
         return result
 
     def model_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `run`'s `locals()` that the model takes.
 
-        A default that only repeats the deployment's is left out. Given, it could conflict with
-        another input, as a prompt template does with messages.
+        A default of the signature is left out if it only repeats the deployment's, or if the
+        caller has sent the input that takes its place, as messages do a prompt template's.
         """
-        fields = input_fields(inspect.signature(self.run))
-        repeated = {
-            name
-            for name, value in deployed_defaults(self.llm.settings).items()
-            if name in fields and fields[name].default == value == arguments.get(name)
-        }
-        return {name: arguments[name] for name in arguments.keys() & TYPES.keys() - repeated}
+        fields, deployed = (
+            input_fields(inspect.signature(self.run)),
+            deployed_defaults(self._llm.settings),
+        )
+        inputs = {name: arguments[name] for name in arguments.keys() & TYPES.keys()}
+        given = _given(inputs)
+        for name in fields.keys() & deployed.keys() & given.keys():
+            is_replaced = given.get(_REPLACED_BY.get(name, "")) not in (None, [], "")
+            if fields[name].default == given[name] and (
+                is_replaced or given[name] == deployed[name]
+            ):
+                del inputs[name]
+        return inputs
+
+    @property
+    def _llm(self) -> LLM:
+        if not hasattr(self, "llm"):
+            raise InvalidPredictor("The model has not started. In setup, `await super().setup()`.")
+        return self.llm
 
     def _record(self, name: str, value: Any) -> None:
         """One prediction may ask the model several times."""

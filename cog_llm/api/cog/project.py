@@ -16,7 +16,7 @@ from ...config.files import parse_yaml, read_text
 from ...errors import CogLLMError, InvalidConfig, InvalidPredictor
 from ...system.shipped import PREDICTOR
 from .defaults import overridden_defaults
-from .schema import can_stream, input_schemas
+from .schema import can_stream, input_schemas, misread_defaults
 
 COG_CONFIG = "cog.yaml"
 _BUILT_IN = f"{PREDICTOR}:Predictor"
@@ -31,7 +31,7 @@ class Project:
 
     @classmethod
     def load(cls, folder: Path | None) -> "Project":
-        config = _read_config(folder / COG_CONFIG) if folder else {}
+        config = read_cog_config(folder / COG_CONFIG) if folder else {}
         reference = config.get("run") or config.get("predict")
         if not (folder and reference):
             return cls(None, _BUILT_IN, {}, load_predictor_from_ref(_BUILT_IN))
@@ -68,6 +68,8 @@ class Project:
     def warnings(self, settings: Settings) -> Iterator[str]:
         """How its image would differ from what the settings say."""
         input_schemas(self.run)
+        for name in misread_defaults(self.run):
+            yield f"Cog will misread the default of {name}. Write a literal without escapes."
         if not (self.folder and self.takes_settings):
             return
         yield from overridden_defaults(self.run, settings)
@@ -83,7 +85,7 @@ class Project:
                 yield f"{COG_CONFIG} sets {name} for the image. It is not applied here."
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_cog_config(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     content = parse_yaml(read_text(path), str(path)) or {}

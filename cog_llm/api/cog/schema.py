@@ -9,10 +9,9 @@ import collections.abc
 import contextlib
 import inspect
 import os
-import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 import cog
 from cog.input import FieldInfo
@@ -67,6 +66,8 @@ def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
     for order, (name, field) in enumerate(input_fields(inspect.signature(run)).items()):
         if name not in hints:
             raise InvalidPredictor(f"{name} of {run.__qualname__} has no type. Give it one.")
+        if any(get_origin(hint) is Literal for hint in (hints[name], *get_args(hints[name]))):
+            raise InvalidPredictor(f"Cog takes no Literal for {name}. Use `Input(choices=[...])`.")
         schema = _titled(name, _type_schema(hints[name])) | {"x-order": order}
         for attribute, keyword in (_KEYWORDS | {"choices": "enum"}).items():
             if getattr(field, attribute) is not None:
@@ -84,17 +85,54 @@ def is_required(schema: Schema) -> bool:
     return "default" not in schema and not schema.get("nullable")
 
 
+def _definition(run: Callable[..., Any]) -> tuple[ast.FunctionDef, ast.Module, str] | None:
+    """Its syntax tree, that of its file, and that file's text."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        function = inspect.unwrap(run)
+        source = "".join(inspect.findsource(function)[0])
+        module, line = ast.parse(source), function.__code__.co_firstlineno
+        for node in ast.walk(module):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and line in (
+                first.lineno for first in (node, *node.decorator_list)
+            ):
+                return cast("ast.FunctionDef", node), module, source
+    return None
+
+
 def can_stream(run: Callable[..., Any]) -> bool:
     """`@cog.streaming` leaves no mark, so like Cog we look for it in the source."""
-    with contextlib.suppress(OSError, SyntaxError, AttributeError):
-        source = inspect.getsource(run)
-        module = ast.parse(f"if True:\n{textwrap.indent(source, ' ')}")
-        names = inspect.unwrap(run).__globals__
-        for decorator in module.body[0].body[0].decorator_list:  # type: ignore[attr-defined]
-            first, *rest = ast.unparse(getattr(decorator, "func", decorator)).split(".")
-            if rest == ["streaming"] or names.get(first) is cog.streaming:
-                return True
+    found = _definition(run)
+    for decorator in found[0].decorator_list if found else ():
+        first, *rest = ast.unparse(getattr(decorator, "func", decorator)).split(".")
+        if rest == ["streaming"] or inspect.unwrap(run).__globals__.get(first) is cog.streaming:
+            return True
     return False
+
+
+def misread_defaults(run: Callable[..., Any]) -> Iterator[str]:
+    """The inputs whose defaults Cog would not read as Python does."""
+    if not (found := _definition(run)):
+        return
+    function, module, source = found
+    constants = {
+        ast.unparse(n.targets[0]): n.value for n in module.body if isinstance(n, ast.Assign)
+    }
+    for parameter, node in zip(
+        function.args.args[::-1], function.args.defaults[::-1], strict=False
+    ):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Input"):
+            stated = [*node.args, *(k.value for k in node.keywords if k.arg == "default")]
+            node = stated[0] if stated else ast.Constant(None)
+        elif isinstance(node, ast.Attribute | ast.Call):
+            continue  # an `Input` that a class of the file keeps
+        node = constants.get(ast.unparse(node), node)
+        try:
+            value = ast.literal_eval(node)
+        except (ValueError, TypeError):
+            yield parameter.arg
+        else:
+            if isinstance(value, str) and value not in str(ast.get_source_segment(source, node)):
+                yield parameter.arg
 
 
 def _type_schema(annotation: Any) -> Schema:

@@ -134,6 +134,9 @@ async def _wait_until_ready(server: Child, url: str) -> None:
                 health = (await client.get("/health-check")).json()
                 if health["status"] in ("READY", "BUSY"):
                     return
+                if health["status"] == "UNHEALTHY":
+                    why = str(health.get("user_healthcheck_error"))
+                    raise find_error(why) or EngineStartFailed(f"The health check fails: {why}")
                 if health["status"] != "STARTING":
                     logs = str((health.get("setup") or {}).get("logs", ""))
                     raise find_error(logs) or EngineStartFailed(f"Setup failed: {logs[-2000:]}")

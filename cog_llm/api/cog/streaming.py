@@ -25,7 +25,7 @@ from typing import Any
 import cog
 import coglet
 
-from ...system.log import logger
+from ...system.log import has_own_log, logger
 from .schema import with_defaults
 
 KNOWN_VERSION = "0.23"
@@ -120,6 +120,7 @@ def _returning_generator(run: Callable[..., AsyncGenerator[Any, None]]) -> Calla
     async def start(self: Any, **inputs: Any) -> Generator[Any, None, None] | list[Any]:
         # Cog puts the defaults in place of each `Input(...)` only in the function that it calls.
         source = run(self, **with_defaults(signature, inputs))
+        has_own_log.set(True)
         if (cancellation := _cancellation.get(None)) is None:
             _fall_back("Cog's worker starts predictions in a new way")
             async with aclosing(source):

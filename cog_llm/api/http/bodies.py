@@ -1,6 +1,7 @@
 """The base of every request's JSON. It checks the dialect's own fields, and passes options on."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
@@ -38,6 +39,7 @@ class Body(BaseModel):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @classmethod
+    @cache
     def names(cls) -> frozenset[str]:
         return cls.options.union(cls.model_fields)
 

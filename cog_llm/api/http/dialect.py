@@ -1,18 +1,15 @@
 """What an HTTP dialect gives the server: its routes, and the shapes of its errors and streams."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import CogLLMError
 from ...llm import LLM
+from ...system.fast_json import ascii_dumps
 from .metrics import Metrics
 
 Route = tuple[str, str, Callable[..., Any]]  # the method, the path and a FastAPI handler
-
-# As ASCII, so that no client can mistake a character of the text for the end of a line.
-encode = json.JSONEncoder(separators=(",", ":")).encode
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -33,9 +30,9 @@ class Dialect(ABC):
             "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
         }
 
-    def frame(self, content: Any) -> str:
+    def frame(self, content: Any) -> bytes:
         """One server-sent event."""
-        return f"data: {encode(content)}\n\n"
+        return b"data: %s\n\n" % ascii_dumps(content)
 
-    def last_frame(self, error: CogLLMError | None) -> str:
-        return self.frame(self.error_body(error)) if error else "data: [DONE]\n\n"
+    def last_frame(self, error: CogLLMError | None) -> bytes:
+        return self.frame(self.error_body(error)) if error else b"data: [DONE]\n\n"

@@ -9,7 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...errors import LimitExceeded, Unauthorized
 from ...request.limits import MAX_BODY_BYTES
+from ...system.tasks import Turnstile
 from .metrics import Metrics
+
+_REQUESTS_A_TURN = int(__import__("os").environ.get("TT", 4))
 
 
 def _digest(key: bytes) -> bytes:
@@ -33,7 +36,7 @@ class Guard:
     ) -> None:
         self._app, self._refuse = app, refuse
         self._key = _digest(api_key.encode()) if api_key else None
-        self._metrics = metrics
+        self._metrics, self._turnstile = metrics, Turnstile(_REQUESTS_A_TURN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
@@ -56,6 +59,8 @@ class Guard:
         if refusal := self._refusal(scope):
             await self._refuse(refusal, scope["path"])(scope, receive, counting_send)
         else:
+            if scope["method"] != "GET":
+                await self._turnstile.wait()
             await self._app(scope, bounded_receive, counting_send)
 
     def _refusal(self, scope: Scope) -> Exception | None:

@@ -1,6 +1,7 @@
 """The routes for health checks and Prometheus."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
@@ -17,7 +18,8 @@ class Monitoring(Dialect):
     async def health(self) -> Response:
         if not (self.llm.info and self.llm.healthy):  # the first raises until it has started
             raise EngineUnhealthy("The engine does not generate. The server's log says why.")
-        return Json({"status": "ok"})
+        replicas = [asdict(replica) for replica in self.llm.status.replicas]
+        return Json({"status": "ok"} | ({"replicas": replicas} if replicas[1:] else {}))
 
     async def prometheus(self) -> Response:
         return Response(self.metrics.render(), media_type=CONTENT_TYPE_LATEST)

@@ -8,7 +8,8 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .dialect import Dialect, encode
+from ...system.fast_json import ascii_dumps
+from .dialect import Dialect
 from .failures import coded
 
 _KEEP_ALIVE_SECONDS = 15
@@ -21,7 +22,7 @@ _EVENT_HEADERS = [
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return encode(content).encode()
+        return ascii_dumps(content)
 
 
 class Deferred(Response):
@@ -45,7 +46,7 @@ class Deferred(Response):
                     [work, departure], timeout=_KEEP_ALIVE_SECONDS, return_when="FIRST_COMPLETED"
                 )
                 if self._streaming and not done:  # or a proxy may take a restart for a dead line
-                    await _send_body(send, ": keep-alive\n\n")
+                    await _send_body(send, b": keep-alive\n\n")
         finally:
             work.cancel()
             departure.cancel()
@@ -74,8 +75,8 @@ class Deferred(Response):
         await _send_body(send, self._dialect.last_frame(error), more=False)
 
 
-async def _send_body(send: Send, text: str, *, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+async def _send_body(send: Send, body: bytes, *, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": more})
 
 
 async def _departure(receive: Receive) -> None:

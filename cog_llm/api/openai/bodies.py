@@ -30,7 +30,7 @@ class OpenAiBody(Body):
     }
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BaseModel, frozen=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -39,7 +39,7 @@ class JsonSchema(BaseModel):
     schema_: Object = Field(alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class ResponseFormat(BaseModel, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

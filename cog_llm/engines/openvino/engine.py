@@ -12,6 +12,7 @@ from ...system.shipped import TRITON_MODELS
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
 from ..base import Launch
+from ..shares import core_shares
 from ..triton.client import TritonEngine
 from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository
@@ -33,6 +34,7 @@ class OpenVinoEngine(TritonEngine):
     name = "openvino"
     loads = (Kind.CHECKPOINT, Kind.OPENVINO)
     supports = OPENVINO_SUPPORTS
+    memory_advice = "Set `precision: int8`, or lower context_length, replicas or kv_cache_tokens."
 
     @classmethod
     def check_installed(cls, settings: Settings) -> None:
@@ -49,7 +51,8 @@ class OpenVinoEngine(TritonEngine):
         self._runtime = Runtime.find()
         args = _read_args(settings)
         limits = model.limits(settings.context_length)
-        tokens = _size_kv_cache(model, args, limits.context_length, settings.max_concurrency)
+        tokens = _size_kv_cache(model, args, limits.context_length, settings)
+        self.shares = core_shares(settings.replicas)
         super().__init__(model, settings, limits.within(tokens))
         self._options = WorkerOptions(
             model=str(model.folder),
@@ -59,9 +62,15 @@ class OpenVinoEngine(TritonEngine):
             max_sequences=settings.max_concurrency,
             stream_interval=settings.stream_interval,
             logs_requests=settings.log_level == "debug",
-            threads=args.pop("threads", None) or capacity.cpu_quota(),
+            threads=args.pop("threads", None) or self._threads(settings.replicas),
             **args,
         )
+
+    def _threads(self, replicas: int) -> int | None:
+        quota = capacity.cpu_quota()
+        if not self.shares:
+            return quota
+        return max(quota // replicas, 1) if quota else len(self.shares[0].cores)
 
     def launch(self, folder: Path, port: int) -> Launch:
         options = asdict(self._options)
@@ -98,7 +107,7 @@ def _read_args(settings: Settings) -> dict[str, Any]:
     return read_engine_args(OpenVinoEngine.name, given, _ARGS)
 
 
-def _size_kv_cache(model: Model, args: dict[str, Any], context: int, slots: int) -> int:
+def _size_kv_cache(model: Model, args: dict[str, Any], context: int, settings: Settings) -> int:
     graph = model.folder / OPENVINO_GRAPH
     weights = graph.with_suffix(".bin")
     if not weights.is_file():
@@ -109,8 +118,8 @@ def _size_kv_cache(model: Model, args: dict[str, Any], context: int, slots: int)
         bytes_per_token=per_token,
         weight_bytes=weights.stat().st_size,
         context_length=context,
-        slots=slots,
-        memory=capacity.available_memory(),
+        slots=settings.max_concurrency,
+        memory=capacity.available_memory() // settings.replicas,
     )
     logger.info("KV cache: %d tokens (%s)", tokens, size_text(tokens * per_token))
     if tokens < context:

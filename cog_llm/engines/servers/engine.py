@@ -1,5 +1,6 @@
 """A server that loads a Hugging Face checkpoint, takes token ids and streams token ids."""
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -14,12 +15,14 @@ from ...config import Settings, values
 from ...errors import CogLLMError, EngineStartFailed, ModelNotFound, UnexpectedEngineArg
 from ...request.limits import Limits
 from ...system.log import logger
+from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Launch, Request
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
-from .launching import environment, find_program, flag_words, normalised
-from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
+from ..shares import gpu_shares
+from .launching import environment, find_program, flag_words, normalised, read_devices
+from .wire import KEY_VARIABLE, Object, Wire, list_models, read_key
 
 _COUNT = values.number(int, 1, 2**31 - 1)
 _OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")
@@ -34,6 +37,7 @@ class ServerEngine(Engine):
     wire: Wire
     # Its flags for world_size, context_length and max_concurrency.
     world_flag: ClassVar[str]
+    more_world_flags: ClassVar[Sequence[str]] = ()  # each multiplies the GPUs that it takes
     context_flag: ClassVar[str]
     batch_flag: ClassVar[str]
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -42,6 +46,7 @@ class ServerEngine(Engine):
     vital: ClassVar[Sequence[str]] = ()
     sends_end_token = True
     can_be_named = True
+    can_gather = False  # a request may ask for several tokens in each chunk
     streams_alternatives = False
 
     @classmethod
@@ -74,7 +79,11 @@ class ServerEngine(Engine):
         if settings.precision:
             logger.warning("precision is not used: it is for the CPU engine. See engine_args.")
         self.program = find_program(self.name, settings)
-        self._env = environment(self.program, self.args.pop("devices", None))
+        devices = read_devices(self.args.pop("devices", None))
+        self._env = environment(self.program, devices, model.compile_cache)
+        flags = (self.world_flag, *self.more_world_flags)
+        world_size = math.prod(self.args.get(flag, 1) for flag in flags)
+        self.shares = gpu_shares(settings.replicas, world_size, devices or ())
 
     def _read_args(self, given: Object) -> Object:
         settings = self.settings
@@ -83,7 +92,8 @@ class ServerEngine(Engine):
                 raise UnexpectedEngineArg(f"{key} cannot reach a server that already runs.")
             if _OURS.fullmatch(key):
                 raise UnexpectedEngineArg(f"{key} in engine_args is set by cog-llm. Remove it.")
-        counts = dict.fromkeys((self.world_flag, self.context_flag, self.batch_flag), _COUNT)
+        flags = (self.world_flag, *self.more_world_flags, self.context_flag, self.batch_flag)
+        counts = dict.fromkeys(flags, _COUNT)
         readers = {**counts, **self.readers}
         args = self.default_args() | given
         args |= read_engine_args(self.name, {k: args[k] for k in args.keys() & readers}, readers)
@@ -130,7 +140,7 @@ class ServerEngine(Engine):
             return UnexpectedEngineArg(f"Fix engine_args. {self.wire.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
-    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection | None:
+    async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
         health = await client.get("/health", timeout=10)
         if health.status_code >= 500:
             return None
@@ -153,6 +163,12 @@ class ServerEngine(Engine):
         if isinstance(length := card.get("max_model_len"), int):
             limits = Limits(length, length - 1, limits.vocab_size)
             limits = limits.within(self.settings.context_length)
+            if folder and length < stated.limits.context_length:
+                logger.warning(
+                    "The KV cache limits the context to %d of %d tokens.",
+                    length,
+                    stated.limits.context_length,
+                )
         found = replace(stated, limits=limits, met=stated.met | await self.needs_met(client))
         return ServerConnection(client, found, self, card["id"])
 
@@ -162,18 +178,23 @@ class ServerConnection(Connection):
     engine: ServerEngine
     served_name: str
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        engine, last_id = self.engine, -1
+    def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        engine = self.engine
         path, body = engine.request_for(request, self.capabilities.limits)
         body["model"] = request.lora or self.served_name
+        if engine.can_gather and request.tokens_a_chunk > 1:
+            body["stream_interval"] = request.tokens_a_chunk
         chunks = engine.wire.chunks(self.client, path, body, lambda c: engine.read(c, request))
-        try:
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    last_id = chunk.ids[-1] if chunk.ids else last_id
-                    is_unmarked = chunk.finish_reason == "stop" and last_id not in request.end_ids
-                    if is_unmarked and not engine.sends_end_token:
-                        chunk.ids = [*chunk.ids, *request.end_ids[:1]]
-                    yield chunk
-        except Busy as busy:
-            raise busy.error from None
+        return chunks if engine.sends_end_token else _with_end_token(chunks, request.end_ids)
+
+
+async def _with_end_token(
+    chunks: AsyncGenerator[Chunk, None], end_ids: Sequence[int]
+) -> AsyncGenerator[Chunk, None]:
+    last_id = -1
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            last_id = chunk.ids[-1] if chunk.ids else last_id
+            if chunk.finish_reason == "stop" and last_id not in end_ids:
+                chunk.ids = [*chunk.ids, *end_ids[:1]]
+            yield chunk

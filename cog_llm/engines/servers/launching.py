@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ _NO_REPORTS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NO_REPORTS |= {"VLLM_NO_USAGE_STATS": "1", "TRTLLM_NO_USAGE_STATS": "1"}
 # Workers on one machine would otherwise meet on its public address.
 _ON_LOOPBACK = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Where compiled graphs and kernels go, which take most of a first start.
+_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+_CACHES |= {"TRITON_CACHE_DIR": "triton", "FLASHINFER_WORKSPACE_BASE": "flashinfer"}
+_CACHES |= {"CUDA_CACHE_PATH": "cuda", "DG_JIT_CACHE_DIR": "deep-gemm"}
 
 
 def find_program(name: str, settings: Settings) -> Path:
@@ -40,8 +44,11 @@ def find_program(name: str, settings: Settings) -> Path:
     return Path(found).absolute()
 
 
-def environment(program: Path, devices: object) -> dict[str, str]:
-    env = {**_ON_LOOPBACK, **os.environ, **_NO_REPORTS, "PYTHONUNBUFFERED": "1"}
+def environment(
+    program: Path, devices: Sequence[str] | None, compile_cache: Path | None
+) -> dict[str, str]:
+    caches = {name: str(compile_cache / part) for name, part in _CACHES.items() if compile_cache}
+    env = {**_ON_LOOPBACK, **caches, **os.environ, **_NO_REPORTS, "PYTHONUNBUFFERED": "1"}
     # As if its environment were active, and not ours, whose packages would shadow its own.
     env["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
     paths = env.pop("PYTHONPATH", "").split(os.pathsep)
@@ -49,12 +56,18 @@ def environment(program: Path, devices: object) -> dict[str, str]:
         env["PYTHONPATH"] = os.pathsep.join(kept)
     env.pop("VLLM_API_KEY", None)  # it would lock us out
     if devices is not None:
-        listed = devices if isinstance(devices, list | tuple) else str(devices).split(",")
-        names = [str(item).strip() for item in listed]
-        if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
-            raise UnexpectedEngineArg("devices in engine_args must list GPUs, as in [0, 1].")
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return env
+
+
+def read_devices(devices: object) -> list[str] | None:
+    if devices is None:
+        return None
+    listed = devices if isinstance(devices, list | tuple) else str(devices).split(",")
+    names = [str(item).strip() for item in listed]
+    if not all(re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", name) for name in names):
+        raise UnexpectedEngineArg("devices in engine_args must list GPUs, as in [0, 1].")
+    return names
 
 
 def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:

@@ -3,16 +3,19 @@
 https://github.com/InternLM/lmdeploy/tree/main/lmdeploy/serve/openai
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 import httpx
 
-from ...config import values
+from ...config import Settings, values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
 from ...request.limits import Limits
 from ...request.options import GRAMMARS
+from ...system.log import warn_once
 from ...system.net import LOOPBACK
+from ...weights.model import Model
 from ..base import Chunk, Logprob, Request
 from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from . import bodies
@@ -21,6 +24,10 @@ from .wire import Object, Wire
 
 # TurboMind takes the field and ignores it.
 _PYTORCH = Support(needs="`backend: pytorch` in engine_args")
+_PENALTY_DIFFERS = (
+    "On LMDeploy's PyTorch backend, repetition_penalty leaves the prompt's tokens out. "
+    "`backend: turbomind` counts them, as the other engines do."
+)
 
 
 class LmdeployEngine(ServerEngine):
@@ -35,6 +42,13 @@ class LmdeployEngine(ServerEngine):
         "vision_max_batch_size": values.number(int, 1, 4096),
     }
     statements = ("backend",)
+    memory_advice = (
+        "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
+        "engine_args, lower cache_max_entry_count, or set quant_policy: 8."
+    )
+    # Its PyTorch backend runs in these, and its server outlives them. TurboMind runs in the server.
+    # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/engine/mp_engine/zmq_engine.py
+    vital = ("ZMQMPEngine", "ray::RayWorkerWrapper")
     # It takes presence and frequency penalties, and ignores them.
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("top_p", "top_k", "min_p", "seed", "repetition_penalty"), YES),
@@ -46,6 +60,13 @@ class LmdeployEngine(ServerEngine):
         "logprobs": CHOSEN_TOKENS_ONLY,
         "image": IMAGES,
     }
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        super().__init__(model, settings)
+        # Left to itself, it takes the PyTorch backend for a model that TurboMind lacks.
+        # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/strategies/ar/sampling.py
+        is_turbomind = self.args.get("backend") == "turbomind"
+        self.capabilities = replace(self.capabilities, penalises_prompt=is_turbomind)
 
     def default_args(self) -> Object:
         return {"logprobs_mode": "raw_logprobs"}
@@ -72,6 +93,8 @@ class LmdeployEngine(ServerEngine):
             body |= {"temperature": 1, "top_k": 1}
         if regex := body.pop("structured_outputs", {}).get("regex"):
             body["response_format"] = {"type": "regex_schema", "regex_schema": regex}
+        if request.sampling.repetition_penalty != 1 and not self.capabilities.penalises_prompt:
+            warn_once(_PENALTY_DIFFERS)
         if request.min_tokens:
             body["min_new_tokens"] = request.min_tokens
         if not request.messages:

@@ -25,6 +25,7 @@ from ...request.limits import Limits
 from ...request.options import OPTIONS, SAMPLING
 from ...system.log import logger
 from ...system.net import is_loopback
+from ...system.transport import StreamingClient
 from ...text.tool_calls import CallPiece, Draft, ToolCall
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
@@ -95,7 +96,7 @@ class RemoteEngine(Engine):
         path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/"))
         return url.copy_with(path=path or "/v1")
 
-    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection:
+    async def connect(self, client: StreamingClient, folder: Path | None) -> Connection:
         """Not every provider lists its models, so the first request is the real proof."""
         cards, args = await list_models(client, "/models"), dict(self._args)
         limits = self.capabilities.limits
@@ -142,7 +143,9 @@ class RemoteConnection(Connection):
         body, deadline = self._body(request), time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
             calls = _Calls()
-            chunks = self.wire.chunks(self.client, path, body, calls.read, self.patience)
+            chunks = self.wire.chunks(
+                self.client, path, body, calls.read, self.patience, is_retried=True
+            )
             try:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:

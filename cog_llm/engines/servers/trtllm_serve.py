@@ -48,6 +48,11 @@ class TrtllmServeEngine(ServerEngine):
     wire = Wire(name, TrtllmServeRequestFailed, TrtllmServeStreamBroken, TrtllmServeTimeout)
     timeout_error = TrtllmServeTimeout
     world_flag, context_flag, batch_flag = "tp_size", "max_seq_len", "max_batch_size"
+    more_world_flags = ("pp_size",)
+    memory_advice = (
+        "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
+        "engine_args, lower kv_cache_free_gpu_memory_fraction or max_num_tokens."
+    )
     aliases: ClassVar = {"tensor_parallel_size": "tp_size", "config": _FILE}
     readers: ClassVar = {_FILE: values.path}
     statements = ("guided_decoding_backend", "sampler_type")

@@ -53,7 +53,13 @@ class VllmEngine(ServerEngine):
     wire = Wire("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
     timeout_error = VLLMTimeout
     world_flag, context_flag, batch_flag = "tensor_parallel_size", "max_model_len", "max_num_seqs"
+    more_world_flags = ("pipeline_parallel_size", "data_parallel_size")
     aliases: ClassVar = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
+    memory_advice = (
+        "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
+        "engine_args, raise gpu_memory_utilization if the KV cache does not fit, and lower it if "
+        "another program uses the GPU."
+    )
     readers: ClassVar = {
         "gpu_memory_utilization": values.number(float, 0, 1),
         "max_model_len": _read_length,
@@ -62,6 +68,7 @@ class VllmEngine(ServerEngine):
     # Its front process outlives these by seconds.
     vital = ("VLLM::EngineCore", "VLLM::Worker")
     streams_alternatives = True
+    can_gather = True  # a version without the field ignores it
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(
             ("top_p", "top_k", "min_p", "seed", "repetition_penalty", "logit_bias"), YES
@@ -87,7 +94,8 @@ class VllmEngine(ServerEngine):
             logger.warning("No request reaches lora_modules in engine_args. Move them to `loras`.")
 
     def default_args(self) -> Object:
-        args: Object = {"disable_uvicorn_access_log": True}
+        # Its own context would fail to start if the KV cache could not hold it.
+        args: Object = {"disable_uvicorn_access_log": True, self.context_flag: "auto"}
         if self.model.tokenizer_folder != self.model.folder:
             args["tokenizer"] = self.model.tokenizer_folder
         args |= _lora_args(self.model) if self.model.adapters else {}
@@ -100,7 +108,7 @@ class VllmEngine(ServerEngine):
             logger.warning("predictor_config.json: no longer needed: %s.", ", ".join(retired))
         if overrides := {key: given.pop(key) for key in _MOVED_TO_OVERRIDES if key in given}:
             given["hf_overrides"] = overrides
-        args[self.world_flag] = max(count_gpus(), 1)  # as under cog-vllm
+        args[self.world_flag] = max(count_gpus() // self.settings.replicas, 1)  # as under cog-vllm
         return args | {key: value for key, value in given.items() if key not in retired}
 
     def command(self, folder: Path, port: int) -> list[str]:

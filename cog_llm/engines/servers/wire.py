@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +20,10 @@ from ...errors import (
     UpstreamError,
     brief,
 )
+from ...system.fast_json import loads
 from ...system.net import redact
-from ...system.sse import receive_sse
+from ...system.sse import EventDecoder, ServerSentEvent
+from ...system.transport import Incoming, StreamingClient, read_start
 from ..base import Chunk
 
 Object = dict[str, Any]
@@ -33,7 +35,6 @@ _TOO_LONG = re.compile(
     r"|should not exceed max_(num_tokens|seq_len)|exceeds maximum input length|^E1002 "
 )
 _REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"}
-_MAX_ERROR_BYTES = 1 << 16
 
 
 def read_key(*variables: str) -> str | None:
@@ -58,7 +59,7 @@ def signed_seed(seed: int) -> int:
 class Busy(Exception):
     """The server failed before any of the reply, in a way that may pass."""
 
-    def __init__(self, error: CogLLMError, response: httpx.Response | None = None) -> None:
+    def __init__(self, error: CogLLMError, response: Incoming | None = None) -> None:
         self.error, self.response = error, response
 
 
@@ -77,28 +78,36 @@ class Wire:
 
     async def chunks(
         self,
-        client: httpx.AsyncClient,
+        client: StreamingClient,
         path: str,
         body: Object,
         read: Callable[[Object], Chunk],
         seconds: float | None = None,
+        *,
+        is_retried: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
-        """`read` makes a chunk of a choice. The last one has the finish reason and the usage."""
+        """`read` makes a chunk of a choice. The last one has the finish reason and the usage.
+
+        For a caller that retries, a failure that may pass is raised as `Busy`.
+        """
         last, usage, heard = None, None, False
-        timeout = httpx.Timeout(seconds, connect=10)
         try:
-            async with client.stream("POST", path, json=body, timeout=timeout) as response:
-                await self._check_status(response)
-                async with aclosing(receive_sse(response)) as messages:
-                    async for message in messages:
-                        if message.data == "[DONE]":
-                            break
-                        chunk, heard = self._parse(message.data, read), True
-                        usage = chunk.usage or usage
+            async with aclosing(await client.post_stream(path, body, seconds)) as reply:
+                if reply.status_code != 200 or b"event-stream" not in reply.header(b"content-type"):
+                    raise await self._refusal(reply, is_retried)
+                events, is_done = EventDecoder(), False
+                while not is_done and (data := await reply.read()):
+                    chunks, is_done, failure = self._parse_all(events.feed(data), read)
+                    for chunk in chunks:
+                        usage, heard = chunk.usage or usage, True
                         if last is None and chunk.finish_reason:
                             last = chunk  # held, since the usage may follow
                         elif last is None:
                             yield chunk
+                    if failure:
+                        raise failure
+                if not is_done:
+                    events.finish()
         except httpx.ReadTimeout:
             raise self.timeout(
                 f"{self.title} sent nothing for {seconds:g} s. Send the request again, or raise "
@@ -109,7 +118,7 @@ class Wire:
                 f"The connection to {self.title} failed ({type(cause).__name__}: "
                 f"{self._safe(str(cause))}). Send the request again."
             )
-            raise (error if heard else Busy(error)) from None
+            raise (Busy(error) if is_retried and not heard else error) from None
         if last is None:
             raise self.broken(
                 f"The stream from {self.title} ended before the reply did. Send the request again."
@@ -117,30 +126,48 @@ class Wire:
         last.usage = usage
         yield last
 
-    async def _check_status(self, response: httpx.Response) -> None:
-        status = response.status_code
-        if status == 200 and "event-stream" in response.headers.get("content-type", ""):
-            return
-        data = b""
-        async for part in response.aiter_bytes():
-            if len(data := data + part) > _MAX_ERROR_BYTES:
-                break
+    async def _refusal(self, reply: Incoming, is_retried: bool) -> Exception:
+        status, data = reply.status_code, await read_start(reply)
         try:
             content = json.loads(data)
         except (ValueError, RecursionError):
             content = data.decode(errors="replace")
         error = self.error(status, content)
-        raise Busy(error, response) if status == 429 or status >= 500 else error
+        return Busy(error, reply) if is_retried and (status == 429 or status >= 500) else error
+
+    def _parse_all(
+        self, messages: Iterable[ServerSentEvent], read: Callable[[Object], Chunk]
+    ) -> tuple[list[Chunk], bool, CogLLMError | None]:
+        """The chunks, whether the stream then ends, and the error that follows them.
+
+        Plain ids that came together become one chunk, so a relay that is behind catches up.
+        """
+        chunks: list[Chunk] = []
+        for message in messages:
+            if message.data == "[DONE]":
+                return chunks, True, None
+            try:
+                chunk = self._parse(message.data, read)
+            except CogLLMError as error:
+                return chunks, False, error
+            if chunks and _is_plain(chunk) and _is_plain(chunks[-1]):
+                chunks[-1].ids += chunk.ids  # type: ignore[operator]
+            else:
+                chunks.append(chunk)
+        return chunks, False, None
 
     def _parse(self, data: str, read: Callable[[Object], Chunk]) -> Chunk:
         try:
-            content = json.loads(data)
+            content = loads(data)
             if content.get("error") or content.get("object") == "error":
                 raise self.error(None, content)
             choices, counts = content.get("choices"), content.get("usage")
             chunk = read(choices[0]) if choices else Chunk()
-            if not (isinstance(chunk.text, str) and all(_is_id(i) for i in chunk.ids)):
+            if not isinstance(chunk.text, str):
                 raise TypeError
+            for token_id in chunk.ids:
+                if type(token_id) is not int or not 0 <= token_id < 2**31:
+                    raise TypeError
             if counts:
                 details = counts.get("completion_tokens_details") or counts
                 thought = int(details.get("reasoning_tokens") or 0)
@@ -183,8 +210,8 @@ class Wire:
         return redact(text.replace(self.key, "<key>") if self.key else text)
 
 
-def _is_id(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**31
+def _is_plain(chunk: Chunk) -> bool:
+    return bool(chunk.ids) and not (chunk.logprobs or chunk.finish_reason or chunk.usage)
 
 
 async def list_models(client: httpx.AsyncClient, path: str) -> list[Object]:

@@ -9,6 +9,7 @@ from ...system.log import logger
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Launch
+from ..shares import gpu_shares
 from ..triton.client import TritonEngine
 from ..triton.command import triton_launch
 from ..triton.repository import write_repository
@@ -21,6 +22,10 @@ _FIRST_WITH_GRAMMARS = (0, 19)
 class TensorRtEngine(TritonEngine):
     name = "tensorrt-llm"
     loads = (Kind.TENSORRT,)
+    memory_advice = (
+        "Lower kv_cache_free_gpu_mem_fraction in engine_args, or rebuild the engine quantised, on "
+        "more GPUs, or with a smaller max_batch_size or max_num_tokens."
+    )
 
     @classmethod
     def check_installed(cls, settings: Settings) -> None:
@@ -39,6 +44,7 @@ class TensorRtEngine(TritonEngine):
         limits = build.limits(chunked_context=args.get("enable_chunked_context", False))
         super().__init__(model, settings, limits.within(settings.context_length))
         self._world_size = build.world_size
+        self.shares = gpu_shares(settings.replicas, build.world_size)
         self._config = model_config(
             model.folder,
             args,

@@ -26,7 +26,9 @@ from ...errors import (
     find_error,
 )
 from ...request.limits import Limits
-from ...system.sse import receive_sse
+from ...system.fast_json import loads
+from ...system.sse import EventDecoder
+from ...system.transport import StreamingClient, read_start
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Chunk, Connection, Engine, Logprob, Request
@@ -51,7 +53,7 @@ class TritonEngine(Engine):
         self.capabilities = Capabilities(self.name, limits, self.supports)
         self._pad_id = settings.pad_id
 
-    async def connect(self, client: httpx.AsyncClient, folder: Path | None) -> Connection | None:
+    async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
         if folder and (await _get_object(client, "/v2")).get("name") != folder.name:
             return None  # someone else's server has the port, and ours is about to say so
         return await connect_to_triton(client, self.capabilities, self._pad_id)
@@ -67,7 +69,7 @@ def _stated_limits(model: Model, settings: Settings) -> Limits:
 
 
 async def connect_to_triton(
-    client: httpx.AsyncClient, stated: Capabilities, pad_id: int | None = None
+    client: StreamingClient, stated: Capabilities, pad_id: int | None = None
 ) -> Connection | None:
     if "version" not in await _get_object(client, "/v2"):
         raise EngineStartFailed("The server at engine_url is not Triton. Correct engine_url.")
@@ -88,16 +90,18 @@ class TritonConnection(Connection):
         body = self.model.body(request, self.pad_id, self.capabilities.limits.vocab_size)
         heard, count, last_id = False, 0, -1
         try:
-            async with self.client.stream("POST", path, json=body) as reply:
+            async with aclosing(await self.client.post_stream(path, body)) as reply:
                 if reply.status_code != 200:
-                    raise _http_error(reply.status_code, await reply.aread())
-                async with aclosing(receive_sse(reply)) as messages:
-                    async for message in messages:
+                    raise _http_error(reply.status_code, await read_start(reply))
+                events = EventDecoder()
+                while data := await reply.read():
+                    for message in events.feed(data):
                         chunk = parse_chunk(message.data, request.logprobs is not None)
                         heard = True
                         if chunk.ids:
                             count, last_id = count + len(chunk.ids), chunk.ids[-1]
                         yield chunk
+                events.finish()
         except httpx.HTTPError as error:
             raise TritonStreamBroken(
                 f"The connection to Triton failed after {count} tokens ({type(error).__name__}: "
@@ -115,7 +119,7 @@ class TritonConnection(Connection):
 
 def parse_chunk(data: str, with_logprobs: bool = False) -> Chunk:
     try:
-        content = json.loads(data)
+        content = loads(data)
     except ValueError:
         raise TritonMalformedJSON(f"Triton sent {brief(data, 200)}, which is not JSON.") from None
     if isinstance(content, dict):

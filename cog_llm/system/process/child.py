@@ -7,8 +7,9 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -49,6 +50,16 @@ def has_died(process: psutil.Process) -> bool:
         return True
 
 
+def _causes(lines: Iterable[str]) -> list[str]:
+    named = [line for line in lines if _CAUSE.search(line) and not _HARMLESS.search(line)]
+    named = list(dict.fromkeys(named))
+    return named[:4] + named[4:][-4:]
+
+
+def _quoted(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {line[:500]}" for line in lines)
+
+
 class Child:
     """Takes over the run folder. `stop` removes it, and so does the death of our process."""
 
@@ -63,6 +74,7 @@ class Child:
     ) -> None:
         self.exit_code: int | None = None
         self.lines: deque[str] = deque(maxlen=300)
+        self._times: deque[float] = deque(maxlen=300)  # of the lines
         self._folder = folder
         self._on_line = on_line
         self._partial = b""
@@ -115,10 +127,13 @@ class Child:
 
     def cause(self) -> str:
         """The lines of the log that name what went wrong, or else its last few."""
-        useful = [line for line in self.lines if _CAUSE.search(line) and not _HARMLESS.search(line)]
-        useful = list(dict.fromkeys(useful))
-        shown = useful[:4] + useful[4:][-4:] or list(self.lines)[-8:]
-        return "".join(f"\n  {line[:500]}" for line in shown) or " (nothing)"
+        return _quoted(_causes(self.lines) or list(self.lines)[-8:]) or " (nothing)"
+
+    def recent_cause(self, seconds: float) -> str:
+        """The same of the last seconds, or else nothing: a killed process says no last words."""
+        since = time.monotonic() - seconds
+        count = sum(when >= since for when in self._times)
+        return _quoted(_causes(list(self.lines)[-count:] if count else []))
 
     async def stop(self) -> None:
         """End the whole tree at once. A cancelled caller does not interrupt that."""
@@ -153,6 +168,7 @@ class Child:
                 self._ended.set()
             elif line:
                 self.lines.append(line)
+                self._times.append(time.monotonic())
                 self._on_line(line)
         if not data:
             self._loop.remove_reader(self._output)

@@ -22,6 +22,7 @@ from pathlib import Path
 SHARED_MEMORY = Path("/dev/shm")
 # The guardian's last line, since the command's own exit status cannot pass through ours.
 EXIT_MARK = "cog-llm guardian: exit "
+CORES_VARIABLE = "COG_LLM_RUN_ON_CORES"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -124,6 +125,8 @@ def _end_descendants() -> None:
 def main(folder: Path, command: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
+        if cores := os.environ.pop(CORES_VARIABLE, ""):
+            os.sched_setaffinity(0, map(int, cores.split(",")))
         (folder / "session").write_text(str(os.getpid()))
         if (code := _watch(command)) is not None:
             os.write(1, f"\n{EXIT_MARK}{code}\n".encode())

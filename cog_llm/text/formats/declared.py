@@ -42,6 +42,8 @@ def read_template(template: Any) -> "tuple[ThoughtFormat | None, DeclaredCalls |
     if field := fields.get("tool_calls"):
         if not (opens := _spellings(field, "open")):
             raise ValueError("its tool_calls need an `open` or an `open_pattern`")
+        if field.get("content", "text") == "text" and "transform" not in field:
+            raise ValueError("its tool_calls need a `content` that gives an object, such as json")
         calls = DeclaredCalls(opens, _spellings(field, "close"), loaded["tool_calls"])
     return _thought_format(fields), calls
 

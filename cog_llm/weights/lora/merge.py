@@ -53,6 +53,7 @@ class Merge:
         self.tensors: dict[str, Tensor] = dict(self._base)
         edits = {self._place(name): e for name, e in read_edits(adapter, adapter_folder).items()}
         self._check_depth(edits)
+        self._check_saved(edits)
         if self._is_tied() and edits.keys() & {self._table, self._head}:
             self._edit_tied(edits.pop(self._table, None), edits.pop(self._head, None))
         for name, edit in edits.items():
@@ -90,6 +91,20 @@ class Merge:
                     other := _LAYER.sub(f".{layer}.", name, 1)
                 ) in self._base and other not in edits:
                     raise mismatch(self._adapter, f"it has nothing for the base's {other}")
+
+    def _check_saved(self, edits: Mapping[str, Edit]) -> None:
+        """peft's configs list modules that a model may not have, and save one of a tied pair."""
+        saved = [name for name, edit in edits.items() if "whole" in edit.parts]
+        if self._adapter.values.get("ensure_weight_tying") and {self._table, self._head} & {*saved}:
+            saved += [self._table, self._head]
+        for module in self._adapter.values.get("modules_to_save") or ():
+            if any(f"{module}." in name for name in (*self._base, self._head)) and not any(
+                f"{module}." in name for name in saved
+            ):
+                raise CorruptWeights(
+                    f"{self._adapter.name} lists {module} in modules_to_save, and has no tensors "
+                    "for it. Save the adapter again."
+                )
 
     def _edited(self, name: str, edit: Edit) -> Tensor:
         base = self._base.get(name) or self._base[self._table]

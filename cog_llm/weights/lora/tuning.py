@@ -1,18 +1,27 @@
 """An adapter and its base, as one source of weights that are merged when they are needed."""
 
 import hashlib
+import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from ...config.files import read_model_json
 from ...errors import AdapterMismatch, CorruptWeights, GenericError, UnsupportedModel
 from ...system.log import logger, phase
 from ...text.tokenizer import has_tokenizer
 from .. import manifest
-from ..cache import Cache, storage_errors
+from ..cache import Cache, slug, storage_errors
 from ..convert.layout import INDEX, SINGLE, tensor_files
-from ..model import TOKENIZER_FILES, Kind, copy_files, more_templates, tokenizer_files
+from ..model import (
+    MORE_TEMPLATES,
+    TOKENIZER_FILES,
+    Kind,
+    copy_files,
+    more_templates,
+    tokenizer_files,
+)
 from ..sources import Source, is_hub_id
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
@@ -91,6 +100,10 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
     if (already := base_config.get(MERGED_KEY) or []) and _digest(folder) in already:
         logger.info("%s is already merged into %s", adapter.name, base.name)
         return base
+    if already and Path(config.base).name != Path(base.name).name:
+        logger.warning(
+            "%s has an adapter merged in, and %s is added to it.", base.name, adapter.name
+        )
     _check_mergeable(base, adapter.name, bool(base_config.get("quantization_config")))
     key = [MERGE_FORMAT, base.key, adapter.key]
     label, origins = Path(adapter.name).name, [*base.origins, adapter.name]
@@ -99,6 +112,8 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
         if base.key != adapter.key:
             check_base_name(config, base)
         _gather_small_files(base, adapter, staging)
+        stated = base_config | {MERGED_KEY: [*already, _digest(folder)]}
+        (staging / "config.json").write_text(json.dumps(stated, indent=2))
 
     small = cache.entry("adapters", label, key, gather, origins)
 
@@ -109,7 +124,7 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
         weights = base.whole() if base.base else base.tensors(target)
         files = [weights / file for file in tensor_files(base.name, base.folder, base.names)]
         stated = read_model_json(weights / "config.json") if base.base else base_config
-        stated = stated | {MERGED_KEY: [*stated.get(MERGED_KEY, ()), _digest(folder)]}
+        stated = stated | {MERGED_KEY: read_model_json(small / "config.json")[MERGED_KEY]}
         with phase(f"Merged {adapter.name}"):
             Merge(files, stated, config, folder, for_converter=for_converter).write(target)
         return target
@@ -170,10 +185,21 @@ def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
         if templates := [name for name in tokenizer_files(folder) if _is_template(name)]:
             return copy_files(templates, folder, target)
         if inline := read_model_json(folder / "tokenizer_config.json").get("chat_template"):
-            if folder != vocabulary and isinstance(inline, str):
-                (target / _TEMPLATES[0]).write_text(inline, encoding="utf-8")
-            return None
+            return _write_templates(inline, target) if folder != vocabulary else None
     return None
+
+
+def _write_templates(inline: Any, target: Path) -> None:
+    """A tokenizer's config has one, or a list of named ones."""
+    listed = [{"name": "default", "template": inline}] if isinstance(inline, str) else inline
+    try:
+        named = {slug(item["name"]): str(item["template"]) for item in listed}
+    except (TypeError, KeyError):
+        raise CorruptWeights("chat_template in tokenizer_config.json is invalid. Fix it.") from None
+    for name, text in named.items():
+        path = target / (_TEMPLATES[0] if name == "default" else f"{MORE_TEMPLATES}/{name}.jinja")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
 
 
 def _is_template(name: str) -> bool:

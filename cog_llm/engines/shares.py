@@ -1,0 +1,38 @@
+"""Dividing the machine's GPUs or cores among replicas."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..errors import WorldSizeMismatch
+from ..system.log import logger
+from .gpus import visible_gpus
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    gpus: Sequence[str] = ()
+    cores: Sequence[int] = ()
+
+
+def core_shares(replicas: int) -> list[Share]:
+    cores = sorted(os.sched_getaffinity(0))
+    if replicas == 1:
+        return []
+    if len(cores) < replicas:
+        logger.warning("%d replicas share %d cores, which slows them all.", replicas, len(cores))
+        return [Share(cores=[cores[index % len(cores)]]) for index in range(replicas)]
+    size = len(cores) // replicas
+    return [Share(cores=cores[index * size :][:size]) for index in range(replicas)]
+
+
+def gpu_shares(replicas: int, world_size: int, devices: Sequence[str] = ()) -> list[Share]:
+    """A machine without GPUs has its cores divided instead."""
+    if replicas == 1 or not (devices := devices or visible_gpus()):
+        return core_shares(replicas)
+    if len(devices) < replicas * world_size:
+        raise WorldSizeMismatch(
+            f"{replicas} replicas of {world_size} GPUs each need {replicas * world_size}, and "
+            f"{len(devices)} can be seen. Lower replicas or world_size."
+        )
+    return [Share(devices[index * world_size :][:world_size]) for index in range(replicas)]

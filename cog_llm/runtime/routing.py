@@ -1,0 +1,31 @@
+"""Guessing which replica has a prompt's start in its cache, from what each was sent."""
+
+from collections.abc import Sequence
+
+from ..engines.base import Request
+
+_BLOCK_TOKENS = 64
+_MAX_BLOCKS = 1 << 14  # a million tokens, which is more than most KV caches hold
+
+
+def prefix_keys(request: Request) -> list[int]:
+    """One for each whole block, which stands for all of the prompt up to its end."""
+    ids, keys = request.prompt_ids, [hash(request.lora)]
+    for end in range(_BLOCK_TOKENS, len(ids) + 1, _BLOCK_TOKENS):
+        keys.append(hash((keys[-1], *ids[end - _BLOCK_TOKENS : end])))
+    return keys[1:]
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._keys: dict[int, None] = {}  # the least recently sent first
+
+    def shared(self, keys: Sequence[int]) -> int:
+        return next((n for n, key in enumerate(keys) if key not in self._keys), len(keys))
+
+    def add(self, keys: Sequence[int]) -> None:
+        for key in reversed(keys):  # so that a prompt is forgotten from its end
+            self._keys.pop(key, None)
+            self._keys[key] = None
+        if len(self._keys) > _MAX_BLOCKS:
+            self._keys = dict.fromkeys([*self._keys][-_MAX_BLOCKS * 3 // 4 :])

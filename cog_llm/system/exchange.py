@@ -1,0 +1,129 @@
+"""One HTTP request on a connection of its own, parsed by httptools.
+
+httpx costs several times as much for each token as all else that we do, and aiohttp as much for
+each request as rendering and tokenising its prompt. It raises httpx's errors, as other routes do.
+"""
+
+import asyncio
+from typing import cast
+
+import httptools
+import httpx
+
+_MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
+
+
+class Exchange(asyncio.Protocol):
+    def __init__(self, request: bytes, patience: float | None) -> None:
+        """`patience` is the seconds that the server may be silent."""
+        self.status_code = 0
+        self.raw_headers: list[tuple[bytes, bytes]] = []
+        self._request, self._patience = request, patience
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._parts: list[bytes] = []
+        self._waiting = 0  # bytes that have come since the last read
+        self._is_whole = False
+        self._error: httpx.HTTPError | None = None
+
+    async def start(self, host: str, port: int, seconds: float | None) -> None:
+        """Connect, send the request, and wait for the reply's head."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._loop.create_connection(lambda: self, host, port)
+        except TimeoutError as error:
+            raise httpx.ConnectTimeout(f"no connection within {seconds} s") from error
+        except OSError as error:
+            raise self._error or httpx.ConnectError(error.strerror or str(error)) from error
+        while not self.status_code:
+            await self._more()
+
+    @property
+    def headers(self) -> httpx.Headers:
+        return httpx.Headers(self.raw_headers)
+
+    def header(self, name: bytes) -> bytes:
+        return next((value for key, value in self.raw_headers if key == name), b"")
+
+    async def read(self) -> bytes:
+        """All of the body that has come, or nothing at its end."""
+        while not (self._parts or self._is_whole):
+            await self._more()
+        if self._waiting > _MAX_WAITING and self._transport:
+            self._transport.resume_reading()
+        data, self._parts, self._waiting = b"".join(self._parts), [], 0
+        return data
+
+    async def aclose(self) -> None:
+        self._fail(httpx.ReadError("the connection was closed"))
+
+    async def _more(self) -> None:
+        if self._error:
+            raise self._error
+        self._waiter = waiter = self._loop.create_future()
+        if self._patience is None:
+            await waiter
+            return
+        timer = self._loop.call_later(self._patience, self._fail, httpx.ReadTimeout("no data"))
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _fail(self, error: httpx.HTTPError) -> None:
+        self._error, self._parser = self._error or error, None
+        if transport := self._transport:
+            self._transport = None
+            transport.abort()
+        self._wake()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+        if self._error:
+            self._fail(self._error)
+        else:
+            self._transport.write(self._request)
+        self._request = b""
+
+    def data_received(self, data: bytes) -> None:
+        if not (self._parser and self._transport):
+            return
+        self._waiting += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(httpx.ReadError(f"the reply is not HTTP: {error}"))
+            return
+        if self._waiting > _MAX_HEAD and not self.status_code:
+            self._fail(httpx.ReadError("the reply's head is too long"))
+        elif self._waiting > _MAX_WAITING and self._parts:
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        is_framed = self.header(b"content-length") or self.header(b"transfer-encoding")
+        self._is_whole |= bool(self.status_code) and not (is_framed or error or self._error)
+        self._transport = None
+        self._fail(httpx.ReadError(str(error or "the server closed the connection too early")))
+
+    # What the parser calls.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.raw_headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status_code = status
+
+    def on_body(self, body: bytes) -> None:
+        self._parts.append(body)
+
+    def on_message_complete(self) -> None:
+        self._is_whole = bool(self.status_code)  # or it was an interim reply
