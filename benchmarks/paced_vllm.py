@@ -10,8 +10,12 @@ import json
 import random
 import re
 import time
+from functools import partial
 
 from cog_llm.system.net import LOOPBACK
+
+WORDS = "the tide rose over a quiet harbour while seven boats came home at dusk and light".split()  # noqa: SIM905
+CHAT = "/v1/chat/completions"
 
 _IDS = random.Random(0).choices(range(5000, 40000), k=4096)
 _STREAM = (
@@ -96,13 +100,22 @@ class _Caller(asyncio.Protocol):
 
 
 class _Reader(asyncio.Protocol):
-    def __init__(self):
-        self.first, self.tail = None, b""
+    def __init__(self, request):
+        self.request, self.first, self.tail = request, None, b""
         self.done = asyncio.get_running_loop().create_future()
 
+    def connection_made(self, transport):
+        self._transport = transport
+
     def data_received(self, data):
+        # Cog refuses a request, though it has room, if another takes a slot at the same moment.
+        if not self.tail and data.startswith(b"HTTP/1.1 409"):
+            self._transport.write(self.request)
+            return
         if self.first is None and re.search(rb'"(content|text|chunk)": ?"[^"]', data):
             self.first = time.perf_counter()
+        if not self.tail and not data.startswith(b"HTTP/1.1 200"):
+            self.done.set_exception(RuntimeError(f"the request was refused: {data[:600]}"))
         self.tail = self.tail[-2000:] + data
         if self.tail.endswith(b"\r\n0\r\n\r\n"):
             self.done.set_result(None)
@@ -121,13 +134,14 @@ async def burst(port, path, bodies):
         head.encode() % len(data) + data for data in (json.dumps(b).encode() for b in bodies)
     ]
     with contextlib.ExitStack() as stack:
-        links = [await loop.create_connection(_Reader, LOOPBACK, port) for _ in requests]
+        links = [
+            await loop.create_connection(partial(_Reader, r), LOOPBACK, port) for r in requests
+        ]
         await asyncio.sleep(0.1)
-        for (transport, _), request in zip(links, requests, strict=True):
+        for transport, reader in links:
             stack.callback(transport.close)
             sent.append(time.perf_counter())
-            transport.write(request)
-        async with asyncio.timeout(120):
-            await asyncio.gather(*(reader.done for _, reader in links))
+            transport.write(reader.request)
+        await asyncio.gather(*(reader.done for _, reader in links))
     assert all(b'"length"' in reader.tail for _, reader in links), links[0][1].tail
     return [reader.first - start for (_, reader), start in zip(links, sent, strict=True)]

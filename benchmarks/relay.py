@@ -21,14 +21,12 @@ from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
 from tests.support.processes import Server, descendants
 
-from .paced_vllm import PacedVllm, burst
+from .paced_vllm import CHAT, WORDS, PacedVllm, burst
 from .peers import running
 from .rounds import in_turns, ratios, spread
 
 LOAD_CORE, MEASURED_CORE = sorted(os.sched_getaffinity(0))[:2]
 BARE, STREAMS, BURST = "the bare relay", 64, 256
-WORDS = "the tide rose over a quiet harbour while seven boats came home at dusk and light".split()  # noqa: SIM905
-CHAT = "/v1/chat/completions"
 
 
 @dataclass
@@ -71,6 +69,15 @@ class Relay:
         return BURST * tokens / (time.monotonic() - started - 0.3)
 
 
+async def measured_server(stack, api, start):
+    os.sched_setaffinity(0, [MEASURED_CORE])
+    server = start()
+    os.sched_setaffinity(0, [LOAD_CORE])
+    await asyncio.to_thread(stack.enter_context, server)
+    pids = [server.pid, *(process.pid for process in descendants(server.pid))]
+    return Relay(int(server.url.rpartition(":")[2]), pids, "/predictions" if api == "cog" else CHAT)
+
+
 async def start_relays(stack, engine_port, with_cog):
     os.sched_setaffinity(0, [MEASURED_CORE])
     command = [sys.executable, Path(__file__).with_name("bare_relay.py"), engine_port]
@@ -78,12 +85,9 @@ async def start_relays(stack, engine_port, with_cog):
         BARE: Relay(port := free_port(), [stack.enter_context(running([*command, port])).pid])
     }
     flags = ["--model", SMOLLM2, "--engine", "vllm", "--engine-url", f"127.0.0.1:{engine_port}"]
-    for api, path in [("openai", CHAT), ("cog", "/predictions")][: 1 + with_cog]:
-        server = Server("--api", api, *flags, "--max-concurrency", BURST, cwd="/")
-        await asyncio.to_thread(stack.enter_context, server)
-        pids = [server.pid, *(process.pid for process in descendants(server.pid))]
-        relays[f"serve --api {api}"] = Relay(int(server.url.rpartition(":")[2]), pids, path)
-    os.sched_setaffinity(0, [LOAD_CORE])
+    for api in ["openai", "cog"][: 1 + with_cog]:
+        start = partial(Server, "--api", api, *flags, "--max-concurrency", BURST, cwd="/")
+        relays[f"serve --api {api}"] = await measured_server(stack, api, start)
     return relays
 
 

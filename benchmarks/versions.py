@@ -3,18 +3,16 @@
 import argparse
 import asyncio
 import contextlib
-import os
 from functools import partial
 from pathlib import Path
 
 import httpx
-import psutil
 
-from cog_llm.system.transport import StreamingClient
 from tests.support import ROOT, SMOLLM2
-from tests.support.processes import Server, descendants
+from tests.support.processes import Server
 
 from . import peers, relay
+from .paced_vllm import PacedVllm
 from .rounds import in_turns, ratios, spread
 
 
@@ -22,23 +20,12 @@ def server(root, *flags):
     return Server("--model", SMOLLM2, *flags, env={"PYTHONPATH": str(root)}, cwd=root)
 
 
-async def openai_stream(client, count):
-    body = {"prompt": "Hi", "max_tokens": count, "temperature": 0, "stop": relay.INPUTS["stop"]}
-    async with client.stream("POST", "/v1/completions", json=body | {"stream": True}) as reply:
-        assert b'"length"' in (await reply.aread())[-300:]
-
-
 @contextlib.asynccontextmanager
-async def relay_cost(api, url, root):
-    with server(root, "--api", api, "--engine-url", url) as running:
-        tree = [psutil.Process(running.pid), *descendants(running.pid)]
-        for thread in [thread for process in tree for thread in process.threads()]:
-            os.sched_setaffinity(thread.id, [relay.MEASURED_CORE])
-        stream = relay.cog_stream if api == "cog" else openai_stream
-        async with StreamingClient(httpx.URL(running.url)) as client:
-            yield lambda: relay.microseconds(
-                stream, client, 256, lambda: sum(sum(p.cpu_times()[:2]) for p in tree)
-            )
+async def relay_cost(api, engine, root):
+    flags = ("--api", api, "--engine", "vllm", "--engine-url", f"127.0.0.1:{engine.port}")
+    with contextlib.ExitStack() as stack:
+        measured = await relay.measured_server(stack, api, partial(server, root, *flags))
+        yield partial(measured.microseconds, 200)
 
 
 @contextlib.asynccontextmanager
@@ -63,10 +50,9 @@ async def main():
     arguments = parser.parse_args()
     against = arguments.other.resolve(), arguments.rounds
     await compare("tokens/s at 8 streams", speed, *against)
-    os.sched_setaffinity(0, [relay.SCRIPT_CORE])
-    with relay.paced_triton(50) as url:
+    async with PacedVllm() as engine:
         for api in ("cog", "openai"):
-            await compare(f"µs a token, --api {api}", partial(relay_cost, api, url), *against)
+            await compare(f"µs a token, --api {api}", partial(relay_cost, api, engine), *against)
 
 
 if __name__ == "__main__":

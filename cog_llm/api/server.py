@@ -48,6 +48,7 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
         try:
             await llm.start()
             gc.freeze()  # or each full collection walks all of transformers, while streams wait
+            gc.set_threshold(20_000)  # a burst's objects are nearly all still in use
             logger.info("Serving the OpenAI API at %s/v1", url)
             await asyncio.shield(serving)
         finally:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -45,6 +45,8 @@ class Request:
     prompt_text: str = ""
     lora: str = ""  # one of the deployment's `loras`
     tokens_a_chunk: int = 1  # as many as may wait for one another, after the first
+    # Gives the time before which its reader has no use for more tokens, unless they are the last.
+    quiet_until: Callable[[], float] = field(default=float, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

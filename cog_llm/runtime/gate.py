@@ -1,10 +1,14 @@
 """How many requests may be in the engine, and how many may wait for it."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ..errors import LimitExceeded, QueueFull
+
+_RUSH_REQUESTS, _RUSH_SECONDS = 16, 0.08
 
 
 class Gate:
@@ -15,6 +19,13 @@ class Gate:
         self._slots = asyncio.Semaphore(slots)
         self._open, self._idle = asyncio.Event(), asyncio.Event()
         self._open.set()
+        self._arrivals: deque[float] = deque(maxlen=_RUSH_REQUESTS)
+
+    @property
+    def is_rushed(self) -> bool:
+        """Whether requests are coming about as fast as we can take them in."""
+        is_many = len(self._arrivals) == _RUSH_REQUESTS
+        return is_many and time.monotonic() - self._arrivals[0] < _RUSH_SECONDS
 
     @property
     def is_shut(self) -> bool:
@@ -36,6 +47,7 @@ class Gate:
         if not wait:
             self.check_room(count)
         self.admitted += count
+        self._arrivals.append(time.monotonic())
 
     def leave(self) -> None:
         self.admitted -= 1

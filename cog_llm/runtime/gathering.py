@@ -15,7 +15,7 @@ class Pace:
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._seconds = 0.0  # from one token of a stream to the next
-        self._streams = 1.0  # that ran when it was measured
+        self._streams = 1.0  # the most that ran while it was measured
 
     def note(self, seconds: float, tokens: int, streams: int) -> None:
         if tokens >= _SAMPLE_TOKENS:
@@ -26,7 +26,8 @@ class Pace:
     def tokens_a_chunk(self, streams: int) -> int:
         if self._seconds <= 0:
             return 1
-        stretch = min(max(streams / _STREAMS_AN_INTERVAL, 1), _MAX_INTERVALS)
+        crowd = max(streams, self._streams)  # the first of a burst do not see the rest yet
+        stretch = min(max(crowd / _STREAMS_AN_INTERVAL, 1), _MAX_INTERVALS)
         # More streams than were measured may each be that much slower.
         seconds = self._seconds * max(streams / self._streams, 1)
         return max(min(int(self._interval * stretch / seconds), _MAX_TOKENS), 1)

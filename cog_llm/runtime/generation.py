@@ -77,7 +77,10 @@ class Generation:
                 with self._supervisor.in_use():
                     plan = await self._submission.plan()  # the model may have changed meanwhile
                     seed = plan.seed(self._sample)
-                    await self._generate(plan, replace(plan.request, seed=seed % 2**64))
+                    quiet = self._quiet_time if plan.ends_with_its_stream else float
+                    await self._generate(
+                        plan, replace(plan.request, seed=seed % 2**64, quiet_until=quiet)
+                    )
             if plan.request.grammar and self._reply.ended_by_model:
                 grammar, text = plan.request.grammar, "".join(self._reply.answer.written)
                 await asyncio.to_thread(check_reply, text, grammar.kind, grammar.text)
@@ -90,6 +93,9 @@ class Generation:
                 self._reminder.cancel()
             if self._observer:
                 self._observer.count_ending(ending, self.tokens_in)
+
+    def _quiet_time(self) -> float:
+        return self._quiet_until
 
     async def _generate(self, plan: Plan, request: Request) -> None:
         self._reply, self._steering = plan.new_reply(), plan.steering
@@ -205,7 +211,7 @@ class Generation:
         self._reminder = None
         # The first text never waits, even if the first token had none.
         if len(self._transcript.events) > 1 or self._transcript.lags(self._reply):
-            self._quiet_until = time.monotonic() + self._pipeline.settings.stream_interval
+            self._quiet_until = time.monotonic() + self._pipeline.interval
         self._wake_reader(self)
 
     async def _score(self, plan: Plan) -> None:

@@ -16,7 +16,7 @@ from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, Storage
 from ..system.log import logger
 from ..system.net import LOOPBACK, free_port, public_url, redact
 from ..system.process import Child, RunFolder
-from ..system.process.child import has_died
+from ..system.process.child import has_died, on_exit
 from ..system.process.guardian import CORES_VARIABLE
 from ..system.transport import StreamingClient
 
@@ -205,13 +205,15 @@ class Instance:
     async def next_failure(self, patience: float) -> str:
         """Wait until the server dies or stalls, and say how."""
         sign = f"no token came for {patience:g} s"
-        while not (death := self.death()):
-            is_silent = self.clock() - self.last_sign > patience
-            if is_silent and (failure := await self.canary_failure(patience, sign)):
-                return failure
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WATCH_INTERVAL):
-                    await self._alarm.wait()
+        with on_exit([process.pid for process in self._vital], self._alarm.set):
+            while not (death := self.death()):
+                is_silent = self.clock() - self.last_sign > patience
+                if is_silent and (failure := await self.canary_failure(patience, sign)):
+                    return failure
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_WATCH_INTERVAL):
+                        await self._alarm.wait()
+                self._alarm.clear()
         return death
 
     async def canary_failure(

@@ -18,6 +18,7 @@ from .supervisor import Supervisor
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
 _INLINE_BYTES = 2048
+_MAX_INTERVALS = 5
 
 
 @dataclass(slots=True)
@@ -31,6 +32,11 @@ class Pipeline:
     supervisor: Supervisor
     gate: Gate
     outgoing: Supervisor | None = None  # of the old weights, while a reload goes through replicas
+
+    @property
+    def interval(self) -> float:
+        """The least seconds between a stream's chunks. In a burst, first tokens come first."""
+        return self.settings.stream_interval * (_MAX_INTERVALS if self.gate.is_rushed else 1)
 
     @property
     def replicas(self) -> list[Replica]:

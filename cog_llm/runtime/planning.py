@@ -43,6 +43,12 @@ class Plan:
         """A thought that is closed as soon as it opens is only tags."""
         return self.inputs.include_reasoning and not (self.steering and not self.steering.budget)
 
+    @property
+    def ends_with_its_stream(self) -> bool:
+        """Nothing that we find in the reply can end it or steer it."""
+        inputs = self.inputs
+        return not (inputs.stop or inputs.stop_token_ids or inputs.tools or self.steering)
+
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
         if (seed := self.inputs.seed) is None:

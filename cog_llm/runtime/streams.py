@@ -44,13 +44,22 @@ class Replies:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """One reply's failure ends them all."""
+        async with aclosing(self.batches()) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def batches(self) -> AsyncGenerator[list[Event], None]:
+        """The same, with those that are ready together, for a front end to send at once."""
         news: dict[Generation, None] = {}  # a set that keeps its order
         ended: set[Generation] = set()  # and their places at the gate are free
-        arrived = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        arrived = loop.create_future()
 
         def wake(generation: Generation) -> None:
             news[generation] = None
-            arrived.set()
+            if not arrived.done():
+                arrived.set_result(None)
 
         def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
             self._gate.leave()
@@ -66,12 +75,11 @@ class Replies:
         try:
             while tasks:
                 if not news:
-                    arrived.clear()
-                    await arrived.wait()
+                    await (arrived := loop.create_future())
                 del news[generation := next(iter(news))]
                 is_done = generation in ended
-                for event in generation.take():
-                    yield event
+                if batch := generation.take():
+                    yield batch
                 if is_done:
                     if (task := tasks.pop(generation)).cancelled():
                         raise EngineStopped(
@@ -83,8 +91,8 @@ class Replies:
                 await asyncio.wait(cancelled)
 
     async def results(self) -> list[Completion]:
-        async with aclosing(self.events()) as events:
-            ends = {e.index: e.result async for e in events if isinstance(e, EndEvent)}
+        async with aclosing(self.batches()) as batches:
+            ends = {e.index: e.result async for b in batches for e in b if isinstance(e, EndEvent)}
         return [ends[index] for index in sorted(ends)]
 
     def result(self, index: int) -> Completion | None:

@@ -93,7 +93,7 @@ class Supervisor:
             replica = await self._choose(keys)
             instance, rest = replica.instance, resume.remainder(request, ids)
             replica.streams += 1
-            begun, before = 0.0, 0
+            begun, before, crowd = 0.0, 0, 0
             try:
                 if (size := self._pace.tokens_a_chunk(replica.streams)) > 1:
                     rest = replace(rest, tokens_a_chunk=size)
@@ -101,6 +101,7 @@ class Supervisor:
                     async for chunk in chunks:
                         instance.note_work()
                         ids += chunk.ids
+                        crowd = max(crowd, replica.streams)
                         if not begun and chunk.ids:
                             begun, before = time.monotonic(), len(ids)
                         yield chunk
@@ -110,7 +111,7 @@ class Supervisor:
                 failure = await self._failure_behind(error, replica, instance, crashes)
             finally:
                 if begun and not request.scores:
-                    self._pace.note(time.monotonic() - begun, len(ids) - before, replica.streams)
+                    self._pace.note(time.monotonic() - begun, len(ids) - before, crowd)
                 replica.streams -= 1
                 self._changed.set()
             if len(ids) >= request.max_tokens:

@@ -5,12 +5,14 @@ each request as rendering and tokenising its prompt. It raises httpx's errors, a
 """
 
 import asyncio
+import time
 from typing import cast
 
 import httptools
 import httpx
 
 _MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
+_TIMER_SLACK = 0.001  # uvloop rounds its timers, and one that is early would need another
 
 
 class Exchange(asyncio.Protocol):
@@ -25,6 +27,8 @@ class Exchange(asyncio.Protocol):
         self._waiter: asyncio.Future[None] | None = None
         self._parts: list[bytes] = []
         self._waiting = 0  # bytes that have come since the last read
+        self._not_before = 0.0
+        self._reminder: asyncio.TimerHandle | None = None
         self._is_whole = False
         self._error: httpx.HTTPError | None = None
 
@@ -47,8 +51,12 @@ class Exchange(asyncio.Protocol):
     def header(self, name: bytes) -> bytes:
         return next((value for key, value in self.raw_headers if key == name), b"")
 
-    async def read(self) -> bytes:
-        """All of the body that has come, or nothing at its end."""
+    async def read(self, not_before: float = 0) -> bytes:
+        """All of the body that has come, or nothing at its end.
+
+        Until the time `not_before`, only the end or a failure wakes a reader who has to wait.
+        """
+        self._not_before = not_before
         while not (self._parts or self._is_whole):
             await self._more()
         if self._waiting > _MAX_WAITING and self._transport:
@@ -73,6 +81,9 @@ class Exchange(asyncio.Protocol):
             timer.cancel()
 
     def _wake(self) -> None:
+        if self._reminder:
+            self._reminder.cancel()
+            self._reminder = None
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -104,7 +115,13 @@ class Exchange(asyncio.Protocol):
             self._fail(httpx.ReadError("the reply's head is too long"))
         elif self._waiting > _MAX_WAITING and self._parts:
             self._transport.pause_reading()
-        self._wake()
+        if self._is_whole:
+            self._wake()
+        elif not self._reminder:
+            if (wait := self._not_before - time.monotonic()) > 0:
+                self._reminder = self._loop.call_later(wait + _TIMER_SLACK, self._wake)
+            else:
+                self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         is_framed = self.header(b"content-length") or self.header(b"transfer-encoding")

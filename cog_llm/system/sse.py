@@ -5,15 +5,11 @@ that a reply was cut short, since Triton marks no end.
 """
 
 import json
-import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
-
-# Nearly every read of an engine's stream is this.
-_PLAIN_EVENTS = re.compile(rb"(?:data: [^\r\n]*+\n\n)++")
 
 
 class SSEError(httpx.TransportError):
@@ -41,10 +37,12 @@ class EventDecoder:
 
     def feed(self, chunk: bytes) -> list[ServerSentEvent]:
         is_between = not (self._line or self._data or self._name or self._retry is not None)
-        if is_between and _PLAIN_EVENTS.fullmatch(chunk):
-            self._after_cr = False
+        # Nearly every read of an engine's stream is whole events of one line each.
+        if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and b"\r" not in chunk:
             texts = chunk[6:-2].decode(errors="replace").split("\n\ndata: ")
-            return [ServerSentEvent("message", text, self._id) for text in texts]
+            if chunk.count(b"\n") == 2 * len(texts):
+                self._after_cr = False
+                return [ServerSentEvent("message", text, self._id) for text in texts]
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")

@@ -70,7 +70,7 @@ class _Relayed:
     def header(self, name: bytes) -> bytes:
         return str(self.headers.get(name.decode(), "")).encode()
 
-    async def read(self) -> bytes:
+    async def read(self, not_before: float = 0) -> bytes:
         return await anext(self._parts, b"")
 
 

@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from ... import __version__
 from ...errors import CogLLMError
@@ -16,6 +17,7 @@ from .guard import Guard
 from .metrics import Metrics
 from .monitoring import Monitoring
 from .responses import Json
+from .shortcut import Shortcut
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -24,7 +26,7 @@ _HEADERS = {
 }
 
 
-def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> FastAPI:
+def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
     """Every route but /metrics answers 503 until the model has started."""
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="cog-llm", version=__version__, docs_url=None, redoc_url=None)
@@ -45,5 +47,4 @@ def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> FastAPI:
 
     for kind in (CogLLMError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, on_failure)
-    app.add_middleware(Guard, api_key=llm.settings.api_key, metrics=metrics, refuse=refuse)
-    return app
+    return Guard(Shortcut(app, refuse), llm.settings.api_key, metrics, refuse)

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -12,7 +12,7 @@ from ...request.limits import MAX_BODY_BYTES
 from ...system.tasks import Turnstile
 from .metrics import Metrics
 
-_REQUESTS_A_TURN = int(__import__("os").environ.get("TT", 4))
+_REQUESTS_A_TURN = 16
 
 
 def _digest(key: bytes) -> bytes:
@@ -49,12 +49,12 @@ class Guard:
                 raise _too_large()
             return message
 
-        async def counting_send(message: Message) -> None:
+        def counting_send(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 # The route's pattern, so that strangers cannot invent labels.
                 route = getattr(scope.get("route"), "path", "other")
                 self._metrics.count_request(route, message["status"])
-            await send(message)
+            return send(message)
 
         if refusal := self._refusal(scope):
             await self._refuse(refusal, scope["path"])(scope, receive, counting_send)

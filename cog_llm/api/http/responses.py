@@ -28,8 +28,8 @@ class Json(JSONResponse):
 class Deferred(Response):
     """A response whose content is made while the connection is watched.
 
-    `make` returns JSON content, or a generator of events. Nothing is sent before the first event,
-    so a failure up to then still gets its own status.
+    `make` returns JSON content, or a generator of lists of events. Nothing is sent before the
+    first, so a failure up to then still gets its own status.
     """
 
     def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
@@ -38,23 +38,28 @@ class Deferred(Response):
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._respond(scope, receive, send))
-        departure = asyncio.create_task(_departure(receive))
         try:
-            while not (work.done() or departure.done()):
-                done, _ = await asyncio.wait(
-                    [work, departure], timeout=_KEEP_ALIVE_SECONDS, return_when="FIRST_COMPLETED"
-                )
-                if self._streaming and not done:  # or a proxy may take a restart for a dead line
+            async with asyncio.timeout(None) as patience:
+                watcher = asyncio.create_task(self._watch(receive, send, patience))
+                try:
+                    await self._respond(scope, receive, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            if not self._streaming:
+                await Response(status_code=499)(scope, receive, send)  # only the metrics see it
+
+    async def _watch(self, receive: Receive, send: Send, patience: asyncio.Timeout) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    if (await receive())["type"] == "http.disconnect":
+                        return patience.reschedule(0)
+            except TimeoutError:
+                if self._streaming:  # or a proxy may take a restart for a dead line
                     await _send_body(send, b": keep-alive\n\n")
-        finally:
-            work.cancel()
-            departure.cancel()
-            await asyncio.wait([work, departure])
-        if not work.cancelled():
-            work.result()
-        elif not self._streaming:
-            await Response(status_code=499)(scope, receive, send)  # only the metrics see it
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await self._make()
@@ -66,19 +71,15 @@ class Deferred(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             self._streaming = True
             try:
-                await _send_body(send, self._dialect.frame(first))
-                async for event in content:
-                    await _send_body(send, self._dialect.frame(event))
+                frame = self._dialect.frame
+                await _send_body(send, b"".join(map(frame, first)))
+                async for events in content:
+                    await _send_body(send, b"".join(map(frame, events)))
                 error = None
             except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
                 error = coded(cause)
         await _send_body(send, self._dialect.last_frame(error), more=False)
 
 
-async def _send_body(send: Send, body: bytes, *, more: bool = True) -> None:
-    await send({"type": "http.response.body", "body": body, "more_body": more})
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _send_body(send: Send, body: bytes, *, more: bool = True) -> Awaitable[None]:
+    return send({"type": "http.response.body", "body": body, "more_body": more})

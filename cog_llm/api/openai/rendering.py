@@ -42,18 +42,23 @@ class Renderer(ABC):
         listed = [{"index": n} | self._whole_choice(n, result) for n, result in enumerate(results)]
         return self._head | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
 
-    async def chunks(self, options: StreamOptions) -> AsyncGenerator[Object, None]:
+    async def chunks(self, options: StreamOptions) -> AsyncGenerator[list[Object], None]:
         head: Object = self._head | {"object": self.chunk_object}
         head |= {"usage": None} if options.include_usage else {}
         counts_as_it_goes = options.include_usage and options.continuous_usage_stats
-        async with aclosing(self._replies.events()) as events:
-            async for event in events:
-                if choice := self._chunk_choice(event):
-                    blank = {"index": event.index, "logprobs": None, "finish_reason": None}
-                    counts = {"usage": self._usage()} if counts_as_it_goes else {}
-                    yield head | {"choices": [blank | choice]} | counts
+        async with aclosing(self._replies.batches()) as batches:
+            async for batch in batches:
+                if counts_as_it_goes:
+                    head["usage"] = self._usage()
+                chunks = []
+                for event in batch:
+                    if choice := self._chunk_choice(event):
+                        blank = {"index": event.index, "logprobs": None, "finish_reason": None}
+                        chunks.append({**head, "choices": [blank | choice]})
+                if chunks:
+                    yield chunks
         if options.include_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+            yield [head | {"choices": [], "usage": self._usage()}]
 
     def _usage(self) -> Object:
         return self._replies.usage()
@@ -100,6 +105,8 @@ class ChatRenderer(Renderer):
         return {"message": message, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def _chunk_choice(self, event: Event) -> Object | None:
+        if type(event) is TextEvent and not event.logprobs:  # nearly every one
+            return {"delta": {"content": event.text}}
         match event:
             case ReasoningEvent(_, text) if not self._inline:
                 return {"delta": _reasoning(text)} if text else None

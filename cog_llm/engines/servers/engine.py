@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -184,7 +185,13 @@ class ServerConnection(Connection):
         body["model"] = request.lora or self.served_name
         if engine.can_gather and request.tokens_a_chunk > 1:
             body["stream_interval"] = request.tokens_a_chunk
-        chunks = engine.wire.chunks(self.client, path, body, lambda c: engine.read(c, request))
+        chunks = engine.wire.chunks(
+            self.client,
+            path,
+            body,
+            partial(engine.read, request=request),
+            quiet_until=request.quiet_until,
+        )
         return chunks if engine.sends_end_token else _with_end_token(chunks, request.end_ids)
 
 

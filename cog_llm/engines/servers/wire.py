@@ -85,6 +85,7 @@ class Wire:
         seconds: float | None = None,
         *,
         is_retried: bool = False,
+        quiet_until: Callable[[], float] = float,
     ) -> AsyncGenerator[Chunk, None]:
         """`read` makes a chunk of a choice. The last one has the finish reason and the usage.
 
@@ -96,7 +97,7 @@ class Wire:
                 if reply.status_code != 200 or b"event-stream" not in reply.header(b"content-type"):
                     raise await self._refusal(reply, is_retried)
                 events, is_done = EventDecoder(), False
-                while not is_done and (data := await reply.read()):
+                while not is_done and (data := await reply.read(quiet_until())):
                     chunks, is_done, failure = self._parse_all(events.feed(data), read)
                     for chunk in chunks:
                         usage, heard = chunk.usage or usage, True

@@ -94,7 +94,7 @@ class TritonConnection(Connection):
                 if reply.status_code != 200:
                     raise _http_error(reply.status_code, await read_start(reply))
                 events = EventDecoder()
-                while data := await reply.read():
+                while data := await reply.read(request.quiet_until()):
                     for message in events.feed(data):
                         chunk = parse_chunk(message.data, request.logprobs is not None)
                         heard = True

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -48,6 +48,24 @@ def has_died(process: psutil.Process) -> bool:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
         return True
+
+
+@contextlib.contextmanager
+def on_exit(pids: Iterable[int], callback: Callable[[], None]) -> Iterator[None]:
+    """Call back as soon as one of these ends, where the kernel can tell us."""
+    loop = asyncio.get_running_loop()
+
+    def ended(descriptor: int) -> None:
+        loop.remove_reader(descriptor)
+        callback()
+
+    with contextlib.ExitStack() as stack:
+        for pid in pids:
+            with contextlib.suppress(OSError, AttributeError):
+                stack.callback(os.close, descriptor := os.pidfd_open(pid))
+                loop.add_reader(descriptor, ended, descriptor)
+                stack.callback(loop.remove_reader, descriptor)
+        yield
 
 
 def _causes(lines: Iterable[str]) -> list[str]:
