@@ -1,0 +1,130 @@
+"""The HTTP client for streams, and the shortcuts on a token's way."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+
+import httpx
+import pytest
+
+from cog_llm.system import fast_json
+from cog_llm.system.sse import EventDecoder
+from cog_llm.system.tasks import Turnstile
+from cog_llm.system.transport import StreamingClient, read_start
+
+from .support.scripted_triton import event
+
+OK = b"HTTP/1.1 200 OK\r\n"
+CHUNKED = OK + b"transfer-encoding: chunked\r\n\r\n1\r\na\r\n"
+
+
+@contextlib.asynccontextmanager
+async def client_of(*script, userinfo=""):
+    """A server that sends these bytes, waits for these events, and then hangs up."""
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer):
+            heads.append(await reader.readuntil(b"{}"))
+            for step in script:
+                writer.write(step) if isinstance(step, bytes) else await step.wait()
+
+    heads, server = [], await asyncio.start_server(serve, "127.0.0.1", 0)
+    url = f"http://{userinfo}127.0.0.1:{server.sockets[0].getsockname()[1]}/v1?a=1"
+    with contextlib.closing(server):
+        async with StreamingClient(httpx.URL(url)) as client:
+            client.heads = heads
+            yield client
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        CHUNKED + b"0\r\n\r\n",
+        OK + b"\r\na",
+        b"HTTP/1.1 100 Go\r\n\r\n" + OK + b"content-length: 1\r\n\r\na",
+    ],
+)
+async def test_a_body_is_whole_however_it_is_framed(reply):
+    async with client_of(reply, userinfo="u:p@") as client:
+        assert await read_start(await client.post_stream("/go", {})) == b"a"
+        assert client.heads[0].startswith(b"POST /v1/go?a=1 HTTP/1.1\r\n")
+        assert b"authorization: Basic dTpw\r\n" in client.heads[0]
+
+
+@pytest.mark.parametrize(
+    "reply", [CHUNKED, OK + b"content-length: 2\r\n\r\na", b"", b"SSH-2.0\r\n"]
+)
+async def test_a_reply_that_is_cut_or_is_not_http_is_an_error(reply):
+    async with client_of(reply) as client:
+        with pytest.raises(httpx.ReadError):
+            await read_start(await client.post_stream("/go", {}))
+
+
+async def test_a_reader_that_lingers_is_woken_by_the_end():
+    go = asyncio.Event()
+    async with client_of(CHUNKED, go, b"1\r\nb\r\n0\r\n\r\n") as client:
+        reply = await client.post_stream("/go", {})
+        assert await reply.read() == b"a"
+        go.set()
+        assert await reply.read(not_before=time.monotonic() + 10**6) == b"b"
+
+
+def test_events_are_the_same_whole_and_byte_by_byte():
+    rng = random.Random(0)
+    pieces = [
+        b"data: ",
+        b"data: x\n\n",
+        b"\n",
+        b"\n\n",
+        b"\r\n",
+        b"event: e\n",
+        b"id: 1\n",
+        b": c",
+        b"y",
+    ]
+    for _ in range(3000):
+        reads = [b"".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
+        whole, slow = EventDecoder(), EventDecoder()
+        expected = [e for byte in b"".join(reads) for e in slow.feed(bytes([byte]))]
+        assert [e for read in reads for e in whole.feed(read)] == expected
+
+
+@pytest.mark.parametrize("content", [{"a": "é\u2028"}, {"a": "\ud800"}, {"a": 2**70}])
+def test_what_orjson_lacks_still_arrives_as_ascii(content):
+    assert json.loads(fast_json.ascii_dumps(content).decode("ascii")) == content
+
+
+async def test_a_reply_is_the_same_whatever_the_size_of_the_engines_chunks(scripted, triton):
+    rng, tokenizer = random.Random(0), scripted.info.tokenizer
+    words = ["the fox", " 🦜", " and", "鬱", ", then", "<think>", "</think>", " river"]
+    for _ in range(60):
+        ids = tokenizer.encode("".join(rng.choices(words, k=8))) + [2] * rng.randint(0, 1)
+        asked = {"max_tokens": rng.randint(1, len(ids)), "stop": rng.choice([[], ["n r"], ["🦜"]])}
+        replies = []
+        for size in (1, rng.randint(2, 9)):
+            triton.script = [
+                event({"output_ids": ids[n : n + size]}) for n in range(0, len(ids), size)
+            ]
+            reply = await scripted.generate("Hi", **asked)
+            replies.append(
+                (reply.text, reply.answer, reply.output_token_count, reply.finish_reason)
+            )
+        assert replies[0] == replies[1]
+
+
+async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave():
+    turnstile, passed = Turnstile(2), []
+
+    async def enter(number):
+        await turnstile.wait()
+        passed.append(number)
+
+    tasks = [asyncio.create_task(enter(number)) for number in range(9)]
+    await asyncio.sleep(0)
+    assert passed == [0, 1]
+    tasks[5].cancel()
+    await asyncio.wait(tasks)
+    await enter(9)
+    assert passed == [0, 1, 2, 3, 4, 6, 7, 8, 9]
