@@ -58,6 +58,7 @@ async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
     init("p", "--model", tiny_model, *texts, *more, env={"COG_LLM_PRECISION": "int8"})
     monkeypatch.chdir("p")
     monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored afterwards
+    monkeypatch.setitem(sys.modules, "predict", None)  # Cog's loader puts the project's there
     settings, project = load_settings(), Project.load(tmp_path / "p")
     assert (settings.system_prompt, settings.precision) == (AWKWARD, None)
     schemas = input_schemas(project.run)

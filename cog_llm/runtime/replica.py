@@ -21,7 +21,7 @@ from ..engines.base import Engine
 from ..errors import CogLLMError, EngineStopped, EngineUnhealthy
 from ..system.log import logger, phase
 from .instance import Instance, PortTaken
-from .routing import Prefixes
+from .routing import SentPrefixes
 
 _PORT_RETRIES = 3
 # An engine that generated this long after its start was not in a crash loop.
@@ -62,7 +62,7 @@ class Replica:
         self.restarts = 0
         self.streams = 0
         self.is_draining = False  # it finishes its streams, and is then stopped
-        self.prefixes = Prefixes()
+        self.prefixes = SentPrefixes()
         self._engine, self._settings, self._on_change = engine, settings, on_change
         self._url = settings.engine_urls[index] if settings.engine_url else None
         self._share = engine.shares[index] if engine.shares else None
@@ -91,7 +91,7 @@ class Replica:
                     self._enter(State.READY)
 
         self._enter(State.UNREACHABLE)
-        self.prefixes = Prefixes()
+        self.prefixes = SentPrefixes()
         if self._prober is None or self._prober.done():
             self._prober = asyncio.create_task(probe())
 
@@ -135,7 +135,7 @@ class Replica:
         except BaseException:
             await instance.stop()
             raise
-        self.instance, self.prefixes = instance, Prefixes()
+        self.instance, self.prefixes = instance, SentPrefixes()
         self._enter(State.READY)
 
     async def _watch(self) -> None:

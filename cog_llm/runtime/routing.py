@@ -16,7 +16,7 @@ def prefix_keys(request: Request) -> list[int]:
     return keys[1:]
 
 
-class Prefixes:
+class SentPrefixes:
     def __init__(self) -> None:
         self._keys: dict[int, None] = {}  # the least recently sent first
 

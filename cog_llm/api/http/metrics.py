@@ -1,6 +1,7 @@
 """The server's Prometheus metrics."""
 
 import contextlib
+import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -50,7 +51,7 @@ class Metrics(Collector):
         self._requests = counter("http_requests", "HTTP requests.", "route", "status")
         self._endings = counter("generations", "Replies, by how they ended.", "finish_reason")
         self._tokens_in = counter("prompt_tokens", "Tokens of the prompts of ended replies.")
-        self._tokens_out = 0
+        self._tokens_out, self._began = 0, time.time()
         self._first = _Seconds("time_to_first_token_seconds", "From request to first token.")
         self._gaps = _Seconds("inter_token_seconds", "From one token to the next.")
         registry.register(self)
@@ -72,6 +73,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("cog_llm_generated_tokens", "Tokens generated.", self._tokens_out)
         yield from (self._first.family(), self._gaps.family())
+        for name in ("generated_tokens", "time_to_first_token_seconds", "inter_token_seconds"):
+            # As the library gives for its own counters.
+            yield GaugeMetricFamily(f"cog_llm_{name}_created", "When counting began.", self._began)
         yield GaugeMetricFamily("cog_llm_healthy", "1 while it can serve.", self._llm.healthy)
         with contextlib.suppress(EngineStopped):
             status = self._llm.status
