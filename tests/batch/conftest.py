@@ -2,6 +2,7 @@ import pytest
 
 from cog_llm import LLM
 from cog_llm.batch import runner
+from tests.support.processes import eventually
 from tests.support.scripted_triton import ScriptedTriton
 
 from .support import Batch
@@ -14,7 +15,10 @@ async def _running(tiny_model):
 
 
 @pytest.fixture
-def batch(_running, monkeypatch):
+async def batch(_running, monkeypatch):
     """Runs the command in process, through the whole pipeline, over an engine that echoes."""
     monkeypatch.setattr(runner, "RETRY_SECONDS", 0)
-    return Batch(*_running)
+    batch = Batch(*_running)
+    # After a test that broke the engine, a canary is still to come, and would count as a request.
+    await eventually(lambda: batch.llm.healthy)
+    return batch
