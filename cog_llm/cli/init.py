@@ -8,6 +8,7 @@ from typing import Any
 
 from ..config import DEFAULT_MODEL, Settings, load_settings
 from ..config.files import read_model_json
+from ..config.load import config_in
 from ..config.settings import SETTINGS
 from ..errors import InvalidArgument
 from ..system.log import logger
@@ -73,7 +74,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 def _own_config(folder: Path) -> Path | None:
     with storage_errors(folder):
-        return next((p for n in ("config.yaml", "config.yml") if (p := folder / n).exists()), None)
+        return config_in(folder)
 
 
 def _create(path: Path, content: bytes) -> bool:

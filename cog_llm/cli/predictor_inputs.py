@@ -52,9 +52,9 @@ def read_inputs(pairs: Sequence[str], schemas: Mapping[str, Schema]) -> dict[str
             value = _typed(name, text, schemas[name])
             own[name] = own[name] + value if name in own else value
     given = read_input_flags(ours, TYPES)
-    respelt(given)  # so that a bad value is refused before the model loads
+    checked = respelt(given)  # so that a bad value is refused before the model loads
     if given.keys() - schemas.keys():  # vLLM's names, which no signature has
-        given = {name: v for name, v in respelt(given).items() if name in schemas}
+        given = {name: v for name, v in checked.items() if name in schemas}
     return own | given
 
 

@@ -75,7 +75,11 @@ def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) 
             return workdir / named
         warn_once(f"COG_TRITON_CONFIG names {named!r}, which does not exist. Using defaults.")
         return None
-    return next((p for n in ("config.yaml", "config.yml") if (p := workdir / n).exists()), None)
+    return config_in(workdir)
+
+
+def config_in(folder: Path) -> Path | None:
+    return next((p for n in ("config.yaml", "config.yml") if (p := folder / n).exists()), None)
 
 
 def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:

@@ -79,17 +79,18 @@ class Replica:
         """After a stream's error: how its server has failed, if it has."""
         failure = await instance.examine(self._settings.stall_timeout)
         if failure and instance is self.instance and self._url and self.state is State.READY:
-            logger.error("The server at engine_url%s has failed: %s.", self._label, failure)
-            self._become_unreachable()
+            self._become_unreachable(failure)
         return failure
 
-    def _become_unreachable(self) -> None:
+    def _become_unreachable(self, failure: str) -> None:
         async def probe() -> None:
             while self.state is State.UNREACHABLE:
                 await asyncio.sleep(_PROBE_INTERVAL)
                 if await self.instance.canary_failure(self._settings.stall_timeout) is None:
                     self._enter(State.READY)
 
+        if self.state is State.READY:
+            logger.error("The server at engine_url%s has failed: %s.", self._label, failure)
         self._enter(State.UNREACHABLE)
         self.prefixes = SentPrefixes()
         if self._prober is None or self._prober.done():
@@ -189,8 +190,6 @@ class Replica:
         while True:
             stalled = self.instance
             failure = await stalled.next_failure(patience)
-            if self.state is State.READY:
-                logger.error("The server at engine_url%s has failed: %s.", self._label, failure)
             self.instance = stalled.reconnected()
-            self._become_unreachable()
+            self._become_unreachable(failure)
             await stalled.stop(failure)  # which fails its streams

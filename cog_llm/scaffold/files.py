@@ -118,7 +118,7 @@ def _body(text: str) -> str:
 
 
 def _input_names() -> list[str]:
-    """The ones that most callers need go first, as in the built-in predictor."""
+    """The ones that most callers need go first."""
     first = ["prompt", "system_prompt", "max_tokens", "temperature", "top_p", "top_k", "seed"]
     return list(dict.fromkeys([*first, *offered_in(Offered.COG)]))
 
