@@ -226,7 +226,7 @@ class BadArchive(UserError, code="E1308"):
 
 
 class StorageError(UserError, code="E1309"):
-    """The disk is full, or a folder cannot be read or written."""
+    """The disk is full, too many files are open, or a folder cannot be read or written."""
 
 
 class EngineVersionMismatch(UserError, code="E1310"):
@@ -418,4 +418,4 @@ class RemoteStreamBroken(RemoteError, code="E2502"):
 
 
 class RemoteRateLimited(RemoteError, code="E2503", status=429):
-    """The remote API answered 429 until the retries ran out."""
+    """The remote API answered 429 until the retries ran out, or the account's quota is used up."""

@@ -52,7 +52,7 @@ class LLM:
         self.settings = with_model(model)
         self._pipeline: Pipeline | None = None
         self._one_change = asyncio.Lock()
-        self._changes: set[asyncio.Task[None]] = set()  # the starts and reloads that close cancels
+        self._changes: set[asyncio.Task[None]] = set()  # the starts and reloads to cancel
 
     async def __aenter__(self) -> Self:
         try:
@@ -84,8 +84,8 @@ class LLM:
         Several replicas go one at a time, and no request waits.
 
         If the weights fail to load, the old ones come back and the error is raised. `revision`,
-        `tokenizer`, `lora`, `loras`, `response_template`, `end_ids` and `pad_id` go with the old
-        weights; keyword arguments set these and other settings anew.
+        `tokenizer`, `lora`, `loras`, `chat_template`, `response_template`, `end_ids` and `pad_id`
+        go with the old weights; keyword arguments set these and other settings anew.
         """
         if self.settings.engine_url:
             raise InvalidConfig("reload cannot reach the server at engine_url. Restart that.")
@@ -103,8 +103,13 @@ class LLM:
 
                 with phase("Reloaded"):
                     weights = await loading.get_weights(wanted)  # while the old ones still serve
-                    # Half done, a swap would leave no engine.
-                    await self._change(swap, "being reloaded", can_abandon=False)
+                    try:
+                        async with loading.drained(pipeline):
+                            # Half done, a swap would leave no engine.
+                            await self._change(swap, "being reloaded", can_abandon=False)
+                    finally:
+                        if pipeline.model is not weights:
+                            weights.release()
 
         await self._change(reload, "being reloaded")
 
@@ -113,29 +118,41 @@ class LLM:
     ) -> None:
         task = asyncio.create_task(work())
         self._changes.add(task)
-        task.add_done_callback(self._changes.discard)
+        task.add_done_callback(self._forget)
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             if can_abandon:
-                _cancel_once(task)
+                self._cancel(task)
             await asyncio.wait([task])
             raise
         if task.cancelled():
             raise EngineStopped(f"The model was stopped while it was {doing}.")
         task.result()
 
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        """Only once, since a second cancel would interrupt the task as it stops its engine."""
+        if task in self._changes:
+            self._changes.remove(task)
+            task.cancel()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._changes.discard(task)
+        if not task.cancelled():
+            task.exception()  # a caller that has left will not ask for it
+
     async def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
         pipeline, self._pipeline = self._pipeline, None
-        for task in self._changes:
-            _cancel_once(task)
+        for task in list(self._changes):
+            self._cancel(task)
 
         async def stop() -> None:
             async with self._one_change:
-                if pipeline:
-                    await pipeline.supervisor.stop()
-                    pipeline.model.release()
+                late, self._pipeline = self._pipeline, None  # from a start that missed its cancel
+                if running := pipeline or late:
+                    await running.supervisor.stop()
+                    running.model.release()
 
         await asyncio.shield(stop())
 
@@ -221,6 +238,8 @@ class LLM:
     def _submit(
         self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> Submission:
+        if defaults and self.settings.engine == "remote":  # which has sampling defaults of its own
+            defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
         return Submission(self.pipeline, self.pipeline.read(given, defaults))
 
     @property
@@ -275,9 +294,3 @@ class LLM:
                 "`async with LLM(...)` or `with SyncLLM(...)`, or call `start()`."
             )
         return self._pipeline
-
-
-def _cancel_once(task: asyncio.Task[None]) -> None:
-    """A second cancel would interrupt the task as it stops its engine."""
-    if not task.cancelling():
-        task.cancel()

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from .config import Settings
@@ -141,11 +141,15 @@ class SyncLLM:
         self._loop_thread: _LoopThread | None = None
         self._lock = threading.Lock()
 
-    @property
-    def _thread(self) -> _LoopThread:
+    def _parts(self) -> tuple[LLM, _LoopThread]:
+        """Taken together, since a close in another thread replaces both."""
         with self._lock:
             self._loop_thread = self._loop_thread or _LoopThread(self._llm)
-            return self._loop_thread
+            return self._llm, self._loop_thread
+
+    def _run(self, call: Callable[[LLM], Coroutine[Any, Any, T]]) -> T:
+        llm, thread = self._parts()
+        return thread.run(call(llm))
 
     def __enter__(self) -> Self:
         try:
@@ -160,11 +164,11 @@ class SyncLLM:
 
     def start(self) -> None:
         """Get the weights, start the engine, and prove that it generates."""
-        self._thread.run(self._llm.start())
+        self._run(LLM.start)
 
     def reload(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Swap in other weights, as `LLM.reload` does."""
-        self._thread.run(self._llm.reload(model, **settings))
+        self._run(lambda llm: llm.reload(model, **settings))
 
     def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
@@ -176,11 +180,12 @@ class SyncLLM:
 
     def stream(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> SyncStream:
         """Stream a reply."""
-        return SyncStream(self._llm.stream(prompt, **inputs), self._thread)
+        llm, thread = self._parts()
+        return SyncStream(llm.stream(prompt, **inputs), thread)
 
     def generate(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Completion:
         """Return a whole reply."""
-        return self._thread.run(self._llm.generate(prompt, **inputs))
+        return self._run(lambda llm: llm.generate(prompt, **inputs))
 
     @overload
     def generate_many(
@@ -205,12 +210,12 @@ class SyncLLM:
     def generate_many(self, items: Iterable[Item], **arguments: Any) -> list[Any]:
         """Return a reply for each item, in order, as `LLM.generate_many` does."""
         items = listed(items)  # they may belong to this thread, as a database's cursor does
-        replies: list[Any] = self._thread.run(self._llm.generate_many(items, **arguments))
+        replies: list[Any] = self._run(lambda llm: llm.generate_many(items, **arguments))
         return replies
 
     def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
         """The text and the token ids that the model would get."""
-        return self._thread.run(self._llm.render(prompt, **inputs))
+        return self._run(lambda llm: llm.render(prompt, **inputs))
 
     @property
     def settings(self) -> Settings:

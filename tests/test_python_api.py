@@ -1,18 +1,22 @@
 """Events, many prompts, the blocking API, typed keywords, and starts and closes that overlap."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pandas
 import pytest
 
 from cog_llm import LLM, EndEvent, StartEvent, SyncLLM, TextEvent, ToolCallEvent, errors
+from cog_llm.runtime import loading
+from cog_llm.runtime.supervisor import Supervisor
 from cog_llm.text.tokenizer import Tokenizer
 
 from . import reference
@@ -350,3 +354,56 @@ async def test_a_cancelled_start_leaves_another_to_finish(stand_ins, tiny_model,
     assert len(new_processes("VLLM::EngineCore")) == 1
     await llm.close()
     assert not new_processes()
+
+
+async def test_a_close_waits_for_the_engine_of_a_start_that_has_just_failed(
+    stand_ins, tiny_model, new_processes, monkeypatch
+):
+    llm, stopping, go = LLM(tiny_model, **stand_ins.settings("vllm")), [], asyncio.Event()
+    stop = Supervisor.stop
+
+    async def slow_stop(supervisor):
+        stopping.append(supervisor)
+        await go.wait()
+        await stop(supervisor)
+
+    monkeypatch.setattr(Supervisor, "stop", slow_stop)
+    llm.settings = replace(llm.settings, end_ids=(10**6,))  # refused once the engine is up
+    start = asyncio.create_task(llm.start())
+    await eventually(lambda: stopping)
+    assert new_processes()
+    asyncio.get_running_loop().call_later(0.05, go.set)
+    await llm.close()
+    assert not new_processes()
+    with pytest.raises(errors.EngineStopped):
+        await start
+
+
+async def test_a_close_stops_a_start_that_misses_its_cancel(
+    stand_ins, tiny_model, new_processes, monkeypatch
+):
+    llm, load, loaded = LLM(tiny_model, **stand_ins.settings("vllm")), loading.load, []
+
+    async def deaf_load(*arguments):
+        loaded.append(await load(*arguments))
+        with contextlib.suppress(asyncio.CancelledError):  # as wait_for may, on Python 3.11
+            await asyncio.Event().wait()
+        return loaded[0]
+
+    monkeypatch.setattr(loading, "load", deaf_load)
+    start = asyncio.create_task(llm.start())
+    await eventually(lambda: loaded)
+    await asyncio.gather(llm.close(), start)
+    assert (new_processes(), llm.healthy) == (set(), False)
+
+
+async def test_a_blocking_start_is_ended_by_a_close_from_another_thread(
+    stand_ins, triton, tiny_model, new_processes
+):
+    llm, triton.script = SyncLLM(tiny_model, **stand_ins.settings("vllm")), [HANG]
+    start = asyncio.create_task(asyncio.to_thread(llm.start))
+    await eventually(new_processes)
+    await asyncio.to_thread(llm.close)
+    with pytest.raises(errors.EngineStopped):
+        await start
+    assert (new_processes(), llm.healthy) == (set(), False)

@@ -8,10 +8,17 @@ from starlette.responses import Response
 
 from ..errors import CogLLMError, UnsupportedOption
 from ..request.limits import MAX_PROMPTS
+from ..system.log import logger
 from .http.bodies import RAW_PROMPT, Object, Texts
 from .http.dialect import Dialect, Route
 from .http.responses import Deferred
 from .openai.bodies import OpenAiBody
+
+_INPUTS = {
+    "tokens_to_generate": "max_tokens",
+    "random_seed": "seed",
+    **{name: name for name in ("temperature", "top_k", "top_p", "repetition_penalty")},
+}
 
 
 class RulerBody(OpenAiBody):
@@ -29,14 +36,16 @@ class RulerBody(OpenAiBody):
     stop_words_list: str | Texts = ""
     max_attention_window_size: int | None = None
 
+    def defaults(self) -> Object:
+        """These come below the deployment's."""
+        left_out = _INPUTS.keys() - self.model_fields_set
+        return {"add_bos": False} | {_INPUTS[name]: getattr(self, name) for name in left_out}
+
     def requests(self) -> list[Object]:
+        names = _INPUTS | {"stop_words_list": "stop_sequences"}
         shared = RAW_PROMPT | {
-            "add_bos": False,
-            "max_tokens": self.tokens_to_generate,
-            "seed": self.random_seed,
-            "stop_sequences": self.stop_words_list,
+            names[name]: getattr(self, name) for name in names.keys() & self.model_fields_set
         }
-        shared |= self.model_dump(include={"temperature", "top_k", "top_p", "repetition_penalty"})
         return [shared | {"prompt": prompt} for prompt in self.prompts]
 
 
@@ -45,12 +54,14 @@ class Ruler(Dialect):
         return [("PUT", "/generate", self.ruler)]
 
     def error_body(self, error: CogLLMError) -> Any:
+        logger.warning("PUT /generate failed, and RULER will score this as an answer: %s", error)
         return [str(error)]  # its client breaks on anything but a list
 
     async def ruler(self, body: RulerBody) -> Response:
         async def make() -> list[str]:
             self._check_window(body.max_attention_window_size)
-            replies = await self.llm.prepare(body.requests(), observer=self.metrics)
+            requests, defaults = body.requests(), body.defaults()
+            replies = await self.llm.prepare(requests, defaults=defaults, observer=self.metrics)
             return [result.text for result in await replies.results()]
 
         return Deferred(make, self)

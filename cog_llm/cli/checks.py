@@ -10,6 +10,7 @@ from ..errors import PromptTooLong, UnsupportedOption
 from ..llm import LLM
 from ..request.options import OPTIONS, SAMPLING
 from ..request.results import Completion
+from ..system.tasks import task_group
 
 Check = Callable[[LLM], Awaitable[bool]]
 
@@ -73,17 +74,19 @@ async def a_prompt_over_the_limit_is_refused(llm: LLM) -> bool:
 
 
 async def eight_requests_run_together(llm: LLM) -> bool:
-    replies = await asyncio.gather(*(_story(llm, temperature=1, seed=n) for n in range(8)))
+    async with task_group() as group:
+        tasks = [group.create_task(_story(llm, temperature=1)) for _ in range(8)]
+    replies = [task.result() for task in tasks]
     return max(r.time_to_first_token for r in replies) < min(r.total_time for r in replies)
 
 
 async def a_stream_survives_a_crash(llm: LLM) -> bool:
-    restarts, pids = llm.status.restarts, llm.worker_pids()
+    restarts = llm.status.restarts
     long: dict[str, Any] = _NEUTRAL | {"min_tokens": 200, "max_tokens": 200}
     async with llm.stream(_STORY, **long) as stream:
         await anext(stream)
-        busy = max(range(len(pids)), key=lambda index: llm.status.replicas[index].running)
-        os.kill(pids[busy], signal.SIGKILL)
+        loads = [replica.running for replica in llm.status.replicas if replica.state == "ready"]
+        os.kill(llm.worker_pids()[loads.index(max(loads))], signal.SIGKILL)
         async for _ in stream:
             pass
     for _ in range(100):  # on another replica, the stream may end before the restart begins

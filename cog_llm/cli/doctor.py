@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from ..config import Settings
-from ..errors import CogLLMError, UnsupportedOption
+from ..errors import CogLLMError, RequestRefused, UnsupportedOption
 from ..system.log import size_text
 from ..system.net import public_url
 
@@ -44,15 +44,20 @@ async def _report_checks(settings: Settings) -> int:
     failures = 0
     async with LLM(settings) as llm:
         for check in checks_for(llm):
+            name = check.__name__.replace("_", " ")
             try:
                 passed, reason = await check(llm), ""
             except UnsupportedOption as error:
-                _line("not offered", f"{check.__name__.replace('_', ' ')} ({error.param})")
+                _line("not offered", f"{name} ({error.param})")
                 continue
             except CogLLMError as error:
+                # We know what our own engines take, but not what a hosted API does.
+                if isinstance(error, RequestRefused) and llm.info.engine == "remote":
+                    _line("not offered", f"{name} ({error})")
+                    continue
                 passed, reason = False, f" ({error})"
             failures += not passed
-            _line("ok" if passed else "FAILED", check.__name__.replace("_", " ") + reason)
+            _line("ok" if passed else "FAILED", name + reason)
     return 1 if failures else 0
 
 

@@ -17,7 +17,10 @@ from .values import response_template_in
 
 PREFIX = "COG_LLM_"
 _AS_WRITTEN = "model as written"
-_WITH_THE_WEIGHTS = ("tokenizer", "lora", "loras", "end_ids", "pad_id", "response_template")
+_WITH_THE_WEIGHTS = (
+    *("tokenizer", "lora", "loras", "end_ids", "pad_id"),
+    *("chat_template", "response_template"),
+)
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None

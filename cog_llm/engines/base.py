@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -34,6 +34,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0  # unsigned, 64 bits
     seed_is_callers: bool = False
+    chosen: Collection[str] = ()  # the options that the caller or the deployment set
     grammar: Grammar | None = None
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     # Generate nothing, but give the prompt's last `max_tokens` ids back with their log-probs.

@@ -53,6 +53,7 @@ class Inputs(Options):
     text_bytes: int = 0
     asked: tuple[str, ...] = ()  # the options that are not neutral and need the engine
     defaulted: Collection[str] = ()  # those that the caller left to a default
+    chosen: Collection[str] = ()  # those that the caller or `defaults` set
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Inputs":
@@ -64,10 +65,11 @@ class Inputs(Options):
         _read_prompt(values)
         _read_constraints(values)
         defaulted = (defaults or {}).keys() - values.keys()
+        chosen = defaulted | values.keys()
         values = {**_DEFAULTS, **(defaults or {}), **values}
         _normalise(values)
         asked = [n for n, value in values.items() if value != _ASKS_THE_ENGINE.get(n, value)]
-        return cls(**values, asked=tuple(asked), defaulted=defaulted)
+        return cls(**values, asked=tuple(asked), defaulted=defaulted, chosen=chosen)
 
     @property
     def sampling(self) -> Sampling:

@@ -13,13 +13,18 @@ def _with_spellings(*names: str) -> set[str]:
 
 
 _GRAMMAR_NAMES = _with_spellings(*GRAMMARS) | {"structured_outputs"}
-_GROUPS = [{"stop", "stop_sequences"}, _with_spellings("max_tokens"), _with_spellings("min_tokens")]
+_GROUPS = [
+    {"stop", "stop_sequences"},
+    _with_spellings("max_tokens") | {"max_completion_tokens", "max_gen_toks"},  # in HTTP bodies
+    _with_spellings("min_tokens"),
+]
 
 
 def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """A row's own stop, say, replaces every shared one, however either is spelt."""
     replaced = {name for group in _GROUPS if own.keys() & group for name in group}
     replaced |= {"prompt_template"} if "messages" in own else set()
+    replaced |= {"do_sample"} if "temperature" in own else set()
     kept = without_rival_grammar(shared, own)
     return {name: value for name, value in kept.items() if name not in replaced} | dict(own)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from contextlib import AbstractAsyncContextManager
 
 from ..config import Settings
 from ..config.files import read_text
@@ -41,8 +42,8 @@ _WARM_UP = {
     "max_tokens": 2,
     "temperature": 0,
 }
-# This proves the key and the model's name. Many APIs have only chats, and a least max_tokens.
-_REMOTE_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}
+# This proves the key and the model's name. Many APIs have only chats, and refuse some options.
+_REMOTE_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}]}
 _ITS_OWN_END = (-1,)  # stands for end tokens that only the API knows
 
 
@@ -54,9 +55,9 @@ async def get_weights(settings: Settings) -> Model:
 
 async def load(model: Model, settings: Settings, count: int | None = None) -> Pipeline:
     """With a `count`, only that many of the replicas are started."""
-    engine = await asyncio.to_thread(create_engine, settings, model)
-    supervisor = Supervisor(engine, settings)
+    supervisor = None
     try:
+        supervisor = Supervisor(await asyncio.to_thread(create_engine, settings, model), settings)
         async with task_group() as group:  # each takes seconds, the engine in another process
             group.create_task(supervisor.start(count))
             chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
@@ -67,26 +68,55 @@ async def load(model: Model, settings: Settings, count: int | None = None) -> Pi
         planner = _make_planner(capabilities, chat.result(), model, settings)
         gate = Gate(settings.max_concurrency, settings.max_queue)
         pipeline = Pipeline(settings, model, _info(planner, model), planner, supervisor, gate)
-        first = Inputs.parse(_WARM_UP if planner.tokenizer else _REMOTE_WARM_UP)
         with phase("Warmed up"), contextlib.suppress(PromptTooLong):
-            await Replies([Submission(pipeline, first)], len(found), wait=True).results()
+            await _warm_up(pipeline, len(found))
     except BaseException:
-        await supervisor.stop()
-        model.release()
+        try:
+            if supervisor:
+                await _stop(supervisor)
+        finally:
+            model.release()
         raise
     return pipeline
+
+
+async def _warm_up(pipeline: Pipeline, count: int) -> None:
+    is_hosted = pipeline.planner.tokenizer is None
+    limit = {"max_tokens": pipeline.settings.defaults.get("max_tokens")}  # some APIs need one
+    first = Inputs.parse(_REMOTE_WARM_UP | limit if is_hosted else _WARM_UP)
+    replies = Replies([Submission(pipeline, first)], count, wait=True)
+    async with contextlib.aclosing(replies.batches()) as batches:
+        async for _ in batches:
+            if is_hosted:  # one token is proof enough, and the rest would be paid for
+                break
+
+
+async def _stop(supervisor: Supervisor) -> None:
+    """A close may come while a failed load is stopping its engine, which nobody else knows of."""
+    stopping = asyncio.create_task(supervisor.stop())
+    try:
+        await asyncio.shield(stopping)
+    finally:
+        await stopping
+
+
+def drained(pipeline: Pipeline) -> AbstractAsyncContextManager[None]:
+    """Lets the requests on a lone engine finish, and holds back new ones, for a `swap`."""
+    return pipeline.gate.shut() if len(pipeline.replicas) == 1 else contextlib.nullcontext()
 
 
 async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
     """The old weights stop first, since two would not fit on a GPU."""
     old_model, old = pipeline.model, pipeline.supervisor
-    if len(old.replicas) > 1:
-        await _swap_in_turn(pipeline, model, settings)
-    else:
-        async with pipeline.gate.shut():
+    try:
+        if len(old.replicas) > 1:
+            await _swap_in_turn(pipeline, model, settings)
+        else:
             await old.stop()
             pipeline.take_over(await _load_first(model, settings, old))
-    old_model.release()
+    finally:
+        if pipeline.model is not old_model:
+            old_model.release()
 
 
 async def _swap_in_turn(pipeline: Pipeline, model: Model, settings: Settings) -> None:
@@ -104,7 +134,7 @@ async def _swap_in_turn(pipeline: Pipeline, model: Model, settings: Settings) ->
                 logger.error("Replica %d did not start on the new weights. %s", index, error)
     finally:
         pipeline.outgoing = None
-        await old.stop()
+        await _stop(old)
 
 
 async def _load_first(model: Model, settings: Settings, old: Supervisor) -> Pipeline:

@@ -54,7 +54,7 @@ def _choose_form(
         return messages
     _refuse_for_a_raw_prompt(inputs, _FOR_A_TEMPLATE, "send `messages`")
     text = format_prompt(inputs.prompt, template, system, MAX_PROMPT_BYTES)
-    if not text.strip():
+    if not (inputs.prompt or text.strip()):  # raw white space can be continued
         raise _prompt_required()
     return text
 

@@ -12,9 +12,12 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from cog_llm.api.openai.bodies import ChatBody
 from cog_llm.api.server import serve_http
 from cog_llm.config import load_settings
 from cog_llm.request import limits
+from cog_llm.request.merging import merged
+from cog_llm.system.log import warn_once
 from cog_llm.system.net import free_port
 from tests.support.cog_client import CogClient
 from tests.support.processes import Server, eventually, run_cli
@@ -200,7 +203,49 @@ async def test_the_cog_predictor_gives_calls_in_one_format(triton, tiny_model, t
     assert prediction["metrics"]["tool_calls"][0]["function"]["name"] == "weather"
 
 
-async def test_ruler_gets_its_defaults_and_always_a_list(http, triton):
+async def test_what_evaluation_and_agent_clients_send_is_taken(http, triton, caplog):
+    warn_once.cache_clear()
+    harness = {"max_tokens": 256, "temperature": 0, "stop": [], "seed": 1234}
+    for path, body, name, sent in [
+        (TEXT, harness | {"max_new_tokens": 16, "num_beams": 1}, "request_output_len", 16),
+        (CHAT, {"max_completion_tokens": 256, "max_new_tokens": 300}, "request_output_len", 300),
+        (CHAT, harness | {"max_gen_toks": 32}, "request_output_len", 256),
+        (TEXT, {"max_gen_toks": 32, "num_return_sequences": 1}, "request_output_len", 32),
+        (TEXT, {"min_new_tokens": 3}, "min_tokens", 3),
+        (TEXT, {"do_sample": False, "temperature": 0.8}, "runtime_top_k", 1),
+        (TEXT, {"do_sample": True, "temperature": 0.5}, "temperature", 0.5),
+        (CHAT, {"verbosity": "low", "max_tokens": 7}, "request_output_len", 7),
+    ]:
+        response = await http.post(path, json=(HI if path == CHAT else {"prompt": "a"}) | body)
+        assert (response.status_code, triton.requests[-1][name]) == (200, sent), body
+    assert "verbosity is not used" in caplog.text
+    for name, value, code in [("num_beams", 10, "E1103"), ("verbosity", "loud", "E1100")]:
+        assert error_of(await http.post(CHAT, json=HI | {name: value})) == (400, code, name)
+
+
+def test_a_batch_lines_own_values_replace_shared_ones_under_any_name():
+    own = HI | {"max_completion_tokens": 5, "temperature": 1}
+    inputs = ChatBody.read(merged({"max_new_tokens": 9, "do_sample": False}, own)).inputs()
+    assert (inputs["max_tokens"], inputs["temperature"]) == (5, 1)
+
+
+async def test_a_raw_prompt_of_white_space_is_continued(http, triton, tokenizers):
+    for prompt in ("\n", " ", "\t\n\n"):
+        assert (await http.post(TEXT, json={"prompt": prompt})).status_code == 200
+        ids = tokenizers["byte-fallback"].encode(prompt, add_bos=True)
+        assert triton.requests[-1]["input_ids"] == ids
+    assert (await http.put("/generate", json={"prompts": ["\n"]})).status_code == 200
+    assert error_of(await http.post(TEXT, json={"prompt": ""})) == (400, "E1001", "prompt")
+
+
+async def test_rulers_defaults_come_below_the_deployments(serve, triton):
+    async with serve(defaults={"repetition_penalty": 1.5, "max_tokens": 9, "seed": 5}) as http:
+        await http.put("/generate", json={"prompts": ["a"], "random_seed": 0})
+    wanted = {"repetition_penalty": 1.5, "request_output_len": 9, "seed": 0, "temperature": 1}
+    assert triton.requests[-1].items() >= wanted.items()
+
+
+async def test_ruler_gets_its_defaults_and_always_a_list(http, triton, caplog):
     triton.script = [go := asyncio.Event(), *tokens(EOS)]
     request = asyncio.create_task(
         http.put("/generate", json={"prompts": ["a", "b", "c"], "min_p": 0})
@@ -222,6 +267,7 @@ async def test_ruler_gets_its_defaults_and_always_a_list(http, triton):
             status,
             [code],
         )
+        assert f"RULER will score this as an answer: {code}" in caplog.text
 
 
 async def test_a_failure_has_a_status_before_the_first_token_and_is_an_event_after(http, triton):

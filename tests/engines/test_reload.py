@@ -103,3 +103,29 @@ async def test_closing_during_a_reload_ends_everything(stand_ins, triton, tiny_m
     ends = await asyncio.gather(*work, return_exceptions=True)
     assert [type(end) for end in ends] == [errors.EngineStopped] * 3
     assert not any(map(is_alive, processes))
+
+
+async def test_a_chat_template_goes_with_the_old_weights(stand_ins, tiny_model, tmp_path):
+    (tmp_path / "own.jinja").write_text("Own {{ messages[0].content }}")
+    async with LLM(tiny_model, chat_template="own.jinja", **stand_ins.settings("vllm")) as llm:
+        assert (await llm.render("Hi")).text == "Own Hi"
+        await llm.reload(write_model(tmp_path / "other"))
+        assert (await llm.render("Hi")).text.startswith("<s><|user|>Hi")
+
+
+async def test_a_reload_can_be_cancelled_while_it_waits_for_a_request(
+    stand_ins, triton, tiny_model
+):
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
+        processes, go = processes_of(llm), asyncio.Event()
+        triton.script = lambda body: [go, *for_stand_ins(body)]
+        running = asyncio.create_task(llm.generate("Hi", **GREEDY))
+        await eventually(lambda: llm.status.running)
+        reloading = asyncio.create_task(llm.reload(tiny_model))
+        await eventually(lambda: llm.pipeline.gate.is_shut)
+        reloading.cancel()
+        await eventually(reloading.cancelled)
+        go.set()
+        for reply in (await running, await llm.generate("Hi", **GREEDY)):
+            assert reply.output_token_count == 8
+        assert all(map(is_alive, processes))

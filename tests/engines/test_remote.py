@@ -4,19 +4,25 @@ import asyncio
 import contextlib
 import email.utils
 import json
+import re
 import time
 from unittest import mock
 
 import httpx
 import pytest
+from cog import Input
 
 from cog_llm import LLM, ToolCallDeltaEvent, cli, errors
+from cog_llm.api.cog.predictor import BasePredictor, predict
 from cog_llm.batch import runner
 from cog_llm.batch.job import run_job
+from cog_llm.cli import doctor
 from cog_llm.cli.batch import read_options
 from cog_llm.engines.servers import remote
+from cog_llm.system.rate_limits import retry_after
 from tests.batch.support import OUT, numbered, results, said, write
 from tests.support.scripted_triton import event
+from tests.support.stand_ins import openai_server
 
 KEY = "sk-very-secret"
 OPENAI_FIELDS = {"model", "messages", "stream", "stream_options", "temperature", "top_p", "seed"}
@@ -33,8 +39,16 @@ def chunks(*deltas, reason="stop"):
     )
 
 
-def failure(status, message="No.", headers=""):
-    return status, headers, json.dumps({"error": {"message": message}}).encode()
+def failure(status, message="No.", headers="", **more):
+    return status, headers, json.dumps({"error": {"message": message, **more}}).encode()
+
+
+def options_in(body):
+    return {k: body[k] for k in body.keys() - {"model", "messages", "stream", "stream_options"}}
+
+
+def only_temperature_one(body):
+    return body.get("temperature", 1) != 1 and "Only the default (1) temperature is supported."
 
 
 class HostedApi:
@@ -42,6 +56,7 @@ class HostedApi:
 
     def __init__(self):
         self.replies, self.requests = [], []
+        self.fields, self.complaint = OPENAI_FIELDS, lambda body: None
 
     async def serve(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
@@ -52,7 +67,9 @@ class HostedApi:
                 self.requests.append(body := json.loads(await reader.readexactly(length)))
                 if f"authorization: bearer {KEY}\r" not in head:
                     reply = failure(401, f"Incorrect key: {head.split('bearer ')[-1].split()[0]}")
-                elif unknown := body.keys() - OPENAI_FIELDS:
+                elif complaint := self.complaint(body):
+                    reply = failure(400, complaint)
+                elif unknown := body.keys() - self.fields:
                     reply = failure(400, f"Unrecognized request argument supplied: {unknown}")
                 else:
                     reply = self.replies.pop(0) if self.replies else chunks("Hello")
@@ -70,6 +87,7 @@ async def api(monkeypatch):
     api = HostedApi()
     server = await asyncio.start_server(api.serve, "127.0.0.1", 0)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+    api.url = url
     api.llm = lambda **more: LLM("their-model", engine="remote", engine_url=url, **more)
     yield api
     server.close()
@@ -115,10 +133,106 @@ async def test_retry_after_is_waited_for(api, hosted, caplog):
     api.replies = [failure(429, headers="retry-after: 0.3\r\n")]
     await hosted.generate("Hi")
     assert "Trying again in 0.3 s" in caplog.text
-    date = email.utils.formatdate(time.time() + 1000)
-    assert 900 < remote.retry_after(httpx.Headers({"retry-after": date})) <= 1000
+    for header in (
+        {"retry-after": email.utils.formatdate(time.time() + 1000)},
+        {"retry-after-ms": "1000000", "retry-after": "1"},
+        {"ratelimit": '"day";r=5;t=9000, "api";r=0;t=1000'},
+        {"ratelimit": "limit=10, remaining=0, reset=1000"},
+        {"x-ratelimit-reset": "1000"},
+        {"x-ratelimit-reset": str(int(time.time()) + 1000), "x-ratelimit-remaining": "0"},
+        {"x-ratelimit-reset": str(int(time.time() + 1000) * 1000)},
+    ):
+        assert 900 < retry_after(httpx.Headers(header)) <= 1000, header
     for text in ("soon", "-5", "nan", ""):
-        assert remote.retry_after(httpx.Headers({"retry-after": text})) == 0
+        assert retry_after(httpx.Headers({"retry-after": text})) == 0
+    assert retry_after({"x-ratelimit-reset": "9", "x-ratelimit-remaining": "3"}) == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "name"),
+    [
+        (failure(429, f"Check {KEY}.", code="insufficient_quota"), "insufficient_quota"),
+        (failure(429, type="insufficient_quota"), "insufficient_quota"),
+        (failure(400, "Your credit balance is too low."), "credit balance is too low"),
+        (failure(402), "HTTP 402"),
+        (event({"error": {"message": "No.", "code": "insufficient_quota"}}), "insufficient_quota"),
+    ],
+)
+async def test_a_used_up_quota_is_named_at_once_and_not_remembered(api, hosted, reply, name):
+    api.replies = [reply]
+    with pytest.raises(errors.RemoteRateLimited, match=f"quota is used up .{name}") as caught:
+        await hosted.generate("Hi")
+    assert (len(api.requests), KEY in str(caught.value)) == (1, False)
+    assert (await hosted.generate("Hi")).text == "Hello"
+
+
+async def test_a_limit_by_the_minute_is_waited_for_though_it_speaks_of_a_quota(api, hosted):
+    api.replies = [failure(429, "You exceeded your current quota. Please retry in 2s.")]
+    assert (await hosted.generate("Hi")).text == "Hello"
+
+
+async def test_only_what_the_caller_or_the_deployment_set_is_sent(api):
+    async with api.llm() as llm:
+        for given in ({}, {"temperature": 0.7}, {"top_p": 1}, {"seed": 0}, {"max_tokens": 512}):
+            await llm.generate("Hi", **given)
+            assert options_in(api.requests[-1]) == given
+        await llm.generate("Hi", top_k=1, seed=3, presence_penalty=0)
+        assert options_in(api.requests[-1]) == {"temperature": 0}
+    assert options_in(api.requests[0]) == {}
+    api.requests.clear()
+    async with api.llm(defaults={"temperature": 0.2, "max_tokens": 9, "seed": 4}) as llm:
+        await llm.generate("Hi", temperature=1)
+    assert list(map(options_in, api.requests)) == [
+        {"max_tokens": 9},
+        {"temperature": 1, "max_tokens": 9, "seed": 4},
+    ]
+
+
+async def test_no_front_end_adds_defaults_of_its_own(api, hosted, caplog):
+    async with openai_server(hosted) as url, httpx.AsyncClient(trust_env=False) as http:
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "n": 2}
+        assert (await http.post(f"{url}/v1/chat/completions", json=chat)).status_code == 200
+    assert [text async for text in predict(hosted, {"prompt": "Hi"}, mock.Mock())] == ["Hello"]
+    assert list(map(options_in, api.requests)) == [{}] * 3
+    assert "seed used" not in caplog.text
+
+
+async def test_a_predictors_own_default_is_sent_though_it_equals_ours(api, hosted):
+    class Own(BasePredictor):
+        async def run(self, prompt: str = Input(), temperature: float = Input(default=0.7)):
+            return await self.generate(**self.model_inputs(locals()))
+
+    predictor = Own()
+    predictor.llm, predictor.record_metric = hosted, mock.Mock()
+    await predictor.run("Hi", 0.7)
+    assert options_in(api.requests[0]) == {"temperature": 0.7}
+
+
+async def test_a_field_of_our_own_choosing_gives_way_when_it_is_refused(api, caplog):
+    api.fields = OPENAI_FIELDS - {"stream_options"} | {"max_completion_tokens"}
+    api.complaint = lambda body: (
+        "max_tokens" in body
+        and ("'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    )
+    async with api.llm() as llm:
+        await asyncio.gather(*(llm.generate("Hi", max_tokens=5) for _ in range(2)))
+        api.requests.clear()
+        await llm.generate("Hi", max_tokens=5)
+    assert list(map(options_in, api.requests)) == [{"max_completion_tokens": 5}]
+    assert caplog.text.count("The API refuses") == 2
+    async with api.llm(engine_args={"max_tokens_field": "max_tokens"}) as llm:
+        with pytest.raises(errors.RequestRefused, match="not supported"):
+            await llm.generate("Hi", max_tokens=5)
+
+
+async def test_doctor_says_what_a_strict_api_does_not_offer(api, capsys):
+    api.fields, api.complaint = OPENAI_FIELDS - {"seed"}, only_temperature_one
+    words = ["doctor", "--run", "--engine", "remote", "--engine-url", api.url, "--model", "theirs"]
+    await doctor.run(cli._parse(words)[0], api.llm().settings)
+    report = capsys.readouterr().out
+    assert re.search(r"not offered +greedy text repeats .*Only the default", report)
+    assert re.search(r"(ok|FAILED) +eight requests run together\n", report)  # it is timed
+    assert report.count("not offered") == 4
 
 
 async def test_the_key_is_never_shown(api, monkeypatch, caplog):

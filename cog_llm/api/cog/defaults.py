@@ -12,11 +12,13 @@ _BUILT_IN = {
     name: OPTIONS[name].neutral if OPTIONS[name].default is None else OPTIONS[name].default
     for name in DEFAULTABLE
 }
+_LEFT_TO_AN_API = {name: None for name in DEFAULTABLE if OPTIONS[name].default is not None}
 
 
 def deployed_defaults(settings: Settings) -> dict[str, Any]:
     """What each input that a deployment can set is, when a request leaves it out."""
-    return _BUILT_IN | {"system_prompt": None, "prompt_template": None, "stop": []} | _set(settings)
+    ours = _BUILT_IN | (_LEFT_TO_AN_API if settings.engine == "remote" else {})
+    return ours | {"system_prompt": None, "prompt_template": None, "stop": []} | _set(settings)
 
 
 def _set(settings: Settings) -> dict[str, Any]:

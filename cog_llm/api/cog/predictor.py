@@ -64,8 +64,9 @@ class BasePredictor(BaseRunner):
         self, prompt: str | None = None, **inputs: Unpack[InputArguments]
     ) -> Completion:
         """As `self.llm.generate`, with the reply's metrics recorded."""
-        result = await self._llm.generate(**_given({"prompt": prompt, **inputs}))
-        _report(result, self._record)
+        given = _given({"prompt": prompt, **inputs})
+        result = await self._llm.generate(**given)
+        _report(result, self._record, _uses_seed(self._llm.settings, given))
         return result
 
     def model_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,13 +114,14 @@ async def start_model(weights: object, settings: Settings | None) -> LLM:
 async def predict(
     llm: LLM, arguments: Mapping[str, Any], record_metric: RecordMetric
 ) -> AsyncGenerator[str, None]:
-    async with llm.stream(**_given(arguments)) as stream:
+    given = _given(arguments)
+    async with llm.stream(**given) as stream:
         async for text in stream:
             yield text
     # Cog's output is text, so calls come in one format whichever the model wrote.
     for call in stream.result.tool_calls:
         yield call.as_text()
-    _report(stream.result, record_metric)
+    _report(stream.result, record_metric, _uses_seed(llm.settings, given))
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,7 +130,13 @@ def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
 
 
-def _report(result: Completion, record_metric: RecordMetric) -> None:
+def _uses_seed(settings: Settings, given: Mapping[str, Any]) -> bool:
+    """A hosted API gets no seed that we drew."""
+    is_set = given.get("seed") is not None or "seed" in settings.defaults
+    return is_set or settings.engine != "remote"
+
+
+def _report(result: Completion, record_metric: RecordMetric, uses_seed: bool) -> None:
     if result.tool_calls:
         record_metric("tool_calls", [call.as_openai() for call in result.tool_calls])
     if result.reasoning_token_count:
@@ -136,5 +144,6 @@ def _report(result: Completion, record_metric: RecordMetric) -> None:
     for name in _METRICS:
         record_metric(name, getattr(result, name))
     # Replicate shows custom metrics only for some models.
-    logger.info("Random seed used: `%d`", result.seed)
+    if uses_seed:
+        logger.info("Random seed used: `%d`", result.seed)
     logger.info("Finish reason: %s", result.finish_reason)

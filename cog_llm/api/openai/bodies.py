@@ -8,6 +8,7 @@ from ...errors import InvalidArgument
 from ...request.limits import MAX_CHOICES, MAX_PROMPTS, check_limit
 from ...request.options import Offered, offered_in
 from ...request.schemas import ANY_OBJECT
+from ...system.log import warn_once
 from ..http.bodies import RAW_PROMPT, Body, Ids, Object, Objects, Texts
 
 
@@ -15,7 +16,7 @@ class OpenAiBody(Body):
     # They label a request, or tune how a provider serves it.
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_retention"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "use_cache"}
     )
     unsupported: ClassVar = {
         "best_of": (1,),
@@ -24,8 +25,16 @@ class OpenAiBody(Body):
         "use_beam_search": (False,),
         "skip_special_tokens": (True,),
         "bad_words": ([],),
-        **dict.fromkeys(("audio", "functions", "function_call", "web_search_options"), ()),
-        **dict.fromkeys(("verbosity", "prompt_logprobs", "chat_template"), ()),
+        "functions": ([],),
+        "function_call": ("none",),
+        "verbosity": ("medium",),
+        # Evaluation tasks are written for transformers, and their settings are passed on whole.
+        **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), (1,)),
+        "typical_p": (1,),
+        "no_repeat_ngram_size": (0,),
+        "early_stopping": (False,),
+        **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+        **dict.fromkeys(("prompt_logprobs", "chat_template"), ()),
         **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "guided_grammar"), ()),
     }
 
@@ -59,10 +68,29 @@ class SamplingBody(OpenAiBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
+    # Evaluation clients pass these on from a task.
+    max_new_tokens: int | None = None
+    max_gen_toks: int | None = None
+    min_new_tokens: int | None = None
+    do_sample: bool = True
 
     def inputs(self) -> Object:
         """All but the prompt."""
-        return self.given_options() | {"json_schema": self.response_format.wanted_schema()}
+        greedy = {} if self.do_sample else {"temperature": 0}
+        return self.given_options() | {
+            **greedy,
+            "json_schema": self.response_format.wanted_schema(),
+            "max_tokens": self.limit(),
+            "min_new_tokens": self.min_new_tokens,
+        }
+
+    def limit(self) -> object:
+        """lm-evaluation-harness always adds a max_tokens, though its task has max_new_tokens."""
+        limits = (self.max_new_tokens, self._usual_limit(), self.max_gen_toks)
+        return next((limit for limit in limits if limit is not None), None)
+
+    def _usual_limit(self) -> object:
+        return self.given_options().get("max_tokens")
 
 
 class ChatBody(SamplingBody):
@@ -72,14 +100,18 @@ class ChatBody(SamplingBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
     def inputs(self) -> Object:
         if self.top_logprobs and not self.logprobs:
             raise InvalidArgument("top_logprobs needs `logprobs: true`.", "top_logprobs")
-        inputs = super().inputs() | {"logprobs": self.top_logprobs if self.logprobs else None}
-        if self.max_completion_tokens is not None:
-            inputs["max_tokens"] = self.max_completion_tokens
-        return inputs
+        if self.verbosity != "medium":  # agent libraries send it unasked, so it cannot be refused
+            warn_once("verbosity is not used. Ask for shorter or longer replies in the prompt.")
+        return super().inputs() | {"logprobs": self.top_logprobs if self.logprobs else None}
+
+    def _usual_limit(self) -> object:
+        own = self.max_completion_tokens
+        return super()._usual_limit() if own is None else own
 
     def requests(self) -> list[Object]:
         return [self.inputs() | {"messages": self.messages}]
@@ -94,7 +126,7 @@ class CompletionBody(SamplingBody):
 
     @property
     def echoes_only(self) -> bool:
-        return self.echo and self.given_options().get("max_tokens") == 0
+        return self.echo and self.limit() == 0
 
     def inputs(self) -> Object:
         return super().inputs() | {"add_bos": self.add_special_tokens}

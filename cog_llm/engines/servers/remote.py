@@ -2,29 +2,32 @@
 
 import asyncio
 import contextlib
-import email.utils
 import itertools
 import random
 import re
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from ...config import Settings, values
 from ...errors import (
+    CogLLMError,
     InvalidConfig,
     RemoteRateLimited,
     RemoteRequestFailed,
     RemoteStreamBroken,
     RemoteTimeout,
+    RequestRefused,
 )
 from ...request.limits import Limits
 from ...request.options import OPTIONS, SAMPLING
 from ...system.log import logger
 from ...system.net import is_loopback
+from ...system.rate_limits import retry_after
 from ...system.transport import StreamingClient
 from ...text.tool_calls import CallPiece, Draft, ToolCall
 from ...weights.model import Kind, Model
@@ -45,9 +48,36 @@ _OPENAI = "api.openai.com"
 _UNKNOWN_LENGTH = 2**31 - 1
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 20.0
 _EXTENSION = Support(needs="vllm_extensions in engine_args, since OpenAI's API lacks it")
-# Each is sent only if it asks for something, since a provider may reject even its name.
-_NEUTRAL = {name: OPTIONS[name].neutral for name in (*SAMPLING, "min_tokens", "ignore_eos")}
-_NEUTRAL |= {"temperature": None}
+_OPTIONAL = (*SAMPLING, "seed", "min_tokens", "ignore_eos")
+# Each is sent only if it asks for something, since a provider may reject even its name. Providers
+# have defaults of their own for the other two.
+_NEUTRAL = {n: OPTIONS[n].neutral for n in _OPTIONAL if n not in ("temperature", "top_p")}
+# Fields that we chose ourselves, each with the words of its refusal and what follows from that.
+_DISPENSABLE = {
+    "stream_options": (r"stream_options", "token counts may be estimates"),
+    "max_tokens": (
+        r"(?i)max_tokens\b.*\buse\W+max_completion_tokens",
+        "it gets max_completion_tokens",
+    ),
+}
+# Not "exceeded your quota", which some APIs say of a limit by the minute.
+_NO_CREDIT = re.compile(
+    r"insufficient[_ ](quota|balance|credits?)|exceeded_current_quota_error"
+    r"|billing_(hard_limit_reached|not_active)|credit balance is too low",
+    re.I,
+)
+
+
+class _HostedWire(Wire):
+    def error(self, status: int | None, content: Any) -> CogLLMError:
+        error, named = Wire.error(self, status, content), _NO_CREDIT.search(str(content))
+        if not (named or status == 402):
+            return error
+        _, says, words = error.detail.partition(f"{self.title} says: ")
+        return RemoteRateLimited(
+            f"The account's quota is used up ({named[0] if named else 'HTTP 402'}), so waiting "
+            f"will not help. Add credit, or set {KEY_VARIABLE} to another key. {says}{words}"
+        )
 
 
 class RemoteEngine(Engine):
@@ -81,10 +111,11 @@ class RemoteEngine(Engine):
         self.api_key = read_key(KEY_VARIABLE, *["OPENAI_API_KEY"] * is_openai)
         if self.api_key and url.scheme == "http" and not is_loopback(url.host):
             logger.warning("engine_url is not https, so its key travels unencrypted.")
-        wire = Wire("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
+        wire = _HostedWire("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
         self._wire = replace(wire, key=self.api_key)
         self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
-        self._args.setdefault("max_tokens_field", f"max_{'completion_' * is_openai}tokens")
+        if is_openai:
+            self._args.setdefault("max_tokens_field", "max_completion_tokens")
         self._model, self._patience = model.name, settings.stall_timeout
         limits = Limits(_UNKNOWN_LENGTH, _UNKNOWN_LENGTH).within(settings.context_length)
         # A field in extra_body shows that the API takes it.
@@ -115,34 +146,44 @@ class RemoteConnection(Connection):
     served_name: str
     args: Object
     patience: float
+    refused: set[str] = field(default_factory=set)  # of _DISPENSABLE, by this API
+
+    def _sampling(self, request: Request) -> Object:
+        """Only what the caller or the deployment set, since an API may refuse our defaults."""
+        fields = bodies.sampling_fields(request, self.capabilities.supports)
+        fields["min_tokens"] = request.min_tokens
+        chosen = set(request.chosen)
+        if request.sampling.greedy:  # which a top_k of 1 asks for too
+            chosen = chosen - {"seed", "top_p"} | {"temperature"}
+        if not self.args.get("vllm_extensions"):  # vLLM would fill these from the model's files
+            chosen = {n for n in chosen if n not in _NEUTRAL or _NEUTRAL[n] != fields.get(n)}
+        return {n: value for n, value in fields.items() if n in chosen or n not in _OPTIONAL}
 
     def _body(self, request: Request) -> Object:
-        extended = self.args.get("vllm_extensions")
-        body = bodies.sampling_fields(request, self.capabilities.supports)
-        body["min_tokens"] = request.min_tokens
-        if request.sampling.greedy:
-            del body["seed"]
-        if not extended:  # vLLM would fill these from the model's files
-            body = {key: value for key, value in body.items() if _NEUTRAL.get(key) != value}
-        running = {"continuous_usage_stats": True} if extended else {}
-        body |= {"model": self.served_name, "stream_options": {"include_usage": True, **running}}
-        if request.messages is None:
+        body, extended = self._sampling(request), self.args.get("vllm_extensions")
+        body["model"] = self.served_name
+        if "stream_options" not in self.refused:
+            running = {"continuous_usage_stats": True} if extended else {}
+            body["stream_options"] = {"include_usage": True, **running}
+        if request.messages is None:  # without max_tokens, a completion would end after 16
             body |= {"prompt": request.prompt_text, "max_tokens": request.max_tokens}
         else:
             body |= bodies.chat_fields(request)
             body["reasoning_effort"] = request.reasoning_effort or None
             body |= request.tools.as_openai() if request.tools else {}
             # Without the field, the reply may take all the room there is.
-            if request.max_tokens < self.capabilities.limits.context_length:
-                body[self.args["max_tokens_field"]] = request.max_tokens
+            room = self.capabilities.limits.context_length
+            if "max_tokens" in request.chosen and request.max_tokens < room:
+                usual = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+                body[self.args.get("max_tokens_field", usual)] = request.max_tokens
         body |= bodies.grammar_fields(request) | self.args.get("extra_body", {})
         return {key: value for key, value in body.items() if value is not None}
 
     async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         path = "/completions" if request.messages is None else "/chat/completions"
-        body, deadline = self._body(request), time.monotonic() + self.args.get("retry_seconds", 60)
+        deadline = time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
-            calls = _Calls()
+            body, calls, has_begun = self._body(request), _Calls(), False
             chunks = self.wire.chunks(
                 self.client, path, body, calls.read, self.patience, is_retried=True
             )
@@ -151,31 +192,36 @@ class RemoteConnection(Connection):
                     async for chunk in chunks:
                         if chunk.finish_reason:
                             chunk.tool_calls = calls.finished()
+                        has_begun = True
                         yield chunk
                 return
+            except RequestRefused as refusal:
+                self._note(refusal)
+                if has_begun or self._body(request) == body:
+                    raise
             except Busy as busy:
                 await asyncio.sleep(self._pause(busy, attempt, deadline))
 
+    def _note(self, refusal: RequestRefused) -> None:
+        for name, (words, consequence) in _DISPENSABLE.items():
+            if name not in self.refused and re.search(words, refusal.detail):
+                self.refused.add(name)
+                logger.warning("The API refuses %s, so %s.", name, consequence)
+
     def _pause(self, busy: Busy, attempt: int, deadline: float) -> float:
         """The seconds to wait before the next attempt. If there is to be none, raise."""
+        if isinstance(busy.error, RemoteRateLimited):
+            raise busy.error from None
         backoff = min(_FIRST_BACKOFF * 2**attempt, _MAX_BACKOFF) * random.uniform(0.5, 1)
         # On top of what the server asks, or all who were refused would come back together.
-        pause = backoff + (retry_after(busy.response.headers) if busy.response else 0)
+        pause = backoff + (asked := retry_after(busy.response.headers) if busy.response else 0)
         if attempt >= self.args.get("max_retries", 5) or time.monotonic() + pause > deadline:
             is_limited = busy.response and busy.response.status_code == 429
             kind = RemoteRateLimited if is_limited else type(busy.error)
-            raise kind(f"{busy.error.detail} (Attempts: {attempt + 1}.)") from None
+            wait = f" It asks for a wait of {asked:.0f} s." if asked >= 1 else ""
+            raise kind(f"{busy.error.detail} (Attempts: {attempt + 1}.{wait})") from None
         logger.warning("Trying again in %.1f s. %s", pause, busy.error.detail)
         return float(pause)
-
-
-def retry_after(headers: httpx.Headers) -> float:
-    text = headers.get("retry-after", "")
-    with contextlib.suppress(ValueError):
-        return max(0, float(text))
-    with contextlib.suppress(ValueError, OverflowError):
-        return max(0, email.utils.parsedate_to_datetime(text).timestamp() - time.time())
-    return 0
 
 
 class _Calls:

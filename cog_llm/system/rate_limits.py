@@ -1,0 +1,42 @@
+"""How long a server that has refused a request asks us to wait."""
+
+import contextlib
+import email.utils
+import re
+import time
+from collections.abc import Mapping
+
+_SINCE_1970 = 1e9  # a reset beyond this is a time of day, and not a number of seconds
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds, or 0 if it does not say. `headers` must ignore the case of names."""
+    with contextlib.suppress(ValueError):
+        return max(0, float(headers.get("retry-after-ms", "")) / 1000)
+    text = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError):
+        return max(0, float(text))
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0, email.utils.parsedate_to_datetime(text).timestamp() - time.time())
+    return max(0, _until_reset(headers))
+
+
+def _until_reset(headers: Mapping[str, str]) -> float:
+    """Servers send these with every reply, so only a limit that is used up counts.
+
+    https://datatracker.ietf.org/doc/draft-ietf-httpapi-ratelimit-headers/
+    """
+    text = headers.get("ratelimit", "").replace(" ", "")
+    resets = [
+        reset[1]
+        for limit in (text.split(",") if ";" in text else [text])
+        if re.search(r"\b(r|remaining)=0\b", limit)
+        and (reset := re.search(r"\b(?:t|reset)=([0-9]+)", limit))
+    ]
+    for name in ("ratelimit", "x-ratelimit"):
+        if headers.get(f"{name}-remaining", "0") == "0":
+            resets += re.findall(r"^[0-9]+(?:\.[0-9]+)?$", headers.get(f"{name}-reset", ""))
+    longest = max(map(float, resets), default=0)
+    if longest > _SINCE_1970 * 1000:  # some count milliseconds
+        longest /= 1000
+    return longest - time.time() if longest > _SINCE_1970 else longest
