@@ -59,6 +59,7 @@ class Instance:
         self._sickness: str | None = None
         self._examination: asyncio.Task[str | None] | None = None
         self._alarm = asyncio.Event()  # for the watcher to look now
+        self._first_death: str | None = None  # which may bring about others before we look
         self._vital: dict[psutil.Process, str] = {}
         self.url = url or self._launch(share or Share())
         self.client = StreamingClient(engine.address(httpx.URL(self.url)), engine.api_key)
@@ -205,7 +206,13 @@ class Instance:
     async def next_failure(self, patience: float) -> str:
         """Wait until the server dies or stalls, and say how."""
         sign = f"no token came for {patience:g} s"
-        with on_exit([process.pid for process in self._vital], self._alarm.set):
+        names = {process.pid: name for process, name in self._vital.items()}
+
+        def note_death(pid: int) -> None:
+            self._first_death = self._first_death or f"{names[pid]} died"
+            self._alarm.set()
+
+        with on_exit(names, note_death):
             while not (death := self.death()):
                 is_silent = self.clock() - self.last_sign > patience
                 if is_silent and (failure := await self.canary_failure(patience, sign)):
@@ -243,6 +250,8 @@ class Instance:
 
     def death(self) -> str | None:
         """Say which of the server's processes has died, if one has."""
+        if self._first_death:
+            return self._first_death
         if self.child and self.child.has_ended():
             return f"its process {self.child.ending()}"
         for process, name in self._vital.items():

@@ -12,6 +12,7 @@ from cog_llm.engines.base import Request
 from cog_llm.request.limits import Limits
 from cog_llm.request.options import Sampling
 from cog_llm.request.schemas import Grammar
+from cog_llm.system.process import Child, RunFolder
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.clock import StallClock
@@ -166,3 +167,18 @@ def test_a_request_without_a_token_yet_can_always_start_over():
         [1], 9, sampling=Sampling(1.0), seed_is_callers=True, grammar=Grammar("json_schema", "{}")
     )
     assert resume.obstacle(request, [], Limits(99, 4)) is None
+
+
+async def test_what_triton_says_once_its_stub_is_dead_is_not_quoted_as_the_cause():
+    async def cause_of(*lines):
+        child = Child(["printf", "%s\\n", *lines], RunFolder())
+        await child.wait(30)
+        await child.stop()
+        return child.recent_cause(60)
+
+    aftermath = (
+        "terminate called after throwing an instance of 'boost::interprocess::lock_exception'",
+        "Fatal: signal 6",
+    )
+    assert await cause_of(*aftermath) == ""
+    assert await cause_of("RuntimeError: no", *aftermath) == "\n  RuntimeError: no"

@@ -10,6 +10,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,8 @@ _CAUSE = re.compile(r"^[EF]\d{4} |error|fail|exception|fatal|abort|fault|out of 
 _HARMLESS = re.compile(
     r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error|default", re.I
 )
+# Triton and its stub share locks, and each fails like this once the other has died.
+_AFTERMATH = re.compile(r"interprocess::lock_exception|Stub process .*(not |un)healthy")
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -51,19 +54,19 @@ def has_died(process: psutil.Process) -> bool:
 
 
 @contextlib.contextmanager
-def on_exit(pids: Iterable[int], callback: Callable[[], None]) -> Iterator[None]:
-    """Call back as soon as one of these ends, where the kernel can tell us."""
+def on_exit(pids: Iterable[int], callback: Callable[[int], None]) -> Iterator[None]:
+    """Call back with each of these as it ends, in order, where the kernel can tell us."""
     loop = asyncio.get_running_loop()
 
-    def ended(descriptor: int) -> None:
+    def ended(descriptor: int, pid: int) -> None:
         loop.remove_reader(descriptor)
-        callback()
+        callback(pid)
 
     with contextlib.ExitStack() as stack:
         for pid in pids:
             with contextlib.suppress(OSError, AttributeError):
                 stack.callback(os.close, descriptor := os.pidfd_open(pid))
-                loop.add_reader(descriptor, ended, descriptor)
+                loop.add_reader(descriptor, ended, descriptor, pid)
                 stack.callback(loop.remove_reader, descriptor)
         yield
 
@@ -151,7 +154,8 @@ class Child:
         """The same of the last seconds, or else nothing: a killed process says no last words."""
         since = time.monotonic() - seconds
         count = sum(when >= since for when in self._times)
-        return _quoted(_causes(list(self.lines)[-count:] if count else []))
+        recent = list(self.lines)[-count:] if count else []
+        return _quoted(_causes(takewhile(lambda line: not _AFTERMATH.search(line), recent)))
 
     async def stop(self) -> None:
         """End the whole tree at once. A cancelled caller does not interrupt that."""
