@@ -7,7 +7,6 @@ from cog_llm import errors
 from cog_llm.request import limits
 from cog_llm.request.inputs import Inputs
 from cog_llm.request.merging import merged
-from cog_llm.request.schemas import schema_text
 
 CHAT = [{"role": "user", "content": "hi"}]
 GO_ON = {"continue_final_message": True}
@@ -145,27 +144,6 @@ def test_a_request_overrides_the_defaults_even_with_nothing():
     assert Inputs.parse({"temperature": 0}, defaults).temperature == 0
     assert Inputs.parse({}, defaults).stop == ("x",)
     assert Inputs.parse({"stop_sequences": ""}, defaults).stop == ()
-
-
-@pytest.mark.parametrize(
-    ("schema", "named"),
-    [
-        ({"type": "nope"}, "nope"),
-        ({"properties": {"a": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
-        ({"anyOf": [{"not": {"type": "string"}}]}, "'not'"),
-        ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, "allOf"),
-        ({"type": "object", "required": ["a"]}, "under `properties`"),
-        ({"$ref": "https://example.com/schema"}, "does not lead"),
-        ({"items": {"$ref": "#/$defs/missing"}}, "does not lead"),
-    ],
-)
-def test_a_schema_that_would_not_be_enforced_is_refused(schema, named):
-    with pytest.raises(errors.InvalidSchema, match=named):
-        schema_text(schema)
-
-
-def test_a_property_may_share_its_name_with_a_keyword():
-    assert schema_text({"properties": {"not": {}, "if": {}}}) == '{"properties":{"not":{},"if":{}}}'
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ class Capabilities:
     streams_alternatives: bool = False  # log-probs of other tokens need no second pass
     is_metered: bool = False  # requests cost money, so it gets no canaries
     penalises_prompt: bool = True  # its repetition penalty counts the prompt's tokens too
+    writes_grammars: bool = False  # with our own rules, which take any simplified schema
     adapters: tuple[str, ...] = ()  # the names that `lora` takes
 
     @staticmethod
@@ -60,7 +61,8 @@ class Capabilities:
         )
         shared = {n: s for n, s in first.supports.items() if all(n in o.supports for o in servers)}
         met = first.met.intersection(*(server.met for server in servers))
-        return replace(first, limits=limits, supports=shared, met=met)
+        writes = all(server.writes_grammars for server in servers)
+        return replace(first, limits=limits, supports=shared, met=met, writes_grammars=writes)
 
     def check(self, inputs: Inputs) -> None:
         for option, value in inputs.demands():

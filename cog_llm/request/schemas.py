@@ -1,25 +1,16 @@
 """Checking a JSON schema before an engine builds a grammar from it."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from ..errors import InvalidSchema, LimitExceeded, brief
+from ..errors import InvalidSchema, LimitExceeded
+from ..text.drafts import Schema, modern, subschemas
 from .limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_size
+from .patterns import check_pattern
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
-
-# XGrammar, which the engines use, skips these with only a warning in its own log.
-# https://github.com/mlc-ai/xgrammar/blob/main/cpp/json_schema_converter.cc
-_UNENFORCED = frozenset(
-    {"not", "if", "multipleOf", "uniqueItems", "contains", "minContains", "maxContains"}
-    | {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}
-)
-_SCHEMA_KEYS = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,73 +41,38 @@ def read_schema(schema: object) -> dict[str, Any]:
     return schema
 
 
-def check_valid(schema: dict[str, Any]) -> str:
-    """Return a valid schema as an engine takes it."""
+def as_text(schema: Schema) -> str:
     try:
-        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
     except ValueError as error:
         raise InvalidSchema(f"The schema is invalid: {error}.", "json_schema") from None
-    check_limit("json_schema", len(text.encode()), MAX_SCHEMA_BYTES, "bytes")
-    if problem := _problem(text):
-        raise InvalidSchema(f"The schema is invalid{problem}.", "json_schema")
+
+
+def check_valid(schema: Schema) -> str:
+    """Return a valid schema's text."""
+    check_limit("json_schema", len((text := as_text(schema)).encode()), MAX_SCHEMA_BYTES, "bytes")
+    _check_valid(text)
     return text
 
 
-@lru_cache(maxsize=64)  # checking takes most of a millisecond for each field
-def _problem(text: str) -> str | None:
+@lru_cache(maxsize=256)  # checking takes most of a millisecond for each field
+def _check_valid(text: str) -> None:
     import jsonschema
 
-    no_formats = jsonschema.FormatChecker(())  # Python is no judge of a grammar's patterns
+    no_formats = jsonschema.FormatChecker(())  # `re` is no judge of a schema's patterns
     try:
-        jsonschema.Draft202012Validator.check_schema(json.loads(text), format_checker=no_formats)
+        schema = modern(json.loads(text))
+        jsonschema.Draft202012Validator.check_schema(schema, format_checker=no_formats)
     except jsonschema.SchemaError as error:
-        return f" at {error.json_path[:200]!r}: {error.message[:200]}"
+        raise InvalidSchema(
+            f"The schema is invalid at {error.json_path[:200]!r}: {error.message[:200]}.",
+            "json_schema",
+        ) from None
     except RecursionError:
-        return ": it is nested too deep"
-    return None
-
-
-def schema_text(schema: dict[str, Any]) -> str:
-    """The same, if the schema can be enforced too."""
-    text = check_valid(schema)
-    for node in subschemas(schema):
-        unenforced = [key for key in sorted(_UNENFORCED & node.keys()) if node[key] is not False]
-        if len(node.get("allOf", ())) > 1:
-            unenforced.append("allOf")
-        if missing := set(node.get("required", ())) - node.get("properties", {}).keys():
-            raise InvalidSchema(
-                f"The schema requires {brief(min(missing))}, so list it under `properties` too.",
-                "json_schema",
-            )
-        if "$ref" in node and not _resolves(node["$ref"], schema):
-            raise InvalidSchema(
-                f"The $ref {brief(node['$ref'])} does not lead to a part of the schema. Put what "
-                "it names under $defs.",
-                "json_schema",
-            )
-        if unenforced:
-            raise InvalidSchema(
-                f"The engine cannot enforce '{unenforced[0]}' in a schema. Remove it, and "
-                "check that rule on the output.",
-                "json_schema",
-            )
-    return text
-
-
-def _resolves(reference: str, schema: dict[str, Any]) -> bool:
-    start, *keys = reference.split("/")
-    node: Any = schema
-    for key in keys:
-        node = node.get(key) if isinstance(node, dict) else None
-    return start == "#" and node is not None
-
-
-def subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    """Every schema in a valid schema, itself included."""
-    if isinstance(schema, dict):
-        yield schema
-        children = [schema.get(key) for key in _SCHEMA_KEYS]
-        children += [child for key in _SCHEMA_LISTS for child in schema.get(key, ())]
-        children += [child for key in _SCHEMA_MAPS for child in schema.get(key, {}).values()]
-        for child in children:
-            yield from subschemas(child)
+        raise InvalidSchema(
+            "The schema is invalid: it is nested too deep.", "json_schema"
+        ) from None
+    nodes = list(subschemas(schema))
+    patterns = {node["pattern"] for node in nodes if "pattern" in node}
+    for pattern in patterns.union(*(node.get("patternProperties", ()) for node in nodes)):
+        check_pattern(pattern)

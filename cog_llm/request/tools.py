@@ -1,6 +1,5 @@
 """The tools that a request offers: checking them, describing them, and forcing a call."""
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 from ..errors import InvalidArgument, brief
 from ..text.validation import violation
 from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size
-from .schemas import check_valid, subschemas
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -51,26 +49,6 @@ class Tools:
             choice = {"type": "function", "function": {"name": self.allowed[0]}}
         serial = {} if self.parallel else {"parallel_tool_calls": False}
         return {"tools": self.for_template(), "tool_choice": choice, **serial}
-
-    def constrain(self, content_schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        """The schema for a reply that must be a call, or may be one in place of its JSON."""
-        if not self.allowed or not (self.forced or content_schema is not None):
-            return content_schema
-        parts = [self.parameters(name) for name in self.allowed]
-        options: list[dict[str, Any]] = [
-            {
-                "type": "object",
-                "properties": {"name": {"enum": [name]}, "arguments": _part(index)},
-                "required": ["name", "arguments"],
-                "additionalProperties": False,
-            }
-            for index, name in enumerate(self.allowed)
-        ]
-        if content_schema is not None and not self.forced:
-            options.append(_part(len(parts)))
-            parts.append(content_schema)
-        moved = {f"part{index}": _moved(schema, index) for index, schema in enumerate(parts)}
-        return {"anyOf": options, "$defs": moved}
 
     def accepts(self, name: str, arguments: dict[str, Any]) -> bool:
         """A call that the model chose freely is held to its schema if the tool says `strict`."""
@@ -125,17 +103,3 @@ def _read_functions(tools: object) -> dict[str, dict[str, Any]]:
             raise InvalidArgument(f"Two tools are named {brief(name)}. Rename one.", "tools")
         functions[name] = function
     return functions
-
-
-def _part(index: int) -> dict[str, Any]:
-    return {"$ref": f"#/$defs/part{index}"}
-
-
-def _moved(schema: dict[str, Any], index: int) -> dict[str, Any]:
-    """A copy whose references still hold once it is a part of a larger schema."""
-    check_valid(schema)
-    moved = copy.deepcopy(schema)
-    for node in list(subschemas(moved)):
-        if node.get("$ref", "").startswith("#"):
-            node["$ref"] = _part(index)["$ref"] + node["$ref"][1:]
-    return moved

@@ -19,7 +19,6 @@ from ..request.events import EndEvent, Event
 from ..request.results import Completion, TokenLogprob
 from ..system.log import logger
 from ..text.reply import Reply, TokenReply
-from ..text.validation import check_reply
 from .pipeline import Submission
 from .planning import Plan
 from .steering import Steering
@@ -81,9 +80,8 @@ class Generation:
                     await self._generate(
                         plan, replace(plan.request, seed=seed % 2**64, quiet_until=quiet)
                     )
-            if plan.request.grammar and self._reply.ended_by_model:
-                grammar, text = plan.request.grammar, "".join(self._reply.answer.written)
-                await asyncio.to_thread(check_reply, text, grammar.kind, grammar.text)
+            if plan.constraint and self._reply.ended_by_model:
+                await asyncio.to_thread(plan.constraint.check, "".join(self._reply.answer.written))
             ending = self._finish(seed).finish_reason
         except Exception:
             ending = "error"

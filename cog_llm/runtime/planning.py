@@ -9,11 +9,10 @@ from functools import partial
 from ..engines.base import Request
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
+from ..request.constraints import Constraint, constraint_of
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
-from ..request.patterns import choices_regex, plain_regex
 from ..request.results import Prompt
-from ..request.schemas import Grammar, check_valid, schema_text
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
 from ..text.reply import Reply, Rules, TokenReply
@@ -37,6 +36,7 @@ class Plan:
     new_reply: Callable[[], Reply]
     steering: Steering | None
     scores_afterwards: bool  # the log-probs asked for need a second pass
+    constraint: Constraint | None
 
     @property
     def shows_thought(self) -> bool:
@@ -79,7 +79,10 @@ class Planner:
 
     def plan(self, inputs: Inputs) -> Plan:
         self.engine.check(inputs)
-        grammar, prompt = self._grammar(inputs), self.prompts.build(inputs)
+        constraint = constraint_of(
+            inputs, is_hosted=self.tokenizer is None, takes_all=self.engine.writes_grammars
+        )
+        prompt = self.prompts.build(inputs)
         self._check_ids("prompt", prompt.ids)
         self._check_ids("logit_bias", inputs.logit_bias or ())
         limits, sampling = self.engine.limits, inputs.sampling
@@ -95,7 +98,8 @@ class Planner:
             end_ids=() if inputs.ignore_eos else self.end_ids,
             sampling=sampling,
             seed_is_callers=inputs.seed is not None,
-            grammar=grammar,
+            chosen=inputs.chosen,
+            grammar=constraint.grammar if constraint else None,
             logprobs=None if scores else inputs.logprobs,
             messages=prompt.messages,
             template_variables=self.prompts.template_variables(inputs) if prompt.messages else {},
@@ -106,7 +110,7 @@ class Planner:
         )
         steering = self._steering(inputs, prompt, request)
         new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))
-        return Plan(inputs, prompt, request, new_reply, steering, scores)
+        return Plan(inputs, prompt, request, new_reply, steering, scores, constraint)
 
     def _steering(self, inputs: Inputs, prompt: Prompt, request: Request) -> Steering | None:
         form, budget, tokenizer = self.format, inputs.thought_budget, self.tokenizer
@@ -174,16 +178,6 @@ class Planner:
             # A pattern asks for its first space, even where decoding would drop it.
             keep_space=bool(inputs.regex or inputs.choices),
         )
-
-    def _grammar(self, inputs: Inputs) -> Grammar | None:
-        if inputs.regex or inputs.choices:
-            pattern = plain_regex(inputs.regex) if inputs.regex else choices_regex(inputs.choices)
-            return Grammar("regex", pattern)
-        schema = inputs.json_schema
-        if self.tokenizer is None:  # the API forces calls itself, and judges what it can enforce
-            return None if schema is None else Grammar("json_schema", check_valid(schema))
-        schema = inputs.tools.constrain(schema) if inputs.tools else schema
-        return None if schema is None else Grammar("json_schema", schema_text(schema))
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         size = self.engine.limits.vocab_size

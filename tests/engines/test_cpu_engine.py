@@ -72,16 +72,15 @@ async def test_ids_outside_the_vocabulary_are_refused(small):
 
 
 async def test_a_request_waiting_in_the_engine_can_be_cancelled():
-    # The penalty makes each reserve all the cache, so they run strictly in turn.
+    # Its prompt does not fit beside the first request.
     async with LLM(SMOLLM2, engine_args={"kv_cache_tokens": 8000}) as llm:
-        whole = FIXED | {"max_tokens": 8000, "presence_penalty": 0.1}
-        running = llm.stream("Tell me a story.", **whole)
+        running = llm.stream("Tell me a story.", max_tokens=8000, **FIXED)
         await anext(running)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(llm.generate("Tell me another.", **whole), 1)
-        await running.aclose()
+            await asyncio.wait_for(llm.generate(prompt_ids=[500] * 7900, **FIXED), 1)
         # Were the cancelled request still in the queue, this one would wait for minutes.
         reply = await asyncio.wait_for(llm.generate("Hi", max_tokens=1), 60)
+        await running.aclose()
     assert reply.output_token_count == 1
 
 

@@ -1,17 +1,20 @@
 """The worker's scheduler over the real pipeline, turn by turn, with clients that come and go."""
 
+import contextlib
 import itertools
 import random
 
 import pytest
 
+from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.engines.base import Request
-from cog_llm.engines.openvino.worker import scheduler
+from cog_llm.engines.openvino.worker import scheduler, scorer
 from cog_llm.engines.openvino.worker.job import Job
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pacing import Pacer
 from cog_llm.request.options import Sampling
+from cog_llm.request.schemas import Grammar
 from cog_llm.runtime.prepare import prepare_model
 from tests.support.tiny_models import VOCAB
 
@@ -19,7 +22,8 @@ ROUNDS = 1000
 
 
 class Client:
-    def __init__(self):
+    def __init__(self, failures):
+        self.failures = failures
         self.ids, self.logprobs, self.left, self.ended = [], [], False, False
         self.sends = 0
 
@@ -31,16 +35,29 @@ class Client:
         self.sends += 1
 
     def fail(self, error):
-        raise error
+        assert not self.ended
+        self.ended = True
+        self.failures.append(error)
 
     def has_left(self):
         return self.left
 
 
 class Worker(scheduler.Scheduler):
+    def __init__(self, options):
+        super().__init__(options)
+        self.failures = []
+
     def ask(self, prompt, max_tokens=1, **options):
-        self.submit(Job(Request(prompt, max_tokens, logprobs=0, **options), client := Client()))
+        client = Client(self.failures)
+        self.submit(Job(Request(prompt, max_tokens, logprobs=0, **options), client))
         return client
+
+    def turn(self):
+        goes_on = super().turn()
+        if self.failures:
+            raise self.failures.pop()
+        return goes_on
 
     def turns_until(self, client):
         count = 0
@@ -217,3 +234,85 @@ def test_between_sends_tokens_gather_but_never_the_first_or_the_last(worker):
     for client in clients:
         engine.turns_until(client)
         assert client.logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def ended(engine, *arguments, **options):
+    engine.turns_until(client := engine.ask(*arguments, **options))
+    return client
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_a_sampled_reply_that_is_set_aside_is_still_that_of_its_seed(worker, caching, capsys):
+    asks = [{"sampling": Sampling(temperature=1.0), "seed": seed} for seed in range(4)]
+    roomy = worker()
+    expected = [ended(roomy, prompt_of(5), 300, **ask) for ask in asks]
+    engine = worker(24, enable_prefix_caching=caching, logs_requests=True)
+    clients = [engine.ask(prompt_of(5), 300, **ask) for ask in asks]
+    for client, wanted in zip(clients, expected, strict=True):
+        engine.turns_until(client)
+        assert client.ids == wanted.ids
+        assert client.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
+    assert capsys.readouterr().out.count("admitted") > len(asks)
+
+
+DIGITS = {"grammar": Grammar("regex", "([0-9][a-z]){1,}x{900}"), "end_ids": [2]}
+STATEFUL = [DIGITS, {"sampling": Sampling(presence_penalty=0.5)}]
+
+
+@pytest.mark.parametrize("options", STATEFUL)
+def test_replies_with_state_and_no_limit_run_together_and_survive_being_set_aside(worker, options):
+    room = 40 * 32 - 32 - 10
+    expected = [ended(worker(), prompt_of(5 + n), room, **options).ids for n in range(3)]
+    engine = worker(40)
+    clients = [engine.ask(prompt_of(5 + n), room, **options) for n in range(3)]
+    engine.turns_until(plain := engine.ask(prompt_of(3), 20))
+    while not all(client.ids for client in clients):
+        engine.turn()
+    assert plain.ended
+    assert not any(client.ended for client in clients)
+    for client, wanted in zip(clients, expected, strict=True):
+        engine.turns_until(client)
+        assert client.ids == wanted
+        assert len(wanted) > room / 2
+
+
+@pytest.mark.parametrize("options", [{"sampling": Sampling(temperature=1.0)}, STATEFUL[1]])
+def test_a_replay_that_goes_another_way_never_changes_what_was_sent(worker, options):
+    engine = worker(24)
+    first, second = (engine.ask(prompt_of(5 + n), 600, **options) for n in range(2))
+    while not (len(second.ids) > 100 and engine._waiting):
+        engine.turn()
+    job, sent = engine._waiting[0], list(second.ids)
+    job.earlier[50] = sent[50] = second.ids[50] = job.earlier[50] ^ 1
+    engine.turns_until(first)
+    is_stateful = options is STATEFUL[1]
+    with pytest.raises(errors.KVCacheTooSmall) if is_stateful else contextlib.nullcontext():
+        engine.turns_until(second)
+    assert second.ids[: len(sent)] == sent
+    assert len(second.ids) == len(second.logprobs) == (len(sent) if is_stateful else 600)
+
+
+def test_log_probs_without_the_memory_for_them_fail_alone_and_work_later(worker, monkeypatch):
+    engine = worker()
+    stream = engine.ask(prompt_of(5), 500)
+    with monkeypatch.context() as patch:
+        patch.setattr(scorer, "available_memory", lambda: 1000)
+        with pytest.raises(errors.EngineUnavailable, match="memory"):
+            ended(engine, prompt_of(9), 4, scores=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(scorer, "OPENVINO_GRAPH", "openvino_model.bin")
+        with pytest.raises(errors.EngineUnavailable, match="again"):
+            ended(engine, prompt_of(9), 4, scores=True)
+    assert len(ended(engine, prompt_of(9), 4, scores=True).logprobs) == 4
+    engine.turns_until(stream)
+    assert len(stream.ids) == 500
+
+
+def test_replies_to_one_prompt_are_scored_without_reading_it_again(worker):
+    engine, prompt = worker(), prompt_of(1000)
+    ended(engine, prompt + prompt_of(7), 1006, scores=True)
+    for ids, count in [(prompt + prompt_of(9), 9), (prompt[:990], 30), (prompt_of(8), 7)]:
+        expected = ended(worker(), ids, count, scores=True)
+        assert engine.turns_until(client := engine.ask(ids, count, scores=True)) == 1
+        assert client.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        assert len(client.logprobs) == count

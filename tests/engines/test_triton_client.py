@@ -4,7 +4,6 @@ import asyncio
 import gc
 import random
 import threading
-from contextlib import nullcontext
 
 import pytest
 
@@ -194,7 +193,8 @@ async def test_a_wrong_engine_url_is_named(tiny_model):
         ('"abc"', {"type": "string", "pattern": "^[a-c]+$", "maxLength": 2}, "too long"),
         ('"xyz"', {"type": "string", "pattern": "^[a-c]+$"}, "pattern"),
         ("1", {"$ref": "#"}, "cannot be applied"),
-        (f'"{"a" * 40}"', {"pattern": "^(a|a)+$(?<!a)|^a"}, None),
+        ("[1, 1]", {"uniqueItems": True}, "non-unique"),
+        (f'"{"a" * 40}"', {"pattern": "^(a|a)+$(?<!a)|^a"}, "could not be checked"),
     ],
 )
 async def test_a_reply_that_slips_past_the_grammar_is_an_error(
@@ -206,7 +206,7 @@ async def test_a_reply_that_slips_past_the_grammar_is_an_error(
         LLM(tiny_model, engine_url=triton.url) as llm,
     ):
         triton.script = tokens(*ids(text), EOS)
-        with pytest.raises(errors.SchemaViolated, match=problem) if problem else nullcontext():
+        with pytest.raises(errors.SchemaViolated, match=problem):
             await llm.generate("hi", json_schema=schema)
         cut = await llm.generate("hi", json_schema=schema, max_tokens=1)
     assert cut.finish_reason == "length"

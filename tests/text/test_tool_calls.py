@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from cog_llm import errors
+from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
-from cog_llm.request.schemas import schema_text
 from cog_llm.text.calls.parser import CallParser
 from cog_llm.text.formats.reply_format import ReplyFormat
 from cog_llm.text.tool_calls import ToolCall
@@ -121,11 +121,14 @@ def test_a_strict_tool_is_called_only_with_arguments_that_fit():
     ],
 )
 def test_the_schema_allows_exactly_what_tool_choice_does(inputs, fits):
-    schema = json.loads(schema_text(tools(**inputs).constrain({"type": "array"})))
+    asked = Inputs.parse({"tools": TOOLS, "json_schema": {"type": "array"}} | inputs)
+    constraint = constraint_of(asked, is_hosted=False, takes_all=False)
+    schema = json.loads(constraint.grammar.text)
     replies = [OSLO, '{"name": "time", "arguments": {}}', OSLO.replace('"Oslo"', "7"), "[]"]
     assert [
         jsonschema.Draft202012Validator(schema).is_valid(json.loads(r)) for r in replies
     ] == fits
+    assert [not constraint.problem(reply) for reply in replies] == fits
 
 
 @pytest.mark.parametrize(

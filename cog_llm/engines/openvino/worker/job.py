@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ....errors import CogLLMError
 from ...base import Logprob, Request
+from ...resume import lost_state
 from .prefixes import Lineage
 
 
@@ -21,9 +22,12 @@ class Client(Protocol):
 class Job:
     request: Request
     client: Client
+    ebnf: str = ""  # of its grammar, once that is compiled
     ids: list[int] = field(default_factory=list)  # generated so far
     sent: int = 0  # how many of those its client has
     logprobs: list[Logprob] = field(default_factory=list)  # of the others
+    earlier: list[int] = field(default_factory=list)  # what it had made before it started over
+    replays: bool = True  # if it must, until that has once gone another way
     handle: Any = None  # the pipeline's, while the job runs
     silent: bool = True  # since the last round of heartbeats
     abandoned: bool = False  # by its client
@@ -31,6 +35,21 @@ class Job:
     reading: int = 0  # how many more it has been given, and has not finished
     passed_over: bool = False  # for other prompts, while between two stages
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
+
+    def set_aside(self) -> None:
+        """Where its ids are not all of its state, only making them again brings that back."""
+        if self.replays and (lost_state(self.request) or not self.request.sampling.greedy):
+            self.earlier, self.ids = max(self.earlier, self.ids, key=len), []
+
+    def take(self, ids: list[int], logprobs: list[Logprob]) -> bool:
+        """False if they are not the ids that it made the first time, which then stand."""
+        known = self.earlier[len(self.ids) : len(self.ids) + len(ids)]
+        if ids[: len(known)] != known:
+            self.ids, self.earlier, self.replays = self.earlier, [], False
+            return False
+        self.ids += ids
+        self.logprobs += logprobs[len(known) :]
+        return True
 
     def flush(self, *, last: bool = False) -> None:
         if not self.abandoned and (last or self.sent < len(self.ids)):
@@ -44,6 +63,11 @@ class Job:
     @property
     def length(self) -> int:
         return len(self.request.prompt_ids) + len(self.ids)
+
+    @property
+    def reach(self) -> int:
+        """Its length once it has caught up."""
+        return len(self.request.prompt_ids) + max(len(self.ids), len(self.earlier))
 
     @property
     def final_length(self) -> int:

@@ -34,22 +34,27 @@ def cpu_properties(options: WorkerOptions) -> dict[str, Any]:
 
 
 class GenAiPipeline:
-    def __init__(self, options: WorkerOptions) -> None:
+    def __init__(self, options: WorkerOptions, tokenizer: Any = None) -> None:
         config = genai.SchedulerConfig()
         config.num_kv_blocks = options.kv_blocks
         config.max_num_seqs = options.max_sequences
         config.max_num_batched_tokens = options.step_tokens
         config.dynamic_split_fuse = True
         config.enable_prefix_caching = options.enable_prefix_caching
-        tokenizer = genai.Tokenizer(options.vocabulary)
+        self.tokenizer = tokenizer or genai.Tokenizer(options.vocabulary)
         self._pipeline = genai.ContinuousBatchingPipeline(
-            options.model, tokenizer, config, "CPU", **cpu_properties(options)
+            options.model, self.tokenizer, config, "CPU", **cpu_properties(options)
         )
         self._request_ids = itertools.count()
 
-    def add(self, request: Request) -> Any:
-        ids = ov.Tensor(np.array([request.prompt_ids], np.int64))
-        return self._pipeline.add_request(next(self._request_ids), ids, _generation(request))
+    def add(self, request: Request, ebnf: str = "") -> Any:
+        ids, config = _tensor(request), _generation(request, ebnf)
+        return self._pipeline.add_request(next(self._request_ids), ids, config)
+
+    def compile(self, ebnf: str) -> None:
+        """Only `generate` lets other threads run meanwhile."""
+        request = Request([0], max_tokens=1, end_ids=[0])
+        self._pipeline.generate([_tensor(request)], [_generation(request, ebnf)])
 
     def has_work(self) -> bool:
         return bool(self._pipeline.has_non_finished_requests())
@@ -71,7 +76,11 @@ class GenAiPipeline:
         return StepOutput(ids, logprobs, ended, ended and status != genai.GenerationStatus.FINISHED)
 
 
-def _generation(request: Request) -> Any:
+def _tensor(request: Request) -> Any:
+    return ov.Tensor(np.array([request.prompt_ids], np.int64))
+
+
+def _generation(request: Request, ebnf: str) -> Any:
     sampling = request.sampling
     config = genai.GenerationConfig()
     config.max_new_tokens = request.max_tokens
@@ -94,8 +103,8 @@ def _generation(request: Request) -> Any:
     config.repetition_penalty = sampling.repetition_penalty
     if request.logprobs is not None:
         config.logprobs = 1
-    if request.grammar:
+    if ebnf:
         structure = genai.StructuredOutputConfig()
-        setattr(structure, request.grammar.kind, request.grammar.text)
+        structure.grammar = ebnf
         config.structured_output_config = structure
     return config

@@ -2,11 +2,7 @@
 
 The pipeline has three faults that this works around. `prefixes.py` explains one.
 
-It crashes when its KV cache is overcommitted, so every block is accounted for here. Reserving
-each request's `max_tokens` would let a few that allow long replies keep out all others. So a job
-reserves only a little ahead, and if the running jobs outgrow the cache, the youngest goes back to
-the queue and later continues from its ids, which the prefix cache makes cheap. A job that could
-not continue faithfully reserves everything at the start.
+It crashes when its KV cache is overcommitted, so `room.py` accounts for every block.
 
 Cancelled in the middle of a prompt, it leaves a half-computed block in the prefix cache, and later
 requests get wrong text. So nothing is cancelled during its prefill. To keep that wait
@@ -28,20 +24,17 @@ from ... import resume
 from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .cached_blocks import CachedBlocks
-from .grammar_check import GrammarChecker
+from .grammars import Grammars
 from .job import Job
 from .options import WorkerOptions
 from .pacing import Pacer
 from .pipeline import GenAiPipeline
 from .prefixes import Prefixes
+from .room import Room
 from .scorer import Scorer
 
 # Triton notices that a client has left only when it has something to send it.
 HEARTBEAT_SECONDS = 0.25
-# The room to grow that every job must have before another is admitted.
-_HEADROOM = 4 * BLOCK_TOKENS
-# A cancelled job frees its blocks only after one more step, so look two tokens ahead.
-_NEXT_STEPS = 2
 # About how many tokens of prompts the pipeline is given at a time.
 _STAGE = 16 * BLOCK_TOKENS
 # Many streams are sent to less often, to keep that within this share of the time, up to a point.
@@ -52,8 +45,9 @@ class Scheduler:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._pipeline = GenAiPipeline(options)
-        self._grammars = GrammarChecker(options)
+        self._grammars = Grammars(options, self._pipeline.tokenizer)
         self._scorer = Scorer(options)
+        self._room = Room(options.kv_blocks)
         self._prefixes = Prefixes(options.kv_blocks)
         self._cached = CachedBlocks(options.kv_blocks)
         self._pacer = Pacer(options.step_tokens)
@@ -92,9 +86,17 @@ class Scheduler:
             self._deliver()
             self._flush()
         self._releasing = False
-        if self._can_score() and self._scorer.step(self._scoring[0]):
-            self._scoring.popleft()
+        if self._can_score():
+            self._score()
         return True
+
+    def _score(self) -> None:
+        job = self._scoring.popleft()
+        try:
+            if not self._scorer.step(job):
+                self._scoring.appendleft(job)
+        except CogLLMError as error:
+            job.client.fail(error)
 
     def _step(self) -> None:
         started = time.perf_counter()
@@ -149,26 +151,39 @@ class Scheduler:
         job.handle, job.lineage, job.read, job.reading = None, None, 0, 0
 
     def _make_room(self) -> None:
-        for job in self._running[::-1]:
-            if self._blocks(self._running, _NEXT_STEPS) <= self._options.kv_blocks:
-                return
-            if _can_pause(job) and self._can_cancel(job):
-                self._withdraw(job)
-                self._waiting.appendleft(job)
+        for job in self._room.to_set_aside(self._running):
+            if self._can_cancel(job):
+                self._set_aside(job)
+
+    def _set_aside(self, job: Job) -> None:
+        self._withdraw(job)
+        job.set_aside()
+        self._waiting.appendleft(job)
+
+    def _give_up_replay(self, job: Job) -> None:
+        if not (reason := resume.lost_state(job.request)):
+            self._set_aside(job)
+            return
+        self._withdraw(job)
+        if not job.abandoned:
+            job.client.fail(
+                KVCacheTooSmall(
+                    f"The KV cache ran out in the middle of this reply, and {reason}. Send it "
+                    "again, or raise kv_cache_tokens in engine_args."
+                )
+            )
 
     def _admit(self) -> None:
         if not self._waiting:
             return
-        free = self._options.kv_blocks - self._blocks(self._running, _HEADROOM)
+        free = self._options.kv_blocks - self._room.wanted(self._running)
+        for job, error in self._grammars.prepare(self._waiting):
+            job.client.fail(error)
+            self._waiting.remove(job)
         for job in list(self._waiting):
-            try:
-                if not self._grammars.is_usable(job.request.grammar):
-                    continue  # still being checked, which holds up nobody else
-            except CogLLMError as error:
-                job.client.fail(error)
-                self._waiting.remove(job)
-                continue
-            free -= self._blocks([job], _HEADROOM)
+            if job.request.grammar and not job.ebnf:
+                continue  # still being compiled, which holds up nobody else
+            free -= self._room.wanted([job])
             is_full = free < 0 or len(self._running) >= self._options.max_sequences
             if is_full or not self._read_on(job):
                 return
@@ -208,7 +223,7 @@ class Scheduler:
             self._prefixes.remember(lineage, is_new_base=not is_stage)  # a stage fills its blocks
             job.lineage = lineage
         try:
-            job.handle = self._pipeline.add(request)
+            job.handle = self._pipeline.add(request, job.ebnf if request.grammar else "")
         except (RuntimeError, TypeError) as error:
             reason = str(error).strip().rpartition("\n")[2]
             job.client.fail(InvalidArgument(f"The engine refused the request: {reason}"))
@@ -244,8 +259,9 @@ class Scheduler:
                 job.handle = job.lineage = None
                 self._between_stages.append(job)
                 continue
-            job.ids += output.ids
-            job.logprobs += output.logprobs
+            if not job.take(output.ids, output.logprobs):
+                self._give_up_replay(job)
+                continue
             job.read = job.length
             if output.finished:
                 self._running.remove(job)
@@ -263,22 +279,9 @@ class Scheduler:
         interval, cost = self._options.stream_interval, time.monotonic() - started
         self._next_flush = started + min(max(interval, cost / _SENDING), _MAX_INTERVALS * interval)
 
-    @staticmethod
-    def _blocks(jobs: list[Job], ahead: int) -> int:
-        return sum(
-            blocks_for(min(job.length + ahead, job.final_length))
-            if _can_pause(job)
-            else blocks_for(job.final_length)
-            for job in jobs
-        )
-
     def _too_large(self, job: Job) -> KVCacheTooSmall:
         return KVCacheTooSmall(
             f"The request needs {job.final_length} tokens of KV cache, and the engine has "
             f"{(self._options.kv_blocks - SPARE_BLOCKS) * BLOCK_TOKENS}. Lower max_tokens, or "
             "raise kv_cache_tokens in engine_args."
         )
-
-
-def _can_pause(job: Job) -> bool:
-    return resume.lost_state(job.request) is None

@@ -2,9 +2,12 @@
 
 The pipeline cannot do this: it has no alternatives, and its `echo` is wrong in a batch and after
 a hit in the prefix cache. Memory is bounded by scoring one job at a time, a chunk at each step.
+The last job's state is kept, since the next is often another reply to the same prompt.
 https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/sampling
 """
 
+import itertools
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,40 +16,80 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from ....errors import EngineUnavailable
+from ....system.log import size_text
 from ....weights.model import OPENVINO_GRAPH
 from ...base import Logprob
+from ..capacity import available_memory, kv_values_per_token
 from .job import Job
 from .options import WorkerOptions
 from .pipeline import cpu_properties
 
 _CHUNK = 64
+_SPARE_BYTES = 64 << 20
 
 
 class Scorer:
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
-        self._compiled: Future[Any] | None = None
+        self._compiled: Future[tuple[Any, int]] | None = None  # with the bytes of state a token
         self._job: Job | None = None
         self._state: Any = None
-        self._position = 0
+        self._seen: Sequence[int] = ()  # by that state
 
     def is_ready(self) -> bool:
         """The model is compiled a second time, on first use and beside the running streams."""
         if self._compiled is None:
-            graph = Path(self._options.model, OPENVINO_GRAPH)
-            self._compiled = ThreadPoolExecutor(1).submit(
-                ov.Core().compile_model, graph, "CPU", cpu_properties(self._options)
-            )
+            self._compiled = ThreadPoolExecutor(1).submit(self._compile)
         return self._compiled.done()
+
+    def _compile(self) -> tuple[Any, int]:
+        graph = Path(self._options.model, OPENVINO_GRAPH)
+        _check_memory(graph.with_suffix(".bin").stat().st_size, "a second copy of the weights")
+        model = ov.Core().compile_model(graph, "CPU", cpu_properties(self._options))
+        # Its state doubles as it grows, and the old one is held meanwhile.
+        return model, kv_values_per_token(graph) * 4 * 3
 
     def step(self, job: Job) -> bool:
         """Score the job's next chunk, and say whether that was its last."""
         assert self._compiled
-        if job is not self._job:
-            self._job, self._position = job, 0
-            self._state = self._compiled.result().create_infer_request()
-        ids, start = job.request.prompt_ids, self._position
-        end = self._position = min(start + _CHUNK, len(ids) - 1)
+        try:
+            if job is not self._job:
+                self._begin(job, *self._compiled.result())
+            return self._score_chunk(job)
+        except (EngineUnavailable, RuntimeError, MemoryError, OSError) as error:
+            self._job, self._state, self._seen = None, None, ()
+            if self._compiled.exception():
+                self._compiled = None
+            if isinstance(error, EngineUnavailable):
+                raise
+            reason = " ".join(str(error).split())[-200:]
+            raise EngineUnavailable(
+                f"The log-probs could not be computed now ({reason}). Send the request again."
+            ) from None
+
+    def _begin(self, job: Job, model: Any, bytes_per_token: int) -> None:
+        ids = job.request.prompt_ids
+        unjudged = ids[: len(ids) - job.request.max_tokens - 1]
+        pairs = zip(unjudged, self._seen, strict=False)
+        kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if kept < _CHUNK or not self._rewind(kept):
+            self._state, kept = model.create_infer_request(), 0
+        _check_memory((len(ids) - kept) * bytes_per_token, f"scoring {len(ids)} tokens")
+        self._job, self._seen = job, ids[:kept]
+
+    def _rewind(self, count: int) -> bool:
+        """False for an export whose state is laid out in another way."""
+        for variable in self._state.query_state():
+            values = variable.state.data
+            if values.ndim != 4 or not values.shape[1] != values.shape[2] == len(self._seen):
+                return False
+            variable.state = ov.Tensor(np.ascontiguousarray(values[:, :, :count]))
+        return True
+
+    def _score_chunk(self, job: Job) -> bool:
+        ids, start = job.request.prompt_ids, len(self._seen)
+        self._seen = ids[: (end := min(start + _CHUNK, len(ids) - 1))]
         logits = self._logits(ids[start:end], start)
         # The logits at one position judge the token at the next.
         first = max(len(ids) - job.request.max_tokens, start + 1)
@@ -56,7 +99,7 @@ class Scorer:
             job.client.send(judged, scores, last=last)
             job.silent = False
         if last:
-            self._job = self._state = None
+            self._job = None
         return last
 
     def _logits(self, ids: Any, start: int) -> NDArray[np.float32]:
@@ -71,6 +114,15 @@ class Scorer:
         self._state.infer({k: v for k, v in inputs.items() if k in taken}, share_outputs=True)
         logits: NDArray[np.float32] = self._state.get_tensor("logits").data[0]
         return logits
+
+
+def _check_memory(needed: int, purpose: str) -> None:
+    if (free := available_memory()) < needed + _SPARE_BYTES:
+        raise EngineUnavailable(
+            f"Alternatives and a prompt's log-probs need {size_text(needed + _SPARE_BYTES)} of "
+            f"memory for {purpose}, and {size_text(free)} is free. Send the request again later, "
+            "ask for `logprobs: 0`, or use `precision: int8` or a larger machine."
+        )
 
 
 def _scores(logits: NDArray[np.float32], ids: Any, count: int) -> list[Logprob]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Sequence
@@ -93,6 +94,8 @@ class TritonPythonModel:
         parameters = json.loads(args["model_config"])["parameters"]
         options = WorkerOptions(**json.loads(parameters["cog_llm_options"]["string_value"]))
         self._vocab_size = options.vocab_size
+        # A thread that writes a grammar would otherwise cost each step several waits of 5 ms.
+        sys.setswitchinterval(0.0005)
         self._scheduler = Scheduler(options)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()

@@ -1,0 +1,132 @@
+"""Compiling each new grammar beside the running streams, before the shared pipeline sees it.
+
+The pipeline compiles a grammar inside `step()`, which would stop all streams for that long, and
+one that it rejects breaks it for everyone. Pipelines that share a tokenizer also share their
+compiled grammars, so a toy model takes each one first, in a thread that yields to the engine.
+https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/sampling
+"""
+
+import contextlib
+import json
+import os
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....errors import CogLLMError, EngineUnavailable, InvalidSchema
+from ....request.schemas import Grammar
+from ....request.simplifying import simplified
+from ....text.drafts import modern
+from ....weights.convert.architecture import Architecture
+from ....weights.convert.graph import write_graph
+from ..grammar.json_rules import schema_ebnf
+from ..grammar.rules import regex_ebnf
+from .job import Job
+from .options import WorkerOptions
+from .pipeline import GenAiPipeline
+
+_REMEMBERED_CHARS = 16 << 20
+# XGrammar compiles in eight threads, which together then weigh half as much as one of ours.
+_NICENESS = 12
+
+
+class Grammars:
+    def __init__(self, options: WorkerOptions, tokenizer: Any) -> None:
+        self._options, self._tokenizer = options, tokenizer
+        self._thread = ThreadPoolExecutor(1, initializer=_yield_to_others)
+        self._toy: GenAiPipeline | None = None
+        self._compiled: OrderedDict[Grammar, str] = OrderedDict()
+        self._chars = 0
+        self._current: tuple[Grammar, Future[str]] | None = None
+
+    def prepare(self, waiting: Iterable[Job]) -> list[tuple[Job, CogLLMError]]:
+        """Give each job its EBNF once that is compiled, and return the jobs that get none.
+
+        Only a job that is still there gets its grammar compiled, and no failure is remembered.
+        """
+        wanting: dict[Grammar, list[Job]] = {}
+        for job in waiting:
+            if job.request.grammar and not job.ebnf:
+                wanting.setdefault(job.request.grammar, []).append(job)
+        failed = []
+        if self._current and self._current[1].done():
+            (grammar, outcome), self._current = self._current, None
+            try:
+                self._remember(grammar, outcome.result())
+            except CogLLMError as error:
+                failed = [(job, error) for job in wanting.pop(grammar, ())]
+        for grammar, jobs in wanting.items():
+            if grammar in self._compiled:
+                self._compiled.move_to_end(grammar)
+                for job in jobs:
+                    job.ebnf = self._compiled[grammar]
+            elif not self._current:
+                self._current = grammar, self._thread.submit(self._compile, grammar)
+        return failed
+
+    def _remember(self, grammar: Grammar, ebnf: str) -> None:
+        self._compiled[grammar] = ebnf
+        self._chars += len(grammar.text) + len(ebnf)
+        while self._chars > _REMEMBERED_CHARS and len(self._compiled) > 1:
+            oldest, rules = self._compiled.popitem(last=False)
+            self._chars -= len(oldest.text) + len(rules)
+
+    def _compile(self, grammar: Grammar) -> str:
+        ebnf = ebnf_of(grammar)
+        # One that has thrown stays broken, so it is kept only after a success.
+        toy, self._toy = self._toy, None
+        try:
+            toy = toy or self._new_toy()
+            toy.compile(ebnf)
+        except (OSError, MemoryError, RuntimeError) as error:
+            reason = " ".join(str(error).split()).rpartition(".cc:")[2][:300]
+            if toy and isinstance(error, RuntimeError):
+                raise InvalidSchema(f"The engine cannot enforce this grammar: {reason}") from None
+            raise EngineUnavailable(
+                f"The engine could not compile the grammar now ({reason}). Send the request again."
+            ) from None
+        self._toy = toy
+        return ebnf
+
+    def _new_toy(self) -> GenAiPipeline:
+        size = self._options.vocab_size
+        shape = Architecture(size, 16, 16, 1, 1, 1, 16, 1e-5, np.ones(8, np.float32), 64)
+        with tempfile.TemporaryDirectory(dir=".") as folder:  # in the run folder
+            write_graph(shape, _Zeros(), "f16", Path(folder))
+            options = replace(self._options, model=folder, kv_blocks=4, max_sequences=1, threads=1)
+            return GenAiPipeline(replace(options, enable_prefix_caching=False), self._tokenizer)
+
+
+def ebnf_of(grammar: Grammar) -> str:
+    """Other clients of this Triton may send what ours would have refused or simplified."""
+    try:
+        if grammar.kind == "regex":
+            return regex_ebnf(grammar.text)
+        return schema_ebnf(simplified(modern(json.loads(grammar.text))))
+    except CogLLMError:
+        raise
+    except MemoryError:
+        raise EngineUnavailable("Memory ran out for the grammar. Send the request again.") from None
+    except Exception as error:  # noqa: BLE001 - no schema may end the worker
+        raise InvalidSchema(f"The engine cannot read this {grammar.kind}: {error!r:.200}") from None
+
+
+def _yield_to_others() -> None:
+    with contextlib.suppress(OSError):  # on Linux, each thread has its own priority
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+
+
+class _Zeros:
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return np.zeros(shape, np.float32)

@@ -1,0 +1,49 @@
+"""How much KV cache each job is promised, and which are set aside when it runs out.
+
+Reserving each request's `max_tokens` would let a few that allow long replies keep out all others.
+So a job reserves only a little ahead, and if the running jobs outgrow the cache, the youngest goes
+back to the queue. A greedy one later continues from its ids, which the prefix cache makes cheap.
+A sampled one starts over with its seed, and sends nothing until it has caught up.
+
+So does one with a grammar or penalties. But rounding may, rarely, send it another way, and it
+cannot continue from its ids. So it reserves a long reply at the start, and is the last to go.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...resume import lost_state
+from ..capacity import BLOCK_TOKENS, blocks_for
+from .job import Job
+
+# The room to grow that every job must have before another is admitted.
+_HEADROOM = 4 * BLOCK_TOKENS
+# A cancelled job frees its blocks only after one more step, so look two tokens ahead.
+_NEXT_STEPS = 2
+_LONG_REPLY, _LONG_REPLIES = 1024, 8
+
+
+class Room:
+    def __init__(self, kv_blocks: int) -> None:
+        self._kv_blocks = kv_blocks
+        self._long_reply = min(_LONG_REPLY, kv_blocks * BLOCK_TOKENS // _LONG_REPLIES)
+
+    def wanted(self, jobs: Iterable[Job], ahead: int = _HEADROOM) -> int:
+        return sum(
+            blocks_for(min(max(job.reach + ahead, self._promised(job)), job.final_length))
+            for job in jobs
+        )
+
+    def is_overdrawn(self, running: Iterable[Job]) -> bool:
+        return self.wanted(running, _NEXT_STEPS) > self._kv_blocks
+
+    def to_set_aside(self, running: Sequence[Job]) -> Iterator[Job]:
+        """In order, for as long as that is needed."""
+        if not self.is_overdrawn(running):
+            return
+        youngest_first = running[::-1]
+        for job in sorted(youngest_first, key=lambda job: bool(self._promised(job))):
+            if job.reach + _NEXT_STEPS > self._promised(job) and self.is_overdrawn(running):
+                yield job
+
+    def _promised(self, job: Job) -> int:
+        return len(job.request.prompt_ids) + self._long_reply if lost_state(job.request) else 0

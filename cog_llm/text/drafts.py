@@ -1,0 +1,67 @@
+"""The shape of a JSON schema, and older drafts rewritten as that of 2020-12."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+_ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "contains", "not"}
+_ONE |= {"unevaluatedItems", "unevaluatedProperties", "if", "then", "else"}
+_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
+_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+_MAPS |= {"dependentSchemas", "dependencies"}
+
+
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with every schema in it changed. Property names and values such as `const` stay."""
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _LISTS and isinstance(value, list | tuple):
+            copy[key] = [rewritten(item, change) for item in value]
+        elif key in _MAPS and isinstance(value, dict):
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
+        elif key in _ONE:
+            copy[key] = rewritten(value, change)
+    return change(copy)
+
+
+def subschemas(schema: Schema) -> Iterator[Schema]:
+    """A copy of every schema in it, itself included."""
+    found: list[Schema] = []
+
+    def note(node: Schema) -> Schema:
+        found.append(node)
+        return node
+
+    rewritten(schema, note)
+    return iter(found)
+
+
+def modern(schema: Schema) -> Schema:
+    """Generators often write draft 7 or 4, and not all of them say so."""
+    result: Schema = rewritten(schema, _modern)
+    return result
+
+
+def _modern(node: Schema) -> Schema:
+    node.pop("$schema", None)
+    if isinstance(node.get("items"), list):
+        node["prefixItems"] = node.pop("items")
+        node["items"] = node.pop("additionalItems", True)
+    for bound in ("minimum", "maximum"):
+        exclusive = f"exclusive{bound.title()}"
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node.pop(bound)
+    if isinstance(node.get("dependencies"), dict):
+        for name, need in node.pop("dependencies").items():
+            kind = "dependentRequired" if isinstance(need, list) else "dependentSchemas"
+            if isinstance(node.get(kind, {}), dict):
+                node[kind] = {**node.get(kind, {}), name: need}
+    if isinstance(node.get("$id"), str) and re.fullmatch(r"#[A-Za-z_][-\w.]*", node["$id"]):
+        node["$anchor"] = node.pop("$id")[1:]
+    if isinstance(node.get("$ref"), str):
+        node["$ref"] = re.sub(r"/items(?=/\d+(/|$))", "/prefixItems", node["$ref"])
+    return node
