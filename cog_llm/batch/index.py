@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..errors import DuplicateId, InvalidArgument, brief
+from ..errors import DuplicateId, InvalidArgument, JobChanged, brief
 from .rows import Row, id_key
+
+_MAX_COLUMNS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +38,17 @@ class Index:
         """Ids are checked across the whole input, since its shards will be joined."""
         self.positions: dict[int, int] = {}  # by the id's key, in input order
         self.fingerprints = array("Q")
+        self.columns: dict[str, Row] = {}  # each with its first cell
+        self._name, self._rows = name, rows
         first: Row | None = None
         repeats = 0
         for row in rows():
             if self.positions.setdefault(id_key(row.id), row.index) != row.index:
                 first, repeats = first or row, repeats + 1
             self.fingerprints.append(row.fingerprint)
+            for column, value in row.cells.items():
+                if column not in self.columns and len(self.columns) < _MAX_COLUMNS:
+                    self.columns[column] = replace(row, cells={column: value})
         if first:
             position = self.positions[id_key(first.id)]
             earlier = next(row for row in rows() if row.index == position)
@@ -51,3 +58,12 @@ class Index:
                 f"{first.place}.{others} Give each row its own, or name another column with "
                 "--id-column."
             )
+
+    def reread(self, chosen: range) -> Iterator[Row]:
+        """All rows up to the last chosen one. They are not held, so they could have been edited."""
+        rows = self._rows()
+        for at in range(chosen.stop):
+            row = next(rows, None)
+            if row is None or (at in chosen and row.fingerprint != self.fingerprints[at]):
+                raise JobChanged(f"{self._name} changed while the job ran. Run it again.")
+            yield row

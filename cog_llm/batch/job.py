@@ -10,16 +10,14 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from ..config import Settings
-from ..errors import ForeignOutput, InvalidArgument, JobChanged
+from ..errors import CannotResume, InvalidArgument, JobChanged
 from ..llm import LLM
 from ..request.options import SEED_BITS
 from ..system.log import logger
-from ..system.net import public_url
 from ..system.tasks import in_background
-from .durable import disk_errors, replace_file
+from .export import Export, taken
 from .identity import describe, differences, weights_fingerprint
 from .index import Index
 from .options import JobOptions
@@ -27,7 +25,7 @@ from .output import Output
 from .overrides import NAMES
 from .progress import Progress
 from .reading.source import RowSource
-from .resume import START_OVER, ResumeFile, Saved
+from .resume import RULES, START_OVER, ResumeFile, Saved
 from .rows import Row
 from .runner import Runner
 
@@ -40,7 +38,8 @@ async def run_job(options: JobOptions, llm: LLM) -> Progress:
     with ExitStack() as cleanup:
         output = cleanup.enter_context(Output(options.output))
         job = await in_background(lambda: _Job(options, llm.settings, output, cleanup))
-        await job.run(llm)
+        if not job.is_joined:
+            await job.run(llm)
         return job.progress
 
 
@@ -51,46 +50,65 @@ def _check_paths(options: JobOptions) -> None:
         raise InvalidArgument("The input, the output and the export must be different files.")
 
 
+def _has_results(output: Output) -> bool:
+    try:
+        return output.has_results
+    except CannotResume:
+        return False  # another program's file
+
+
 class _Job:
     def __init__(
         self, options: JobOptions, settings: Settings, output: Output, cleanup: ExitStack
     ) -> None:
-        self._options, self._settings, self._output = options, settings, output
-        self._resume = ResumeFile(output)
-        saved = self._resume.read()
-        exports = self._claim_export(saved.exports if saved else [])
-        self._source = source = RowSource(options.location, options.columns.for_prompt, cleanup)
-        names = saved.inputs if saved and not output.is_empty else sorted(NAMES)
-        self._form = form = options.form(source, settings, names)
+        self._settings, self._output, self._resume = settings, output, ResumeFile(output)
+        self.is_joined = bool(options.export) and self._resume.is_missing and _has_results(output)
+        saved = None if self.is_joined else self._resume.read()
+        begun = saved if saved and output.has_results else None
+        self._options = options = replace(options, first_rules=bool(begun and begun.rules == 1))
+        exports = [] if self.is_joined else self._claim_export(saved.exports if saved else [])
+        names = begun.inputs if begun else sorted(NAMES)
+        self._read_input(names, cleanup)
+        if self._export and self.is_joined:
+            self.progress = self._export.write_joined()
+            return
+        self.progress = self._resume.adopt_results(self._index, self._rows)
+        seed = options.inputs.get("seed", settings.defaults.get("seed"))
+        job = describe(settings, options.shared_inputs(settings), options.layout(self._form))
+        if begun:
+            asked = begun.seed if seed is None else seed
+            self._refuse(differences(begun.job | {"seed": begun.seed}, job | {"seed": asked}))
+            self._saved = replace(begun, exports=exports)
+            return
+        if seed is None and settings.engine != "remote":  # a hosted API may refuse a seed
+            seed = secrets.randbits(SEED_BITS)
+        self._saved = Saved(None if seed is None else int(seed), job, None, exports, names, RULES)
+
+    def _read_input(self, input_names: list[str], cleanup: ExitStack) -> None:
+        options = self._options
+        wanted, first_rules = options.columns.for_prompt, options.first_rules
+        source = RowSource(options.location, wanted, cleanup, first_rules=first_rules)
+        self._form = form = options.form(source, self._settings, input_names)
         form.check_columns(source)
         self._index = Index(source.name, lambda: form.rows(source))
-        self._rows = options.selection.of(len(self._index.fingerprints))
+        form.describe(self._index.columns)
+        self._rows = options.selection.of(total := len(self._index.fingerprints))
         if not self._rows:
-            total = len(self._index.fingerprints)
             logger.warning("--start, --end and --shard choose none of the %d rows.", total)
-        finished = self._resume.adopt_results(self._index, self._rows)
-        self.progress = Progress(len(self._rows), finished)
-        seed = options.inputs.get("seed", settings.defaults.get("seed"))
-        job = describe(settings, options.inputs, options.layout(form))
-        if saved and finished:
-            asked = saved.seed if seed is None else seed
-            self._refuse(differences(saved.job | {"seed": saved.seed}, job | {"seed": asked}))
-            self._saved = replace(saved, exports=exports)
-        else:
-            self._saved = Saved(
-                secrets.randbits(SEED_BITS) if seed is None else int(seed),
-                job,
-                None,
-                exports,
-                names,
-            )
+
+    @property
+    def _export(self) -> Export | None:
+        path, preset = self._options.export, self._options.preset
+        if not (path and preset):
+            return None
+        return Export(path, preset, self._settings, self._output, self._index, self._rows)
 
     def _claim_export(self, ours: list[str]) -> list[str]:
         if not (export := self._options.export):
             return ours
         name = os.path.relpath(os.path.realpath(export), self._output.path.parent)
         if export.exists() and not (name in ours and export.is_file()):
-            raise ForeignOutput(f"{export} exists, and is not this job's. Choose another --export.")
+            raise taken(export)
         return sorted({*ours, name})
 
     def _refuse(self, changes: list[str]) -> None:
@@ -106,9 +124,9 @@ class _Job:
         if has_work:
             earlier = f", after {progress.earlier:,} done earlier" if progress.earlier else ""
             count = f"{progress.total - progress.earlier:,}"
-            logger.info(
-                "Rows to run: %s%s. The job's seed is %d.", count, earlier, self._saved.seed
-            )
+            seed = "" if self._saved.seed is None else f" The job's seed is {self._saved.seed}."
+            self._options.log_preset(self._settings)
+            logger.info("Rows to run: %s%s.%s", count, earlier, seed)
             await llm.start()
         if progress.total and not self._settings.engine_url:  # a server's weights cannot be seen
             model = await llm.weights()
@@ -133,20 +151,14 @@ class _Job:
         self._conclude()
 
     async def _due_rows(self) -> AsyncIterator[Row]:
-        """The input is read again rather than held, so it could be edited under us."""
-        for row in self._form.rows(self._source):
+        for row in self._index.reread(self._rows):
             if row.index % _ROWS_PER_TURN == 0:
                 await asyncio.sleep(0)  # passing over rows never waits, and a signal may have come
             if row.index in self._rows and not self._output.has(row.index):
-                if row.fingerprint != self._index.fingerprints[row.index]:
-                    break
                 yield row
-            if row.index == self._rows[-1]:
-                return
-        raise JobChanged(f"{self._source.name} changed while the job ran. Run it again.")
 
     def _conclude(self) -> None:
-        progress, export, preset = self.progress, self._options.export, self._options.preset
+        progress, export = self.progress, self._export
         if progress.failed:
             logger.error(
                 "%s Their lines in %s have the errors, and the same command retries them.%s",
@@ -156,10 +168,5 @@ class _Job:
             )
             return
         logger.info("%s The results are in %s.", progress.summary(), self._output.name)
-        if export and preset:
-            settings, path = self._settings, Path(os.path.realpath(export))
-            generator = settings.served_model_name or Path(public_url(settings.model or "")).name
-            with disk_errors(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, preset.export(self._output.results(), generator))
-            logger.info("Exported %s.", export)
+        if export:
+            export.write()

@@ -3,16 +3,22 @@
 Each gets exactly the checks, the defaults and the reply that the OpenAI server would give it.
 """
 
+from collections.abc import Mapping
+
 from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
 from ..api.openai.service import prepare
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
 from ..request.merging import is_only_shared, merged
 from ..request.options import SAMPLES
+from ..system.log import logger
+from .copied import listed
+from .layouts import Outcome
 from .reading.records import Object
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest, id_key
 
+_KEYS = ("custom_id", "method", "url", "body")
 _BODIES: dict[str, type[ChatBody | CompletionBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -36,7 +42,11 @@ class OpenAiForm(Form):
     def check_columns(self, source: RowSource) -> None:
         """Its columns are how this form was recognised."""
 
-    def request(self, row: Row, job_seed: int) -> RowRequest:
+    def describe(self, columns: Mapping[str, Row]) -> None:
+        if others := [name for name in columns if name not in _KEYS]:
+            logger.warning("Keys beside body are neither used nor copied: %s.", listed(others))
+
+    def request(self, row: Row, job_seed: int | None) -> RowRequest:
         method, url, body = (
             row.cells.get("method", "POST"),
             row.cells.get("url"),
@@ -52,7 +62,7 @@ class OpenAiForm(Form):
         if body.get("stream"):
             raise UnsupportedOption("A batch cannot stream. Leave stream out.", "stream")
         given = {name: value for name, value in body.items() if value is not None}
-        body = {"seed": row.seed(job_seed)} | merged(self._defaults, given)
+        body = row.seeded(job_seed) | merged(self._defaults, given)
         prompts = body.get("prompt")
         samples = int(SAMPLES.check("n", body.get("n", 1)))
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
@@ -65,7 +75,7 @@ class OpenAiForm(Form):
         reply = {"status_code": 200, "request_id": f"req_{id_key(request.row.id):024x}"}
         return Answer(_line(request.row, reply | {"body": body}, None), body["usage"])
 
-    def failure(self, row: Row, error: Object) -> Object:
+    def failure(self, row: Row, error: Object) -> Outcome:
         return _line(row, None, error)
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
@@ -74,6 +84,6 @@ class OpenAiForm(Form):
         return is_only_shared(error.param, self._defaults, row.cells["body"])
 
 
-def _line(row: Row, response: Object | None, error: Object | None) -> Object:
+def _line(row: Row, response: Object | None, error: Object | None) -> Outcome:
     ids = {"id": f"batch_req_{id_key(row.id):024x}", "custom_id": row.id}
-    return ids | {"response": response, "error": error}
+    return Outcome(ids | {"response": response, "error": error})

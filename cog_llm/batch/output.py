@@ -7,8 +7,8 @@ itself, so it holds under any name for it and ends with the process.
 import codecs
 import contextlib
 import fcntl
-import json
 import os
+import threading
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import CannotResume, InvalidArgument, OutputBusy
+from ..system.log import logger
 from .durable import disk_errors, replace_file
+from .layouts import JsonLines, Layout, Outcome, cut_replies
 from .reading.records import Object
+from .table_layout import TableLayout
 
-_START = b'{"id": '
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-# JSON allows these bare, but many readers would end the line there.
-_LINE_BREAKS = {char: f"\\u{ord(char):04x}" for char in "\x85\u2028\u2029"}
 _ABSENT = -1
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_NOT_WRITTEN = ".xlsx .xlsm .xls .ods .parquet .pq .arrow .feather .gz .bz2 .xz .zst .zip".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Result:
     id: Any
     line: int
     offset: int
+    cut: int  # replies that ran out of tokens
 
 
 class Output:
@@ -43,9 +45,11 @@ class Output:
         self.name = str(path)
         self.path = Path(os.path.realpath(path))
         self.keep_if_empty = True
+        self._layout = _layout_for(path)
         self._offsets = array("q")  # of each row's line, by its position in the input
         self._end = 0  # of the last whole line
         self._has_waste = False  # lines that no row points to
+        self._swapping = threading.Lock()  # a rewrite closes the file that a sync may be using
 
     def __enter__(self) -> Self:
         with disk_errors(self.path):
@@ -83,25 +87,45 @@ class Output:
     def is_empty(self) -> bool:
         return os.fstat(self._file).st_size == 0
 
+    @property
+    def has_results(self) -> bool:
+        return any(content and not content.get("error") for _, _, content in self._entries())
+
     def read(self, total_rows: int) -> Iterator[Result]:
         """Yield the rows that succeeded in earlier runs, changing nothing."""
         self._offsets = array("q", [_ABSENT]) * total_rows
+        for number, entry, content in self._entries():
+            offset, self._end = self._end, self._end + len(entry)
+            if content is None or content.get("error"):
+                self._has_waste |= (offset, entry) != (0, self._layout.header)
+                continue
+            self._has_waste |= not entry.endswith(b"\n")
+            row_id = content["id" if "output" in content else "custom_id"]
+            yield Result(row_id, number, offset, cut_replies(content))
+
+    def _entries(self) -> Iterator[tuple[int, bytes, Object | None]]:
+        """The whole ones, each with its line. A header and a blank line have no content."""
+        number = 1
         with disk_errors(self.path), self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                content, offset = _parse(line), self._end
-                if content is None and _is_torn(line):
-                    return
-                if content is None and line.strip():
-                    raise CannotResume(
-                        f"{self.name}, line {number} is not a result. Remove that line and its "
-                        "row runs again; if the file is another program's, choose another -o."
-                    )
-                self._end += len(line)
-                if content is None or content.get("error"):
-                    self._has_waste = True
-                    continue
-                self._has_waste |= not line.endswith(b"\n")
-                yield Result(content["id" if "output" in content else "custom_id"], number, offset)
+            while entry := self._layout.take(file):
+                content = None
+                if layout := self._layout.under(entry):
+                    if self._layout.header not in (b"", layout.header):
+                        raise CannotResume(
+                            f"{self.name}, line {number} is a header with other columns than the "
+                            "first. Shards whose columns differ can be joined only as JSON lines."
+                        )
+                    self._layout = layout
+                elif (content := self._layout.parse(entry)) is None:
+                    if self._layout.is_torn(entry):
+                        return
+                    if entry.strip():
+                        raise CannotResume(
+                            f"{self.name}, line {number} is not a result. Remove that line and its "
+                            "row runs again; if another program saved the file, choose another -o."
+                        )
+                yield number, entry, content
+                number += entry.count(b"\n")
 
     def keep(self, position: int, result: Result) -> None:
         if self.has(position):
@@ -117,15 +141,12 @@ class Output:
             if os.fstat(self._file).st_size > self._end:
                 os.ftruncate(self._file, self._end)
         if self._has_waste:
-            self._rewrite()
+            self._rewrite(self._layout)
 
-    def append(self, position: int, content: Object) -> None:
-        text = _encode(content)
-        if not text.isascii():
-            for char, escape in _LINE_BREAKS.items():
-                text = text.replace(char, escape)
-        # A lone surrogate comes out as its JSON escape.
-        line, written = f"{text}\n".encode(errors="backslashreplace"), 0
+    def append(self, position: int, outcome: Outcome) -> None:
+        if (layout := self._layout.widened(outcome)) is not self._layout:
+            self._rewrite(layout)
+        line, written = layout.encode(outcome), 0
         with disk_errors(self.path):
             try:
                 while written < len(line):
@@ -137,60 +158,65 @@ class Output:
         self._end += len(line)
 
     def sync(self) -> None:
-        with disk_errors(self.path):
+        with self._swapping, disk_errors(self.path):
             os.fsync(self._file)
 
     def sort(self) -> None:
         previous = _ABSENT
         for offset in self._offsets:
             if _ABSENT < offset < previous:
-                self._rewrite()
+                self._rewrite(self._layout)
                 return
             previous = max(previous, offset)
 
     def results(self) -> Iterator[Object]:
-        with disk_errors(self.path), self.path.open("rb") as file:
-            yield from map(json.loads, file)
+        """In input order."""
+        with disk_errors(self.path):
+            yield from (self._layout.parse(entry) or {} for _, entry in self._kept())
 
-    def _rewrite(self) -> None:
-        offsets, end, files = array("q", self._offsets), 0, [self._file]
+    def _kept(self) -> Iterator[tuple[int, bytes]]:
+        # Through our own descriptor, in case the file has been moved or removed.
+        with open(self._file, "rb", closefd=False) as file:
+            for position, offset in enumerate(self._offsets):
+                if offset != _ABSENT:
+                    file.seek(offset)
+                    yield position, self._layout.take(file)
+
+    def _rewrite(self, layout: Layout) -> None:
+        offsets, end, files = array("q", self._offsets), len(layout.header), [self._file]
 
         def lines() -> Iterator[bytes]:
             nonlocal end
-            # Through our own descriptor, in case the file has been moved or removed.
-            with open(self._file, "rb", closefd=False) as file:
-                for position, offset in enumerate(self._offsets):
-                    if offset != _ABSENT:
-                        file.seek(offset)
-                        line = file.readline().removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") + b"\n"
-                        offsets[position], end = end, end + len(line)
-                        yield line
+            yield layout.header
+            for position, entry in self._kept():
+                line = layout.moved(entry, self._layout)
+                offsets[position], end = end, end + len(line)
+                yield line
 
-        try:
-            # The new file is locked before it has the name, so no other run can slip in.
-            replace_file(self.path, lines(), lambda staging: files.append(self._lock(staging)))
-            self._file, self._offsets, self._end = files[-1], offsets, end
-            self._has_waste = False
-        finally:
-            for file in set(files) - {self._file}:
-                os.close(file)
+        with self._swapping:
+            try:
+                # The new file is locked before it has the name, so no other run can slip in.
+                replace_file(self.path, lines(), lambda staging: files.append(self._lock(staging)))
+                self._file, self._offsets, self._end = files[-1], offsets, end
+                self._layout, self._has_waste = layout, False
+            finally:
+                for file in set(files) - {self._file}:
+                    os.close(file)
 
 
-def _parse(line: bytes) -> Object | None:
-    try:
-        content = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    if not (isinstance(content, dict) and "id" in content):
-        return None
-    shapes = ({"output", "finish_reason", "usage"}, {"custom_id", "response"}, {"error"})
-    is_ours = any(all(content.get(key) is not None for key in shape) for shape in shapes)
-    return content if is_ours else None
-
-
-def _is_torn(line: bytes) -> bool:
-    with contextlib.suppress(ValueError, RecursionError):
-        json.loads(line)
-        return False  # whole, so another program's
-    # After a power cut, a file can end in zeros.
-    return not line.endswith(b"\n") and _START.startswith(line.rstrip(b"\0")[: len(_START)])
+def _layout_for(path: Path) -> Layout:
+    suffix, start = path.suffix.lower(), b""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(4).removeprefix(codecs.BOM_UTF8)
+    # The first release wrote JSON lines under any name, and its jobs go on so.
+    if not start.startswith(b"{"):
+        if suffix in _DELIMITERS:
+            return TableLayout(_DELIMITERS[suffix])
+        if suffix in _NOT_WRITTEN:
+            raise InvalidArgument(
+                f"-o cannot write {suffix}. Name a .jsonl file, or a .csv or .tsv file, which a "
+                "spreadsheet opens."
+            )
+    if suffix in (*_DELIMITERS, *_NOT_WRITTEN, ".json"):
+        logger.warning("%s holds JSON lines, one for each row, despite its name.", path)
+    return JsonLines()

@@ -32,3 +32,13 @@ def read_cell(name: str, text: str) -> Any:
     if kind == "number" and re.fullmatch(r"-?(\d+,\d{1,2}|0,\d+)", trimmed):
         text = trimmed.replace(",", ".")
     return typed_input(name, text)
+
+
+def read_value(name: str, value: Any) -> Any:
+    """A JSON row's value. It may be a cell's text, as in our own output for a table."""
+    kind = TYPES.get(name, SAMPLES).schema.get("type", "string")
+    if not isinstance(value, str) or kind == "string":
+        return value
+    if name == "stop" and not re.match(r'\s*\[\s*"', value):
+        return value
+    return read_cell(name, value) if value.strip() else None

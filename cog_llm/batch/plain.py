@@ -1,7 +1,6 @@
 """Plain rows: a prompt, an id, inputs that override the job's, and columns to carry along."""
 
-import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,7 +20,9 @@ from ..request.options import SAMPLES
 from ..request.results import TokenLogprob
 from ..system.log import logger
 from ..text.tokenizer import Tokenizer
-from .overrides import NAMES, PROMPTS, read_cell
+from .copied import advice, listed
+from .layouts import Outcome
+from .overrides import PROMPTS, read_cell, read_value
 from .reading.records import Object, is_blank, loose, no_such_column
 from .reading.source import RowSource
 from .rows import Answer, Form, Row, RowRequest
@@ -56,7 +57,7 @@ class Columns:
 
     def needs(self) -> list[list[str]]:
         """Of each list, the input must have one."""
-        prompt = [[name] for name in self.for_prompt] if self.template else [self.for_prompt]
+        prompt = [f.columns for f in self.template.fields] if self.template else [self.for_prompt]
         return prompt + [[name] for name in (self.id, *self.data, *self.also_needed) if name]
 
 
@@ -95,7 +96,6 @@ class PlainForm(Form):
             seen |= {_loose(name): name for name in record.cells}
             missing = [names for names in missing if not seen.keys() & map(_loose, names)]
             if not missing:
-                self._describe(seen)
                 return
         if seen:
             raise no_such_column(source.name, missing[0], seen.values())
@@ -103,25 +103,34 @@ class PlainForm(Form):
             f"No row can be read. {problem}" if problem else f"{source.name} has no rows."
         )
 
-    def _describe(self, seen: dict[str, str]) -> None:
-        if overriding := sorted(seen.keys() & self._inputs - set(PROMPTS)):
+    def describe(self, columns: Mapping[str, Row]) -> None:
+        if overriding := sorted({*map(_loose, columns)} & self._inputs - set(PROMPTS)):
             logger.info(
                 "Columns that set inputs: %s. To only copy one, give --data-column.",
                 ", ".join(overriding),
             )
-        for name in sorted(seen.keys() & self._passed_over):
-            other = f"name it {_OFTEN_DATA[name]}" if _OFTEN_DATA[name] else "give it with -i"
-            logger.warning("The column %s is only copied. To set that input, %s.", name, other)
         used = {_loose(name) for names in self._columns.needs() for name in names}
-        for name in sorted(seen.keys() - NAMES - used):
-            if close := difflib.get_close_matches(name[:100], self._inputs, n=1, cutoff=0.87):
-                logger.warning(
-                    "The column %s is only copied. Did you mean %r?", brief(seen[name]), close[0]
-                )
+        used |= {self._id, *self._inputs}
+        if copied := [name for name in columns if _loose(name) not in used]:
+            logger.info("Columns that are only copied: %s.", listed(copied))
+        for name in copied:
+            key, row = _loose(name), columns[name]
+            if key in self._passed_over:
+                other = f"name it {_OFTEN_DATA[key]}" if _OFTEN_DATA[key] else "give it with -i"
+                logger.warning("The column %s is only copied. To set that input, %s.", key, other)
+            elif hint := advice(key, row.cells[name], self._inputs):
+                where = f", first on {row.place}," if row.index else ""
+                text = "The column %s%s is only copied. %s If it is data, give --data-column."
+                logger.warning(text, brief(name), where, hint)
+        if (template := self._columns.template) and (braces := dict.fromkeys(template.unfilled())):
+            logger.warning(
+                "These braces in --template are not filled, and go to the model: %s. A column's "
+                "name goes in single braces.",
+                listed(braces),
+            )
 
-    def request(self, row: Row, job_seed: int) -> RowRequest:
-        inputs = merged(self._defaults, self._own_inputs(row))
-        inputs.setdefault("seed", row.seed(job_seed))
+    def request(self, row: Row, job_seed: int | None) -> RowRequest:
+        inputs = row.seeded(job_seed) | merged(self._defaults, self._own_inputs(row))
         return RowRequest(row, inputs, int(SAMPLES.check("n", inputs.pop("n", 1))))
 
     def _own_inputs(self, row: Row) -> Object:
@@ -136,7 +145,7 @@ class PlainForm(Form):
             # A table cannot tell empty from absent. A stop, though, may well be a line break.
             if self._is_table and value.strip(" " if name.startswith("stop") else None):
                 own[name] = read_cell(name, value)
-            elif not self._is_table and value is not None:
+            elif not self._is_table and (value := read_value(name, value)) is not None:
                 own[name] = value
         if self._columns.template:
             own["prompt"] = self._columns.template.fill(cells)
@@ -164,7 +173,7 @@ class PlainForm(Form):
             line["finish_reasons"] = reasons
         if any(result.tool_calls for result in results):
             line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
-        line |= {"usage": usage, "seed": results[0].seed}
+        line |= {"usage": usage, "seed": results[0].seed if "seed" in request.inputs else None}
         if tokenizer := llm.info.tokenizer:
             if request.inputs.get("logprobs") is not None:
                 line["logprobs"] = [_listed(tokenizer, result.logprobs) for result in results]
@@ -172,10 +181,10 @@ class PlainForm(Form):
                 line["prompt_logprobs"] = _listed(tokenizer, results[0].prompt_logprobs)
         if self._shows_model_input:
             line["model_input"] = replies.prompts[0].text or request.inputs.get("prompt") or ""
-        return Answer(line | self._carried(request.row, line), usage)
+        return Answer(Outcome(line, self._carried(request.row, line)), usage)
 
-    def failure(self, row: Row, error: Object) -> Object:
-        return {"id": row.id, "error": error} | self._carried(row, ())
+    def failure(self, row: Row, error: Object) -> Outcome:
+        return Outcome({"id": row.id, "error": error}, self._carried(row, ()))
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         if not isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate):

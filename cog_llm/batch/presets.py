@@ -1,11 +1,11 @@
-"""Evaluation sets: their columns, their stops, and the JSON that their evaluators read."""
+"""Evaluation sets: their columns, their settings, and the JSON that their evaluators read."""
 
 import json
 import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from .reading.records import Object, loose
+from .reading.records import Object
 
 PROMPT_COLUMN = "instruction"
 
@@ -14,6 +14,7 @@ PROMPT_COLUMN = "instruction"
 class Preset:
     keys: tuple[str, ...]  # of an exported item, in order
     columns: tuple[str, ...]  # the keys that are copied from the row
+    max_tokens: int = 2048
     constants: Object = field(default_factory=dict)
     stop: tuple[str, ...] = ()  # kept in the output
     lists_samples: bool = False
@@ -22,12 +23,17 @@ class Preset:
     def needs_model_input(self) -> bool:
         return "model_input" in self.keys
 
+    @property
+    def sampling(self) -> Object:
+        """As in the scripts of github.com/Re-Align/URIAL and allenai/CommonGen-Eval."""
+        return {"temperature": 0.0, "top_p": 1.0, "max_tokens": self.max_tokens}
+
     def export(self, results: Iterable[Object], generator: str) -> Iterator[bytes]:
         """What `json.dump(items, indent=2)` would write, an item at a time."""
         lead = "[\n"
         for result in results:
             texts = [text.rstrip() for text in result["output"]]
-            values = {loose(name): value for name, value in result.items()} | self.constants
+            values = result | self.constants
             values |= {"output": texts if self.lists_samples else texts[0], "generator": generator}
             item = json.dumps({key: values.get(key) for key in self.keys}, indent=2)
             yield (lead + textwrap.indent(item, "  ")).encode()
@@ -44,6 +50,10 @@ PRESETS = {
         constants={"datasplit": "just_eval"},
     ),
     "commongen": Preset(
-        (*_ANSWER, "id", "concept_set"), columns=("concept_set",), stop=(".",), lists_samples=True
+        (*_ANSWER, "id", "concept_set"),
+        columns=("concept_set",),
+        max_tokens=128,
+        stop=(".",),
+        lists_samples=True,
     ),
 }

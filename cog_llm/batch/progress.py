@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from ..errors import CogLLMError, brief
 from ..system.log import logger
+from .repeats import NAMES_ITS_ROW
 from .rows import Row
 
 _LOG_SECONDS = 10
@@ -18,8 +19,9 @@ _FAILURES_LOGGED = 10
 
 
 class Progress:
-    def __init__(self, total: int, earlier: int) -> None:
+    def __init__(self, total: int, earlier: int, cut: int) -> None:
         self.total, self.earlier = total, earlier
+        self.cut = cut  # replies that ran out of tokens, in earlier runs too
         self.succeeded = self.tokens_in = self.tokens_out = 0
         self.failures: Counter[str] = Counter()
         self._started = self._logged = self._latest = time.monotonic()
@@ -43,8 +45,9 @@ class Progress:
             if self._bar is not None:
                 self._bar.close()
 
-    def succeed(self, usage: dict[str, int]) -> None:
+    def succeed(self, usage: dict[str, int], cut: int) -> None:
         self.succeeded += 1
+        self.cut += cut
         self.tokens_in += usage["prompt_tokens"]
         self.tokens_out += usage["completion_tokens"]
         self._latest = time.monotonic()
@@ -56,7 +59,9 @@ class Progress:
                 self._bar.clear()
             text = str(error)  # it may quote the row, or a provider
             text = text if text.isprintable() else repr(text)
-            logger.warning("Row %s failed, on %s. %s", brief(row.id), row.place, text)
+            logger.warning(
+                "Row %s failed, on %s. %s", brief(row.id), row.place, text, extra=NAMES_ITS_ROW
+            )
 
     def show(self) -> None:
         if self._bar is not None:
@@ -92,6 +97,9 @@ class Progress:
         if self.failed:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.failures.most_common())
             text += f", {self.failed:,} failed ({kinds})"
+        if self.cut:
+            were = "reply was" if self.cut == 1 else "replies were"
+            text += f". {self.cut:,} {were} cut at max_tokens or the end of the context"
         if self.succeeded:
             text += (
                 f". {self.tokens_in:,} tokens in and {self.tokens_out:,} out in "

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CogLLMError, brief
 from ..llm import LLM
+from .layouts import Outcome
 from .reading.records import Object, Record, is_blank
 from .reading.source import RowSource
 
@@ -37,14 +38,14 @@ class Row:
     def fingerprint(self) -> int:
         return digest(self.cells, 8)
 
-    def seed(self, job_seed: int) -> int:
+    def seeded(self, job_seed: int | None) -> Object:
         """30 bits, so that with a sample's number added it fits every provider's integers."""
-        return digest([job_seed, str(self.id)], 4) >> 2
+        return {} if job_seed is None else {"seed": digest([job_seed, str(self.id)], 4) >> 2}
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    line: Object
+    outcome: Outcome
     usage: dict[str, int]
 
 
@@ -68,14 +69,17 @@ class Form(ABC):
         """Refuse an input in which no row could run."""
 
     @abstractmethod
-    def request(self, row: Row, job_seed: int) -> RowRequest: ...
+    def describe(self, columns: Mapping[str, Row]) -> None:
+        """Log what becomes of the input's columns, each given with the first row that has it."""
+
+    @abstractmethod
+    def request(self, row: Row, job_seed: int | None) -> RowRequest: ...
 
     @abstractmethod
     async def answer(self, llm: LLM, request: RowRequest) -> Answer: ...
 
     @abstractmethod
-    def failure(self, row: Row, error: Object) -> Object:
-        """The line for a row that failed."""
+    def failure(self, row: Row, error: Object) -> Outcome: ...
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         """Whether every other row would fail in the same way."""

@@ -8,8 +8,10 @@ from ..errors import BadRow, CogLLMError, EngineStopped, EngineUnhealthy, Intern
 from ..llm import LLM
 from ..system.log import logger
 from ..system.tasks import task_group
+from .layouts import cut_replies
 from .output import Output
 from .progress import Progress
+from .repeats import warnings_once
 from .rows import Answer, Form, Row, RowRequest
 
 RETRY_SECONDS = 1.0
@@ -17,7 +19,9 @@ _TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
 
 
 class Runner:
-    def __init__(self, llm: LLM, form: Form, seed: int, output: Output, progress: Progress) -> None:
+    def __init__(
+        self, llm: LLM, form: Form, seed: int | None, output: Output, progress: Progress
+    ) -> None:
         self._llm, self._form, self._seed = llm, form, seed
         self._output, self._progress = output, progress
         self._window = llm.settings.keep_full
@@ -26,7 +30,7 @@ class Runner:
         self._probed = 0.0
 
     async def run(self, rows: AsyncIterator[Row]) -> None:
-        with self._progress.running():
+        with warnings_once(), self._progress.running():
             async with task_group() as outer:
                 ticker = outer.create_task(self._tick())
                 async with task_group() as group:
@@ -49,20 +53,20 @@ class Runner:
 
     async def _run_row(self, request: RowRequest, places: int) -> None:
         row = request.row
-        outcome = await self._attempt(request)
-        if isinstance(outcome, CogLLMError) and outcome.fault != "request":
+        answer = await self._attempt(request)
+        if isinstance(answer, CogLLMError) and answer.fault != "request":
             # Once only: a row that crashes the engine must not use up its restarts.
             await asyncio.sleep(RETRY_SECONDS)
-            outcome = await self._attempt(request)
-        if isinstance(outcome, Answer):
-            self._output.append(row.index, outcome.line)
-            self._progress.succeed(outcome.usage)
-        elif self._form.is_jobs_fault(row, outcome):
-            raise outcome
+            answer = await self._attempt(request)
+        if isinstance(answer, Answer):
+            self._output.append(row.index, answer.outcome)
+            self._progress.succeed(answer.usage, cut_replies(answer.outcome.results))
+        elif self._form.is_jobs_fault(row, answer):
+            raise answer
         else:
-            if outcome.fault != "request":
+            if answer.fault != "request":
                 await self._check_engine()
-            self._fail(row, outcome)
+            self._fail(row, answer)
         for _ in range(places):
             self._room.release()
 
@@ -91,8 +95,8 @@ class Runner:
 
     def _fail(self, row: Row, error: CogLLMError) -> None:
         message = f"{type(error).__name__} on {row.place}: {error.detail}"
-        line = self._form.failure(row, {"code": error.code, "message": message})
-        self._output.append(row.index, line)
+        outcome = self._form.failure(row, {"code": error.code, "message": message})
+        self._output.append(row.index, outcome)
         self._progress.fail(row, error)
 
     async def _tick(self) -> None:

@@ -1,57 +1,95 @@
-"""Making a prompt from a row's columns, by the rules of prompt templates."""
+"""Making a prompt from a row's columns, with fields as Python's `str.format` has them."""
 
-import json
 import re
 import string
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
 
-from ..errors import BadRow, InvalidArgument, brief
+from ..errors import BadRow, InvalidArgument
 from ..request.limits import MAX_PROMPT_BYTES, check_limit
-from ..text.templates import Parts
+from .fields import NAME, Field
 from .reading.records import is_blank, loose
 
-# Headers have spaces and some punctuation, but not the quotes and colons of JSON.
-_NAME = r"[^\W\d][\w ()#%?./-]*+"
+_BRACES = re.compile(r"\{([^{}]*+)\}")
+_NOT_JSON = re.compile(r"""\{(?!\s*+["'{])([^{}]*+)\}?""")
+
+# Literal text, then the field that follows it, if any.
+_Parts = list[tuple[str, Field | None]]
 
 
 class Template:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self._parts = _as_format_string(text) or _loosely(text)
-        self.columns = list(dict.fromkeys(name for _, name in self._parts if name))
-        if not self.columns:
+    def __init__(
+        self, text: str, columns: Collection[str] | None = None, *, first_rules: bool = False
+    ) -> None:
+        """Until the input's `columns` are known, whatever is in braces could name one."""
+        self.text, self._first_rules = text, first_rules
+        self._columns = None if columns is None else set(map(loose, columns))
+        strict = self._as_format_string()
+        self._is_loose = strict is None
+        self._parts = strict or self._loosely()
+        self.fields = list(dict.fromkeys(field for _, field in self._parts if field))
+        if not self.fields:
             raise InvalidArgument(
                 "--template names no column, so every prompt would be the same. Put a column's "
-                "name in braces, as in 'Translate: {text}'."
+                "name in single braces, as in 'Translate: {text}'."
             )
+
+    def knowing(self, columns: Collection[str]) -> Self:
+        return type(self)(self.text, columns, first_rules=self._first_rules)
+
+    @property
+    def columns(self) -> list[str]:
+        """Every name that its fields could read."""
+        texts = () if self._first_rules or self._columns else _BRACES.findall(self.text)
+        fields = [*self.fields, *filter(None, map(self._field, texts))]
+        return list(dict.fromkeys(name for field in fields for name in field.columns))
+
+    def unfilled(self) -> Iterator[str]:
+        """Braces that go to the model, though they may have been meant as a field."""
+        text = "".join(f"{literal}..." if field else literal for literal, field in self._parts)
+        for match in _NOT_JSON.finditer(text):
+            if self._is_loose or loose(match[1]) in (self._columns or ()):
+                yield match[0]
 
     def fill(self, cells: Mapping[str, Any]) -> str:
         """`cells` go by their loose names. Braces in them are never interpreted."""
-        values: dict[str | None, str] = {None: ""}
-        for name in self.columns:
-            if (value := cells.get(loose(name))) is None:
-                raise BadRow(f"The template needs {brief(name)}, and the row has none.")
-            is_text = isinstance(value, str)
-            values[name] = value if is_text else json.dumps(value, ensure_ascii=False)
+        values: dict[Field | None, str] = {field: field.text_in(cells) for field in self.fields}
         if all(map(is_blank, values.values())):
             raise BadRow("Every cell that the template takes is blank.")
-        pieces = [piece for literal, name in self._parts for piece in (literal, values[name])]
+        values[None] = ""
+        pieces = [piece for literal, field in self._parts for piece in (literal, values[field])]
         check_limit("prompt", sum(map(len, pieces)), MAX_PROMPT_BYTES, "characters once filled in")
         return "".join(pieces)
 
+    def _field(self, text: str) -> Field | None:
+        if self._first_rules:
+            return Field(text) if re.fullmatch(NAME, text) else None
+        if text.strip() and loose(text) in (self._columns or ()):
+            return Field(text)
+        if field := Field.parse(text):
+            return field
+        is_json = text.lstrip()[:1] in ("", '"', "'")
+        return Field(text) if self._columns is None and not is_json else None
 
-def _as_format_string(text: str) -> Parts | None:
-    try:
-        parsed = list(string.Formatter().parse(text))
-    except ValueError:
-        return None
-    for _, name, spec, conversion in parsed:
-        if name is not None and (spec or conversion or not re.fullmatch(_NAME, name)):
+    def _as_format_string(self) -> _Parts | None:
+        try:
+            parsed = list(string.Formatter().parse(self.text))
+        except ValueError:
             return None
-    return [(literal, name) for literal, name, _, _ in parsed]
+        parts: _Parts = []
+        for literal, name, spec, conversion in parsed:
+            whole = f"{name}{f'!{conversion}' if conversion else ''}{f':{spec}' if spec else ''}"
+            field = None if name is None or "{" in whole else self._field(whole)
+            if name is not None and field is None:
+                return None
+            parts.append((literal, field))
+        return parts
 
-
-def _loosely(text: str) -> Parts:
-    pieces = re.split(rf"\{{({_NAME})\}}", text)
-    return list(zip(pieces[::2], [*pieces[1::2], None], strict=True))
+    def _loosely(self) -> _Parts:
+        parts: _Parts = []
+        start = 0
+        for match in _BRACES.finditer(self.text):
+            if field := self._field(match[1]):
+                parts.append((self.text[start : match.start()], field))
+                start = match.end()
+        return [*parts, (self.text[start:], None)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..batch.presets import PRESETS
+from ..batch.reading.grid import TableHints
 from ..batch.reading.source import FORMATS, Location
 from ..config import Settings
 from ..errors import InvalidArgument, brief
@@ -21,13 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT",
         help="a file, a data set's folder, hf://datasets/OWNER/NAME, or - for standard input",
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, help="FILE.jsonl")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="FILE.jsonl, .csv or .tsv")
     add_input_flag(parser, "a default for every row: any input, or n; seed is the job's")
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="default: by the file's name")
     add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
     add("--subset", metavar="NAME", help="a data set's subset (its config)")
     add("--split", metavar="NAME", help="a data set's split, if it has several")
+    add = parser.add_argument_group("tables (by default, all is found from the file)").add_argument
+    add("--header-line", type=int, metavar="N", help="counted from 1; 0 if there is no header")
+    add("--delimiter", metavar="CHAR", help="one character, or the word tab")
+    add("--quoting", choices=("on", "off"), help="whether quotes enclose cells, or are only text")
+    add("--repeated-header", choices=("keep", "skip"), help="for a row that equals the header")
+    add("--sheet", metavar="NAME", help="a workbook's sheet")
     columns = parser.add_argument_group("columns")
     add = columns.add_mutually_exclusive_group().add_argument
     add("--prompt-column", metavar="NAME", help="default: prompt, or messages")
@@ -41,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="only copy this column, though it has the name of an input",
     )
-    add("--preset", choices=PRESETS, help="an evaluation set's columns and stops")
+    add("--preset", choices=PRESETS, help="an evaluation set's columns and settings")
     add(
         "--export", type=Path, metavar="FILE", help="also write the JSON for the preset's evaluator"
     )
@@ -62,9 +69,21 @@ def read_options(arguments: argparse.Namespace) -> "JobOptions":
         raise InvalidArgument(f"--shard takes I/N, such as 0/4, not {brief(arguments.shard)}.")
     template = None if arguments.template is None else Template(expand(arguments.template))
     check_defaults(defaults := read_input_flags(arguments.input, NAMES))
+    hints = TableHints(
+        arguments.header_line,
+        "\t" if arguments.delimiter in ("tab", r"\t") else arguments.delimiter,
+        {"on": True, "off": False}.get(arguments.quoting),
+        {"keep": True, "skip": False}.get(arguments.repeated_header),
+        arguments.sheet,
+    )
     return JobOptions(
         Location(
-            arguments.rows, arguments.format, arguments.encoding, arguments.subset, arguments.split
+            arguments.rows,
+            arguments.format,
+            arguments.encoding,
+            arguments.subset,
+            arguments.split,
+            hints,
         ),
         arguments.output,
         defaults,

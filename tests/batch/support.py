@@ -1,8 +1,11 @@
+import csv
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 from cog_llm import cli
 from cog_llm.batch.job import run_job
+from cog_llm.batch.reading.source import Location, RowSource
 from cog_llm.cli.batch import read_options
 from tests.support.scripted_triton import tokens
 from tests.support.tiny_tokenizer import EOS, SPECIALS
@@ -21,11 +24,27 @@ def write(name, content):
     return name
 
 
+def records(name, content=None, **options):
+    if content is not None:
+        write(name, content)
+    with ExitStack() as cleanup:
+        return list(RowSource(Location(name, **options), ["prompt"], cleanup).records())
+
+
+def cells(name, content=None, **options):
+    found = records(name, content, **options)
+    assert not [record.problem for record in found if record.problem]
+    return [record.cells for record in found]
+
+
 def numbered(count):
     return [{"id": f"r{n}", "prompt": f"say {n}"} for n in range(count)]
 
 
 def results(path=OUT):
+    if Path(path).read_bytes().startswith(b"\xef\xbb\xbfid"):
+        with Path(path).open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter="," if str(path).endswith("csv") else "\t"))
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 

@@ -27,13 +27,13 @@ def whole_lines():
     return OUT.read_bytes().split(b"\n")[:-1] if OUT.exists() else []
 
 
-def arguments(model):
+def arguments(model, output=OUT):
     lengths = ("-i", "min_tokens=24", "-i", "max_tokens=24")
     return [
         "batch",
         "a.jsonl",
         "-o",
-        str(OUT),
+        str(output),
         "--model",
         str(model),
         "--max-concurrency=4",
@@ -42,8 +42,8 @@ def arguments(model):
 
 
 @contextlib.contextmanager
-def running(model, until, **options):
-    with subprocess.Popen([*COMMAND, *arguments(model)], **options) as process:
+def running(model, until, output=OUT, **options):
+    with subprocess.Popen([*COMMAND, *arguments(model, output)], **options) as process:
         try:
             while not until():
                 assert process.poll() is None
@@ -84,6 +84,21 @@ def test_killed_at_several_points_a_job_ends_with_every_id_once(tiny_model):
     assert [(line["id"], line["prompt"]) for line in results()] == [tuple(r.values()) for r in ROWS]
     assert {line["usage"]["completion_tokens"] for line in results()} == {24}
     assert sorted(map(str, Path().iterdir())) == ["a.jsonl", str(OUT), str(RESUME)]
+
+
+def test_a_csv_output_survives_kills(tiny_model):
+    write("a.jsonl", [row | {"note": 'two\n"lines"'} for row in ROWS])
+    output, kept = Path("out.csv"), []
+    for size in (1, 5000):
+        has_grown = lambda size=size: output.exists() and output.stat().st_size >= size  # noqa: E731
+        with running(tiny_model, has_grown, output=output):
+            pass
+        kept += results(output)[:-1]
+    assert run_cli(*arguments(tiny_model, output)).returncode == 0
+    lines = results(output)
+    assert [line["id"] for line in lines] == [row["id"] for row in ROWS]
+    assert kept
+    assert all(line in lines for line in kept)
 
 
 async def test_a_terminal_shows_a_bar_a_failed_row_fails_and_new_weights_are_noticed(

@@ -22,7 +22,7 @@ from cog_llm.batch.reading import json_rows
 from cog_llm.batch.reading.source import Location, RowSource
 from cog_llm.errors import InvalidArgument, MissingColumn, MissingExtra, UnreadableInput
 
-from .support import jsonl, write
+from .support import cells, jsonl, records, write
 
 ROWS = [
     {"id": "007", "prompt": 'Où; est, "Paris"?\nDis-le', "note": "1.50 €"},
@@ -36,19 +36,6 @@ def table(rows=ROWS, **dialect):
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-def records(name, content=None, **options):
-    if content is not None:
-        write(name, content)
-    with ExitStack() as cleanup:
-        return list(RowSource(Location(name, **options), ["prompt"], cleanup).records())
-
-
-def cells(name, content=None, **options):
-    found = records(name, content, **options)
-    assert not [record.problem for record in found if record.problem]
-    return [record.cells for record in found]
 
 
 SAVED = {

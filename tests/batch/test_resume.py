@@ -41,6 +41,38 @@ async def test_format_1_always_resumes(batch, tiny_model):
     assert [line["seed"] for line in lines] == [230387208, 830264594, 379285304, 499922444]
 
 
+def begun_by_the_first_release(model, output):
+    """Returns the whole output as that release wrote it, and leaves only its first line."""
+    shutil.copytree(Path(__file__).with_name("first_rules"), ".", dirs_exist_ok=True)
+    resume = Path(f"{output}.resume")
+    resume.write_text(resume.read_text().replace("MODEL", str(model)))
+    whole = Path(output).read_bytes()
+    write(output, whole.splitlines(keepends=True)[0])
+    return whole
+
+
+async def test_an_old_job_keeps_its_rows_and_its_json_lines(batch, tiny_model, caplog):
+    whole = begun_by_the_first_release(tiny_model, output := "words.out.csv")
+    for _ in range(2):  # the second time from the resume file that this version wrote
+        await batch("words.csv", "--prompt-column", "word", output=output)
+        assert Path(output).read_bytes() == whole
+    assert "would read it differently from line 3 on" in caplog.text
+    assert "words.out.csv holds JSON lines" in caplog.text
+    Path(output).unlink()
+    assert len(await batch("words.csv", "--prompt-column", "word", output=output)) == 4
+
+
+async def test_an_old_job_keeps_its_template_and_its_sampling(batch, tiny_model, caplog):
+    whole = begun_by_the_first_release(tiny_model, output := "set.out.jsonl")
+    flags = ("--preset", "alpaca_eval", "--template", "{instruction} {opts[0]}")
+    await batch("set.jsonl", *flags, "-i", "prompt_template={prompt}", output=output)
+    assert Path(output).read_bytes() == whole
+    (body,) = batch.triton.requests
+    assert (body["temperature"], body["request_output_len"]) == (0.7, 512)
+    assert "In a new job, --preset alpaca_eval sets temperature=0" in caplog.text
+    assert "go to the model: '{opts[0]}'" in caplog.text
+
+
 def test_format_1_fingerprints_weights_as_it_always_did(tmp_path):
     write("model.safetensors", bytes(range(251)) * 40_000)
     write("tokenizer.json", "{}")
@@ -148,6 +180,7 @@ async def test_an_input_edited_during_the_run(batch):
         (lambda ours: ours[:50] + b"\n" + ours, lambda ours: ours, "E1407 .* line 1"),
         (lambda ours: ours + ours, lambda ours: ours, "E1407 .* line 6 repeats"),
         (lambda ours: ours, lambda ours: ours.replace(b": 1,", b": 2,", 1), "format 2.* Upgrade"),
+        (lambda ours: ours, lambda ours: ours.replace(b'"rules": 2', b'"rules": 3'), "Upgrade"),
         (lambda ours: ours, lambda ours: ours[:30], "E1407 .* line 1 is damaged"),
         (lambda ours: ours, lambda ours: ours[:-20], "E1407 .* line 6 is damaged"),
     ],

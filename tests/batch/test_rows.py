@@ -9,6 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from cog_llm import LLM, errors
+from tests.engines.test_remote import api  # noqa: F401
 from tests.support.scripted_triton import CUT, event
 
 from .support import OUT, echo, numbered, results, said, write
@@ -111,6 +112,71 @@ async def test_a_data_sets_own_choices_stay_data(batch, caplog):
     assert said([line]) == ["red"]
     assert line.items() >= data.items()
     assert "choices is only copied. To set that input, name it guided_choice" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "advice"),
+    [
+        ("system", "Be brief.", "Did you mean 'system_prompt'?"),
+        ("max_completion_tokens", 5, "Did you mean 'max_tokens'?"),
+        ("maxOutputTokens", 5, "Did you mean 'max_tokens'?"),
+        ("response_format", {"type": "json_object"}, "Did you mean 'json_schema'?"),
+        ("temprature", 0, "Did you mean 'temperature'?"),
+        ("topP", 1, "Did you mean 'top_p'?"),
+        ("model", "other", "No column can set that."),
+        ("params", {"temperature": 0}, "To set inputs"),
+    ],
+)
+async def test_a_column_that_looks_like_an_input_is_named(batch, caplog, column, value, advice):
+    write("a.jsonl", [*numbered(2), {"prompt": "a", column: value}])
+    assert (await batch("a.jsonl"))[2][column] == value
+    assert f"The column {column!r}, first on line 3, is only copied. {advice}" in caplog.text
+    caplog.clear()
+    await batch("a.jsonl", "--data-column", column, output="data")
+    assert "WARNING" not in caplog.text
+
+
+async def test_ordinary_columns_are_listed_without_a_warning(batch, caplog):
+    names = "topic,label,top,score,name,source,text,answer,category,options,speed,type,time,step"
+    await batch(write("a.csv", f"prompt,{names}\na{',x' * 14}"))
+    assert "Columns that are only copied: 'topic', 'label'," in caplog.text
+    assert "WARNING" not in caplog.text
+
+
+async def test_our_output_for_a_table_is_an_input_that_asks_the_same(batch):
+    text = "prompt,messages,max_tokens,temperature,n,stop,ignore_eos,stop_token_ids\n"
+    text += 'one two,,20,"0,5",2,"[""tw""]",FALSE,[9]\n'
+    text += ',"[{""role"": ""user"", ""content"": ""hi""}]",,,,,,\n'
+    lines = await batch(write("a.csv", text))
+    asked = sorted(map(json.dumps, batch.triton.requests))
+    assert said(await batch(OUT, output="again")) == said(lines) == ["one", "hi"]
+    assert sorted(map(json.dumps, batch.triton.requests)) == asked
+    assert said(await batch(write("b.jsonl", [{"prompt": "a", "n": "x"}]), output="b")) == ["E1100"]
+
+
+async def test_a_warning_comes_once_for_all_rows(batch, caplog):
+    flags = ("-i", "system_prompt=Be brief.", "-i", "prompt_template={prompt}")
+    await batch(write("a.jsonl", [*numbered(5), {"id": 1}, {"id": 2}]), *flags)
+    assert caplog.text.count("the template has no {system_prompt}") == 1
+    assert "came 5 times" in caplog.text
+    assert caplog.text.count("PromptRequired: ") == 2
+
+
+@pytest.mark.parametrize("form", ["plain", "openai"])
+async def test_a_hosted_api_gets_only_a_seed_that_was_given(batch, api, form):  # noqa: F811
+    body = {"messages": [{"role": "user", "content": "hi"}]}
+    line = {"url": "/v1/chat/completions", "body": body}
+    write("a.jsonl", [body if form == "plain" else line | {"custom_id": n} for n in range(2)])
+    runs = [([], {}, False), (["-i", "seed=1"], {}, True), ([], {"defaults": {"seed": 1}}, True)]
+    for n, (flags, settings, is_sent) in enumerate(runs):
+        async with api.llm(**settings) as llm:
+            api.requests.clear()
+            await batch("a.jsonl", *flags, "--end", 1, output=str(n), llm=llm)
+            lines = await batch("a.jsonl", output=str(n), llm=llm)
+        assert ["seed" in sent for sent in api.requests] == [is_sent] * 2
+        assert [line.get("seed") for line in lines] == [
+            sent.get("seed") if form == "plain" else None for sent in api.requests
+        ]
 
 
 async def test_shards_join_to_the_whole_with_the_same_ids_and_seeds(batch):

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from ...errors import UnreadableInput, brief
 from .records import MAX_ROW_CHARS, Object, Record, as_json
+from .remarks import Remark, blank
 from .text import TextFile, encoding_problem
 
 _CHUNK = 1 << 16
@@ -49,14 +50,14 @@ class _Parser:
         return found
 
 
-def read_json(file: TextFile) -> Iterator[Record]:
+def read_json(file: TextFile) -> Iterator[Record | Remark]:
     with file.open() as stream:
         if _SPANS_LINES.match(stream.read(_CHUNK).lstrip("\ufeff \t\n")):
             stream.seek(0)
             yield from _Values(stream, file.name).records()
             return
     parser = _Parser()
-    for number, line in file.lines():
+    for number, line, _ in file.lines():
         if text := line.strip():
             try:
                 record, end = parser.parse(text, 0, number)
@@ -65,6 +66,8 @@ def read_json(file: TextFile) -> Iterator[Record]:
                 yield record
             except (ValueError, RecursionError) as error:
                 yield Record(f"line {number}", problem=f"It is not JSON: {_reason(error)}.")
+        else:
+            yield blank(number)
 
 
 def _reason(error: Exception) -> str:

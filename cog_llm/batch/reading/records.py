@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -48,10 +49,19 @@ def as_json(value: Any) -> Any:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
-def no_such_column(where: str, wanted: Iterable[str], found: Iterable[str]) -> MissingColumn:
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def no_such_column(
+    where: str, wanted: Iterable[str], found: Iterable[str], advice: str = ""
+) -> MissingColumn:
     names = [brief(name, 30) for name in found if name]
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return MissingColumn(
         f"{where} has no column {' or '.join(map(brief, wanted))}, only {listed or 'none'}. "
         "--prompt-column names the prompt's column, and --template makes a prompt from several."
+        + advice
     )

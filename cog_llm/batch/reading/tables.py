@@ -1,130 +1,121 @@
-"""CSV and TSV. Every cell stays text.
+"""CSV and TSV. Every cell stays text, and every line is a row, the header or in a remark."""
 
-The header is found by the names it must have, and the delimiter is the one that reveals them.
-That is surer than csv.Sniffer's statistics, since prompts are full of punctuation.
-"""
-
-import csv
 import itertools
-from collections import deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
-from ...errors import UnreadableInput, brief
-from ...system.log import logger
-from .records import MAX_ROW_CHARS, Record, loose, no_such_column
-from .text import TextFile, encoding_problem
+from ...errors import UnreadableInput
+from .grid import TableHints, above_header, check_names, table_records, unnamed_header
+from .headers import SAMPLE_LINES, TableRow, find_header
+from .records import MAX_ROW_CHARS, Record, loose
+from .remarks import Remark, blank
+from .splitting import Dialect, Splitter, fits, tsv_quoting
+from .text import Line, TextFile, encoding_problem
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # with one column, a spreadsheet leaves other locales' delimiters unquoted
-_HEADER_WITHIN = 50
-
-Line = tuple[int, str]
-
-
-@dataclass(frozen=True, slots=True)
-class _Header:
-    line: int
-    last_line: int
-    names: list[str]
-    delimiter: str
-    padded: bool = False  # typed as `a, b`
-
-
-class _Rows:
-    """Splits lines into cells. After broken quoting it goes on from the very next line."""
-
-    def __init__(self, lines: Iterator[Line], delimiter: str, *, padded: bool) -> None:
-        self._lines, self._delimiter, self._padded = lines, delimiter, padded
-        self._again: deque[Line] = deque()
-        self._taken: list[Line] = []
-
-    def __iter__(self) -> Iterator[tuple[list[Line], list[str] | None]]:
-        while True:
-            reader = csv.reader(
-                self._feed(), delimiter=self._delimiter, skipinitialspace=self._padded, strict=True
-            )
-            try:
-                for cells in reader:
-                    taken, self._taken = self._taken, []
-                    yield taken, cells
-                return
-            except csv.Error:
-                (first, *rest), self._taken = self._taken, []
-                self._again.extendleft(reversed(rest))
-                yield [first], None
-
-    def _feed(self) -> Iterator[str]:
-        while line := self._again.popleft() if self._again else next(self._lines, None):
-            self._taken.append(line)
-            yield line[1]
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"  # with one column, a spreadsheet leaves other locales' delimiters unquoted
+BROKEN_QUOTE = (
+    'A quote is not closed, or text follows it. Inside quotes, write " as "". If quotes are only '
+    "text in this file, give --quoting off."
+)
+_SWALLOWED = (
+    "read as one row, since a quote opens on its first line and closes on its last. If each line "
+    "is a row, give --quoting off."
+)
+_LONG = "a quoted cell goes on over several lines."
+_UNQUOTED = "its quotes enclose no cell, so they are kept as text."
 
 
 class Table:
-    def __init__(self, file: TextFile, wanted: Collection[str]) -> None:
+    def __init__(
+        self, file: TextFile, wanted: Collection[str], hints: TableHints, *, is_tsv: bool
+    ) -> None:
         """The header is a row with one of the `wanted` names."""
-        csv.field_size_limit(MAX_ROW_CHARS)
-        self._file = file
-        start = list(itertools.islice(file.lines(), _HEADER_WITHIN))
-        self._header = header = _find_header(start, file.name, wanted)
-        if any(text.strip(f'{_DELIMITERS}" \n') for _, text in start[: header.line - 1]):
-            logger.info("%s: skipping what is above the header on line %d.", file.name, header.line)
-        names = [loose(name) for name in header.names]
-        for index, name in enumerate(names):
-            if name and name in names[:index]:
-                raise UnreadableInput(
-                    f"{file.name}, line {header.line}: two columns are named "
-                    f"{brief(header.names[index])}. Rename one."
-                )
+        self._file, self._hints = file, hints
+        own = "\t" if is_tsv else ","
+        self._header = header = self._find_header(wanted, hints.delimiter or own + DELIMITERS)
+        check_names(header, f"{file.name}, line {header.line}")
+        self._remarks: list[Remark] = []
+        above = itertools.islice(file.lines(), max(header.line - 1, 0))
+        if title := next((line for line in above if line.text.strip(f'{DELIMITERS}" \n')), None):
+            self._remarks.append(above_header(header, title.text))
+        elif header.line > 1:
+            self._remarks.append(blank(1, header.line - 1))
+        delimiter = header.delimiter if len(header.cells) > 1 else hints.delimiter or NO_DELIMITER
+        self._dialect = Dialect(delimiter, hints.quoting is not False, header.is_padded)
+        self._may_be_plain = header.delimiter == "\t" and hints.quoting is None
+        if self._may_be_plain and not self._has_quoted_header():
+            quoting, remark = tsv_quoting(self._body(), self._dialect, len(header.cells), file.name)
+            self._dialect = replace(self._dialect, quoting=quoting)
+            self._remarks += [remark] if remark else []
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Record | Remark]:
+        yield from self._remarks
+        yield from table_records(self._header, self._rows(), self._hints, "line")
+
+    def _find_header(self, wanted: Collection[str], delimiters: str) -> TableRow:
+        number, name = self._hints.header_line, self._file.name
+        start = _sample(itertools.islice(self._file.lines(), max((number or 0) - 1, 0), None))
+        readings = {each: list(self._read_start(start, each)) for each in dict.fromkeys(delimiters)}
+        if number is None:
+            return find_header(readings, wanted, name, "line")
+        if number == 0:
+            # Nothing reveals the delimiter, so it is the format's own.
+            widths = (len(row.cells) for row in readings[delimiters[0]] if row.filled)
+            return unnamed_header(next(widths, 1), delimiters[0])
+        rows = [rows[0] for rows in readings.values() if rows and rows[0].filled]
+        if not rows:
+            raise UnreadableInput(f"{name} has no header on line {number}. Check --header-line.")
+        keys = set(map(loose, wanted))
+        return max(rows, key=lambda row: (bool(keys & set(map(loose, row.cells))), len(row.cells)))
+
+    def _read_start(self, start: list[Line], delimiter: str) -> Iterator[TableRow]:
+        dialect = Dialect(delimiter, self._hints.quoting is not False, padded=True)
+        for taken, found in Splitter(start, dialect, self._file.name):
+            cells, text = found or dialect.plain(taken[0]), taken[0].text
+            is_padded = text.count(f"{delimiter} ") == len(cells) - 1 > 0
+            row = _row(taken, cells, delimiter)
+            problem = BROKEN_QUOTE if found is None and delimiter != "\t" else row.problem
+            yield replace(row, is_padded=is_padded and delimiter != "\t", problem=problem)
+
+    def _has_quoted_header(self) -> bool:
         header = self._header
-        lines = itertools.islice(self._file.lines(), header.last_line, None)
-        for taken, cells in _Rows(lines, header.delimiter, padded=header.padded):
-            place, text = f"line {taken[0][0]}", "".join([line for _, line in taken])
-            if cells is None and header.delimiter == "\t":  # TSV often has no quoting at all
-                cells = text.rstrip("\n").split("\t")
-                cells = cells if len(cells) == len(header.names) else None
+        lines = itertools.islice(self._file.lines(), max(header.line - 1, 0), header.line)
+        return any(list(map(str.strip, self._dialect.plain(at))) != header.names for at in lines)
+
+    def _body(self) -> Iterator[Line]:
+        return itertools.islice(self._file.lines(), self._header.last_line, None)
+
+    def _rows(self) -> Iterator[TableRow | Remark]:
+        dialect, width = self._dialect, len(self._header.cells)
+        for taken, cells in Splitter(self._body(), dialect, self._file.name):
+            first, last = taken[0].number, taken[-1].number
+            if cells is None and self._may_be_plain and fits(dialect.plain(taken[0]), width):
+                cells = dialect.plain(taken[0])
+                yield Remark(first, last, _UNQUOTED)
             if cells is None:
-                problem = 'A quote is not closed, or text follows it. Inside quotes, write " as "".'
-                yield Record(place, problem=problem)
-            elif (trimmed := [cell.strip() for cell in cells]) != header.names and any(trimmed):
-                yield self._record(place, cells, encoding_problem(text))
-
-    def _record(self, place: str, cells: list[str], problem: str | None) -> Record:
-        names = self._header.names
-        if any(cell.strip() for cell in cells[len(names) :]):
-            return Record(
-                place,
-                problem=f"It has {len(cells)} cells and the header has {len(names)}. Put quotes "
-                f"around text that has {self._header.delimiter!r} in it.",
-            )
-        pairs = enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1)
-        found = {name or f"column_{n}": cell for n, (name, cell) in pairs if name or cell.strip()}
-        return Record(place, found, problem)
+                yield TableRow(first, last, [], problem=BROKEN_QUOTE)
+                continue
+            if last > first and self._hints.quoting is None:
+                widths = [len(dialect.plain(line)) for line in taken[1:] if line.text.strip()]
+                if 2 * sum(found >= width for found in widths) >= len(widths):
+                    yield Remark(first, last, _SWALLOWED)
+                else:
+                    yield Remark(first, last, _LONG, logging.INFO)
+            yield _row(taken, cells, dialect.delimiter)
 
 
-def _find_header(start: list[Line], name: str, wanted: Collection[str]) -> _Header:
-    rows = [
-        _Header(taken[0][0], taken[-1][0], [cell.strip() for cell in cells], delimiter)
-        for delimiter in _DELIMITERS
-        for taken, cells in _Rows(iter(start), delimiter, padded=True)
-        if cells and any(cell.strip() for cell in cells)
-    ]
-    if not rows:
-        raise UnreadableInput(f"{name} has no rows.")
-    keys = set(map(loose, wanted))
-    matching = [row for row in rows if keys.intersection(map(loose, row.names))]
-    # A title can be the very word that is wanted, but it is narrower than the header.
-    best = max(
-        matching or rows,
-        key=lambda row: (min(sum(map(bool, row.names)), 2), -row.line, len(row.names)),
-    )
-    if not matching:
-        raise no_such_column(f"{name}, line {best.line}", wanted, best.names)
-    text = start[best.line - 1][1]
-    if problem := encoding_problem(text):
-        raise UnreadableInput(f"{name}, line {best.line}: {problem}")
-    delimiter = best.delimiter if len(best.names) > 1 else _NO_DELIMITER
-    padded = text.count(f"{delimiter} ") == len(best.names) - 1 > 0
-    return _Header(best.line, best.last_line, best.names, delimiter, padded)
+def _row(taken: list[Line], cells: list[str], delimiter: str) -> TableRow:
+    problem = encoding_problem("".join([line.text for line in taken]))
+    first, last = taken[0], taken[-1]
+    return TableRow(first.number, last.number, cells, delimiter, False, first.has_mark, problem)
+
+
+def _sample(lines: Iterable[Line]) -> list[Line]:
+    sample, chars = [], 0
+    for line in itertools.islice(lines, SAMPLE_LINES):
+        sample.append(line)
+        if (chars := chars + len(line.text)) > MAX_ROW_CHARS // 8:
+            break
+    return sample

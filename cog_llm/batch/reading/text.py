@@ -6,18 +6,25 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from ...config.files import guess_encoding
 from ...errors import InvalidArgument, UnreadableInput, brief
 from ...system.log import logger
 from .records import MAX_ROW_CHARS, Record
+from .remarks import Remark, blank
 
 _CHUNK = 1 << 20
 # Bytes that the encoding lacks are read as these, so that they spoil only their own row.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    has_mark: bool  # a byte-order mark, as where files were joined
 
 
 class TextFile:
@@ -32,7 +39,7 @@ class TextFile:
         """Every kind of line ending is read as \\n, inside cells too."""
         return io.TextIOWrapper(self._bytes(), self._encoding, errors="surrogateescape")
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def lines(self) -> Iterator[Line]:
         number = 0
         with self.open() as file:
             while line := file.readline(MAX_ROW_CHARS + 1):
@@ -43,7 +50,7 @@ class TextFile:
                         "each row on a line of its own."
                     )
                 # Joined files have a mark at each joint, and DOS ends a file with Ctrl-Z.
-                yield number, line.lstrip("\ufeff").removesuffix("\x1a")
+                yield Line(number, line.lstrip("\ufeff").removesuffix("\x1a"), line[0] == "\ufeff")
 
     def _bytes(self) -> IO[bytes]:
         return cast(IO[bytes], gzip.open(self._path)) if self._is_gzip else self._path.open("rb")
@@ -52,7 +59,10 @@ class TextFile:
         with self._bytes() as file:
             chunk = file.read(_CHUNK)
             if chunk.startswith(_WORKBOOKS):
-                raise UnreadableInput(f"{self.name} is a workbook or a zip file. Save it as CSV.")
+                raise UnreadableInput(
+                    f"{self.name} is a workbook or a zip file. For an .xlsx workbook, give "
+                    "--format xlsx. Save any other as .xlsx or CSV."
+                )
             encoding = guess_encoding(chunk)
             if chunk[:256].decode(encoding, "replace").count("\0") > 1:  # one may be a stray
                 raise UnreadableInput(f"{self.name} is not text. Save it as UTF-8.")
@@ -89,7 +99,9 @@ def encoding_problem(text: str) -> str | None:
     )
 
 
-def read_plain(file: TextFile) -> Iterator[Record]:
-    for number, line in file.lines():
+def read_plain(file: TextFile) -> Iterator[Record | Remark]:
+    for number, line, _ in file.lines():
         if line.strip():
             yield Record(f"line {number}", {"prompt": line.rstrip("\n")}, encoding_problem(line))
+        else:
+            yield blank(number)
