@@ -9,14 +9,27 @@ are Beam's. Without a --runner, the pipeline runs on this machine.
 import argparse
 import json
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 import apache_beam as beam
+from apache_beam.io import fileio
+from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import MetricsFilter
 from apache_beam.ml.inference.base import PredictionResult, RunInference
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from cog_llm.beam import ChatModelHandler, SplitErrors
+from cog_llm.config.files import decode_text
+
+
+def prompts_in(file: fileio.ReadableFile, encoding: str | None) -> Iterator[str]:
+    """Beam's ReadFromText takes only UTF-8, and Windows saves text in other ways too."""
+    with file.open() as stream:
+        data = b"".join(iter(lambda: stream.read(1 << 20), b""))
+    text = data.decode(encoding) if encoding else decode_text(data, file.metadata.path)
+    lines = (line.strip("\ufeff \t") for line in re.split(r"[\r\n]", text))
+    return filter(None, lines)
 
 
 def reply_line(result: PredictionResult) -> str:
@@ -32,7 +45,8 @@ def failure_line(result: PredictionResult) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--input", required=True, help="UTF-8 text, with one prompt a line")
+    parser.add_argument("--input", required=True, help="a file or a glob, with one prompt a line")
+    parser.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
     parser.add_argument("--output", required=True, help="the start of the output files' names")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat_template", help="a Jinja file, on any Beam file system")
@@ -40,16 +54,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Beam's default would download its Prism runner.
     parser.add_argument("--runner", default="FnApiRunner")
     arguments, beam_flags = parser.parse_known_args(argv)
+    options = PipelineOptions(beam_flags, runner=arguments.runner)
+    FileSystems.set_options(options)
+    if not FileSystems.match([arguments.input], limits=[1])[0].metadata_list:
+        parser.error(f"no file matches {arguments.input}")
 
     handler = ChatModelHandler(arguments.model, arguments.chat_template, return_errors=True)
     sampling = {"max_tokens": arguments.max_tokens, "temperature": 0}
-    options = PipelineOptions(beam_flags, runner=arguments.runner)
     with handler, beam.Pipeline(options=options) as pipeline:
         replies, failures = (
             pipeline
-            | beam.io.ReadFromText(arguments.input)
-            | beam.Map(str.strip, "\ufeff \t\r")  # editors on Windows start a file with U+FEFF
-            | beam.Filter(bool)
+            | fileio.MatchFiles(arguments.input)
+            | fileio.ReadMatches()
+            | beam.FlatMap(prompts_in, arguments.encoding)
             | beam.Reshuffle()  # spreads even one small file over the workers
             | RunInference(handler, inference_args=sampling)
             | SplitErrors()

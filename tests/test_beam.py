@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import io
 import json
 import os
@@ -18,6 +19,8 @@ import grpc._server
 import numpy as np
 import psutil
 import pytest
+from apache_beam.io import fileio
+from apache_beam.io.filesystems import FileSystems
 from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.metrics import MetricsFilter
 from apache_beam.ml.inference.base import KeyedModelHandler, KeyModelMapping, RunInference
@@ -165,6 +168,22 @@ def test_the_example_runs_and_stops_its_engine(tiny_model, capsys):
     assert sorted(row["prompt"] for row in read_lines("out/a-*")) == sorted(questions)
     assert [row["error"][:5] for row in read_lines("out/a.failed-*")] == ["E1002"]
     assert "failed_rows: 1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "saved_as", "encoding"),
+    [
+        *[("in.txt", each, None) for each in ("utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32")],
+        ("in.txt.gz", "utf-16", None),
+        ("in.txt", "mac-roman", "mac-roman"),
+    ],
+)
+def test_the_example_reads_text_however_it_was_saved(name, saved_as, encoding):
+    data = "Où est “Paris”?\r\n\r\n5 €\rthree\n".encode(saved_as)
+    Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    prompts_in = runpy.run_path(str(ROOT / "examples" / "beam_pipeline.py"))["prompts_in"]
+    file = fileio.ReadableFile(FileSystems.match([name])[0].metadata_list[0])
+    assert list(prompts_in(file, encoding)) == ["Où est “Paris”?", "5 €", "three"]
 
 
 class Scripted:
