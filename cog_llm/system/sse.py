@@ -4,6 +4,7 @@ Libraries drop an unfinished event at the end of a stream without a word. Here i
 that a reply was cut short, since Triton marks no end.
 """
 
+import codecs
 import json
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class ServerSentEvent:
 class EventDecoder:
     def __init__(self) -> None:
         self._line: list[bytes] = []
-        self._after_cr = False
+        self._after_cr = self._has_begun = False
         self._data: list[bytes] = []
         self._name = self._id = ""
         self._retry: int | None = None
@@ -41,8 +42,10 @@ class EventDecoder:
         if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and b"\r" not in chunk:
             texts = chunk[6:-2].decode(errors="replace").split("\n\ndata: ")
             if chunk.count(b"\n") == 2 * len(texts):
-                self._after_cr = False
+                self._after_cr, self._has_begun = False, True
                 return [ServerSentEvent("message", text, self._id) for text in texts]
+        if not chunk:
+            return []
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
@@ -51,6 +54,8 @@ class EventDecoder:
         *lines, rest = chunk.split(b"\n")
         if lines and self._line:
             lines[0], self._line = b"".join([*self._line, lines[0]]), []
+        if lines and not self._has_begun:
+            lines[0], self._has_begun = lines[0].removeprefix(codecs.BOM_UTF8), True
         if rest:
             self._line.append(rest)
         events = []
