@@ -26,6 +26,7 @@ from ..text.formats.reply_format import ReplyFormat
 from ..text.tokenizer import Tokenizer
 from ..weights import cog_vllm
 from ..weights.model import Kind, Model
+from ..weights.shortages import naming_shortages
 from .choice import check_machine, create_engine
 from .gate import Gate
 from .pipeline import Pipeline, Submission
@@ -57,7 +58,9 @@ async def load(model: Model, settings: Settings, count: int | None = None) -> Pi
     """With a `count`, only that many of the replicas are started."""
     supervisor = None
     try:
-        supervisor = Supervisor(await asyncio.to_thread(create_engine, settings, model), settings)
+        with naming_shortages(model.folder):
+            engine = await asyncio.to_thread(create_engine, settings, model)
+        supervisor = Supervisor(engine, settings)
         async with task_group() as group:  # each takes seconds, the engine in another process
             group.create_task(supervisor.start(count))
             chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
@@ -155,7 +158,7 @@ def inspect(model: Model, settings: Settings) -> ModelInfo:
 def _load_chat(model: Model, settings: Settings) -> Fitter | None:
     if model.kind is Kind.HOSTED:
         return None
-    with phase("Tokenizer ready"):
+    with phase("Tokenizer ready"), naming_shortages(model.tokenizer_folder):
         packed = model.predictor_config()
         template = packed.chat_template if packed else None
         if settings.chat_template:

@@ -14,8 +14,9 @@ from ..system.log import logger
 from ..system.net import redact
 from ..system.process import Child, RunFolder
 from ..system.process.child import python_command
-from ..weights.cache import Cache, NotCached
+from ..weights.cache import Cache, NotCached, storage_errors
 from ..weights.model import Model
+from ..weights.shortages import naming_shortages
 from .resolve import resolve_model
 
 _LOG, _ERROR = "cog-llm log: ", "cog-llm error: "
@@ -24,7 +25,8 @@ _LOG, _ERROR = "cog-llm log: ", "cog-llm error: "
 async def cached_model(settings: Settings) -> Model | None:
     cache = Cache(settings.cache_root, may_build=False)
     try:
-        return await asyncio.to_thread(resolve_model, settings, cache)
+        with storage_errors(cache.root):
+            return await asyncio.to_thread(resolve_model, settings, cache)
     except BaseException as error:
         cache.holds.clear()  # which the traceback would keep
         if isinstance(error, NotCached):
@@ -44,9 +46,8 @@ async def prepare_model(settings: Settings) -> Model:
 
 
 async def _fill_cache(settings: Settings) -> None:
-    folder = RunFolder()
-    command = python_command(__name__, str(settings.hand_over(folder.path)))
-    child = Child(command, folder, on_line=_relay)
+    with naming_shortages(settings.cache_root):
+        child = _start_child(settings)
     try:
         await child.wait()
     finally:
@@ -56,6 +57,17 @@ async def _fill_cache(settings: Settings) -> None:
         raise next(filter(None, reported), None) or EngineStartFailed(
             f"The process preparing the weights {child.ending()}. It said:{redact(child.cause())}"
         )
+
+
+def _start_child(settings: Settings) -> Child:
+    folder = RunFolder()
+    try:
+        with storage_errors(folder.path):
+            command = python_command(__name__, str(settings.hand_over(folder.path)))
+            return Child(command, folder, on_line=_relay)
+    except BaseException:
+        folder.remove()
+        raise
 
 
 def _relay(line: str) -> None:
@@ -73,7 +85,8 @@ def _main(settings: Settings) -> int:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        resolve_model(settings, Cache(settings.cache_root))
+        with storage_errors(settings.cache_root):
+            resolve_model(settings, Cache(settings.cache_root))
     except CogLLMError as error:
         print(f"\n{_ERROR}{' '.join(str(error).splitlines())}")
         return 1

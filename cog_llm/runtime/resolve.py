@@ -7,13 +7,28 @@ from pathlib import Path
 
 from ..config import Settings
 from ..engines.registry import SERVERS
-from ..errors import StorageError
+from ..errors import (
+    CorruptWeights,
+    DownloadFailed,
+    StorageError,
+    TokenizerNotFound,
+    UnsupportedModel,
+)
 from ..system.log import logger
-from ..weights.cache import Cache
+from ..weights.cache import Cache, NotCached
+from ..weights.digests import looks_zeroed
 from ..weights.lora.served import served_adapter
 from ..weights.manifest import verify_manifest
-from ..weights.model import VOCABULARY_FILE, VOCABULARY_NAME, Kind, Model, more_templates
+from ..weights.model import (
+    OPENVINO_GRAPH,
+    VOCABULARY_FILE,
+    VOCABULARY_NAME,
+    Kind,
+    Model,
+    more_templates,
+)
 from ..weights.opening import open_sources
+from ..weights.shortages import shortage_behind
 from ..weights.sources import Source, hub_cache_of, open_source
 from .choice import check_takes_adapters, choose_engine
 
@@ -26,6 +41,25 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
     """Download, unpack, merge and convert, as far as the cache lacks it. This blocks."""
     if settings.engine == "remote":
         return Model(str(settings.model), Kind.HOSTED, _NO_FILES, _NO_FILES)
+    try:
+        return _resolve(settings, cache)
+    except (CorruptWeights, TokenizerNotFound, UnsupportedModel) as fault:
+        # What the Hub's cache held while the Hub was out of reach may be only half the model.
+        if not cache.guesses or shortage_behind(fault):
+            raise
+        if not cache.may_build:
+            raise NotCached from None
+        try:
+            for drop in cache.guesses:
+                drop()
+        except DownloadFailed as error:
+            raise DownloadFailed(
+                f"{error.detail} The files in the Hub's own cache do not serve: {fault.detail}"
+            ) from None
+    return _resolve(settings, cache)
+
+
+def _resolve(settings: Settings, cache: Cache) -> Model:
     source, tokenizer = open_sources(settings, cache)
     kind, is_packed = Kind.of(source.folder, source.names), verify_manifest(source.folder)
     model = Model(source.name, kind, source.folder, tokenizer.folder, is_packed, holds=cache.holds)
@@ -43,6 +77,8 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
     if source is tokenizer and engine in SERVERS:
         model = replace(model, tokenizer_folder=folder)
     if engine == "openvino":
+        if not converts:
+            _check_export(folder)
         return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
     adapters = {
         name: served_adapter(
@@ -52,6 +88,13 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
     }
     compiled = _compile_cache(engine, cache) if engine in SERVERS else None
     return replace(model, adapters=adapters, compile_cache=compiled)
+
+
+def _check_export(folder: Path) -> None:
+    """The engine would fail with a dump, or run on weights of zero."""
+    for path in (graph := folder / OPENVINO_GRAPH, graph.with_suffix(".bin")):
+        if path.is_file() and looks_zeroed(path):
+            raise CorruptWeights(f"{path} is full of zeros. Copy or export the model again.")
 
 
 def _compile_cache(engine: str, cache: Cache) -> Path | None:

@@ -1,6 +1,7 @@
 """Unpacking a tarball that may be damaged or hostile, in constant memory."""
 
 import bz2
+import errno
 import gzip
 import hashlib
 import lzma
@@ -18,8 +19,11 @@ from .cache import require_space
 from .progress import ByteProgress
 
 _BUFFER = 1 << 20
+_MAX_DEPTH = 100  # making and removing folders both recurse
+_EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of header whose data tarfile reads whole
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ValueError)
-_NAME_CLASH = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError)
+# What the archive's own names cause, and not the disk.
+_BAD_NAMES = (errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -35,9 +39,18 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 
 class _StrictHeader(tarfile.TarInfo):
     @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if header.size < 0 or (header.type in _EXTENDED and header.size > _BUFFER):
+            raise tarfile.ReadError("a header has an impossible size")
+        return header
+
+    @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
             return super().fromtarfile(archive)
+        except (IndexError, RecursionError):  # a sparse file's map is cut, or headers never end
+            raise tarfile.ReadError("a header is invalid") from None
         except tarfile.HeaderError as error:
             # tarfile takes any bad header for the end, so an archive cut between files would pass.
             if type(error).__name__ != "EOFHeaderError":
@@ -79,7 +92,7 @@ def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
             with ByteProgress.wrapattr(file, "read", total=size, desc="Unpacking") as counted:
                 _extract(opener(counted) if opener else counted, target)
         except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno and not isinstance(error, _NAME_CLASH):
+            if isinstance(error, OSError) and error.errno not in (None, *_BAD_NAMES):
                 raise
             raise BadArchive(
                 f"The weights are not a whole tarball ({error}). Upload it again; it may be "
@@ -99,8 +112,8 @@ def _extract(stream: Any, target: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             if member.issym():
                 links[path] = member.linkname
-            elif member.islnk():
-                os.link(_inside(target, member.linkname), path)
+            elif member.islnk() and not (original := _inside(target, member.linkname)).is_dir():
+                os.link(original, path)
             elif member.isfile() and (content := archive.extractfile(member)):
                 require_space(target, member.size, f"Unpacking {brief(member.name)}")
                 _write(content, path)
@@ -128,6 +141,8 @@ def _inside(target: Path, name: str) -> Path:
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         raise _escape(f"The name {brief(name)}")
+    if len(relative.parts) > _MAX_DEPTH:
+        raise BadArchive(f"{brief(name)} in the tarball is nested too deeply. Remove it.")
     return target / relative
 
 

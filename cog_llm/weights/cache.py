@@ -15,13 +15,16 @@ from pathlib import Path
 
 from ..errors import StorageError
 from ..system.log import logger, size_text
+from . import digests
+from .shortages import naming_shortages, shortage_behind
 
 # Part of every entry's path. A change to the layout of entries needs a new one.
 FORMAT = "v1"
 INVENTORY = ".inventory.json"
 # Beside an entry: a file that names its origins, and its builder's lock.
 ORIGINS, LOCK = ".origins", ".lock"
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The entries that we compute. Reading one whole is little beside the work of making it.
+_COMPUTED = ("openvino", "vocabularies", "merged")
 
 
 class NotCached(Exception):
@@ -52,6 +55,9 @@ class Cache:
         self.root = root
         self.may_build = may_build
         self.holds: list[Hold] = []  # on every entry that it has given out
+        self.damaged: set[Path] = set()  # the files for which it has built an entry again
+        # For each entry that was made without the network and may lack files, how to drop it.
+        self.guesses: list[Callable[[], None]] = []
 
     def entry(
         self,
@@ -67,21 +73,34 @@ class Cache:
         """
         digest = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:20]
         folder = self.root / FORMAT / kind / "-".join(filter(None, (slug(label), digest)))
-        if not (self.hold(folder) and _is_whole(folder)):
+        with storage_errors(self.root):
+            if self.hold(folder) and not _damaged_files(folder):
+                return folder
             if not self.may_build:
                 raise NotCached
-            with storage_errors(self.root), _locked(folder):
-                if not _is_whole(folder):
-                    _build(folder, build)
-                    folder.with_suffix(ORIGINS).write_text(json.dumps(list(origins)))
+            with _locked(folder):
+                if damaged := _damaged_files(folder):
+                    if damaged != [INVENTORY]:
+                        logger.warning("%s is damaged, and is made again.", folder / damaged[0])
+                    self.damaged |= {folder / name for name in damaged}
+                    _build(folder, build, in_full=kind in _COMPUTED)
+                    with contextlib.suppress(OSError):  # the entry is whole without it
+                        folder.with_suffix(ORIGINS).write_text(json.dumps(list(origins)))
                 self.hold(folder)
         return folder
+
+    def discard(self, folder: Path) -> None:
+        """Have the entry built again when it is next asked for."""
+        with storage_errors(self.root), _locked(folder):
+            (folder / INVENTORY).unlink(missing_ok=True)
 
     def hold(self, folder: Path) -> bool:
         """Keep the folder from being removed, if it is an entry."""
         try:
             self.holds.append(Hold(folder))
-        except OSError:
+        except OSError as error:
+            if shortage_behind(error):
+                raise
             return False
         return True
 
@@ -103,26 +122,33 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _build(folder: Path, build: Callable[[Path], None]) -> None:
+def _build(folder: Path, build: Callable[[Path], None], *, in_full: bool) -> None:
     staging = folder.with_suffix(".partial")
     for stale in (folder, staging):
         shutil.rmtree(stale, ignore_errors=True)
     staging.mkdir()
     try:
         build(staging)
-        (staging / INVENTORY).unlink(missing_ok=True)  # the source may be a copy of an entry
-        (staging / INVENTORY).write_text(json.dumps(file_sizes(staging)))
+        for name in (INVENTORY, digests.NAME):
+            (staging / name).unlink(missing_ok=True)  # the source may be a copy of an entry
+        sizes = file_sizes(staging)
+        digests.write_digests(staging, sizes, in_full=in_full)
+        (staging / INVENTORY).write_text(json.dumps(sizes))
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _is_whole(folder: Path) -> bool:
-    """Sizes expose a file that was removed, or that a power cut left short."""
+def _damaged_files(folder: Path) -> list[str]:
+    """Those that were removed, or that a power cut left short or full of zeros."""
     try:
-        return not first_damaged(folder, json.loads((folder / INVENTORY).read_text()))
-    except (OSError, ValueError, AttributeError):
-        return False
+        sizes = json.loads((folder / INVENTORY).read_text())
+        short = [name for name, size in sizes.items() if first_damaged(folder, {name: size})]
+        return short or digests.changed_files(folder, sizes)
+    except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
+        if shortage_behind(error):  # which says nothing of the entry, and must not cost it
+            raise
+        return [INVENTORY]
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -153,10 +179,10 @@ def require_space(place: Path, size: int, purpose: str) -> None:
 @contextlib.contextmanager
 def storage_errors(place: Path) -> Iterator[None]:
     try:
-        yield
+        with naming_shortages(place):
+            yield
     except OSError as error:
-        full = error.errno in DISK_FULL
-        problem = "the disk is full" if full else os.strerror(error.errno or errno.EIO)
+        problem = os.strerror(error.errno or errno.EIO)
         raise StorageError(
             f"Cannot use {error.filename or place}: {problem}. Fix that, or use another folder "
             "(see cache_dir)."

@@ -19,12 +19,15 @@ import httpx
 from ..errors import DownloadFailed, StorageError
 from ..system.log import logger, phase, size_text
 from ..system.net import is_loopback, public_url, redact
+from ..system.rate_limits import retry_after
 from .archive import check_start
 from .cache import require_space
 from .progress import ByteProgress
+from .shortages import Shortage, shortage_behind
 
 PART_BYTES = 32 << 20
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
+MAX_WAIT_SECONDS = 360  # a little over the Hub's window of five minutes
 _CONNECTIONS = 8
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
@@ -33,6 +36,10 @@ T = TypeVar("T")
 
 class _Passing(Exception):
     """A failure that another try may not meet."""
+
+    def __init__(self, reason: str, status: int = 0, wait: float = 0) -> None:
+        super().__init__(reason)
+        self.status, self.wait = status, wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +58,10 @@ def downloaded(url: str, folder: Path) -> Iterator[Path]:
         with phase("Downloaded"):
             _download(url, folder / "file")
         yield folder / "file"
-    except DownloadFailed:
-        keep = (folder / "parts").exists()
+    except Exception as error:
+        # On a full disk the parts would only be in the way.
+        is_passing = shortage_behind(error) in (Shortage.DESCRIPTORS, Shortage.MEMORY)
+        keep = (is_passing or isinstance(error, DownloadFailed)) and (folder / "parts").exists()
         raise
     finally:
         if not keep:
@@ -201,7 +210,7 @@ class _Transfer:
         with self._client.stream("GET", self._url, headers=headers) as response:
             status = response.status_code
             if status in _PASSING_STATUSES:
-                raise _Passing(f"HTTP {status}")
+                raise _Passing(f"HTTP {status}", status, retry_after(response.headers))
             if status not in (200, 206):
                 advice = "Check the URL."
                 if status in (400, 401, 403):
@@ -219,15 +228,26 @@ class _Transfer:
             try:
                 return attempt()
             except (_Passing, httpx.HTTPError, httpx.InvalidURL) as error:
+                failure = error if isinstance(error, _Passing) else _Passing("")
                 reason = redact(str(error) or type(error).__name__)
             failures = 0 if position() > before else failures + 1
-            if failures > len(RETRY_DELAYS):
+            if failures > len(RETRY_DELAYS) or failure.wait > MAX_WAIT_SECONDS:
+                advice = "Check the URL and the network."
+                if failure.status == 429 or failure.wait:
+                    advice = f"The server limits requests. Try again {when(failure.wait)}."
                 raise DownloadFailed(
-                    f"Cannot download {public_url(self._url)} ({reason}). Check the URL and the "
-                    "network. The next start goes on from the parts that have arrived."
+                    f"Cannot download {public_url(self._url)} ({reason}). {advice} The next start "
+                    "goes on from the parts that have arrived."
                 )
-            logger.warning("The download was interrupted (%s). Trying again.", reason)
-            time.sleep(RETRY_DELAYS[max(failures - 1, 0)])
+            pause = failure.wait + RETRY_DELAYS[max(failures - 1, 0)]
+            logger.warning(
+                "The download was interrupted (%s). Trying again in %.0f s.", reason, pause
+            )
+            time.sleep(pause)
+
+
+def when(wait: float) -> str:
+    return f"in {wait:.0f} s, as it asks" if wait else "later"
 
 
 def _version(response: httpx.Response) -> str | None:

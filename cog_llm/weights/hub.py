@@ -6,26 +6,36 @@ unsupported model is refused before its weights are downloaded, and a later star
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
-from ..errors import DownloadFailed, ModelGated, ModelNotFound
+from ..errors import CorruptWeights, DownloadFailed, ModelGated, ModelNotFound
 from ..system.log import logger
 from ..system.net import redact
+from ..system.rate_limits import retry_after
 from . import cog_vllm
-from .cache import DISK_FULL, Cache, require_space
+from .cache import Cache, require_space
 from .convert.layout import INDEX, SINGLE, tensor_files
+from .digests import looks_zeroed
 from .model import MORE_TEMPLATES, TOKENIZER_FILES, Kind, more_templates
+from .shortages import shortage_behind
 from .sources import Source
 
 _SMALL_FILES = ("config.json", "generation_config.json", INDEX, cog_vllm.NAME, *TOKENIZER_FILES)
 _SUFFIXES = (".xml", ".engine", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 _TEMPLATE = re.compile(rf"{MORE_TEMPLATES}/[^/]+\.jinja")
 _LISTING = ".hub.json"
+_WEIGHTS = (".safetensors", ".bin", ".engine")
+
+T = TypeVar("T")
+Listing = tuple[str, dict[str, int | None]]  # a commit, and the size of each of its files
 
 
 def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | None) -> Source:
@@ -36,15 +46,24 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
             shutil.copyfile(path, staging / path.name)
         (staging / _LISTING).write_text(json.dumps({"commit": commit, "files": sizes}))
 
-    folder = cache.entry("hub", repo, [repo, revision], fetch_small_files, [repo])
+    folder = listed = cache.entry("hub", repo, [repo, revision], fetch_small_files, [repo])
     listing = json.loads((folder / _LISTING).read_text())
     commit, sizes = listing["commit"], listing["files"]
 
-    def download(names: Sequence[str]) -> list[Path]:
-        return _download(repo, commit, {name: sizes.get(name) for name in names}, hub_cache)
+    def list_anew() -> None:
+        _ask_for_files(repo, revision)  # the old list stays while there is no better one
+        cache.discard(listed)
+
+    if is_guess := all(size is None for size in sizes.values()):
+        cache.guesses.append(list_anew)
+
+    def download(names: Sequence[str], again: Collection[str] = ()) -> list[Path]:
+        return _download(repo, commit, {name: sizes.get(name) for name in names}, hub_cache, again)
 
     def fetch(names: Sequence[str], staging: Path) -> None:
-        for name, path in zip(names, download(names), strict=True):
+        # Ours is a link to the Hub's copy, so that is damaged too.
+        damaged = [name for name in names if staging.with_suffix("") / name in cache.damaged]
+        for name, path in zip(names, download(names, damaged), strict=True):
             (staging / name).parent.mkdir(exist_ok=True)
             try:
                 os.link(path.resolve(), staging / name)
@@ -64,6 +83,8 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
         suffixes = _SUFFIXES if has_tensors else (*_SUFFIXES, ".bin")
         names = [name for name in sizes if "/" not in name and name.endswith(suffixes)]
         names += tensor_files(repo, folder, sizes.keys()) if has_tensors else []
+        if is_guess and not any(name.endswith(_WEIGHTS) for name in names):
+            raise CorruptWeights(f"{repo} has no weights.")
         fetch(names + templates, staging)
 
     whole_key = [repo, commit, "whole", *templates]
@@ -79,16 +100,11 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
     )
 
 
-def _list_files(
-    repo: str, revision: str | None, hub_cache: Path | None
-) -> tuple[str, dict[str, int | None]]:
-    from huggingface_hub import HfApi, snapshot_download
+def _list_files(repo: str, revision: str | None, hub_cache: Path | None) -> Listing:
+    from huggingface_hub import snapshot_download
 
-    logger.info("Looking up %s on the Hugging Face Hub", repo)
     try:
-        with _hub_errors(repo):
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=60)
-        return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
+        return _ask_for_files(repo, revision)
     except DownloadFailed as unreachable:
         try:  # another program may have left the model in the Hub's own cache
             snapshot = snapshot_download(
@@ -104,8 +120,58 @@ def _list_files(
         return folder.name, dict.fromkeys([*os.listdir(folder), *more_templates(folder)])  # noqa: PTH208
 
 
+def _ask_for_files(repo: str, revision: str | None) -> Listing:
+    from huggingface_hub import HfApi
+
+    logger.info("Looking up %s on the Hugging Face Hub", repo)
+    ask = partial(HfApi().model_info, repo, revision=revision, files_metadata=True, timeout=60)
+    with _hub_errors(repo):
+        info = _patiently(ask)
+    return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """Wait out a rate limit, which the client does only for files."""
+    from .download import MAX_WAIT_SECONDS, RETRY_DELAYS
+
+    for delay in RETRY_DELAYS:
+        try:
+            return ask()
+        except Exception as error:
+            refusal = _rate_limit(error)
+            if refusal is None or (wait := retry_after(refusal.headers)) > MAX_WAIT_SECONDS:
+                raise
+        logger.warning("The Hub limits our requests. Trying again in %.0f s.", wait + delay)
+        time.sleep(wait + delay)
+    return ask()
+
+
+def _rate_limit(error: BaseException | None) -> Any:
+    """The 429 behind an error, which the client may have reported as a file that it lacks."""
+    while error:
+        if getattr(response := getattr(error, "response", None), "status_code", None) == 429:
+            return response
+        error = error.__cause__
+    return None
+
+
+class _ShowWaits(logging.Handler):
+    """The client waits as the Hub tells it, but says so only in a log that nobody sees."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()).startswith("Rate limited."):
+            logger.warning("The Hub limits our requests.%s", message.removeprefix("Rate limited."))
+
+
+_SHOW_WAITS = _ShowWaits()
+
+
 def _download(
-    repo: str, commit: str, sizes: dict[str, int | None], hub_cache: Path | None
+    repo: str,
+    commit: str,
+    sizes: dict[str, int | None],
+    hub_cache: Path | None,
+    again: Collection[str] = (),
 ) -> list[Path]:
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
@@ -114,20 +180,26 @@ def _download(
     missing = [n for n in sizes if not try_to_load_from_cache(repo, n, hub_cache, commit)]
     needed = sum(sizes[name] or 0 for name in missing)
     require_space(hub_cache or Path(constants.HF_HUB_CACHE), needed, f"Downloading {repo}")
+    logging.getLogger("huggingface_hub").addHandler(_SHOW_WAITS)
+    get = partial(
+        hf_hub_download, repo, revision=commit, cache_dir=hub_cache, tqdm_class=ByteProgress
+    )
+
+    def is_damaged(name: str) -> bool:
+        """The client trusts whatever its cache holds."""
+        path = Path(str(get(name)))
+        return name in again or sizes[name] not in (None, path.stat().st_size) or looks_zeroed(path)
+
     with _hub_errors(repo):
-        return [
-            Path(
-                hf_hub_download(
-                    repo, n, revision=commit, cache_dir=hub_cache, tqdm_class=ByteProgress
-                )
-            )
-            for n in sizes
-        ]
+        damaged = [name for name in sizes if name not in missing and is_damaged(name)]
+        return [Path(str(get(name, force_download=name in damaged))) for name in sizes]
 
 
 @contextlib.contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
+
+    from .download import when
 
     try:
         yield
@@ -144,8 +216,13 @@ def _hub_errors(repo: str) -> Iterator[None]:
             "set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # the client lets those of its HTTP and Xet libraries through
-        if getattr(error, "filename", None) or getattr(error, "errno", None) in DISK_FULL:
+        if getattr(error, "filename", None) or shortage_behind(error):
             raise
+        if (refusal := _rate_limit(error)) is not None:
+            raise DownloadFailed(
+                f"The Hub limits requests, and refused ours for {repo} (HTTP 429). Try again "
+                f"{when(retry_after(refusal.headers))}, or set HF_TOKEN to have a higher limit."
+            ) from None
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):
             raise ModelGated(

@@ -11,6 +11,7 @@ from ..config import Settings
 from ..errors import GenericError, InvalidConfig, brief
 from ..system.log import logger
 from ..system.net import public_url
+from . import digests
 from .cache import INVENTORY, Cache, storage_errors
 from .model import more_templates
 
@@ -116,7 +117,7 @@ def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
         if path.is_dir():
             if checksum:
                 raise InvalidConfig(f"#sha256= checks a tarball, and {path} is a folder.")
-            files = sorted(item for item in path.iterdir() if item.is_file())
+            files = sorted(i for i in path.iterdir() if i.is_file() and i.name != digests.NAME)
             files += [path / name for name in more_templates(path)]
             cache.hold(path)
             return _open_folder(str(path), path, repr([_stamp(file) for file in files]))
@@ -146,7 +147,7 @@ def _open_unpacked(name: str, entry: Path) -> Source:
 
 
 def _open_folder(name: str, folder: Path, key: str) -> Source:
-    names = [path.name for path in folder.iterdir() if path.name != INVENTORY]
+    names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, digests.NAME)]
     if all(item.startswith(".") for item in names):
         raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
     return Source(name, folder, names, key, lambda: folder, lambda _: folder, lambda _: folder)

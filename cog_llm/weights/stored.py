@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .cache import FORMAT, INVENTORY, LOCK, ORIGINS, slug, storage_errors
+from .shortages import shortage_behind
 
 _KINDS = {
     "hub": "Hub files",
@@ -68,8 +69,9 @@ def _take(lock: Path, stack: contextlib.ExitStack) -> bool:
         fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    except OSError:
-        pass  # there is no such file, or this file system has no locks
+    except OSError as error:  # there is no such file, or this file system has no locks
+        if shortage := shortage_behind(error):
+            raise shortage.error(lock) from error
     return True
 
 

@@ -26,6 +26,7 @@ BLOCK_VALUES = 1 << 21
 
 
 def open_tensors(path: Path) -> Any:
+    path.open("rb").close()  # the library calls any file that it cannot open missing
     try:
         return safe_open(path, framework="np")
     except SafetensorError as error:

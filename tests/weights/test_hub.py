@@ -1,11 +1,17 @@
 """The real Hub client, against a loopback server that speaks the Hub's protocol."""
 
+import asyncio
+import re
+import shutil
+from pathlib import Path
+
 import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.runtime.prepare import prepare_model
-from tests.support.hub import TOKEN, publish
+from tests.support.hub import COMMITS, TOKEN, publish
+from tests.support.processes import eventually
 from tests.support.tiny_tokenizer import write_model
 
 
@@ -62,3 +68,72 @@ async def test_the_hubs_refusals_say_what_to_do(hub, caplog, status, kind, messa
     with pytest.raises(errors.UserError, match=message) as caught:
         await prepare()
     assert TOKEN not in caplog.text + str(caught.value)
+
+
+def limited(seconds):
+    return 429, {"RateLimit": f'"api";r=0;t={seconds}'}, b"{}"
+
+
+async def lift_once_told(server, path, caplog):
+    """Refuse the path until we say that we wait."""
+    held, server.files[path] = server.files[path], limited(1)
+    preparing = asyncio.create_task(prepare())
+    await eventually(lambda: preparing.done() or "The Hub limits our requests" in caplog.text)
+    server.files[path] = held
+    return await preparing
+
+
+@pytest.mark.parametrize(
+    "path", ["/api/models/org/name", f"/org/name/resolve/{COMMITS['main']}/config.json"]
+)
+async def test_a_rate_limit_is_waited_out(hub, tmp_path, caplog, path):
+    publish(hub, write_model(tmp_path / "model"))
+    assert (await lift_once_told(hub, path, caplog)).config()["model_type"] == "llama"
+    assert re.search(r"Trying again in 2 s|Waiting 2.0s", caplog.text)
+
+
+async def test_a_rate_limit_that_lasts_is_named_at_once(hub):
+    hub.files["/api/models/org/name"] = limited(3600)
+    with pytest.raises(errors.DownloadFailed, match=r"HTTP 429.*in 3600 s.*HF_TOKEN"):
+        await prepare()
+    assert sum("org/name" in path for path in hub.requests) == 1
+
+
+def leave_in_the_hubs_cache(folder, without):
+    """As another program would."""
+    repo = Path("cache/huggingface/models--org--name")
+    snapshot = repo / "snapshots" / COMMITS["main"]
+    shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns(without))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(COMMITS["main"])
+
+
+@pytest.mark.parametrize("lacking", ["*.safetensors", "tokenizer*"])
+async def test_half_a_model_found_during_an_outage_is_not_remembered(hub, tmp_path, lacking):
+    leave_in_the_hubs_cache(model := write_model(tmp_path / "model"), lacking)
+    hub.files["/api/models/org/name"] = (500, {}, b"{}")
+    with pytest.raises(errors.DownloadFailed, match="the Hub's own cache do not serve"):
+        await prepare()
+    publish(hub, model)
+    assert ((await prepare()).folder / "openvino_model.bin").exists()
+
+
+async def test_a_tokenizer_in_the_hubs_cache_serves_during_an_outage(hub, tmp_path):
+    leave_in_the_hubs_cache(write_model(tmp_path / "model"), "*.safetensors")
+    hub.files["/api/models/org/name"] = (500, {}, b"{}")
+    model = await prepare(engine_url="http://127.0.0.1:1")
+    assert (model.tokenizer_folder / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("is_export", [False, True])
+async def test_damage_that_reaches_the_hubs_cache_is_downloaded_again(hub, tmp_path, is_export):
+    model = write_model(tmp_path / "model")
+    publish(hub, (await prepare(model=model, cache_dir="other")).folder if is_export else model)
+    weights = (await prepare()).folder / "openvino_model.bin"
+    good = weights.read_bytes()
+    if is_export:  # ours is a link to the Hub's copy
+        weights.write_bytes(good[:-100] + bytes(100))
+    else:
+        for path in [weights, *Path("cache").rglob("config.json"), *Path("cache").rglob("*.safe*")]:
+            path.write_bytes(bytes(path.stat().st_size))
+    assert ((await prepare()).folder / weights.name).read_bytes() == good

@@ -8,13 +8,15 @@ import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import zstandard
 
 from cog_llm import errors
 from cog_llm.system.net import free_port
-from cog_llm.weights import download
+from cog_llm.weights import archive, download
 from cog_llm.weights.cache import Cache, NotCached
 from cog_llm.weights.sources import open_source
 from tests.support.file_server import FileServer
@@ -121,6 +123,58 @@ def test_a_file_that_is_not_a_whole_tarball_is_refused(server, data, message):
     server.files["/w.tar"], server.ranges = data, bool(data)
     refused(server.weights, f"E1308.*{message}")
     assert not list(Path("cache").rglob("*.download"))
+
+
+def header(kind, size=0, marks=()):
+    info = tarfile.TarInfo("name")
+    info.type, info.size = kind, size
+    block = bytearray(info.tobuf(tarfile.GNU_FORMAT))
+    for place in marks:
+        block[place] = 1
+    block[148:156] = b" " * 8
+    block[148:155] = b"%06o\0" % sum(block)
+    return bytes(block)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (header(tarfile.GNUTYPE_SPARSE, marks=[482]), "a header is invalid"),  # its map goes on
+        (header(tarfile.GNUTYPE_LONGNAME) * 2000, "a header is invalid"),
+        (header(tarfile.XHDTYPE, 2**40), "impossible size"),
+        (header(tarfile.REGTYPE, -1) + bytes(1024), "impossible size"),
+        (tarball({"a/b": b"", "link": (tarfile.LNKTYPE, "a")}), "not a file"),
+        (tarball({"a" * 300: b""}), "name too long"),
+        (tarball({"link": (tarfile.SYMTYPE, "a" * 5000)}), "name too long"),
+        (tarball({"a/" * 1500 + "b": b""}), "nested too deeply"),
+    ],
+    ids=range(8),
+)
+def test_a_malformed_entry_is_the_tarballs_fault(tmp_path, data, message):
+    (tmp_path / "w.tar").write_bytes(data)
+    refused(tmp_path / "w.tar", f"E1308.*{message}")
+
+
+def test_a_rate_limit_is_waited_out_as_told_or_named(server, monkeypatch):
+    whole, waits = server.files["/w.tar"], []
+
+    def sleep(seconds):
+        waits.append(seconds)
+        server.files["/w.tar"] = whole
+
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=sleep))
+    server.files["/w.tar"] = (429, {"Retry-After": 3600}, b"")
+    refused(server.weights, "E1306.*limits requests. Try again in 3600 s")
+    server.files["/w.tar"] = (429, {"Retry-After": 40}, b"")
+    assert (fetch(server.weights), waits) == (FILES, [40])
+
+
+def test_a_shortage_of_descriptors_costs_no_downloaded_part(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "unpack", Mock(side_effect=OSError(errno.EMFILE, "No")))
+        refused(server.weights, "E1309.*Too many files")
+    assert fetch(server.weights) == FILES
+    assert server.sent == len(server.files["/w.tar"])
 
 
 @pytest.mark.parametrize("ranges", [True, False])
