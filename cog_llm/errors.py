@@ -161,6 +161,10 @@ class UnknownAdapter(UserError, code="E1014", status=404):
     """`lora` is not one of the names in the deployment's `loras`."""
 
 
+class RequestTimeout(UserError, code="E1015", status=408):
+    """The request's head or body took too long to arrive."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 

@@ -3,12 +3,14 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
 from .errors import CogLLMError, EngineStopped, InvalidArgument, InvalidConfig
 from .request.keywords import InputArguments
+from .request.limits import is_small
 from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
 from .runtime import loading
 from .runtime.choice import check_machine, with_model
@@ -18,6 +20,8 @@ from .runtime.pipeline import Pipeline, Submission
 from .runtime.prepare import cached_model, prepare_model
 from .runtime.streams import Replies, Stream
 from .system.log import phase
+from .system.shortages import raise_descriptor_limit
+from .system.tasks import in_turn
 from .weights.model import Model
 
 __all__ = ["LLM", "Item", "Observer", "Replies", "Stream", "listed"]
@@ -71,6 +75,7 @@ class LLM:
         async def start() -> None:
             async with self._one_change:
                 if self._pipeline is None:
+                    raise_descriptor_limit()
                     with phase("Ready"):
                         model = await loading.get_weights(self.settings)
                         self._pipeline = await loading.load(model, self.settings)
@@ -230,7 +235,8 @@ class LLM:
         for given in requests:
             if submissions:
                 await asyncio.sleep(0)  # a thousand short prompts add up
-            submissions.append(self._submit(given, defaults))
+            submit = partial(self._submit, given, defaults)
+            submissions.append(submit() if is_small(given.values()) else await in_turn(submit))
         replies = Replies(submissions, n, observer, wait=wait)
         await replies.plan()
         return replies

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
@@ -12,6 +15,7 @@ from ..llm import LLM
 from ..system.log import logger
 from ..system.net import listen, url_of
 from .http.app import build_app
+from .http.connections import IDLE_SECONDS, BoundedConnection, close_late_ones, connection_limit
 from .openai.routes import OpenAi
 from .ruler import Ruler
 
@@ -33,26 +37,28 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
     config = uvicorn.Config(
         build_app(llm, DIALECTS),
         lifespan="off",
-        http="httptools",
+        http=cast("Any", partial(BoundedConnection, connection_limit(settings))),
         proxy_headers=False,
         ws="none",
         log_config=None,
         access_log=False,
-        # Longer than clients keep a connection, so that none is closed as it is being reused.
-        timeout_keep_alive=75,
+        timeout_keep_alive=IDLE_SECONDS,
     )
     server = _Server(config)
     with listen(host, port) as socket:
         url = url_of(socket)
         serving = asyncio.create_task(server.serve([socket]))
+        sweeping = asyncio.create_task(close_late_ones(server.server_state.connections))
         try:
             await llm.start()
             gc.freeze()  # or each full collection walks all of transformers, while streams wait
             gc.set_threshold(20_000)  # a burst's objects are nearly all still in use
+            sys.setswitchinterval(0.0005)  # beside a busy thread, each send waits this long
             logger.info("Serving the OpenAI API at %s/v1", url)
             await asyncio.shield(serving)
         finally:
             server.should_exit = True
+            sweeping.cancel()
             try:
                 await asyncio.wait([serving], timeout=settings.drain_timeout)
             finally:

@@ -1,6 +1,7 @@
 """Size limits on a request, and the checks that every piece of a user's text passes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import InvalidArgument, LimitExceeded, brief
@@ -21,6 +22,9 @@ MAX_STOP_CHARS = 1_000
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_NESTING = 64
 MAX_VALUES = 500_000
+MAX_BODY_VALUES = 2 * MAX_PROMPT_IDS
+
+_FEW_VALUES = 2000  # about a millisecond of checks
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +78,17 @@ def json_size(name: str, value: object) -> int:
         count += len(below)
         level = below
     raise LimitExceeded(f"{name} is nested more than {MAX_NESTING} deep. Flatten it.", name)
+
+
+def is_small(values: Iterable[object]) -> bool:
+    """Whether they are checked sooner than a thread could take them over."""
+    pending, count = list(values), 0
+    while pending and count <= _FEW_VALUES:
+        if isinstance(item := pending.pop(), str):
+            count += len(item) >> 10
+        elif isinstance(item, dict | list | tuple) and (count := count + len(item)) <= _FEW_VALUES:
+            pending += item.values() if isinstance(item, dict) else item
+    return count <= _FEW_VALUES
 
 
 def check_limit(name: str, amount: int, limit: int, unit: str) -> None:

@@ -213,16 +213,25 @@ class Generation:
         self._wake_reader(self)
 
     async def _score(self, plan: Plan) -> None:
+        shared, count = plan.scored_prompt, len(self._ids)
+        async with shared.lock:  # the first reply to end takes the prompt along
+            with_prompt = plan.inputs.prompt_logprobs and not shared.tokens
+            if with_prompt:
+                scored = await self._scores(plan.scoring_request(self._ids, with_prompt=True))
+                first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
+                shared.tokens = [first, *scored[:-count]]
+        if not with_prompt:
+            scored = await self._scores(plan.scoring_request(self._ids, with_prompt=False))
+        self._transcript.start.prompt_logprobs = shared.tokens
+        self._transcript.logprobs += scored[-count:]
+
+    async def _scores(self, request: Request) -> list[TokenLogprob]:
         scored: list[TokenLogprob] = []
-        request = plan.scoring_request(self._ids)
         async with aclosing(self._supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 pairs = zip(chunk.ids, chunk.logprobs, strict=True)
                 scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]
-        if plan.inputs.prompt_logprobs:
-            first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
-            self._transcript.start.prompt_logprobs = [first, *scored[: -len(self._ids)]]
-        self._transcript.logprobs += scored[-len(self._ids) :]
+        return scored
 
     def _finish(self, seed: int) -> Completion:
         transcript, reason = self._transcript, self._reply.finish_reason

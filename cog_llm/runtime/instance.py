@@ -18,6 +18,7 @@ from ..system.net import LOOPBACK, free_port, public_url, redact
 from ..system.process import Child, RunFolder
 from ..system.process.child import has_died, on_exit
 from ..system.process.guardian import CORES_VARIABLE
+from ..system.shortages import is_own_shortage
 from ..system.transport import StreamingClient
 
 _PORT_TAKEN = re.compile(r"already in use", re.I)
@@ -232,7 +233,7 @@ class Instance:
             while self.last_sign < sent + trust_after:
                 if death := self.death() or self.failure:
                     return death
-                if canary.done() and not canary.exception():
+                if canary.done() and (not (error := canary.exception()) or is_own_shortage(error)):
                     return None
                 if self.clock() - sent > patience or canary.done():
                     return f"{sign}, and then a canary request failed"

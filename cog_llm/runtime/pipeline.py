@@ -3,13 +3,16 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..config import Settings
 from ..request.images import load_images
 from ..request.inputs import Inputs
+from ..request.limits import is_small
 from ..request.results import ModelInfo
 from ..system.log import logger
+from ..system.tasks import in_turn
 from ..weights.model import Model
 from .gate import Gate
 from .planning import Plan, Planner
@@ -18,6 +21,7 @@ from .supervisor import Supervisor
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
 _INLINE_BYTES = 2048
+_HEAVY_BYTES = 64 << 10
 _MAX_INTERVALS = 5
 
 
@@ -68,7 +72,10 @@ class Submission:
         if self._planned and self._planned[0] is planner:
             return self._planned[1]
         size = inputs.text_bytes + len(inputs.regex) + sum(map(len, inputs.stop + inputs.choices))
-        if size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.image:
+        schemas = [inputs.json_schema, inputs.tools and dict(inputs.tools.functions)]
+        if size > _HEAVY_BYTES or (any(schemas) and not is_small(schemas)):
+            plan = await in_turn(partial(planner.plan, inputs))
+        elif size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.image:
             plan = await asyncio.to_thread(planner.plan, inputs)
         else:
             plan = planner.plan(inputs)

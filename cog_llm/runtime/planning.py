@@ -1,9 +1,10 @@
 """From a caller's inputs to the request that an engine gets."""
 
+import asyncio
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..engines.base import Request
@@ -12,7 +13,7 @@ from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
 from ..request.constraints import Constraint, constraint_of
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
-from ..request.results import Prompt
+from ..request.results import Prompt, TokenLogprob
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
 from ..text.reply import Reply, Rules, TokenReply
@@ -26,6 +27,12 @@ _MAX_TOP_K = 2**31 - 1
 _HOSTED = ReplyFormat(None)
 
 
+@dataclass(slots=True)
+class ScoredPrompt:
+    tokens: Sequence[TokenLogprob] = ()
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """All that the replies to one prompt share."""
@@ -37,6 +44,7 @@ class Plan:
     steering: Steering | None
     scores_afterwards: bool  # the log-probs asked for need a second pass
     constraint: Constraint | None
+    scored_prompt: ScoredPrompt = field(default_factory=ScoredPrompt)
 
     @property
     def shows_thought(self) -> bool:
@@ -55,9 +63,9 @@ class Plan:
             return secrets.randbits(SEED_BITS)
         return (seed + sample) % 2**64 if sample else seed
 
-    def scoring_request(self, reply_ids: Sequence[int]) -> Request:
+    def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> Request:
         ids = [*self.prompt.ids, *reply_ids]
-        count = len(ids) - 1 if self.inputs.prompt_logprobs else len(reply_ids)
+        count = len(ids) - 1 if with_prompt else len(reply_ids)
         logprobs, lora = self.inputs.logprobs or 0, self.inputs.lora
         return Request(ids, count, logprobs=logprobs, scores=True, lora=lora)
 

@@ -5,7 +5,8 @@ READY        It takes requests.
 RESTARTING   A server that we launched died or stalled, and is being replaced. Requests wait.
 UNREACHABLE  A server at `engine_url` stalled or failed. It is not ours to restart, so requests go
              to it if no other is READY, and a canary each second finds when it works again.
-DOWN         It did not start, or failed `max_restarts` times in a row. Requests get E2004.
+DOWN         It did not start, or failed `max_restarts` times in a row. Requests get E2004. If
+             it was for want of memory, descriptors or disk, it is tried again now and then.
 STOPPED      It was told to stop. Requests get E2006.
 
 Only `_enter` changes the state, and only as TRANSITIONS allows.
@@ -20,6 +21,7 @@ from ..config import Settings
 from ..engines.base import Engine
 from ..errors import CogLLMError, EngineStopped, EngineUnhealthy
 from ..system.log import logger, phase
+from ..system.shortages import shortage_behind
 from .instance import Instance, PortTaken
 from .routing import SentPrefixes
 
@@ -46,7 +48,7 @@ TRANSITIONS = {
     State.READY: {State.RESTARTING, State.UNREACHABLE, State.DOWN, State.STOPPED},
     State.RESTARTING: {State.READY, State.DOWN, State.STOPPED},
     State.UNREACHABLE: {State.READY, State.DOWN, State.STOPPED},
-    State.DOWN: {State.STOPPED},
+    State.DOWN: {State.READY, State.STOPPED},
     State.STOPPED: set(),
 }
 
@@ -151,8 +153,8 @@ class Replica:
             await self.instance.stop()
 
     async def _keep_running(self) -> None:
-        attempts = 0
-        while True:
+        attempts: int | None = 0
+        while attempts is not None:
             instance, ready_at = self.instance, self.instance.last_sign
             failure = await instance.next_failure(self._settings.stall_timeout)
             if instance.last_sign - ready_at > _STABLE_SECONDS:
@@ -161,22 +163,35 @@ class Replica:
             streams = self.streams
             await instance.stop(failure)
             self._report_crash(instance, failure, streams)
-            while self.state is State.RESTARTING:
-                if attempts >= self._settings.max_restarts:
-                    down = EngineUnhealthy(
-                        f"The engine is down after {attempts} restarts in a row ({failure}). "
-                        "Fix the cause in the log, then restart the model."
-                    )
-                    logger.error("%s", down)
-                    return self._enter(State.DOWN, down)
-                await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** min(attempts, 16), _MAX_BACKOFF))
-                attempts += 1
-                self.restarts += 1
-                try:
-                    await self._bring_up()
-                except CogLLMError as error:
-                    logger.error("%s", error)
-                    failure = error.detail.partition(". ")[0]
+            attempts = await self._restart(failure, attempts)
+
+    async def _restart(self, failure: str, attempts: int) -> int | None:
+        """Returns the attempts in a row so far, or None if it stays down."""
+        may_pass = False
+        while self.state is not State.READY:
+            if attempts >= self._settings.max_restarts and not (may_pass and self.error):
+                then = "It is tried again" if may_pass else "Fix the cause in the log, then restart"
+                down = EngineUnhealthy(
+                    f"The engine is down after {attempts} restarts in a row ({failure}). {then} "
+                    f"{'until the machine has room for it' if may_pass else 'the model'}."
+                )
+                logger.error("%s", down)
+                self._enter(State.DOWN, down)
+                self.error = down  # it may have been down for another reason
+                if not may_pass:
+                    return None
+            await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** min(attempts, 16), _MAX_BACKOFF))
+            attempts += 1
+            self.restarts += 1
+            try:
+                await self._bring_up()
+            except Exception as error:
+                may_pass = shortage_behind(error) is not None
+                if not (may_pass or isinstance(error, CogLLMError)):
+                    raise
+                logger.error("%s", error)
+                failure = getattr(error, "detail", str(error)).partition(". ")[0]
+        return 0 if may_pass else attempts
 
     def _report_crash(self, instance: Instance, failure: str, streams: int) -> None:
         assert instance.child

@@ -11,6 +11,9 @@ from typing import cast
 import httptools
 import httpx
 
+from .shortages import NO_DESCRIPTORS
+
+_PAUSES = (0.05, 0.2, 0.75, 2.0)  # for another connection to end and free a descriptor
 _MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
 _TIMER_SLACK = 0.001  # uvloop rounds its timers, and one that is early would need another
 
@@ -36,13 +39,23 @@ class Exchange(asyncio.Protocol):
         """Connect, send the request, and wait for the reply's head."""
         try:
             async with asyncio.timeout(seconds):
-                await self._loop.create_connection(lambda: self, host, port)
+                await self._connect(host, port)
         except TimeoutError as error:
             raise httpx.ConnectTimeout(f"no connection within {seconds} s") from error
         except OSError as error:
             raise self._error or httpx.ConnectError(error.strerror or str(error)) from error
         while not self.status_code:
             await self._more()
+
+    async def _connect(self, host: str, port: int) -> None:
+        for pause in (*_PAUSES, None):
+            try:
+                await self._loop.create_connection(lambda: self, host, port)
+                return
+            except OSError as error:
+                if pause is None or error.errno not in NO_DESCRIPTORS:
+                    raise
+            await asyncio.sleep(pause)
 
     @property
     def headers(self) -> httpx.Headers:

@@ -1,10 +1,12 @@
 """JSON through orjson, and through the standard library for what orjson does not take."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
+_ITEMS = 128  # of a list, in one piece
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -26,3 +28,29 @@ def dumps(content: Any) -> bytes:
 def ascii_dumps(content: Any) -> bytes:
     """So that no client can mistake a character of the text for the end of a line."""
     return data if (data := dumps(content)).isascii() else _encode(content).encode()
+
+
+class Bulky(dict[str, Any]):
+    """Content that may be too much to write in one call, during which no other thread runs."""
+
+    def pieces(self) -> Iterator[bytes]:
+        return _pieces(self)
+
+
+def _pieces(content: Any) -> Iterator[bytes]:
+    if isinstance(content, dict) and content:
+        for place, (key, value) in enumerate(content.items()):
+            yield b"%s%s:" % (b"," if place else b"{", ascii_dumps(key))
+            yield from _pieces(value)
+        yield b"}"
+    elif isinstance(content, list) and content and isinstance(content[0], Bulky):
+        for place, item in enumerate(content):
+            yield b"," if place else b"["
+            yield from _pieces(item)
+        yield b"]"
+    elif isinstance(content, list) and content:
+        for start in range(0, len(content), _ITEMS):
+            yield (b"," if start else b"[") + ascii_dumps(content[start : start + _ITEMS])[1:-1]
+        yield b"]"
+    else:
+        yield ascii_dumps(content)

@@ -1,11 +1,13 @@
 """Concurrent work that a signal can always end, and whose errors keep their codes."""
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -65,3 +67,16 @@ async def in_background(read: Callable[[], T]) -> T:
 
     threading.Thread(target=work, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+async def in_turn(work: Callable[[], T]) -> T:
+    """For work that keeps Python busy. One thread does it all, since each more slows the loop."""
+    return await asyncio.wrap_future(_one_thread().submit(work))
+
+
+@cache
+def _one_thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)
+
+
+os.register_at_fork(after_in_child=_one_thread.cache_clear)

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import pytest
 
@@ -63,3 +64,13 @@ def test_any_chunking_and_order_agree_with_a_naive_search():
                 )
                 assert shown == text[: next(could_begin)]
         assert (shown + matcher.flush(), matcher.matched) == naive(text, stops)
+
+
+def test_prepared_stops_share_their_text_instead_of_spelling_it_out():
+    stops = [f"{n:04}" * 250 for n in range(256)]
+    tracemalloc.start()
+    matcher = StopMatcher(stops)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < sum(map(len, stops))
+    assert (matcher.feed(f"a{stops[7]}"), matcher.matched) == ("a", stops[7])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -45,6 +44,6 @@ def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
     async def on_failure(request: Request, cause: Exception) -> Response:
         return refuse(cause, request.scope["path"])
 
-    for kind in (CogLLMError, RequestValidationError, HTTPException, Exception):
+    for kind in (CogLLMError, HTTPException, Exception):
         app.add_exception_handler(kind, on_failure)
     return Guard(Shortcut(app, refuse), llm.settings.api_key, metrics, refuse)

@@ -45,11 +45,10 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, given: Object) -> Self:
-        """For a body that does not come over HTTP."""
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            problem = error.errors()[0]
+            problem = error.errors(include_input=False)[0]
             raise invalid_field(problem["loc"][0], problem["msg"]) from None
 
     @model_validator(mode="before")

@@ -14,6 +14,14 @@ Route = tuple[str, str, Callable[..., Any]]  # the method, the path and a FastAP
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
+def openai_error(error: CogLLMError) -> dict[str, Any]:
+    usual = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _ERROR_TYPES.get(error.status, usual)
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
 class Dialect(ABC):
     """The shapes are OpenAI's unless a dialect has its own, since most clients expect those."""
 
@@ -24,11 +32,7 @@ class Dialect(ABC):
     def routes(self) -> Sequence[Route]: ...
 
     def error_body(self, error: CogLLMError) -> Any:
-        usual = "invalid_request_error" if error.status < 500 else "server_error"
-        kind = _ERROR_TYPES.get(error.status, usual)
-        return {
-            "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-        }
+        return openai_error(error)
 
     def frame(self, content: Any) -> bytes:
         """One server-sent event."""

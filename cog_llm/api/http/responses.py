@@ -1,18 +1,21 @@
 """Sending JSON and events, and stopping the work as soon as the client has left."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import itertools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ...system.fast_json import ascii_dumps
+from ...system.fast_json import Bulky, ascii_dumps
 from .dialect import Dialect
 from .failures import coded
 
 _KEEP_ALIVE_SECONDS = 15
+_SEND_BYTES = 1 << 16
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,7 +38,7 @@ class Deferred(Response):
     def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
         super().__init__()
         self._make, self._dialect = make, dialect
-        self._streaming = False
+        self._has_begun = self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -48,7 +51,7 @@ class Deferred(Response):
         except TimeoutError:
             if not patience.expired():
                 raise
-            if not self._streaming:
+            if not self._has_begun:
                 await Response(status_code=499)(scope, receive, send)  # only the metrics see it
 
     async def _watch(self, receive: Receive, send: Send, patience: asyncio.Timeout) -> None:
@@ -63,22 +66,49 @@ class Deferred(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await self._make()
+        if isinstance(content, Bulky):
+            await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+            self._has_begun = True
+            await _send_pieces(send, content.pieces())
+            await _send_body(send, b"", more=False)
+            return
         if not isinstance(content, AsyncGenerator):
             await Json(content)(scope, receive, send)
             return
         async with aclosing(content):
             first = await anext(content)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            self._streaming = True
+            self._has_begun = self._streaming = True
             try:
-                frame = self._dialect.frame
-                await _send_body(send, b"".join(map(frame, first)))
+                await self._send_events(send, first)
                 async for events in content:
-                    await _send_body(send, b"".join(map(frame, events)))
+                    await self._send_events(send, events)
                 error = None
             except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
                 error = coded(cause)
         await _send_body(send, self._dialect.last_frame(error), more=False)
+
+    def _send_events(self, send: Send, events: list[Any]) -> Awaitable[None]:
+        if type(events[0]) is Bulky:
+            return self._send_bulky_events(send, events)
+        return _send_body(send, b"".join(map(self._dialect.frame, events)))
+
+    async def _send_bulky_events(self, send: Send, events: list[Bulky]) -> None:
+        self._streaming = False  # a comment must not fall inside an event
+        for event in events:
+            await _send_pieces(send, itertools.chain([b"data: "], event.pieces(), [b"\n\n"]))
+        self._streaming = True
+
+
+async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
+    gathered = bytearray()
+    for piece in pieces:
+        gathered += piece
+        if len(gathered) > _SEND_BYTES:
+            await _send_body(send, bytes(gathered))
+            gathered.clear()
+            await asyncio.sleep(0)
+    await _send_body(send, bytes(gathered))
 
 
 def _send_body(send: Send, body: bytes, *, more: bool = True) -> Awaitable[None]:

@@ -1,27 +1,32 @@
-"""A way past FastAPI for a valid POST, since its layers cost as much as planning the request.
+"""The way of every request with a body, past FastAPI.
 
-Any other request, and any whose body is not right, goes to FastAPI, which finds the words for it.
+Its layers cost as much as planning the request, and it would parse any body on the event loop.
 """
 
+import asyncio
 import inspect
-import json
+import re
 from collections.abc import Callable
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.routing import APIRoute
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from ...errors import CogLLMError
+from ...system.tasks import in_turn
 from .bodies import Body
+from .parsing import not_an_object, read_object
 
-_JSON = (b"content-type", b"application/json")
+# Any web page may send other types here without its browser asking us first.
+_JSON = re.compile(rb"application/([^;]*\+)?json\s*(;|$)", re.I)
+_INLINE_BYTES = 1 << 16
 
 
 class Shortcut:
     def __init__(self, app: FastAPI, refuse: Callable[[Exception, str], Response]) -> None:
         self._app, self._refuse = app, refuse
+        # Parsed, a body takes ten times its bytes, so each goes on before the next is parsed.
+        self._parsing = asyncio.Lock()
         self._routes: dict[tuple[str, str], tuple[APIRoute, type[Body]]] = {}
         for route in [route for route in app.routes if isinstance(route, APIRoute)]:
             kinds = [p.annotation for p in inspect.signature(route.endpoint).parameters.values()]
@@ -30,36 +35,33 @@ class Shortcut:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, kind = self._routes.get((scope["method"], scope["path"]), (None, Body))
-        if route is None or _JSON not in scope["headers"]:
-            return await self._app(scope, receive, send)
+        if route is None:
+            await self._app(scope, receive, send)
+            return
         scope["route"] = route
         try:
-            if (data := await _read(receive)) is None:
-                return await Response(status_code=499)(scope, receive, send)
-            if (body := _parse(kind, data)) is not None:
-                return await (await route.endpoint(body))(scope, receive, send)  # type: ignore[no-any-return]
+            body = await self._read_body(kind, scope, receive)
+            response = await route.endpoint(body) if body else Response(status_code=499)
+            await response(scope, receive, send)
         except Exception as cause:  # noqa: BLE001 - a stream says its own failures in an event
-            return await self._refuse(cause, scope["path"])(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": data}]
+            await self._refuse(cause, scope["path"])(scope, receive, send)
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+    async def _read_body(self, kind: type[Body], scope: Scope, receive: Receive) -> Body | None:
+        """None if the client leaves first."""
+        if not _JSON.match(dict(scope["headers"]).get(b"content-type", b"")):
+            raise not_an_object()
+        if (data := await _read(receive)) is None:
+            return None
+        if len(data) <= _INLINE_BYTES:
+            return kind.read(read_object(data))
+        async with self._parsing:
+            return await in_turn(lambda: kind.read(read_object(data)))
 
-        return await self._app(scope, replay, send)
 
-
-async def _read(receive: Receive) -> bytes | None:
-    """None if the client leaves first."""
-    parts = []
+async def _read(receive: Receive) -> bytearray | None:
+    data = bytearray()
     while (message := await receive())["type"] == "http.request":
-        parts.append(message.get("body", b""))
+        data += message.get("body", b"")
         if not message.get("more_body"):
-            return b"".join(parts)
+            return data
     return None
-
-
-def _parse(kind: type[Body], data: bytes) -> Any:
-    try:
-        return kind.model_validate(json.loads(data))
-    except (ValueError, RecursionError, CogLLMError):
-        return None

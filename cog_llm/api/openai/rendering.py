@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cache, partial
 
 from ...llm import Replies
 from ...request.events import (
@@ -19,11 +20,15 @@ from ...request.events import (
     ToolCallEvent,
 )
 from ...request.results import Completion, TokenLogprob, usage
+from ...system.fast_json import Bulky
+from ...system.tasks import in_turn
 from ...text.decoding import Decoder
 from ...text.tokenizer import Tokenizer
 from ...text.tool_calls import ToolCall
 from ..http.bodies import Object
 from .bodies import CompletionBody, StreamOptions
+
+_FEW_LOGPROBS = 64
 
 
 class Renderer(ABC):
@@ -39,8 +44,13 @@ class Renderer(ABC):
 
     async def whole(self) -> Object:
         results = await self._replies.results()
-        listed = [{"index": n} | self._whole_choice(n, result) for n, result in enumerate(results)]
-        return self._head | {"object": self.whole_object, "choices": listed, "usage": self._usage()}
+
+        def render() -> Object:
+            kind = Bulky if self._tokenizer else dict
+            listed = [kind(index=n, **self._whole_choice(n, one)) for n, one in enumerate(results)]
+            return kind(self._head, object=self.whole_object, choices=listed, usage=self._usage())
+
+        return await in_turn(render) if self._tokenizer else render()
 
     async def chunks(self, options: StreamOptions) -> AsyncGenerator[list[Object], None]:
         head: Object = self._head | {"object": self.chunk_object}
@@ -50,15 +60,23 @@ class Renderer(ABC):
             async for batch in batches:
                 if counts_as_it_goes:
                     head["usage"] = self._usage()
-                chunks = []
-                for event in batch:
-                    if choice := self._chunk_choice(event):
-                        blank = {"index": event.index, "logprobs": None, "finish_reason": None}
-                        chunks.append({**head, "choices": [blank | choice]})
+                if self._tokenizer and sum(map(_count_logprobs, batch)) > _FEW_LOGPROBS:
+                    chunks = await in_turn(partial(self._chunks, head, batch, Bulky))
+                else:
+                    chunks = self._chunks(head, batch, dict)
                 if chunks:
                     yield chunks
         if options.include_usage:
             yield [head | {"choices": [], "usage": self._usage()}]
+
+    def _chunks(self, head: Object, batch: list[Event], kind: type[Object]) -> list[Object]:
+        chunks = []
+        for event in batch:
+            if choice := self._chunk_choice(event):
+                whole = kind(index=event.index, logprobs=None, finish_reason=None)
+                whole.update(choice)
+                chunks.append(kind(head, choices=[whole]))
+        return chunks
 
     def _usage(self) -> Object:
         return self._replies.usage()
@@ -84,6 +102,8 @@ class ChatRenderer(Renderer):
     ) -> None:
         super().__init__(replies, model, tokenizer)
         self._inline, self._thinks = inline, thinks
+        if tokenizer:
+            self._spelt = cache(lambda n: (tokenizer.spell(n), [*tokenizer.token_bytes[n]] or None))
         self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
         self._sent: Counter[str] = Counter()  # characters of each call's arguments
 
@@ -141,8 +161,8 @@ class ChatRenderer(Renderer):
             return None
 
         def entry(token_id: int, logprob: float | None) -> Object:
-            data = list(tokenizer.token_bytes[token_id]) or None
-            return {"token": tokenizer.spell(token_id), "logprob": logprob, "bytes": data}
+            text, data = self._spelt(token_id)
+            return {"token": text, "logprob": logprob, "bytes": data}
 
         content = [
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
@@ -162,6 +182,7 @@ class TextRenderer(Renderer):
         self._echo, self._echoes_only = body.echo, body.echoes_only
         # Offsets count from the start of the prompt, echoed or not.
         self._offsets = [len(prompt.text) for prompt in replies.prompts]
+        self._echoes: dict[int, Object] = {}  # by prompt, which its choices share
         self._decoders = [
             Decoder(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
         ]
@@ -200,18 +221,30 @@ class TextRenderer(Renderer):
             text, tokens = "", ()
         if (tokenizer := self._tokenizer) is None:
             return {"text": prompt + text, "logprobs": None}
-        offsets = list(_prompt_offsets(tokenizer, prompt, echoed or ()))
+        offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(self._decoders[index].feed(token.id))
-        tokens = [*(echoed or ()), *tokens]
-        logprobs = {
-            "tokens": [tokenizer.spell(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [_alternatives(tokenizer, token) for token in tokens],
-            "text_offset": offsets,
-        }
+        logprobs = _columns(tokenizer, tokens, offsets)
+        if echoed:
+            if (key := id(self._replies.prompts[index])) not in self._echoes:
+                offsets = list(_prompt_offsets(tokenizer, prompt, echoed))
+                self._echoes[key] = _columns(tokenizer, echoed, offsets)
+            logprobs = {name: self._echoes[key][name] + own for name, own in logprobs.items()}
         return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list[int]) -> Object:
+    return {
+        "tokens": [tokenizer.spell(token.id) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [_alternatives(tokenizer, token) for token in tokens],
+        "text_offset": offsets,
+    }
+
+
+def _count_logprobs(event: Event) -> int:
+    return len(getattr(event, "logprobs", ())) + len(getattr(event, "prompt_logprobs", ()))
 
 
 def _reasoning(text: str) -> Object:

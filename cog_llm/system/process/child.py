@@ -51,6 +51,8 @@ def has_died(process: psutil.Process) -> bool:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.Error:
         return True
+    except OSError:  # we have no descriptor to look with
+        return False
 
 
 @contextlib.contextmanager
@@ -165,7 +167,9 @@ class Child:
         await asyncio.shield(self._stopping)
 
     async def _clean_up(self) -> None:
-        await asyncio.to_thread(self._reap)
+        # Short of descriptors or threads, we leave it to the guardian and the next start's sweep.
+        with contextlib.suppress(OSError, RuntimeError):
+            await asyncio.to_thread(self._reap)
         await self.wait(0.5)
         self._loop.remove_reader(self._output)
         self._output.close()
