@@ -121,10 +121,10 @@ async def test_output_follows_a_json_schema(llm):
     "schema",
     [
         {"type": "nope"},
-        {"type": "string", "pattern": "(a)\\1"},
+        {"type": "string", "pattern": "(a"},
         {"type": "integer", "minimum": 5, "maximum": 1},
     ],
-    ids=["invalid", "backreference", "empty range"],
+    ids=["invalid", "broken pattern", "empty range"],
 )
 async def test_a_bad_schema_fails_alone(llm, schema):
     bad = llm.generate("Hi", json_schema=schema)

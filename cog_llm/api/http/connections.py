@@ -43,6 +43,7 @@ class BoundedConnection(HttpToolsProtocol):
         self._limit = limit
         self._since, self._received = time.monotonic(), 0  # of the request that we wait for
         self._head_bytes: int | None = None  # while one is arriving
+        self._unanswered = 0  # a client may send several requests without waiting
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -70,17 +71,19 @@ class BoundedConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
+        self._unanswered += 1
         super().on_headers_complete()
 
     def on_response_complete(self) -> None:
         self._since, self._received = time.monotonic(), 0
+        self._unanswered -= 1
         super().on_response_complete()
 
     @property
     def _awaits_request(self) -> bool:
-        if (cycle := self.cycle) is None or cycle.response_complete:
-            return True
-        return cycle.more_body and not (self.flow.read_paused or self.pipeline)
+        if self._unanswered != 1:
+            return not self._unanswered
+        return self.cycle.more_body and not self.flow.read_paused
 
     @property
     def _is_idle(self) -> bool:

@@ -66,9 +66,9 @@ class Guard:
     def _refusal(self, scope: Scope) -> Exception | None:
         headers: dict[bytes, bytes] = dict(scope["headers"])
         if self._key and scope["path"] != "/health":
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            matches = hmac.compare_digest(_digest(key.strip()), self._key)
-            if not matches or scheme.lower() != b"bearer":
+            scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+            keys = [headers.get(b"x-api-key", b""), *[bearer] * (scheme.lower() == b"bearer")]
+            if not any(hmac.compare_digest(_digest(key.strip()), self._key) for key in keys):
                 return Unauthorized("Send the server's API key as `Authorization: Bearer <key>`.")
         if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
             return _too_large()
