@@ -98,6 +98,9 @@ class Settings:
         dict, v.adapters, "names and LoRA adapters, of which a request chooses one (vLLM)"
     )
     replicas: int = _setting(1, v.number(int, 1, 256), "engines, each on its own GPUs or cores")
+    cors_origins: tuple[str, ...] = _setting(
+        (), v.origins, "origins whose pages may call the server, such as http://localhost:5173"
+    )
 
     @property
     def engine_urls(self) -> list[str]:

@@ -21,6 +21,10 @@ from .files import parse_yaml, read_text
 Reader = Callable[[Any], Any]
 
 _JSON_SCALAR = r"true|false|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e[+-]?[0-9]{1,2})?"
+_ORIGIN = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\])"
+    r"(:(?P<port>[1-9][0-9]{0,4}|\*))?/?"
+)
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -80,6 +84,29 @@ def urls(value: Any) -> str:
     if not found or len(set(found)) < len(found):
         raise ValueError("must name each server once")
     return " ".join(found)
+
+
+def origins(value: Any) -> tuple[str, ...]:
+    """Each as a browser spells it, with `*` for any subdomain, any port or any origin."""
+    if isinstance(value, str):  # perhaps a list in brackets, with or without quotes
+        value = re.findall(r"[^\s,\"']+", re.sub(r"^\[(.*)\]$", r"\1", value.strip()))
+    return tuple(_origin(item) for item in names(value))
+
+
+def _origin(given: str) -> str:
+    if given == "*":
+        return given
+    if given.lower() == "null":
+        raise ValueError("cannot hold null, which any site can send. Serve the page over HTTP")
+    match = _ORIGIN.fullmatch(given.lower())
+    if not match or int((match["port"] or "").strip("*") or 0) > 65535:
+        raise ValueError(
+            "must hold origins in ASCII and without a path, such as https://app.example.com or "
+            f"http://localhost:5173, not {brief(given)}"
+        )
+    scheme, host, port = match.group("scheme", "host", "port")
+    is_usual = port is None or (scheme, port) in (("http", "80"), ("https", "443"))
+    return f"{scheme}://{host}" if is_usual else f"{scheme}://{host}:{port}"
 
 
 def flag(value: Any) -> bool:
