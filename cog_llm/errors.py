@@ -165,6 +165,14 @@ class RequestTimeout(UserError, code="E1015", status=408):
     """The request's head or body took too long to arrive."""
 
 
+class OriginRefused(UserError, code="E1018", status=403, fault="deployment"):
+    """The request comes from a web page whose origin is not in `cors_origins`."""
+
+
+class NoChatServer(UserError, code="E1019", fault="deployment"):
+    """The server that `cog-llm chat` talks to does not answer, or not as a chat server would."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 

@@ -17,9 +17,10 @@ from ..system.net import listen, url_of
 from .http.app import build_app
 from .http.connections import IDLE_SECONDS, BoundedConnection, close_late_ones, connection_limit
 from .openai.routes import OpenAi
+from .page.routes import ChatPage
 from .ruler import Ruler
 
-DIALECTS = (OpenAi, Ruler)
+DIALECTS = (OpenAi, Ruler, ChatPage)
 
 # Streams that are cut off get this long to deliver their error.
 _LAST_WORDS_SECONDS = 2

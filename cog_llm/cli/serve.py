@@ -30,10 +30,11 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.api == "cog":
         from ..api.cog.server import serve_cog
 
-        if settings.api_key:
-            raise InvalidConfig(
-                "Cog's server cannot check api_key. Remove it, or use --api openai."
-            )
+        for name in ("api_key", "cors_origins"):
+            if getattr(settings, name):
+                raise InvalidConfig(
+                    f"Cog's server cannot check {name}. Remove it, or use --api openai."
+                )
         serve = partial(serve_cog, project=open_project(arguments))
     else:
         from ..api.server import serve_http
@@ -44,6 +45,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
             "Listening on %r without an API key: anyone who can reach it can use the model.",
             arguments.host,
         )
+    if "*" in settings.cors_origins and not settings.api_key:
+        logger.warning("cors_origins has * and there is no API key: any site can use the model.")
     port = _PORTS[arguments.api] if arguments.port is None else arguments.port
     with contextlib.suppress(asyncio.CancelledError):  # a signal is how a server is meant to end
         await serve(settings, arguments.host, port)

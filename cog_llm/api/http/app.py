@@ -12,7 +12,7 @@ from ...errors import CogLLMError
 from ...llm import LLM
 from .dialect import Dialect
 from .failures import coded
-from .guard import Guard
+from .guard import Guard, Keyless
 from .metrics import Metrics
 from .monitoring import Monitoring
 from .responses import Json
@@ -26,14 +26,15 @@ _HEADERS = {
 
 
 def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
-    """Every route but /metrics answers 503 until the model has started."""
+    """Every route but /metrics and the keyless ones answers 503 until the model has started."""
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="cog-llm", version=__version__, docs_url=None, redoc_url=None)
     metrics, by_path = Metrics(llm), {}
     monitoring = Monitoring(llm, metrics)
     for dialect in [*(kind(llm, metrics) for kind in dialects), monitoring]:
         for method, path, handler in dialect.routes():
-            app.add_api_route(path, handler, methods=[method])
+            is_api = not isinstance(dialect, Keyless)
+            app.add_api_route(path, handler, methods=[method], include_in_schema=is_api)
             by_path[path] = dialect
 
     def refuse(cause: Exception, path: str) -> Response:
@@ -46,4 +47,5 @@ def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
 
     for kind in (CogLLMError, HTTPException, Exception):
         app.add_exception_handler(kind, on_failure)
-    return Guard(Shortcut(app, refuse), llm.settings.api_key, metrics, refuse)
+    keyless = [path for path, dialect in by_path.items() if isinstance(dialect, Keyless)]
+    return Guard(Shortcut(app, refuse), llm.settings, keyless, metrics, refuse)

@@ -1,0 +1,1 @@
+"""The chat page: static files that talk to the OpenAI routes."""
