@@ -11,6 +11,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import apache_beam as beam
 from apache_beam.io import fileio
@@ -56,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, beam_flags = parser.parse_known_args(argv)
     options = PipelineOptions(beam_flags, runner=arguments.runner)
     FileSystems.set_options(options)
-    if not FileSystems.match([arguments.input], limits=[1])[0].metadata_list:
+    # Beam matches no local glob that lacks a folder.
+    pattern = arguments.input if "://" in arguments.input else str(Path(arguments.input).absolute())
+    if not FileSystems.match([pattern], limits=[1])[0].metadata_list:
         parser.error(f"no file matches {arguments.input}")
 
     handler = ChatModelHandler(arguments.model, arguments.chat_template, return_errors=True)
@@ -64,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with handler, beam.Pipeline(options=options) as pipeline:
         replies, failures = (
             pipeline
-            | fileio.MatchFiles(arguments.input)
+            | fileio.MatchFiles(pattern)
             | fileio.ReadMatches()
             | beam.FlatMap(prompts_in, arguments.encoding)
             | beam.Reshuffle()  # spreads even one small file over the workers

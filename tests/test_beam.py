@@ -161,9 +161,10 @@ def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path
 def test_the_example_runs_and_stops_its_engine(tiny_model, capsys):
     others = set(descendants(os.getpid(), "tritonserver"))
     questions = (ROOT / "examples" / "questions.txt").read_text().splitlines()
-    Path("in.txt").write_text("\r\n".join([*questions, "", "red " * 5000]), encoding="utf-8-sig")
+    Path("in.txt").write_text("\r\n".join([*questions[1:], "", "red " * 5000]), "utf-8-sig")
+    Path("wide.txt").write_text(questions[0], "utf-16")
     main = runpy.run_path(str(ROOT / "examples" / "beam_pipeline.py"))["main"]
-    main(["--input", "in.txt", "--output", "out/a", "--model", str(tiny_model), "--max_tokens=4"])
+    main(["--input", "*.txt", "--output", "out/a", "--model", str(tiny_model), "--max_tokens=4"])
     assert set(descendants(os.getpid(), "tritonserver")) == others
     assert sorted(row["prompt"] for row in read_lines("out/a-*")) == sorted(questions)
     assert [row["error"][:5] for row in read_lines("out/a.failed-*")] == ["E1002"]
@@ -275,7 +276,8 @@ async def test_conversations_take_the_template_from_a_beam_file_system(scripted)
 
 
 async def test_an_engine_failure_fails_the_batch_and_cancels_the_rest(scripted):
-    scripted.triton.script = lambda body: [CUT if len(scripted.triton.requests) == 3 else HANG]
+    steps = [[HANG], [HANG], [CUT]]  # the canary that follows is answered
+    scripted.triton.script = lambda body: steps.pop(0) if steps else echo(body)
     with pytest.raises(errors.TritonStreamBroken):
         await scripted.run(["red", "green", "blue"])
     await eventually(lambda: not scripted.triton.open_streams)

@@ -84,6 +84,7 @@ class _Handler(ModelHandler[Any, PredictionResult, SharedEngine]):  # type: igno
             row = type(self)._read_row(element)
             if raw and row.get("messages") is None and row.get("prompt_ids") is None:
                 shared = {"prompt_template": "{prompt}"} | shared
+                rows.refuse_blank(shared | row)
             return rows.as_json(shared, row)
         except UserError as error:
             return error.with_traceback(None)

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..api.openai.bodies import ChatBody, CompletionBody
-from ..errors import InvalidArgument, InvalidMessages, UnsupportedOption, brief, suggest
+from ..errors import (
+    InvalidArgument,
+    InvalidMessages,
+    PromptRequired,
+    UnsupportedOption,
+    brief,
+    suggest,
+)
 from ..request.inputs import Inputs, check_names
 from ..request.limits import json_size
 from ..request.merging import without_rival_grammar
@@ -64,6 +71,13 @@ def _from_openai(given: Object, chat: bool) -> Object:
 
 def completion_inputs(element: object) -> Object:
     return _fields(element) or {"prompt": element}
+
+
+def refuse_blank(inputs: Object) -> None:
+    """The model could continue white space, but in a pipeline that is a blank row."""
+    prompt, is_raw = inputs.get("prompt"), inputs["prompt_template"] == "{prompt}"
+    if is_raw and isinstance(prompt, str) and prompt.isspace():
+        raise PromptRequired("The row is blank. Filter such rows out, or fill them.", "prompt")
 
 
 def chat_inputs(element: object) -> Object:
