@@ -75,7 +75,7 @@ class Field:
 
 def _part(value: Any, key: str) -> Any:
     if isinstance(value, list):
-        is_index = re.fullmatch(r"-?[0-9]{1,9}", key.strip())
+        is_index = re.fullmatch(r" *-?[0-9]{1,9} *", key)
         return value[int(key)] if is_index and -len(value) <= int(key) < len(value) else None
     if isinstance(value, dict):
         return value.get(key, value.get(key.strip().strip("'\"")))

@@ -161,7 +161,7 @@ class _Job:
         progress, export = self.progress, self._export
         if progress.failed:
             logger.error(
-                "%s Their lines in %s have the errors, and the same command retries them.%s",
+                "%s The errors are in %s, and the same command retries those rows.%s",
                 progress.summary(),
                 self._output.name,
                 " Nothing is exported until they succeed." if export else "",

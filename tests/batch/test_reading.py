@@ -122,6 +122,7 @@ def test_a_bad_row_spoils_only_itself(name, bad, cause):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3: Expecting value at 'b}'"),
         ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3: a comma is missing"),
         ("a.json", '[\n{"prompt": "a"},', "line 2: the file ends"),
+        ("a.json", f"```json\n{TEXTS['a.json']}\n```", "line 1 is not JSON, and indented rows"),
         ("a.csv", "prompt,Prompt\na,b", "line 1: two columns"),
         ("a.csv", "", "no rows"),
         ("a.csv", b"PK\x03\x04", "workbook"),

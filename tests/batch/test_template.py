@@ -36,7 +36,16 @@ def test_fields(text, expected):
 
 @pytest.mark.parametrize(
     "text",
-    ["{opts[2]}", "{q[0]}", "{numpy[0]}", "{choices.no}", "{q.__class__}", "{q:.2f}", "{q:03}"],
+    [
+        "{opts[2]}",
+        "{opts[\x1d1]}",
+        "{q[0]}",
+        "{numpy[0]}",
+        "{choices.no}",
+        "{q.__class__}",
+        "{q:.2f}",
+        "{q:03}",
+    ],
 )
 def test_a_field_that_the_row_cannot_fill(text):
     with pytest.raises(errors.BadRow):

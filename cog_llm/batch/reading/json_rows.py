@@ -56,13 +56,21 @@ def read_json(file: TextFile) -> Iterator[Record | Remark]:
             stream.seek(0)
             yield from _Values(stream, file.name).records()
             return
-    parser = _Parser()
+    parser, first, has_rows = _Parser(), 0, False
     for number, line, _ in file.lines():
         if text := line.strip():
+            first = first or number
+            if text == "{" and number > first and not has_rows:
+                # Read line by line, the strings of an indented list would each be a prompt.
+                raise UnreadableInput(
+                    f"{file.name}, line {first} is not JSON, and indented rows follow it. Remove "
+                    "what comes before them, such as a comment or a Markdown fence."
+                )
             try:
                 record, end = parser.parse(text, 0, number)
                 if text[end:].strip() not in ("", ","):
                     raise json.JSONDecodeError("More follows the row", text, end)
+                has_rows = True
                 yield record
             except (ValueError, RecursionError) as error:
                 yield Record(f"line {number}", problem=f"It is not JSON: {_reason(error)}.")
