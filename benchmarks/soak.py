@@ -1,113 +1,150 @@
-"""2,000 mixed requests at 32 concurrent, a fifth cancelled, and the engine killed five times.
+"""2,000 mixed requests to the OpenAI server at 32 concurrent, with a fifth cancelled, bursts of
+idle connections beyond its descriptors, and the engine killed five times.
 
 Exits with an error unless the guarantees of docs/reliability.md held.
 """
 
 import asyncio
+import contextlib
 import json
-import logging
-import os
 import random
 import time
 from collections import Counter
 
+import httpx
+import openai
 import psutil
 
-from cog_llm import LLM, CogLLMError
+from cog_llm.system.shortages import raise_descriptor_limit
 from tests.support import SMOLLM2
-from tests.support.processes import STUB, descendants, engine_process, is_alive, run_files
+from tests.support.processes import COMMAND, STUB, Server, descendants, is_alive, run_files
+from tests.support.schemas import GENERATED
 
 SEED, REQUESTS, CONCURRENT, CANCELLED_SHARE = 0, 2000, 32, 0.2
 KILLS = {300: STUB, 650: "tritonserver", 1000: "mpirun", 1350: STUB, 1700: "tritonserver"}
+BURSTS, BURST_CONNECTIONS, DESCRIPTORS = range(100, REQUESTS, 200), 1050, 1024
 HANG_SECONDS = 120
 TOPICS = ["rain", "chess", "bread", "the moon", "Python", "owls", "jazz", "volcanoes 🌋", "tea"]
 ASKS = ["Explain {}.", "Write a poem about {}.", "List three facts about {}.", "Is {} good?"]
-SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+SCHEMAS = [schema for schema, _ in GENERATED.values()]
+# SmolLM2 does not think by itself, so its thought is opened for it.
+THOUGHT = {"role": "assistant", "content": "<think>Well,"}
 
 
 def greedy_pool(rng):
     prompts = [ask.format(topic) for ask in ASKS for topic in TOPICS]
     prompts += ["Summarise: " + " ".join(rng.choices(prompts, k=25)) for _ in range(4)]
     for index, prompt in enumerate(prompts):
-        inputs = {"temperature": 0, "max_tokens": rng.randint(8, 40), "prompt": prompt}
+        inputs = {"temperature": 0, "max_tokens": rng.randint(8, 40)}
+        inputs["messages"] = [{"role": "user", "content": prompt}]
         if index % 3 == 0:
             inputs["stop"] = [". ", "\n\n"]
-        if index % 4 == 0:
-            inputs["messages"] = [{"role": "user", "content": inputs.pop("prompt")}]
+        if index % 5 == 0:
+            inputs["messages"].append(THOUGHT)
+            inputs |= {"continue_final_message": True, "max_reasoning_tokens": 6}
+        if index % 10 in (0, 7):
+            inputs["guided_json"] = rng.choice(SCHEMAS)
         yield inputs
 
 
 def draw(rng, pool):
     """A request, its place in the pool if it is greedy, and when to cancel it."""
     index = rng.randrange(len(pool))
-    sampled = [{}, {"seed": 1}, {"frequency_penalty": 0.5}, {"json_schema": SCHEMA}]
+    sampled = [{}, {"seed": 1}, {"frequency_penalty": 0.5}, {"guided_json": rng.choice(SCHEMAS)}]
     extra = rng.choices([None, *sampled], weights=[60, 20, 8, 7, 5])[0]
     inputs = pool[index] if extra is None else pool[index] | {"temperature": 0.8} | extra
     cancel = rng.choice(["early", "mid-stream"]) if rng.random() < CANCELLED_SHARE else None
     return inputs, index if extra is None else None, cancel
 
 
-async def outcome(llm, inputs, expected, cancel):
+async def read(sdk, inputs, *, leaves=False):
+    """The thought and the answer."""
+    options = {"model": "any", "messages": inputs["messages"], "extra_body": inputs}
+    thought = answer = ""
+    async with await sdk.chat.completions.create(**options, stream=True) as stream:
+        async for chunk in stream:
+            if leaves:
+                break
+            thought += getattr(chunk.choices[0].delta, "reasoning", "")
+            answer += chunk.choices[0].delta.content or ""
+    return thought, answer
+
+
+async def outcome(sdk, inputs, expected, cancel):
     try:
-        async with (
-            asyncio.timeout(0.05 if cancel == "early" else HANG_SECONDS),
-            llm.stream(**inputs) as stream,
-        ):
-            chunks = []
-            async for chunk in stream:
-                if cancel:
-                    return "cancelled"
-                chunks.append(chunk)
+        async with asyncio.timeout(0.05 if cancel == "early" else HANG_SECONDS):
+            texts = await read(sdk, inputs, leaves=bool(cancel))
     except TimeoutError:
         return "cancelled" if cancel == "early" else "hung"
-    except CogLLMError as error:
-        return "cancelled" if cancel else f"refused {error.code}"
-    if cancel:
-        return "cancelled"
-    if expected in (None, text := "".join(chunks)):
-        return "complete"
-    print(f"{inputs} gave {text!r}, not {expected!r}")
+    except openai.APIError as error:
+        return "cancelled" if cancel else f"refused {error.code or type(error).__name__}"
+    if cancel or expected in (None, texts):
+        return "cancelled" if cancel else "complete"
+    print(f"{inputs} gave {texts!r}, not {expected!r}")
     return "wrong text"
 
 
-async def main():
-    rng, seen, files, outcomes = random.Random(SEED), set(), set(), Counter()
+async def burst(url):
+    with contextlib.ExitStack() as stack:
+        for _ in range(BURST_CONNECTIONS):
+            stack.callback((await asyncio.open_connection(url.host, url.port))[1].close)
+        await asyncio.sleep(2)
+
+
+async def soak(server, sdk, note_processes):
+    rng, outcomes = random.Random(SEED), Counter()
     pool = list(greedy_pool(rng))
     work = iter(enumerate([draw(rng, pool) for _ in range(REQUESTS)]))
-
-    def note_processes():
-        seen.update(processes := descendants(os.getpid()))
-        files.update(run_files(processes))
 
     async def client():
         for number, (inputs, index, cancel) in work:
             if number in KILLS:
                 note_processes()
-                guardian = psutil.Process(llm.pipeline.supervisor.instance.child.pid)
-                is_mpirun = KILLS[number] == "mpirun"
-                (guardian.children()[0] if is_mpirun else engine_process(llm, KILLS[number])).kill()
+                next(p for p in descendants(server.pid) if runs(p, KILLS[number])).kill()
+            if number in BURSTS:
+                await burst(httpx.URL(server.url))
             expected = None if index is None else undisturbed[index]
-            outcomes[await outcome(llm, inputs, expected, cancel)] += 1
+            outcomes[await outcome(sdk, inputs, expected, cancel)] += 1
 
-    async with LLM(SMOLLM2, launcher="mpirun", config=False) as llm:
-        undisturbed = [(await llm.generate(**inputs)).text for inputs in pool]
-        await asyncio.gather(*(llm.generate(**draw(rng, pool)[0]) for _ in range(2 * CONCURRENT)))
-        warm, started = psutil.Process().memory_info().rss, time.monotonic()
-        await asyncio.gather(*(client() for _ in range(CONCURRENT)))
-        growth = psutil.Process().memory_info().rss / warm - 1
-        restarts = llm.pipeline.supervisor.restarts
+    undisturbed = [await read(sdk, inputs) for inputs in pool]
+    await asyncio.gather(*(outcome(sdk, draw(rng, pool)[0], None, None) for _ in range(64)))
+    memory = psutil.Process(server.pid).memory_info
+    warm, started = memory().rss, time.monotonic()
+    await asyncio.gather(*(client() for _ in range(CONCURRENT)))
+    return outcomes, memory().rss / warm - 1, round(time.monotonic() - started)
+
+
+def runs(process, program):
+    """mpirun goes on under another name."""
+    name = process.cmdline()[0].rpartition("/")[2]
+    return name == program or (program, name) == ("mpirun", "prterun")
+
+
+async def main():
+    seen, files = set(), set()
+
+    def note_processes():
+        seen.update(processes := descendants(server.pid))
+        files.update(run_files(processes))
+
+    raise_descriptor_limit()
+    command = ["prlimit", f"--nofile={DESCRIPTORS}", *COMMAND]
+    with Server("--model", SMOLLM2, "--launcher", "mpirun", command=command) as server:
+        async with openai.AsyncOpenAI(
+            base_url=f"{server.url}/v1", api_key="x", max_retries=0
+        ) as sdk:
+            outcomes, growth, seconds = await soak(server, sdk, note_processes)
         note_processes()
+        crashes = server.log.count("The engine failed")
     left = [p.pid for p in seen if is_alive(p)] + [str(path) for path in files if path.exists()]
     share = outcomes["complete"] / (REQUESTS - outcomes["cancelled"])
-    report = dict(outcomes, complete_share=round(share, 4), restarts=restarts, left_behind=left)
-    report |= {"memory_growth": round(growth, 4), "seconds": round(time.monotonic() - started)}
-    print(json.dumps(report, indent=2))
+    report = dict(outcomes, complete_share=round(share, 4), crashes=crashes, left_behind=left)
+    print(json.dumps(report | {"memory_growth": round(growth, 4), "seconds": seconds}, indent=2))
     assert share >= 0.95
     assert outcomes["hung"] == outcomes["wrong text"] == len(left) == 0
-    assert restarts == len(KILLS)
+    assert crashes == len(KILLS)
     assert growth <= 0.1
 
 
 if __name__ == "__main__":
-    logging.getLogger("cog_llm").setLevel(logging.ERROR)
     asyncio.run(main())

@@ -58,6 +58,8 @@ def test_a_schema_that_nothing_could_be_checked_against_is_refused(schema, named
         ({"oneOf": [{"multipleOf": 2}, {"multipleOf": 3}]}, 4, 6),
         ({"if": {"minimum": 5}, "then": {"multipleOf": 5}}, 10, 6),
         ({"pattern": r"^(a)\1$"}, "aa", "ab"),
+        ({"items": [{}], "unevaluatedItems": False}, [1], [1, 2]),
+        ({"type": "array", "items": {"$recursiveRef": "#"}}, [[]], [1]),
         ({"dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
         ({"pattern": r"^\p{L}+$"}, "é", "1"),
         ({"properties": {"not": {"type": "null"}, "if": {}}}, {"not": None}, {"not": 1}),

@@ -8,7 +8,9 @@ https://github.com/mlc-ai/xgrammar/blob/main/cpp/regex_converter.cc
 import re
 import sys
 import warnings
+from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from re import _parser  # type: ignore[attr-defined]  # `re` has no public way to its syntax tree
 from typing import Any
 
@@ -26,6 +28,8 @@ UNQUOTABLE = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]  # a JSON string has these 
 MAX_COUNT = 128
 
 _ESCAPE = re.compile(r"\\u([0-9a-f]{4})")
+_PIECES = re.compile(r"\\[pP]\{[^}]*\}|\\.|\(\?<(?=\w+>)|\[\^?\]?|\]", re.S)
+_MAX_PROPERTIES = 32
 _MAX_UNROLLED = 1 << 18
 _IN_JSON = 1 << 16  # a flag of our own: leave out what a grammar cannot enforce
 _CATEGORIES = {
@@ -44,9 +48,45 @@ _CANNOT = {
 
 
 def parse(pattern: str) -> Any:
-    """Takes JavaScript's named groups too."""
+    """Takes JavaScript's named groups and Unicode's properties too."""
+    in_set = False
+
+    def respelt(found: re.Match[str]) -> str:
+        nonlocal in_set
+        if (piece := found[0])[:3] in ("\\p{", "\\P{"):
+            return _property(piece) if in_set else f"[{_property(piece)}]"
+        if piece == "(?<":
+            return piece if in_set else "(?P<"
+        if not piece.startswith("\\"):
+            in_set = piece != "]" and not (in_set and piece.endswith("]"))
+        return piece
+
+    if pattern.lower().count("\\p{") > _MAX_PROPERTIES:
+        raise OverflowError("it has too many Unicode properties")
     with warnings.catch_warnings(action="ignore"):
-        return _parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w+>)", "(?P<", pattern))
+        return _parser.parse(_PIECES.sub(respelt, pattern))
+
+
+@lru_cache(maxsize=_MAX_PROPERTIES)
+def _property(escape: str) -> str:
+    """Its characters, as the inside of a set."""
+    try:
+        find = regex.compile(f"{escape}+").finditer
+    except regex.error:
+        raise ValueError(f"{escape} is not a Unicode property") from None
+    every = array("I", range(sys.maxunicode + 1)).tobytes().decode("utf-32", "surrogatepass")
+    runs = find(every, concurrent=True)
+    return "".join(f"\\U{run.start():08x}-\\U{run.end() - 1:08x}" for run in runs)
+
+
+def all_of(patterns: Sequence[str]) -> str:
+    """One pattern for the texts in which each is found, or else just the first."""
+    if len(set(patterns)) == 1 or any(re.search(r"\\[1-9k]|\(\?[^:=!]", p) for p in patterns):
+        return patterns[0]
+    first, *others = (
+        f"(?:{p})" if re.match(r"\^[^|]*$", p) else rf"[\s\S]*(?:{p})" for p in patterns
+    )
+    return f"^{''.join(f'(?={other})' for other in others)}{first}"
 
 
 def plain_regex(pattern: str) -> str:
@@ -68,7 +108,6 @@ def plain_regex(pattern: str) -> str:
 def check_pattern(pattern: str) -> None:
     """Refuse a schema's pattern if no reply could be checked against it."""
     try:
-        # Unicode's properties are the one thing that generators write and `re` lacks.
         if _unrolled(parse(re.sub(r"\\[pP](\{[^}]*\}|\w)", "x", pattern))) > _MAX_UNROLLED:
             raise OverflowError("its counts are too large")
         regex.compile(pattern, cache_pattern=False)
@@ -113,7 +152,7 @@ def string_pattern(pattern: str) -> str | None:
     try:
         tree = parse(pattern)
         plain = _sequence(tree, tree.state.flags | _IN_JSON, at_start=True, at_end=True)
-    except (re.error, InvalidSchema, RecursionError):
+    except (re.error, InvalidSchema, RecursionError, OverflowError, ValueError):
         return None
     before, after = (f"{_set([(0, sys.maxunicode)], _IN_JSON)}*" * end for end in open_ends(tree))
     return f"^{before}{plain}{after}$" if plain else None

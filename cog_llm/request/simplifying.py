@@ -20,6 +20,7 @@ import regex
 
 from ..errors import InvalidSchema, brief
 from ..text.drafts import Schema
+from .patterns import all_of
 
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"}
@@ -170,7 +171,9 @@ class _Simplifier:
         keywords = _KEYWORDS["number" if kind == "integer" else kind]
         for key in sorted(keywords):
             values = [part.schema[key] for part in parts if key in part.schema]
-            if values and key in ("pattern", "format", "multipleOf"):
+            if values and key == "pattern":
+                found[key] = all_of(values)
+            elif values and key in ("format", "multipleOf"):
                 found[key] = values[0]
             elif values and "imum" in key:
                 found[key] = (max if "inimum" in key else min)(values)

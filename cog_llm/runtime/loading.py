@@ -17,6 +17,7 @@ from ..errors import (
 from ..request.inputs import Inputs
 from ..request.results import ModelInfo
 from ..system.log import logger, phase
+from ..system.shortages import naming_shortages
 from ..system.tasks import task_group
 from ..text.chat import ChatEncoder
 from ..text.fitting.fitter import Fitter
@@ -26,7 +27,6 @@ from ..text.formats.reply_format import ReplyFormat
 from ..text.tokenizer import Tokenizer
 from ..weights import cog_vllm
 from ..weights.model import Kind, Model
-from ..weights.shortages import naming_shortages
 from .choice import check_machine, create_engine
 from .gate import Gate
 from .pipeline import Pipeline, Submission

@@ -14,9 +14,9 @@ from ..system.log import logger
 from ..system.net import redact
 from ..system.process import Child, RunFolder
 from ..system.process.child import python_command
+from ..system.shortages import naming_shortages
 from ..weights.cache import Cache, NotCached, storage_errors
 from ..weights.model import Model
-from ..weights.shortages import naming_shortages
 from .resolve import resolve_model
 
 _LOG, _ERROR = "cog-llm log: ", "cog-llm error: "

@@ -15,6 +15,7 @@ from ..errors import (
     UnsupportedModel,
 )
 from ..system.log import logger
+from ..system.shortages import shortage_behind
 from ..weights.cache import Cache, NotCached
 from ..weights.digests import looks_zeroed
 from ..weights.lora.served import served_adapter
@@ -28,7 +29,6 @@ from ..weights.model import (
     more_templates,
 )
 from ..weights.opening import open_sources
-from ..weights.shortages import shortage_behind
 from ..weights.sources import Source, hub_cache_of, open_source
 from .choice import check_takes_adapters, choose_engine
 

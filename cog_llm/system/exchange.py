@@ -11,7 +11,7 @@ from typing import cast
 import httptools
 import httpx
 
-from .shortages import NO_DESCRIPTORS
+from .shortages import Shortage
 
 _PAUSES = (0.05, 0.2, 0.75, 2.0)  # for another connection to end and free a descriptor
 _MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
@@ -53,7 +53,7 @@ class Exchange(asyncio.Protocol):
                 await self._loop.create_connection(lambda: self, host, port)
                 return
             except OSError as error:
-                if pause is None or error.errno not in NO_DESCRIPTORS:
+                if pause is None or error.errno not in Shortage.DESCRIPTORS.numbers:
                     raise
             await asyncio.sleep(pause)
 

@@ -50,7 +50,12 @@ def _modern(node: Schema) -> Schema:
     node.pop("$schema", None)
     if isinstance(node.get("items"), list):
         node["prefixItems"] = node.pop("items")
-        node["items"] = node.pop("additionalItems", True)
+        if "additionalItems" in node:
+            node["items"] = node.pop("additionalItems")
+    if "$recursiveRef" in node:  # with a true $recursiveAnchor it is more, and is refused
+        node.setdefault("$ref", node.pop("$recursiveRef"))
+    if node.get("$recursiveAnchor") is False:
+        del node["$recursiveAnchor"]
     for bound in ("minimum", "maximum"):
         exclusive = f"exclusive{bound.title()}"
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:

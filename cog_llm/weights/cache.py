@@ -15,8 +15,8 @@ from pathlib import Path
 
 from ..errors import StorageError
 from ..system.log import logger, size_text
+from ..system.shortages import naming_shortages, shortage_behind
 from . import digests
-from .shortages import naming_shortages, shortage_behind
 
 # Part of every entry's path. A change to the layout of entries needs a new one.
 FORMAT = "v1"

@@ -20,10 +20,10 @@ from ..errors import DownloadFailed, StorageError
 from ..system.log import logger, phase, size_text
 from ..system.net import is_loopback, public_url, redact
 from ..system.rate_limits import retry_after
+from ..system.shortages import Shortage, shortage_behind
 from .archive import check_start
 from .cache import require_space
 from .progress import ByteProgress
-from .shortages import Shortage, shortage_behind
 
 PART_BYTES = 32 << 20
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)

@@ -20,12 +20,12 @@ from ..errors import CorruptWeights, DownloadFailed, ModelGated, ModelNotFound
 from ..system.log import logger
 from ..system.net import redact
 from ..system.rate_limits import retry_after
+from ..system.shortages import shortage_behind
 from . import cog_vllm
 from .cache import Cache, require_space
 from .convert.layout import INDEX, SINGLE, tensor_files
 from .digests import looks_zeroed
 from .model import MORE_TEMPLATES, TOKENIZER_FILES, Kind, more_templates
-from .shortages import shortage_behind
 from .sources import Source
 
 _SMALL_FILES = ("config.json", "generation_config.json", INDEX, cog_vllm.NAME, *TOKENIZER_FILES)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..system.shortages import shortage_behind
 from .cache import FORMAT, INVENTORY, LOCK, ORIGINS, slug, storage_errors
-from .shortages import shortage_behind
 
 _KINDS = {
     "hub": "Hub files",

@@ -143,6 +143,11 @@ _WRITTEN = {
         {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{1,5}@b\.c$"},
         "a.a@b.c",
     ),
+    "two-patterns": (
+        {"type": "string", "allOf": [{"pattern": "^ab.*"}, {"pattern": ".*z$"}], "maxLength": 5},
+        "ab-z",
+    ),
+    "property": ({"type": "string", "pattern": r"^\p{Lu}[\p{Greek}\d]{1,2}$"}, "\u03a9\u03c91"),
     "record": (
         {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": _BOOLEAN},
         {"a": True},

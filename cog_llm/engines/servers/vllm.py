@@ -39,6 +39,8 @@ _RETIRED = frozenset(
     | {"guided_decoding_backend", "tokenizer_pool_size", "tokenizer_pool_type"}
 )
 _MOVED_TO_OVERRIDES = ("rope_scaling", "rope_theta")
+# A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
+_BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 _LORAS_IN_A_BATCH = 8  # each takes GPU memory, in use or not
 
@@ -98,6 +100,10 @@ class VllmEngine(ServerEngine):
         args: Object = {"disable_uvicorn_access_log": True, self.context_flag: "auto"}
         if self.model.tokenizer_folder != self.model.folder:
             args["tokenizer"] = self.model.tokenizer_folder
+        if not any(
+            "structured_outputs" in key.replace("-", "_") for key in self.settings.engine_args
+        ):
+            args["structured_outputs_config"] = _BOUNDED_SPACE
         args |= _lora_args(self.model) if self.model.adapters else {}
         packed = self.model.predictor_config()
         if packed is None or self.settings.engine_url:

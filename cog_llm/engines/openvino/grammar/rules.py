@@ -83,7 +83,9 @@ class Ebnf:
         for make in ways:
             self.terms.work_left = allowed = min(_EACH_WORK, _ALL_WORK - self._work)
             try:
-                with contextlib.suppress(TooCostly, RecursionError, re.error, OverflowError):
+                with contextlib.suppress(
+                    TooCostly, RecursionError, re.error, OverflowError, ValueError
+                ):
                     if name := self._automaton(make(), quoted):
                         return name
             finally:
