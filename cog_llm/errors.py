@@ -173,6 +173,10 @@ class NoChatServer(UserError, code="E1019", fault="deployment"):
     """The server that `cog-llm chat` talks to does not answer, or not as a chat server would."""
 
 
+class ResponseNotFound(UserError, code="E1016", status=404):
+    """The server does not have that response or item: it has expired, or was never stored."""
+
+
 class InvalidArgument(UserError, code="E1100"):
     """An input or a flag is unknown, of the wrong type or out of range."""
 

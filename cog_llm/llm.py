@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
@@ -10,7 +11,7 @@ from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
 from .errors import CogLLMError, EngineStopped, InvalidArgument, InvalidConfig
 from .request.keywords import InputArguments
-from .request.limits import is_small
+from .request.limits import MAX_PROMPT_IDS, is_small
 from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
 from .runtime import loading
 from .runtime.choice import check_machine, with_model
@@ -213,6 +214,13 @@ class LLM:
         """The text and the token ids that the model would get."""
         return (await self.prepare([{"prompt": prompt, **inputs}], wait=True)).prompts[0]
 
+    async def measure(self, given: Mapping[str, Any]) -> Prompt:
+        """For front ends: a request's prompt, even if it is too long for the model."""
+        pipeline = self.pipeline
+        prompts = replace(pipeline.planner.prompts, max_tokens=MAX_PROMPT_IDS)
+        run = asyncio.to_thread if is_small(given.values()) else in_turn
+        return await run(lambda: prompts.build(pipeline.read(given)))
+
     async def prepare(
         self,
         requests: Sequence[Mapping[str, Any]],
@@ -258,6 +266,14 @@ class LLM:
     def info(self) -> ModelInfo:
         """The running model's facts."""
         return self.pipeline.info
+
+    @property
+    def chat_template(self) -> str | None:
+        """The source of the template that renders chats, unless there are none or several."""
+        chat = self.pipeline.planner.prompts.chat
+        if chat and (chat.is_replaced or isinstance(chat.tokenizer.pretrained.chat_template, str)):
+            return chat.source
+        return None
 
     @property
     def status(self) -> Status:

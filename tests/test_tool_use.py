@@ -2,7 +2,7 @@
 
 from .support import GRANITE
 from .support.processes import Server
-from .support.tool_use import through_cog, through_the_sdk
+from .support.tool_use import through_cog, through_messages, through_responses, through_the_sdk
 
 FLAGS = ("--model", GRANITE, "--context-length", 2048)
 
@@ -15,7 +15,10 @@ async def test_granite_uses_a_tool_through_cog():
     )
 
 
-async def test_granite_uses_a_tool_through_the_openai_sdk():
+async def test_granite_uses_a_tool_through_each_dialects_sdk():
     with Server(*FLAGS) as server:
-        called, _ = await through_the_sdk(server.url, 100)
+        called, answer = await through_the_sdk(server.url, 100)
+        for dialect in (through_responses, through_messages):
+            for stream in (False, True):
+                assert await dialect(server.url, stream) == answer.content
     assert not called.content

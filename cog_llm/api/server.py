@@ -14,13 +14,16 @@ from ..config import Settings
 from ..llm import LLM
 from ..system.log import logger
 from ..system.net import listen, url_of
+from .anthropic.routes import Anthropic
 from .http.app import build_app
 from .http.connections import IDLE_SECONDS, BoundedConnection, close_late_ones, connection_limit
 from .openai.routes import OpenAi
 from .page.routes import ChatPage
+from .responses.routes import Responses
 from .ruler import Ruler
+from .tokens.routes import Tokens
 
-DIALECTS = (OpenAi, Ruler, ChatPage)
+DIALECTS = (OpenAi, Responses, Anthropic, Tokens, Ruler, ChatPage)
 
 # Streams that are cut off get this long to deliver their error.
 _LAST_WORDS_SECONDS = 2

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 
 from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
 from ..api.openai.service import prepare
+from ..api.responses.bodies import ResponseBody
+from ..api.responses.service import prepare_response
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
 from ..request.merging import is_only_shared, merged
 from ..request.options import SAMPLES
+from ..request.results import usage
 from ..system.log import logger
 from .copied import listed
 from .layouts import Outcome
@@ -23,6 +26,8 @@ _BODIES: dict[str, type[ChatBody | CompletionBody]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
 }
+_RESPONSES = "/v1/responses"
+_URLS = [*_BODIES, _RESPONSES]
 
 
 class OpenAiForm(Form):
@@ -52,15 +57,17 @@ class OpenAiForm(Form):
             row.cells.get("url"),
             row.cells.get("body"),
         )
-        if method != "POST" or url not in list(_BODIES):
+        if method != "POST" or url not in _URLS:
             raise BadRow(
                 f"The line asks for {brief(method)} {brief(url)}. A batch takes POST, to "
-                f"{' or '.join(_BODIES)}."
+                f"{' or '.join(_URLS)}."
             )
         if not isinstance(body, dict):
             raise BadRow(f"body must be an object, not {brief(body)}.")
         if body.get("stream"):
             raise UnsupportedOption("A batch cannot stream. Leave stream out.", "stream")
+        if url == _RESPONSES:  # it has other names for some inputs, so they are merged later
+            return RowRequest(row, row.seeded(job_seed) | self._defaults, 1)
         given = {name: value for name, value in body.items() if value is not None}
         body = row.seeded(job_seed) | merged(self._defaults, given)
         prompts = body.get("prompt")
@@ -70,10 +77,14 @@ class OpenAiForm(Form):
         return RowRequest(row, body, samples)
 
     async def answer(self, llm: LLM, request: RowRequest) -> Answer:
-        asked = _BODIES[request.row.cells["url"]].read(request.inputs)
-        body = await (await prepare(llm, asked, wait=True)).whole()
+        if (url := request.row.cells["url"]) == _RESPONSES:
+            body = await _response(llm, request.row.cells["body"], request.inputs)
+            counts = usage(body["usage"]["input_tokens"], body["usage"]["output_tokens"])
+        else:
+            body = await (await prepare(llm, _BODIES[url].read(request.inputs), wait=True)).whole()
+            counts = body["usage"]
         reply = {"status_code": 200, "request_id": f"req_{id_key(request.row.id):024x}"}
-        return Answer(_line(request.row, reply | {"body": body}, None), body["usage"])
+        return Answer(_line(request.row, reply | {"body": body}, None), counts)
 
     def failure(self, row: Row, error: Object) -> Outcome:
         return _line(row, None, error)
@@ -82,6 +93,14 @@ class OpenAiForm(Form):
         if not isinstance(error, UnsupportedOption):
             return False
         return is_only_shared(error.param, self._defaults, row.cells["body"])
+
+
+async def _response(llm: LLM, given: Object, shared: Object) -> Object:
+    common = SamplingBody.read(shared)
+    if common.n > 1:
+        raise UnsupportedOption(f"A line for {_RESPONSES} has one reply. Leave n out.", "n")
+    body = ResponseBody.read(given | {"model": given.get("model", common.model)})
+    return await (await prepare_response(llm, body, shared=common.inputs(), wait=True)).whole()
 
 
 def _line(row: Row, response: Object | None, error: Object | None) -> Outcome:

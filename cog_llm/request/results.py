@@ -42,6 +42,7 @@ class Completion:
     answer: str = ""
     reasoning_token_count: int = 0  # a part of output_token_count
     answer_logprobs: Sequence[TokenLogprob] = ()
+    stop_sequence: str | None = None  # the stop that ended the answer, if one did
 
     @property
     def tokens_per_second(self) -> float:

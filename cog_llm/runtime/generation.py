@@ -244,6 +244,7 @@ class Generation:
             input_token_count=self.tokens_in,
             output_token_count=self.tokens_out,
             reasoning_token_count=self.thought_tokens,
+            stop_sequence=self._reply.answer.stop,
             seed=seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,

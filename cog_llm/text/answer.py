@@ -37,6 +37,12 @@ class AnswerStage:
     def met_stop(self) -> bool:
         return self._stops.matched is not None
 
+    @property
+    def stop(self) -> str | None:
+        """The stop that was met, as the caller spelt it."""
+        matched = self._stops.matched
+        return None if matched is None else self._rules.marks.spell(matched)
+
     def add(self, text: str) -> None:
         if self.is_over:
             return

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 
 from .cog_client import CogClient
@@ -19,6 +20,7 @@ TOOLS = [
     _tool("get_weather", "Get the current weather in a city.", city="The name of the city"),
 ]
 QUESTION = {"role": "user", "content": "What is the weather in Brest right now?"}
+RESULT = json.dumps({"temperature_celsius": 17, "sky": "foggy"})
 ASKED = {"tools": TOOLS, "temperature": 0}
 
 
@@ -26,8 +28,7 @@ def _with_result(message):
     (call,) = message["tool_calls"]
     assert call["function"]["name"] == "get_weather"
     assert json.loads(call["function"]["arguments"]) == {"city": "Brest"}
-    result = json.dumps({"temperature_celsius": 17, "sky": "foggy"})
-    return [QUESTION, message, {"role": "tool", "tool_call_id": call["id"], "content": result}]
+    return [QUESTION, message, {"role": "tool", "tool_call_id": call["id"], "content": RESULT}]
 
 
 async def through_cog(url, max_tokens):
@@ -54,3 +55,48 @@ async def through_the_sdk(url, max_tokens):
     assert (second.finish_reason, second.message.tool_calls) == ("stop", None)
     assert "17" in second.message.content
     return first.message, second.message
+
+
+async def through_responses(url, stream):
+    """The second request names the first response, and sends only the result."""
+
+    async def ask(**inputs):
+        tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+        inputs |= {"model": "any", "tools": tools, "temperature": 0, "max_output_tokens": 100}
+        if not stream:
+            return await client.responses.create(**inputs)
+        async with client.responses.stream(**inputs) as events:
+            return await events.get_final_response()
+
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", timeout=None) as client:
+        first = await ask(input=QUESTION["content"])
+        (call,) = first.output
+        assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Brest"})
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": RESULT}
+        second = await ask(input=[result], previous_response_id=first.id)
+    assert (second.status, [item.type for item in second.output]) == ("completed", ["message"])
+    return second.output_text
+
+
+async def through_messages(url, stream):
+    async def ask(*messages):
+        tools = [
+            {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+            for f in (tool["function"] for tool in TOOLS)
+        ]
+        inputs = {"model": "any", "messages": messages, "tools": tools, "max_tokens": 100}
+        if not stream:
+            return await client.messages.create(**inputs, extra_body={"temperature": 0})
+        async with client.messages.stream(**inputs, extra_body={"temperature": 0}) as events:
+            return await events.get_final_message()
+
+    async with anthropic.AsyncAnthropic(base_url=url, api_key="x") as client:
+        first = await ask(QUESTION)
+        (call,) = first.content
+        assert (call.name, call.input) == ("get_weather", {"city": "Brest"})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": RESULT}
+        past = {"role": "assistant", "content": first.content}
+        second = await ask(QUESTION, past, {"role": "user", "content": [result]})
+    assert (first.stop_reason, second.stop_reason) == ("tool_use", "end_turn")
+    (answer,) = second.content
+    return answer.text

@@ -51,6 +51,14 @@ class Body(BaseModel):
             problem = error.errors(include_input=False)[0]
             raise invalid_field(problem["loc"][0], problem["msg"]) from None
 
+    @classmethod
+    def read_in(cls, where: str, given: Object) -> Self:
+        """For an object inside a body, such as `tools[0]`."""
+        try:
+            return cls.read(given)
+        except (InvalidArgument, UnsupportedOption) as error:
+            raise type(error)(f"In {where}: {error.detail}", where) from None
+
     @model_validator(mode="before")
     @classmethod
     def _sift(cls, given: Any) -> Any:

@@ -36,7 +36,20 @@ class Dialect(ABC):
 
     def frame(self, content: Any) -> bytes:
         """One server-sent event."""
-        return b"data: %s\n\n" % ascii_dumps(content)
+        return b"%s%s\n\n" % (self.frame_head(content), ascii_dumps(content))
+
+    def frame_head(self, content: Any) -> bytes:
+        return b"data: "
 
     def last_frame(self, error: CogLLMError | None) -> bytes:
         return self.frame(self.error_body(error)) if error else b"data: [DONE]\n\n"
+
+
+class NamedEvents(Dialect):
+    """A dialect whose events are named by their `type`, and whose last event says so itself."""
+
+    def frame_head(self, content: Any) -> bytes:
+        return b"event: %s\ndata: " % content.get("type", "error").encode()
+
+    def last_frame(self, error: CogLLMError | None) -> bytes:
+        return super().last_frame(error) if error else b""

@@ -17,8 +17,9 @@ def coded(cause: Exception) -> errors.CogLLMError:
         logger.error("A request failed unexpectedly.", exc_info=cause)
         return errors.InternalError("The server failed. Its log has the details.")
     error = errors.UnknownRoute(
-        "Use POST /v1/chat/completions, POST /v1/completions, GET /v1/models or PUT /generate. A "
-        "client's base URL ends in /v1."
+        "Use POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /tokenize or "
+        "/detokenize, GET /v1/models or PUT /generate. A client's base URL ends in /v1, but that "
+        "of Anthropic's SDKs does not."
     )
     error.status = cause.status_code
     return error

@@ -96,7 +96,8 @@ class Deferred(Response):
     async def _send_bulky_events(self, send: Send, events: list[Bulky]) -> None:
         self._streaming = False  # a comment must not fall inside an event
         for event in events:
-            await _send_pieces(send, itertools.chain([b"data: "], event.pieces(), [b"\n\n"]))
+            head = self._dialect.frame_head(event)
+            await _send_pieces(send, itertools.chain([head], event.pieces(), [b"\n\n"]))
         self._streaming = True
 
 

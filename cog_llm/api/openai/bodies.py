@@ -11,6 +11,13 @@ from ...request.schemas import ANY_OBJECT
 from ...system.log import warn_once
 from ..http.bodies import RAW_PROMPT, Body, Ids, Object, Objects, Texts
 
+Verbosity = Literal["low", "medium", "high"]
+
+
+def note_verbosity(verbosity: Verbosity) -> None:
+    if verbosity != "medium":  # agent libraries send it unasked, so it cannot be refused
+        warn_once("verbosity is not used. Ask for shorter or longer replies in the prompt.")
+
 
 class OpenAiBody(Body):
     # They label a request, or tune how a provider serves it.
@@ -100,13 +107,12 @@ class ChatBody(SamplingBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    verbosity: Literal["low", "medium", "high"] = "medium"
+    verbosity: Verbosity = "medium"
 
     def inputs(self) -> Object:
         if self.top_logprobs and not self.logprobs:
             raise InvalidArgument("top_logprobs needs `logprobs: true`.", "top_logprobs")
-        if self.verbosity != "medium":  # agent libraries send it unasked, so it cannot be refused
-            warn_once("verbosity is not used. Ask for shorter or longer replies in the prompt.")
+        note_verbosity(self.verbosity)
         return super().inputs() | {"logprobs": self.top_logprobs if self.logprobs else None}
 
     def _usual_limit(self) -> object:

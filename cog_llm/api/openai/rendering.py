@@ -28,7 +28,7 @@ from ...text.tool_calls import ToolCall
 from ..http.bodies import Object
 from .bodies import CompletionBody, StreamOptions
 
-_FEW_LOGPROBS = 64
+FEW_LOGPROBS = 64
 
 
 class Renderer(ABC):
@@ -60,7 +60,7 @@ class Renderer(ABC):
             async for batch in batches:
                 if counts_as_it_goes:
                     head["usage"] = self._usage()
-                if self._tokenizer and sum(map(_count_logprobs, batch)) > _FEW_LOGPROBS:
+                if self._tokenizer and sum(map(count_logprobs, batch)) > FEW_LOGPROBS:
                     chunks = await in_turn(partial(self._chunks, head, batch, Bulky))
                 else:
                     chunks = self._chunks(head, batch, dict)
@@ -102,8 +102,7 @@ class ChatRenderer(Renderer):
     ) -> None:
         super().__init__(replies, model, tokenizer)
         self._inline, self._thinks = inline, thinks
-        if tokenizer:
-            self._spelt = cache(lambda n: (tokenizer.spell(n), [*tokenizer.token_bytes[n]] or None))
+        self._lister = LogprobLister(tokenizer) if tokenizer else None
         self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
         self._sent: Counter[str] = Counter()  # characters of each call's arguments
 
@@ -157,19 +156,26 @@ class ChatRenderer(Renderer):
         return {"delta": {"tool_calls": [{"index": place, **fields}]}}
 
     def _listed(self, tokens: Sequence[TokenLogprob]) -> Object | None:
-        if (tokenizer := self._tokenizer) is None:
-            return None
+        return {"content": self._lister(tokens), "refusal": None} if self._lister else None
 
+
+class LogprobLister:
+    """Log-probs in the form of a chat's."""
+
+    def __init__(self, tokenizer: Tokenizer, no_bytes: list[int] | None = None) -> None:
+        self._bytes = data = tokenizer.token_bytes
+        self._spelt = cache(lambda n: (tokenizer.spell(n), [*data[n]] or no_bytes))
+
+    def __call__(self, tokens: Sequence[TokenLogprob]) -> list[Object]:
         def entry(token_id: int, logprob: float | None) -> Object:
             text, data = self._spelt(token_id)
             return {"token": text, "logprob": logprob, "bytes": data}
 
-        content = [
+        return [
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
             for token in tokens
-            if tokenizer.token_bytes[token.id]  # the end token is no part of the content
+            if self._bytes[token.id]  # the end token is no part of the content
         ]
-        return {"content": content, "refusal": None}
 
 
 class TextRenderer(Renderer):
@@ -243,7 +249,7 @@ def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list
     }
 
 
-def _count_logprobs(event: Event) -> int:
+def count_logprobs(event: Event) -> int:
     return len(getattr(event, "logprobs", ())) + len(getattr(event, "prompt_logprobs", ()))
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...errors import CogLLMError, ConflictingInputs, ModelNotFound, brief
-from ...llm import LLM, Observer
+from ...errors import CogLLMError, ConflictingInputs, ModelNotFound, UnsupportedOption, brief
+from ...llm import LLM, Observer, Replies
 from ...request.options import TYPES
+from ...text.tokenizer import Tokenizer
+from ..http.bodies import Object
 from .bodies import ChatBody, CompletionBody
 from .rendering import ChatRenderer, Renderer, TextRenderer
 
@@ -40,6 +42,49 @@ def chosen_adapter(llm: LLM, model: str | None, lora: object) -> object:
     return model
 
 
+def own_tokenizer(llm: LLM) -> Tokenizer:
+    if (tokenizer := llm.info.tokenizer) is None:
+        raise UnsupportedOption(
+            "A hosted API keeps its tokenizer to itself. Read the usage of a reply instead."
+        )
+    return tokenizer
+
+
+async def prompt_ids(llm: LLM, model: str | None, inputs: Object) -> list[int]:
+    """Those of a request's prompt, which need not fit the context."""
+    chosen_adapter(llm, model, inputs.get("lora"))
+    own_tokenizer(llm)
+    if not (ids := (await llm.measure(inputs)).ids):
+        raise UnsupportedOption(
+            "Only the engine can tokenise a prompt with images. Read the usage of a reply instead.",
+            "image",
+        )
+    return ids
+
+
+async def submit(
+    llm: LLM,
+    model: str | None,
+    requests: Sequence[Object],
+    n: int = 1,
+    *,
+    max_tokens: int = sys.maxsize,
+    names: Mapping[str, str],
+    observer: Observer | None = None,
+    wait: bool = False,
+) -> tuple[Replies, str]:
+    """The replies and their model's name. `names` are the dialect's for our inputs."""
+    lora = chosen_adapter(llm, model, requests[0].get("lora"))
+    defaults = _sampling_defaults(llm.info.generation_config) | {"max_tokens": max_tokens}
+    requests = [request | {"lora": lora} for request in requests]
+    try:
+        replies = await llm.prepare(requests, n, defaults=defaults, observer=observer, wait=wait)
+    except CogLLMError as error:
+        error.param = names.get(error.param or "", error.param)
+        raise
+    return replies, str(lora or model_name(llm))
+
+
 async def prepare(
     llm: LLM,
     body: ChatBody | CompletionBody,
@@ -47,20 +92,19 @@ async def prepare(
     observer: Observer | None = None,
     wait: bool = False,
 ) -> Renderer:
-    lora = chosen_adapter(llm, body.model, body.given_options().get("lora"))
-    defaults = _sampling_defaults(llm.info.generation_config)
-    defaults["max_tokens"] = sys.maxsize if isinstance(body, ChatBody) else _COMPLETION_TOKENS
-    requests = [request | {"lora": lora} for request in body.requests()]
-    try:
-        replies = await llm.prepare(
-            requests, body.n, defaults=defaults, observer=observer, wait=wait
-        )
-    except CogLLMError as error:
-        error.param = "logprobs" if error.param == "prompt_logprobs" else error.param  # with echo
-        raise
+    requests = body.requests()
+    replies, name = await submit(
+        llm,
+        body.model,
+        requests,
+        body.n,
+        max_tokens=sys.maxsize if isinstance(body, ChatBody) else _COMPLETION_TOKENS,
+        names={"prompt_logprobs": "logprobs"},  # with echo
+        observer=observer,
+        wait=wait,
+    )
     # Only a request for log-probs needs it, and an engine without one refuses those.
     tokenizer = None if requests[0].get("logprobs") is None else llm.info.tokenizer
-    name = str(lora or model_name(llm))
     if isinstance(body, ChatBody):
         inline, thinks = llm.settings.reasoning_format == "inline", llm.info.thinks
         return ChatRenderer(replies, name, tokenizer, inline=inline, thinks=thinks)

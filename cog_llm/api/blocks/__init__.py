@@ -1,0 +1,1 @@
+"""What the dialects share whose turns are lists of blocks: thoughts, texts and calls."""

@@ -1,0 +1,1 @@
+"""The tokenizer over HTTP, in vLLM's form."""
