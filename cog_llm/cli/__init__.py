@@ -15,10 +15,11 @@ from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError, suggest
 from ..system.log import logger, show_logs
 from ..system.net import redact
-from . import batch, bench, cache, doctor, init, pack, predict, serve
+from . import batch, bench, cache, chat, doctor, init, pack, predict, serve
 
 _COMMANDS = {
     "predict": predict,
+    "chat": chat,
     "init": init,
     "serve": serve,
     "batch": batch,
@@ -64,7 +65,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
             name = word.partition("=")[0]
             flags = [f"--{key.replace('_', '-')}" for key in vars(arguments)]
             hint = suggest(name, flags)
-            if arguments.command in ("predict", "batch"):
+            if arguments.command in ("predict", "chat", "batch"):
                 hint = f"{hint if hint.endswith('?') else ''} Inputs go as -i name=value.".strip()
             raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
     if arguments.command == "cache":  # argparse leaves the names that follow a flag

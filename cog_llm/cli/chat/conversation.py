@@ -1,0 +1,53 @@
+"""What has been said and set so far, and the request that follows from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...request.options import TYPES, Offered, offered_in
+from ..input_flags import read_input_flags
+
+# Nobody here could answer a call, and every turn is a whole message.
+_NOT_HERE = {"tools", "tool_choice", "parallel_tool_calls"}
+_NOT_HERE |= {"add_generation_prompt", "continue_final_message"}
+INPUTS = sorted({*offered_in(Offered.CHAT), "system_prompt", "json_schema"} - _NOT_HERE)
+
+
+@dataclass
+class ChatTurn:
+    prompt: str
+    content: str = ""
+    reasoning: str = ""
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self.content.strip())
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.turns: list[ChatTurn] = []
+        self.system_prompt: str | None = None  # None leaves it to the deployment
+        self.inputs: dict[str, Any] = {}
+
+    def set_inputs(self, pairs: Sequence[str]) -> None:
+        given = read_input_flags(pairs, INPUTS)
+        for name, value in given.items():
+            TYPES[name].check(name, value)
+        self.system_prompt = given.pop("system_prompt", self.system_prompt)
+        self.inputs |= given
+
+    def request(self, prompt: str) -> dict[str, Any]:
+        """The body of a chat completion."""
+        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        for turn in self.turns:
+            if turn.is_answered:
+                thought = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+                messages.append({"role": "user", "content": turn.prompt})
+                messages.append({"role": "assistant", "content": turn.content, **thought})
+        inputs = {"guided_json" if k == "json_schema" else k: v for k, v in self.inputs.items()}
+        return inputs | {
+            "messages": [*messages, {"role": "user", "content": prompt}],
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
