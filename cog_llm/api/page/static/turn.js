@@ -1,0 +1,60 @@
+// One message and its reply, on the screen.
+
+import { button, copyButton, element, patch } from "./dom.js";
+import { markdown } from "./markdown.js";
+
+const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit" };
+
+// Under `reasoning_format: inline`, the thought comes at the start of the content.
+export function parts({ content, reasoning }) {
+  const inline = !reasoning && /^\s*<think>(.*?)(?:<\/think>\s*|$)/s.exec(content);
+  if (!inline) return { thought: reasoning, answer: content };
+  return { thought: inline[1].trim(), answer: content.slice(inline[0].length) };
+}
+
+export class TurnView {
+  #summary = element("summary");
+  #thought = element("div", { className: "markdown" });
+  #fold = element("details", { className: "thought" }, [this.#summary, this.#thought]);
+  #answer = element("div", { className: "answer markdown" });
+  #error = element("p", { className: "error" });
+  #facts = element("span", { className: "facts" });
+
+  constructor(turn, { retry, edit }) {
+    this.turn = turn;
+    this.#fold.ontoggle = () => this.draw();
+    const actions = element("span", { className: "actions" }, [
+      copyButton(() => parts(this.turn).answer),
+      button("Retry", retry, "if-last"),
+      button("Edit", edit, "if-last"),
+    ]);
+    this.node = element("article", {}, [
+      element("p", { className: "prompt", dir: "auto" }, [turn.prompt]),
+      this.#fold,
+      this.#answer,
+      this.#error,
+      element("footer", {}, [this.#facts, actions]),
+    ]);
+    this.draw();
+  }
+
+  draw() {
+    const { turn } = this;
+    const { thought, answer } = parts(turn);
+    this.node.ariaBusy = String(!turn.ending);
+    this.node.classList.toggle("unanswered", !answer.trim());
+    this.#fold.hidden = !thought;
+    this.#summary.textContent = turn.ending || answer ? "Thought" : "Thinking…";
+    if (this.#fold.open) patch(this.#thought, markdown(thought));
+    patch(this.#answer, markdown(answer));
+    this.#error.hidden = !turn.error;
+    this.#error.textContent = turn.error ?? "";
+    this.#facts.textContent = [
+      ENDINGS[turn.ending],
+      turn.ending && !answer.trim() && "No answer, so later messages leave this one out",
+      turn.tokens && `${turn.tokens} ${turn.tokens === 1 ? "token" : "tokens"}`,
+      turn.rate && `${turn.rate.toFixed(1)} tokens/s`,
+      turn.wait && `first after ${turn.wait.toFixed(2)} s`,
+    ].filter(Boolean).join(" · ");
+  }
+}
