@@ -218,8 +218,7 @@ class LLM:
         """For front ends: a request's prompt, even if it is too long for the model."""
         pipeline = self.pipeline
         prompts = replace(pipeline.planner.prompts, max_tokens=MAX_PROMPT_IDS)
-        run = asyncio.to_thread if is_small(given.values()) else in_turn
-        return await run(lambda: prompts.build(pipeline.read(given)))
+        return await in_turn(lambda: prompts.build(pipeline.read(given)))
 
     async def prepare(
         self,

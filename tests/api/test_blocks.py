@@ -58,7 +58,7 @@ async def test_a_hosted_api_answers_in_each_dialect_and_has_no_tokenizer(scripte
         for refused in (
             await http.post("/v1/messages/count_tokens", json=turns),
             await http.post("/tokenize", json={"prompt": "a"}),
-            await http.get("/tokenizer_info"),
+            await http.get("/lm-eval/tokenizer_info"),
         ):
             assert error_of(refused) == (400, "E1103", None)
 

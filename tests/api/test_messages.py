@@ -206,6 +206,7 @@ async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
     prefilled = {"messages": [USER, {"role": "assistant", "content": "{"}]}
     for body, code, param, named in [
         ({"messages": []}, "E1006", "messages", "empty"),
+        ({"messages": [USER] * 10_001}, "E1009", "messages", "10,000"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "E1006", "messages", "tool"),
         ({"messages": [USER | {"content": []}]}, "E1006", "messages[0].content", "empty"),
         (block(type="text"), "E1006", place, "text"),

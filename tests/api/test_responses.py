@@ -291,7 +291,9 @@ async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
     place = "input[0].content[0]"
     for body, code, param, named in [
         ({"input": []}, "E1006", "input", "empty"),
-        ({"input": 5}, "E1100", "input", "input"),
+        ({"input": 5}, "E1100", "input", "string"),
+        ({"input": ["hi"]}, "E1100", "input", "dictionary"),
+        ({"input": [{}] * 10_001}, "E1009", "input", "10,000"),
         ({"input": "\ud800"}, "E1100", "input", "Unicode"),
         ({"input": "🦜" * 2000}, "E1002", "input", "tokens"),
         ({"input": [{"role": "bot", "content": "a"}]}, "E1006", "input[0]", "bot"),

@@ -39,9 +39,19 @@ async def test_the_info_has_what_lm_evaluation_harness_reads(serve, tmp_path):  
     (path := tmp_path / "chat.jinja").write_text(other := CHAT_TEMPLATE + "!")
     for settings, template in (({}, CHAT_TEMPLATE), ({"chat_template": path}, other)):
         async with serve(**settings) as client:
-            info = (await client.get("/tokenizer_info")).json()
+            info = (await client.get("/lm-eval/tokenizer_info")).json()
         assert [info[f"{name}_token"] for name in ("bos", "eos", "pad")] == ["<s>", "</s>", None]
         assert info["chat_template"] == template
+
+
+async def test_the_harness_finds_our_tokenizer_only_under_its_own_base_url(http, triton):  # noqa: F811
+    assert error_of(await http.get("/tokenizer_info")) == (404, "E1011", None)
+    body = {"prompt": "the dog", "add_special_tokens": False}
+    ids = (await http.post("/lm-eval/tokenize", json=body)).json()["tokens"]
+    back = await http.post("/lm-eval/detokenize", json={"tokens": ids})
+    assert back.json() == {"prompt": "the dog"}
+    reply = await http.post("/lm-eval/v1/completions", json={"prompt": [ids]})
+    assert (reply.json()["object"], triton.requests[-1]["input_ids"]) == ("text_completion", ids)
 
 
 async def test_bad_input_is_refused(http):  # noqa: F811

@@ -1,11 +1,11 @@
 """The JSON of a request for a message, turned into our inputs."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from ...errors import ConflictingInputs, InvalidArgument
-from ...request.limits import MAX_MESSAGES, MAX_TOOLS
+from ...request.limits import MAX_MESSAGES, MAX_TOOLS, check_limit
 from ...request.values import check_stops
 from ...system.log import warn_once
 from ..blocks.reading import CHAT_OPTIONS, function_tool, refused_type
@@ -83,10 +83,10 @@ class MessageBody(Body):
     }
 
     model: str | None = None
-    messages: Annotated[Objects, Field(max_length=MAX_MESSAGES)]
+    messages: Objects
     system: str | Objects = ""
     stop_sequences: Texts | None = None
-    tools: Annotated[Objects, Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Objects = Field(default_factory=list)
     tool_choice: Object = Field(default_factory=dict)
     thinking: Object | None = None
     output_config: Object = Field(default_factory=dict)
@@ -102,6 +102,8 @@ class MessageBody(Body):
         return {tool["name"] for tool in self.tools if tool.get("eager_input_streaming")}
 
     def inputs(self) -> Object:
+        check_limit("messages", len(self.messages), MAX_MESSAGES, "items")
+        check_limit("tools", len(self.tools), MAX_TOOLS, "items")
         config = OutputConfig.read_in("output_config", self.output_config)
         choice = ToolChoice.read_in("tool_choice", self.tool_choice)
         messages, is_prefilled = as_chat(self.system, self.messages)

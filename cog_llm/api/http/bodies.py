@@ -48,7 +48,10 @@ class Body(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
+            first, *others = error.errors(include_input=False)
+            # Of the forms that a field may take, the one that got furthest was meant.
+            alike = [first, *(other for other in others if other["loc"][0] == first["loc"][0])]
+            problem = max(alike, key=lambda each: len(each["loc"]))
             raise invalid_field(problem["loc"][0], problem["msg"]) from None
 
     @classmethod

@@ -1,6 +1,6 @@
 """The JSON of a request for a response, turned into our inputs."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -91,7 +91,7 @@ class ResponseBody(Body):
     }
 
     model: str | None = None
-    input: str | Annotated[Objects, Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
+    input: str | Objects = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: Objects = Field(default_factory=list)
@@ -108,8 +108,10 @@ class ResponseBody(Body):
 
     @property
     def items(self) -> list[Object]:
-        given = self.input
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        check_limit("input", len(self.input), MAX_MESSAGES, "items")
+        return self.input
 
     @property
     def wants_seals(self) -> bool:

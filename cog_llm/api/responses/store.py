@@ -1,8 +1,8 @@
 """The latest responses, in memory, for `previous_response_id` and references to their items.
 
 They are kept as JSON, so their size is known and the garbage collector has nothing to walk. Each
-holds only its own turn. Using one also counts as a use of those before it, and a later one, so that
-a conversation expires from its end and never loses its middle.
+holds only its own turn. Going on from one counts as a later use of those before it, so that a
+conversation expires from its end, and what is left of it can still be used.
 """
 
 from collections import OrderedDict

@@ -1,7 +1,7 @@
 """Tokenising and detokenising for clients that have no tokenizer of their own."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
@@ -12,7 +12,6 @@ from ...request.limits import (
     MAX_PROMPT_BYTES,
     MAX_PROMPT_IDS,
     check_limit,
-    is_small,
     text_size,
 )
 from ...system.fast_json import Bulky
@@ -21,9 +20,15 @@ from ...text.tokenizer import Tokenizer
 from ..http.bodies import Body, Ids, Objects
 from ..http.dialect import Dialect, Route
 from ..http.responses import Deferred, Json
+from ..openai.routes import OpenAi
 from ..openai.service import chosen_adapter, own_tokenizer, prompt_ids
 
 T = TypeVar("T")
+
+# lm-evaluation-harness drops its own tokenizer wherever it finds /tokenizer_info. It then fails on
+# --apply_chat_template and ignores add_bos_token, so a user must choose that by the base URL.
+_HARNESS = "/lm-eval"
+_LITTLE = 1 << 16  # characters or ids
 
 
 class TokenizeBody(Body):
@@ -51,11 +56,15 @@ class DetokenizeBody(Body):
 
 class Tokens(Dialect):
     def routes(self) -> Sequence[Route]:
-        return [
+        usual: list[Route] = [
             ("POST", "/tokenize", self.tokenize),
             ("POST", "/detokenize", self.detokenize),
-            ("GET", "/tokenizer_info", self.tokenizer_info),
         ]
+        more: list[Route] = [
+            ("GET", "/tokenizer_info", self.tokenizer_info),
+            ("POST", "/v1/completions", OpenAi(self.llm, self.metrics).completions),
+        ]
+        return usual + [(method, _HARNESS + path, run) for method, path, run in usual + more]
 
     async def tokenize(self, body: TokenizeBody) -> Response:
         async def make() -> Bulky:
@@ -113,9 +122,9 @@ class Tokens(Dialect):
         return await _aside(text, encode)
 
 
-async def _aside(given: object, work: Callable[[], T]) -> T:
+async def _aside(given: Sized, work: Callable[[], T]) -> T:
     """Small work must not wait in line behind a book."""
-    return await (asyncio.to_thread(work) if is_small([given]) else in_turn(work))
+    return await (asyncio.to_thread(work) if len(given) <= _LITTLE else in_turn(work))
 
 
 def _decoded(tokenizer: Tokenizer, ids: list[int]) -> str:
