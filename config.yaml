@@ -1,13 +1,13 @@
 # This deployment's settings. All are optional; `cog-llm serve --help` lists the rest.
 # A flag (--model) or a variable (COG_LLM_MODEL) overrides this file, and so does COG_WEIGHTS.
 
-# A Hub id, a folder, or a tarball's path or URL. The GPU image has no default.
+# A Hub id, a folder, or a tarball's or a GGUF file's path or URL. The GPU image has no default.
 # model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 # A LoRA adapter to merge into it. `model` may also be an adapter, whose base is then fetched.
 # lora: ./my-adapter
 
-# openvino (the CPU), tensorrt-llm, vllm, trtllm-serve, lmdeploy or remote.
+# openvino or llama.cpp (the CPU), tensorrt-llm, vllm, trtllm-serve, lmdeploy or remote.
 # engine: auto
 
 # On the CPU: f16 gives the same greedy text as transformers, int8 is smaller and faster.

@@ -4,35 +4,47 @@ import argparse
 import asyncio
 import contextlib
 import json
+import re
 import statistics
 from functools import partial
 from pathlib import Path
 
+from tests.support import SMOLLM2
+
 from . import peers
 from .rounds import in_turns, ratios, spread
 
+# Each of our precisions, and the GGUF file that it is set against.
+PRECISIONS = {"f16": "F16", "int8": "Q8_0", "int4": "Q4_K_M"}
 PAIRS = [
     ("cog-llm f16", "bare pipeline f16"),
-    ("cog-llm f16, a chunk a token", "bare pipeline f16"),
-    ("cog-llm f16", "llama-server f16"),
-    ("cog-llm f16, a chunk a token", "llama-server f16"),
-    ("cog-llm int8", "llama-server Q8_0"),
+    *((f"cog-llm {ours}", f"llama-server {theirs}") for ours, theirs in PRECISIONS.items()),
+    ("cog-llm int4", "cog-llm int8"),
+    ("cog-llm on llama.cpp Q4_K_M", "llama-server Q4_K_M"),
     ("cog-llm f16", "vLLM f32"),
 ]
 
 
 async def contenders(arguments, streams):
-    chosen = {"cog-llm f16": peers.cog()}
+    def cog(*flags, model=arguments.model):
+        sizes = ("--context-length", 255, "--max-concurrency", streams + 1)
+        return peers.cog(*flags, *sizes, model=model)
+
     if arguments.vllm:  # in a run of its own, since it takes minutes to start
-        return chosen | {"vLLM f32": peers.vllm(arguments.vllm)}
-    chosen["bare pipeline f16"] = peers.bare(await peers.converted())
-    chosen["cog-llm f16, a chunk a token"] = peers.cog("--stream-interval", 0)
-    if arguments.llama:
-        program, f16, q8 = arguments.llama
-        chosen["llama-server f16"] = peers.llama_server(program, f16, streams)
-        chosen["cog-llm int8"] = peers.cog("--precision", "int8")
-        chosen["llama-server Q8_0"] = peers.llama_server(program, q8, streams)
-    return chosen
+        return {"cog-llm f16": cog(), "vLLM f32": peers.vllm(arguments.vllm)}
+    if not arguments.llama:
+        bare = peers.bare(await peers.converted(arguments.model))
+        return {"cog-llm f16": cog(), "bare pipeline f16": bare}
+    (program, files), chosen = arguments.llama, {}
+    for ours, theirs in PRECISIONS.items():
+        chosen[f"cog-llm {ours}"] = cog("--precision", ours)
+        chosen[f"llama-server {theirs}"] = peers.llama_server(
+            program, files.format(theirs), streams
+        )
+    same = json.dumps({"parallel": streams, "load_mode": "none"})
+    flags = ("--engine-executable", program, "--engine-args", same)
+    chosen["cog-llm on llama.cpp Q4_K_M"] = cog(*flags, model=files.format("Q4_K_M"))
+    return {name: one for name, one in chosen.items() if re.search(arguments.only, name)}
 
 
 async def race(arguments, streams):
@@ -41,17 +53,17 @@ async def race(arguments, streams):
         for name, contender in (await contenders(arguments, streams)).items():
             loads[name] = partial(await stack.enter_async_context(contender), streams, streams)
             await loads[name]()  # to warm up
-        speeds = await in_turns(loads, arguments.rounds * (3 if streams == 1 else 1))
+        speeds = await in_turns(loads, arguments.rounds)
     for name, values in speeds.items():
         print(f"{streams:2} streams, {name}: {spread(values, 0)} tokens/s")
     for ours, theirs in PAIRS:
-        if theirs in speeds:
+        if speeds.keys() >= {ours, theirs}:
             ratio = spread(ratios(speeds[ours], speeds[theirs]))
             print(f"{streams:2} streams, {ours} / {theirs}: {ratio}", flush=True)
     return speeds
 
 
-def plot(results, path):
+def plot(results, path, model):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
@@ -69,7 +81,7 @@ def plot(results, path):
     labels = [f"{streams} stream{'s' * (streams > 1)}" for streams in results]
     axes.set_xticks([group + middle for group in range(len(results))], labels)
     axes.set_ylabel("Tokens/s: median and range")
-    axes.set_title("SmolLM2-135M-Instruct, 64 tokens in and 128 out")
+    axes.set_title(f"{Path(model).name}, 64 tokens in and 128 out")
     axes.legend()
     figure.savefig(path, dpi=100)
 
@@ -77,10 +89,12 @@ def plot(results, path):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--llama", nargs=3, metavar=("LLAMA_SERVER", "F16_GGUF", "Q8_0_GGUF"))
+    add("--llama", nargs=2, metavar=("LLAMA_SERVER", "GGUF"), help="with {} for the quantisation")
     add("--vllm", metavar="PROGRAM")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--rounds", type=int, default=5, help="three times as many for one stream")
+    parser.add_argument("--model", default=SMOLLM2)
+    parser.add_argument("--only", default="", help="a pattern for the contenders' names")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="write every round's figures")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
@@ -88,7 +102,7 @@ async def main():
     if arguments.json:
         arguments.json.write_text(json.dumps(results))
     if arguments.plot:
-        plot(results, arguments.plot)
+        plot(results, arguments.plot, arguments.model)
 
 
 if __name__ == "__main__":

@@ -65,9 +65,9 @@ def loader(target):
 
 
 @contextlib.asynccontextmanager
-async def cog_server(*flags):
+async def cog_server(*flags, model=SMOLLM2):
     port = free_port()
-    with running([*COMMAND, "serve", "--api", "cog", "--port", port, "--model", SMOLLM2, *flags]):
+    with running([*COMMAND, "serve", "--api", "cog", "--port", port, "--model", model, *flags]):
         async with reached(port, "cog") as target:
             yield target
 
@@ -85,13 +85,13 @@ async def cog_as_in_an_image():
 
 
 @contextlib.asynccontextmanager
-async def cog(*flags):
-    async with cog_server(*flags) as target:
+async def cog(*flags, model=SMOLLM2):
+    async with cog_server(*flags, model=model) as target:
         yield loader(target)
 
 
-async def converted():
-    return (await prepare_model(load_settings({"model": SMOLLM2}, config=False))).folder
+async def converted(model=SMOLLM2, **settings):
+    return (await prepare_model(load_settings({"model": model, **settings}, config=False))).folder
 
 
 @contextlib.asynccontextmanager

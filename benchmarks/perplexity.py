@@ -1,5 +1,6 @@
-"""What int8 costs: perplexity on Python's own reference manual, which every Python has."""
+"""What each precision costs: perplexity on Python's own reference manual, which every Python has."""
 
+import argparse
 import asyncio
 import math
 import statistics
@@ -11,8 +12,8 @@ from tests.support import SMOLLM2
 PASSAGES, TOKENS = 20, 512
 
 
-async def scores(precision):
-    async with LLM(SMOLLM2, config=False, precision=precision) as llm:
+async def scores(model, precision):
+    async with LLM(model, config=False, precision=precision) as llm:
         ids = llm.pipeline.planner.tokenizer.encode("\n".join(topics.values()))
         tokens = []
         for start in range(0, len(ids), len(ids) // PASSAGES)[:PASSAGES]:
@@ -24,15 +25,19 @@ async def scores(precision):
         return tokens
 
 
-async def main():
-    results = {precision: await scores(precision) for precision in ("f16", "int8")}
-    for precision, tokens in results.items():
-        print(f"{precision}: {math.exp(-statistics.fmean(t.logprob for t in tokens)):.3f}")
-    same = statistics.fmean(
-        a.top[0][0] == b.top[0][0] for a, b in zip(*results.values(), strict=True)
-    )
-    print(f"the likeliest token is the same at {same:.1%} of {len(results['f16']):,} places")
+async def main(model):
+    exact = None
+    for precision in ("f16", "int8", "int4"):
+        tokens = await scores(model, precision)
+        exact = exact or tokens
+        same = statistics.fmean(
+            a.top[0][0] == b.top[0][0] for a, b in zip(tokens, exact, strict=True)
+        )
+        perplexity = math.exp(-statistics.fmean(token.logprob for token in tokens))
+        print(f"{precision}: {perplexity:.3f}, and f16's likeliest token at {same:.1%} of places")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2)
+    asyncio.run(main(parser.parse_args().model))

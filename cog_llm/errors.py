@@ -3,7 +3,7 @@
 CogLLMError
 ├─ UserError        E1xxx  the request, the settings or the weights need changing
 └─ EngineError      E2xxx  the engine failed or cannot take the request now
-   └─ UpstreamError        the engine's server failed it: E21xx to E25xx, by engine
+   └─ UpstreamError        the engine's server failed it: E21xx to E26xx, by engine
 """
 
 import difflib
@@ -95,6 +95,10 @@ class TrtllmServeError(UpstreamError):
 
 class LMDeployError(UpstreamError):
     """LMDeploy failed a request."""
+
+
+class LlamaCppError(UpstreamError):
+    """llama-server failed a request."""
 
 
 class RemoteError(UpstreamError):
@@ -435,3 +439,15 @@ class RemoteStreamBroken(RemoteError, code="E2502"):
 
 class RemoteRateLimited(RemoteError, code="E2503", status=429):
     """The remote API answered 429 until the retries ran out, or the account's quota is used up."""
+
+
+class LlamaCppRequestFailed(LlamaCppError, code="E2600"):
+    """llama-server reported an error of its own."""
+
+
+class LlamaCppTimeout(LlamaCppError, UpstreamTimeout, code="E2601"):
+    """The llama-server at `engine_url` stopped producing tokens."""
+
+
+class LlamaCppStreamBroken(LlamaCppError, code="E2602"):
+    """The connection to llama-server failed, or its stream was cut short or malformed."""

@@ -133,14 +133,20 @@ def test_each_engines_project_names_only_files_that_it_has(engine):
     assert Path(wheel).is_file()
     assert all(re.fullmatch(r"[\w-]+==[\w.]+", pin) for pin in pins)
     assert load_settings().engine == engine
-    assert build["gpu"] == Path("Dockerfile").exists() == (engine != "openvino")
-    if build["gpu"]:
+    assert build["gpu"] == (engine not in ("openvino", "llama.cpp"))
+    assert Path("Dockerfile").exists() == (engine != "openvino")
+    if engine != "openvino":
         dockerfile = Path("Dockerfile").read_text()
         assert f"ARG ENGINE={engine}\n" in dockerfile
         assert re.findall(r"^COPY (\S+)", dockerfile, re.M) == ["requirements.txt", "vendor", "."]
         assert not [pin for pin in pins if "openvino" in pin]
     else:
         assert build["run"][0].split()[-1] in pins  # coglet's
+
+
+def test_a_gguf_model_gets_the_image_of_its_engine():
+    assert not init(".", "--model", "org/name-GGUF:Q4_K_M").stderr
+    assert "ARG ENGINE=llama.cpp\n" in Path("Dockerfile").read_text()
 
 
 def test_the_dockerfiles_pass_hadolint():

@@ -59,6 +59,7 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
             gc.set_threshold(20_000)  # a burst's objects are nearly all still in use
             sys.setswitchinterval(0.0005)  # beside a busy thread, each send waits this long
             logger.info("Serving the OpenAI API at %s/v1", url)
+            logger.info("Chat in a browser at %s/", url)
             await asyncio.shield(serving)
         finally:
             server.should_exit = True

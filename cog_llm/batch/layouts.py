@@ -98,7 +98,8 @@ def cut_replies(results: Object) -> int:
     """How many of a row's replies ran out of tokens. The results may have been edited by hand."""
     with contextlib.suppress(LookupError, TypeError, AttributeError):
         if "output" not in results:
-            choices = results["response"]["body"]["choices"]
-            return sum(choice["finish_reason"] == "length" for choice in choices)
+            if "choices" not in (body := results["response"]["body"]):  # of /v1/responses
+                return int(body["status"] == "incomplete")
+            return sum(choice["finish_reason"] == "length" for choice in body["choices"])
         return int(results.get("finish_reasons", [results["finish_reason"]]).count("length"))
     return 0

@@ -147,11 +147,25 @@ def _cells(outcome: Outcome) -> Object:
     return cells
 
 
+def _from_response(body: Object) -> Object:
+    items, counts = body["output"], body["usage"]
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    reason = "tool_calls" if any(item["type"] == "function_call" for item in items) else "stop"
+    return {
+        "output": ["".join(part["text"] for part in parts)],
+        "finish_reason": "length" if body["status"] == "incomplete" else reason,
+        "prompt_tokens": counts["input_tokens"],
+        "completion_tokens": counts["output_tokens"],
+        "response": body,
+    }
+
+
 def _from_openai(line: Object) -> Object:
     results = {"id": line["custom_id"], "error": line["error"]}
     if not line["response"]:
         return results
-    body = line["response"]["body"]
+    if "choices" not in (body := line["response"]["body"]):
+        return results | _from_response(body)
     reasons = [choice["finish_reason"] for choice in body["choices"]]
     texts = [c["message"]["content"] if "message" in c else c["text"] for c in body["choices"]]
     results |= {"output": texts, "finish_reason": "length" if "length" in reasons else reasons[0]}

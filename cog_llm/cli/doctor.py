@@ -67,7 +67,7 @@ def _line(label: str, text: object) -> None:
 
 def _report_machine(settings: Settings) -> None:
     from ..engines.gpus import count_gpus
-    from ..engines.openvino.capacity import available_memory, cpu_quota
+    from ..system.machine import available_memory, cpu_quota
     from ..weights.cache import free_space
 
     print("Machine")

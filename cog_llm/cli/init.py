@@ -9,7 +9,7 @@ from typing import Any
 from ..config import DEFAULT_MODEL, Settings, load_settings
 from ..config.files import read_model_json
 from ..config.load import config_in
-from ..config.settings import SETTINGS
+from ..config.settings import DEFAULT_GGUF, SETTINGS
 from ..errors import InvalidArgument
 from ..system.log import logger
 from ..weights.cache import storage_errors
@@ -95,7 +95,7 @@ def _chosen(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]
     """The flags, as config.yaml states them."""
     chosen: dict[str, Any] = {}
     if not (settings.model or settings.lora) and settings.engine != "tensorrt-llm":
-        chosen["model"] = DEFAULT_MODEL
+        chosen["model"] = DEFAULT_GGUF if settings.engine == "llama.cpp" else DEFAULT_MODEL
     for name in [name for name in SETTINGS if getattr(arguments, name) is not None]:
         value = getattr(settings, name)
         if name == "loras":

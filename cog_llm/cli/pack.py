@@ -23,7 +23,9 @@ From cog-llm's own repository, with ENGINE={engine} in Dockerfile.gpu, then push
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="MODEL", help="Hub id, checkpoint, LoRA adapter, export or engine"
+        "source",
+        metavar="MODEL",
+        help="Hub id, checkpoint, LoRA adapter, GGUF file, export or engine",
     )
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="FILE.tar, .tar.gz, .tar.xz or .tar.zst"
@@ -38,7 +40,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
-    engine = settings.engine if settings.engine in SERVERS else "auto"
+    engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp") else "auto"
     if left_out := [name for name in _NOT_PACKED if getattr(settings, name)]:
         logger.warning("Not packed, so keep them in config.yaml: %s.", ", ".join(left_out))
     if settings.loras:
@@ -58,6 +60,6 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     )
     remove = f", and remove {included}, which the tarball includes" if included else ""
     print(_DEPLOY.format(url=url, quoted=shlex.quote(url), engine=packed.engine, remove=remove))
-    if packed.engine != "openvino":
+    if packed.engine not in ("openvino", "llama.cpp"):
         print(_FROM_THE_REPOSITORY.format(engine=packed.engine))
     return 0

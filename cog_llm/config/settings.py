@@ -9,8 +9,18 @@ from typing import Any
 from . import values as v
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_GGUF = f"{DEFAULT_MODEL}-GGUF:Q8_0"
 DEFAULT_CONCURRENCY = 64
-ENGINES = ("auto", "openvino", "tensorrt-llm", "vllm", "trtllm-serve", "lmdeploy", "remote")
+ENGINES = (
+    "auto",
+    "openvino",
+    "tensorrt-llm",
+    "vllm",
+    "trtllm-serve",
+    "lmdeploy",
+    "llama.cpp",
+    "remote",
+)
 
 _SECONDS = v.number(float, 0.1, 1e7)
 
@@ -26,7 +36,9 @@ def _setting(default: Any, read: v.Reader, meaning: str) -> Any:
 class Settings:
     """Build one with `load_settings`."""
 
-    model: str | None = _setting(None, v.name, "Hub id, folder, tarball path or tarball URL")
+    model: str | None = _setting(
+        None, v.name, "Hub id, folder, or path or URL of a tarball or a GGUF file"
+    )
     revision: str | None = _setting(None, v.name, "branch, tag or commit of a Hub model")
     tokenizer: str | None = _setting(None, v.name, "take the tokenizer from this folder or Hub id")
     engine: str = _setting("auto", v.choice(*ENGINES), ", ".join(ENGINES))
@@ -34,11 +46,13 @@ class Settings:
         None, v.urls, "use this running server, or these, and start none"
     )
     engine_executable: Path | None = _setting(
-        None, v.path, "the vllm, trtllm-serve or lmdeploy program, or its environment"
+        None, v.path, "the engine's server program, or its environment"
     )
     engine_args: dict[str, Any] = _setting(dict, v.mapping, "options passed to the engine")
     world_size: int | None = _setting(None, v.number(int, 1, 1024), "GPUs per model")
-    precision: str | None = _setting(None, v.choice("f16", "int8"), "f16 or int8, on the CPU")
+    precision: str | None = _setting(
+        None, v.choice("f16", "int8", "int4"), "f16, int8 or int4, on the CPU"
+    )
     launcher: str = _setting("auto", v.choice("auto", "mpirun", "direct"), "auto, mpirun, direct")
     context_length: int | None = _setting(
         None, v.number(int, 2, 2**31 - 1), "lower the model's limit on prompt plus reply"

@@ -3,6 +3,7 @@
 from ..config import Settings
 from ..errors import EngineUnavailable
 from .base import Engine
+from .llama_cpp.engine import LlamaCppEngine
 from .openvino.engine import OpenVinoEngine
 from .servers.lmdeploy import LmdeployEngine
 from .servers.remote import RemoteEngine
@@ -15,6 +16,7 @@ Registry = dict[str, type[Engine]]
 # GPU servers that load a checkpoint, in the order that `auto` tries them.
 SERVERS: Registry = {e.name: e for e in (VllmEngine, LmdeployEngine, TrtllmServeEngine)}
 LAUNCHABLE: Registry = {e.name: e for e in (OpenVinoEngine, TensorRtEngine)} | SERVERS
+LAUNCHABLE[LlamaCppEngine.name] = LlamaCppEngine
 ENGINES: Registry = LAUNCHABLE | {RemoteEngine.name: RemoteEngine}
 
 

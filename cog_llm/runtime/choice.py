@@ -3,14 +3,17 @@
 from dataclasses import replace
 
 from ..config import DEFAULT_MODEL, Settings
+from ..config.settings import DEFAULT_GGUF
 from ..engines.base import Engine
 from ..engines.gpus import count_gpus
+from ..engines.llama_cpp.engine import LlamaCppEngine
 from ..engines.registry import ENGINES, LAUNCHABLE, SERVERS, lack
 from ..engines.triton.client import TritonEngine
 from ..engines.triton.command import pytriton_folder
 from ..errors import EngineUnavailable, GenericError, InvalidConfig, UnsupportedModel
 from ..system.log import logger
 from ..system.net import public_url
+from ..weights.gguf.naming import names_gguf
 from ..weights.model import Kind, Model
 
 
@@ -37,6 +40,8 @@ def with_model(settings: Settings) -> Settings:
         raise InvalidConfig("loras needs `model` too, for their base.")
     if settings.engine_url:
         raise InvalidConfig("engine_url needs `model` too, for the tokenizer and the limits.")
+    if settings.engine == LlamaCppEngine.name:
+        return replace(settings, model=DEFAULT_GGUF)
     if settings.engine == "tensorrt-llm" or settings.cog_triton_style or not pytriton_folder():
         raise GenericError(
             "No weights are configured. Set COG_WEIGHTS to the URL of a weights tarball, or "
@@ -58,7 +63,9 @@ def check_machine(settings: Settings) -> None:
     if settings.engine_url:
         return
     problems = []
-    for name in LAUNCHABLE if settings.engine == "auto" else [settings.engine]:
+    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
+    named = LlamaCppEngine.name if is_gguf else settings.engine
+    for name in LAUNCHABLE if named == "auto" else [named]:
         if not (problem := lack(name, settings)):
             return
         problems.append(f"{name}: {problem}")
@@ -75,9 +82,11 @@ def choose_engine(settings: Settings, kind: Kind) -> str:
             installed = [server for server in SERVERS if not lack(server, settings)]
             if installed and (is_gpu_image or settings.loras or count_gpus()):
                 return installed[0]
-        name = "tensorrt-llm" if is_gpu_image else able[0]
+        name = "tensorrt-llm" if is_gpu_image and kind is not Kind.GGUF else able[0]
     if name not in able:
         advice = "Build an engine with trtllm-build, or use" if kind is Kind.CHECKPOINT else "Use"
+        if name == LlamaCppEngine.name:
+            advice = "Set `model` to a GGUF file of it, or use"
         raise UnsupportedModel(
             f"The weights are {kind.value}, which the {name} engine cannot load. "
             f"{advice} `engine:` {' or '.join(able)}."

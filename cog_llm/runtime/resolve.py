@@ -4,8 +4,10 @@ import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..config import Settings
+from ..config.files import read_model_json
 from ..engines.registry import SERVERS
 from ..errors import (
     CorruptWeights,
@@ -121,9 +123,27 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
         tokenizer.key,
         precision,
         *more_templates(tokenizer.folder),
+        *_reach(read_model_json(source.folder / "config.json"), settings.context_length or 0),
     ]
     label = f"{Path(source.name).name}-{precision}"
     return cache.entry("openvino", label, key, convert, source.origins)
+
+
+def _reach(config: dict[str, Any], wanted: int) -> list[str]:
+    """What sets a conversion apart from one that serves only a shorter context."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if isinstance(rope, dict) and "long_factor" in rope:
+        trained = (config | rope).get("original_max_position_embeddings")
+        return ["long factors"] * (isinstance(trained, int) and wanted > trained)
+    # Release 597babe converted these only for a context within the window.
+    slides = config.get("model_type") == "mistral" or config.get("use_sliding_window")
+    window, longest = (
+        config.get("sliding_window", 4096),
+        config.get("max_position_embeddings", 2**31),
+    )
+    if slides and isinstance(window, int) and isinstance(longest, int):
+        return ["past the window"] * (window < min(wanted or longest, longest))
+    return []
 
 
 def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..api.cog.project import COG_CONFIG, read_cog_config
 from ..config import Settings
 from ..config.files import read_text
-from .files import needs_gpu
+from .files import engine_of, needs_dockerfile, needs_gpu
 
 
 def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
@@ -23,15 +23,18 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
             "it away, run `cog-llm init .` again, and add your packages to the new one."
         )
     is_for_gpu = str(build.get("gpu")).lower() == "true"
-    if settings.engine != "auto" and is_for_gpu != needs_gpu(settings):
+    engine, has_dockerfile = engine_of(settings), (folder / "Dockerfile").is_file()
+    may_use_gpu = engine == "llama.cpp" and has_dockerfile
+    lacks_engine = needs_dockerfile(settings) and not (has_dockerfile or is_for_gpu)
+    if lacks_engine or (engine != "auto" and is_for_gpu != needs_gpu(settings) and not may_use_gpu):
         yield (
-            f"{COG_CONFIG} is not for the {settings.engine} engine. Delete it and {pins.name}, and "
-            "run `cog-llm init .` again."
+            f"{COG_CONFIG} is not for the {engine} engine. Delete it and {pins.name}, and run "
+            "`cog-llm init .` again."
         )
-    if is_for_gpu and (folder / "Dockerfile").is_file():
+    if has_dockerfile and (is_for_gpu or needs_dockerfile(settings)):
         text = read_text(folder / "Dockerfile")
         wanted = {"COG_PREDICT_TYPE_STUB": config.get("run") or config.get("predict")}
-        wanted |= {"ENGINE": settings.engine} if needs_gpu(settings) else {}
+        wanted |= {"ENGINE": engine} if needs_dockerfile(settings) else {}
         for name, value in wanted.items():
             if (stated := re.search(rf"\b{name}=(\S+)", text)) and stated[1] != value:
                 yield f"Dockerfile has {stated[0]}, and the project has {value}. Make them agree."

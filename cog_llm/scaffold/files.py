@@ -14,9 +14,11 @@ from ..config import Settings
 from ..engines.registry import LAUNCHABLE
 from ..request.options import Offered, offered_in
 from ..system.shipped import TOP
+from ..weights.gguf.naming import names_gguf
 from . import wheel
 
 WHEEL = f"vendor/{wheel.NAME}"
+_LLAMA_CPP = "llama.cpp"
 
 _PREDICTOR = '''\
 """The Cog model. Add inputs of your own, and any work before and after the model.
@@ -66,31 +68,44 @@ Every cold boot there fetches the weights. To ship your own, or to start sooner,
 _ON_CPU = """\
 cog run -i prompt="Why is the sky blue?"
 cog push r8.im/YOUR-NAME/YOUR-MODEL"""
-_ON_GPU = """\
+_WITH_DOCKERFILE = """\
 cog build --dockerfile Dockerfile -t my-llm
 cog run my-llm --setup-timeout 1800 -i prompt="Why is the sky blue?"
 cog push r8.im/YOUR-NAME/YOUR-MODEL --dockerfile Dockerfile"""
-_GPU_NOTE = """\
+_DOCKERFILE_NOTE = """\
 # Build and push with `--dockerfile Dockerfile`. Cog then ignores build steps and `environment`.
 """
 
 
+def engine_of(settings: Settings) -> str:
+    """As far as the settings tell it."""
+    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
+    return _LLAMA_CPP if is_gguf else settings.engine
+
+
+def needs_dockerfile(settings: Settings) -> bool:
+    return engine_of(settings) in LAUNCHABLE.keys() - {"openvino"} and not settings.engine_url
+
+
 def needs_gpu(settings: Settings) -> bool:
-    return settings.engine in LAUNCHABLE.keys() - {"openvino"} and not settings.engine_url
+    return needs_dockerfile(settings) and engine_of(settings) != _LLAMA_CPP
 
 
 def docker_commands(settings: Settings) -> str:
-    return _ON_GPU if needs_gpu(settings) else _ON_CPU
+    return _WITH_DOCKERFILE if needs_dockerfile(settings) else _ON_CPU
 
 
 def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, bytes]:
     """`chosen` are the settings that config.yaml is to state."""
-    on_gpu, has_cpu_engine = needs_gpu(settings), settings.engine in ("auto", "openvino")
-    pins = _top("requirements.txt" if has_cpu_engine else "requirements-gpu.txt")
-    pack = f" --engine {settings.engine}" if on_gpu else ""
+    engine, is_built = engine_of(settings), needs_dockerfile(settings)
+    pins = _top("requirements.txt" if engine in ("auto", "openvino") else "requirements-gpu.txt")
+    pack = f" --engine {engine}" if is_built else ""
+    cog = _body(_top("cog.gpu.yaml" if is_built else "cog.yaml"))
+    if not needs_gpu(settings):
+        cog = re.sub(r"gpu: true\n *cuda: .*", "gpu: false", cog)
     signature = parameters(_input_names(), deployed_defaults(settings))
     texts = {
-        "cog.yaml": _GPU_NOTE * on_gpu + _body(_top("cog.gpu.yaml" if on_gpu else "cog.yaml")),
+        "cog.yaml": _DOCKERFILE_NOTE * is_built + cog,
         "config.yaml": _config(chosen),
         "predict.py": _PREDICTOR.format(concurrency=settings.max_concurrency, parameters=signature),
         "requirements.txt": f"./{WHEEL}\n{_body(pins)}",
@@ -98,8 +113,8 @@ def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, by
         ".gitignore": ".cog/\n.cache/\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n",
         "README.md": _README.format(docker=docker_commands(settings), pack=pack),
     }
-    if on_gpu:
-        texts["Dockerfile"] = _dockerfile(settings.engine)
+    if is_built:
+        texts["Dockerfile"] = _dockerfile(engine)
     return {name: text.encode() for name, text in texts.items()} | {WHEEL: wheel.wheel_bytes()}
 
 

@@ -27,7 +27,7 @@ def wheel_bytes() -> bytes:
     """The same package gives the same bytes, however it was installed."""
     package = shipped.PACKAGE
     paths = {f"cog_llm/{shipped.IN_WHEEL}/{name}": shipped.TOP / name for name in shipped.FILES}
-    for path in [*package.rglob("*.py"), package / "py.typed"]:
+    for path in [*package.rglob("*.py"), *package.glob("api/page/static/*"), package / "py.typed"]:
         paths[path.relative_to(package.parent).as_posix()] = path
     files = {name: path.read_bytes() for name, path in sorted(paths.items())}
     files |= {f"{_INFO}/{name}": text.encode() for name, text in _METADATA.items()}

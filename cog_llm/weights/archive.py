@@ -67,10 +67,18 @@ def check_start(start: bytes) -> None:
         ((b"<", b"{"), "a web page or an error message", "Use the URL of the file itself"),
         ((b"pk\x03\x04",), "a zip file", "Make a tarball with `cog-llm pack`"),
         ((b"version https://git-lfs",), "a Git LFS pointer", "Use the file it points to"),
-        ((b"gguf",), "a GGUF file", "Give the model's safetensors checkpoint"),
     ):
         if text.startswith(marks):
             raise BadArchive(f"The weights are {kind}, not a tarball. {advice}.")
+
+
+def verify_checksum(path: Path, checksum: str | None) -> None:
+    with path.open("rb") as file:
+        if checksum and (found := hashlib.file_digest(file, "sha256").hexdigest()) != checksum:
+            raise ChecksumMismatch(
+                f"The file's SHA-256 is {found}, not {checksum}. Upload it again, or correct the "
+                "#sha256= in its address."
+            )
 
 
 def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
@@ -79,13 +87,7 @@ def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
         start = file.read(512)
         check_start(start)
         require_space(target, size, "Unpacking the weights")
-        if checksum:
-            file.seek(0)
-            if (found := hashlib.file_digest(file, "sha256").hexdigest()) != checksum:
-                raise ChecksumMismatch(
-                    f"The tarball's SHA-256 is {found}, not {checksum}. Upload it again, or "
-                    "correct the #sha256= in its address."
-                )
+        verify_checksum(tarball, checksum)
         file.seek(0)
         opener = next((v for k, v in _DECOMPRESSORS.items() if start.startswith(k)), None)
         try:

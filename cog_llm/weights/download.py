@@ -23,6 +23,7 @@ from ..system.rate_limits import retry_after
 from ..system.shortages import Shortage, shortage_behind
 from .archive import check_start
 from .cache import require_space
+from .gguf.naming import names_gguf
 from .progress import ByteProgress
 
 PART_BYTES = 32 << 20
@@ -84,7 +85,10 @@ def _download(url: str, path: Path) -> None:
         remote = transfer.probe()
         if remote.size:
             held = path.stat().st_blocks * 512 if path.exists() else 0
-            require_space(path, 2 * remote.size - held, "Downloading and unpacking the weights")
+            copies = 1 if names_gguf(url) else 2
+            require_space(
+                path, copies * remote.size - held, "Downloading and unpacking the weights"
+            )
         if remote.size and remote.has_ranges:
             if not _pget(url, path, remote.size):
                 transfer.in_parts(remote.size, remote.version)

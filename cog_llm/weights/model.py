@@ -53,6 +53,7 @@ class Kind(Enum):
     CHECKPOINT = "a Hugging Face checkpoint"
     OPENVINO = "an OpenVINO export"
     TENSORRT = "a TensorRT-LLM engine"
+    GGUF = "a GGUF file"
     HOSTED = "kept by the API"
 
     @classmethod
@@ -60,6 +61,8 @@ class Kind(Enum):
         if OPENVINO_GRAPH in names:
             return cls.OPENVINO
         config = read_model_json(folder / "config.json")
+        if "gguf_architecture" in config:
+            return cls.GGUF
         is_built = config.keys() & {"build_config", "builder_config"}
         if is_built or any(name.endswith(".engine") for name in names):
             return cls.TENSORRT

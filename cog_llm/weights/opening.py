@@ -4,10 +4,19 @@ import re
 from pathlib import Path
 
 from ..config import Settings
-from ..errors import CorruptWeights, DownloadFailed, ModelGated, ModelNotFound, TokenizerNotFound
+from ..errors import (
+    CorruptWeights,
+    DownloadFailed,
+    ModelGated,
+    ModelNotFound,
+    TokenizerNotFound,
+    UnsupportedModel,
+)
 from ..system.log import logger
 from ..text.tokenizer import has_tokenizer
 from .cache import Cache
+from .gguf.naming import models_among, split_choice
+from .gguf.source import gguf_source
 from .lora.config import CONFIG
 from .lora.tuning import base_of, has_adapter, tuned
 from .manifest import verify_manifest
@@ -25,6 +34,16 @@ def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
 
     def open_model(spec: str, revision: str | None, depth: int = 0) -> Source:
         base = source = open_source(spec, revision, cache, hub_cache)
+        wanted = split_choice(spec)[1] if source.is_on_hub else ""
+        if wanted or _is_gguf(source, settings):
+            if settings.lora or settings.loras or depth:
+                raise UnsupportedModel(
+                    f"An adapter cannot be applied to {source.name}, which is a GGUF file. Use the "
+                    "checkpoint that it was trained on, or merge it before you make the GGUF."
+                )
+            if not source.file and verify_manifest(source.folder):  # packed with its tokenizer
+                return source
+            return gguf_source(source, wanted, cache, with_tokenizer=not settings.tokenizer)
         if not has_adapter(source):
             _mention_subfolders(source, is_used=bool(settings.lora or settings.loras))
             return source
@@ -57,6 +76,13 @@ def open_sources(settings: Settings, cache: Cache) -> tuple[Source, Source]:
             "files to it, or set `tokenizer` to a folder or Hub model that has them."
         )
     return source, tokenizer
+
+
+def _is_gguf(source: Source, settings: Settings) -> bool:
+    """Beside other weights, such files are taken only for the engine that needs them."""
+    is_wanted = settings.engine == "llama.cpp" and not settings.engine_url
+    has_others = _has_weights(source) or has_adapter(source)
+    return bool(source.file or (models_among(source.names) and (is_wanted or not has_others)))
 
 
 def _has_weights(source: Source) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -13,6 +13,8 @@ from ..system.log import logger
 from ..system.net import public_url
 from . import digests
 from .cache import INVENTORY, Cache, storage_errors
+from .gguf.header import is_gguf
+from .gguf.naming import SUFFIX, names_gguf, parts_of, split_choice
 from .model import more_templates
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -39,6 +41,7 @@ class Source:
     is_on_hub: bool = False
     base: "Source | None" = None  # if it is this with an adapter merged in
     adapter: str = ""  # that adapter's name
+    file: str = ""  # the one GGUF file that was named, among the folder's others
 
     @property
     def merged(self) -> list[str]:
@@ -56,7 +59,9 @@ def hub_cache_of(settings: Settings) -> Path | None:
 
 
 def is_hub_id(spec: str) -> bool:
-    return bool(_HUB_ID.fullmatch(spec)) and not _TARBALL.search(spec) and len(spec) < 200
+    repo = split_choice(spec)[0]
+    is_file = _TARBALL.search(repo) or spec == repo.removesuffix(SUFFIX) + SUFFIX
+    return bool(_HUB_ID.fullmatch(repo)) and not is_file and len(repo) < 200
 
 
 def open_source(
@@ -75,7 +80,7 @@ def open_source(
     elif is_hub_id(spec):
         from .hub import open_hub
 
-        return open_hub(spec, revision, cache, hub_cache)
+        return open_hub(split_choice(spec)[0], revision, cache, hub_cache)
     else:
         source = _open_path(Path(location), checksum, cache)
     if revision:
@@ -94,17 +99,28 @@ def _split_checksum(spec: str) -> tuple[str, str | None]:
 
 def _open_url(url: str, checksum: str | None, cache: Cache) -> Source:
     def fetch(staging: Path) -> None:
-        from .archive import unpack
+        from .archive import unpack, verify_checksum
         from .download import downloaded
 
-        with downloaded(url, staging.with_suffix(".download")) as tarball:
-            unpack(tarball, staging, checksum)
+        location, mark, query = url.partition("?")
+        for part, name in zip(parts := parts_of(location), part_names(len(parts)), strict=True):
+            own = checksum if part == location else None
+            with downloaded(part + mark + query, staging.with_suffix(".download")) as file:
+                if is_gguf(file):
+                    verify_checksum(file, own)
+                    file.rename(staging / name)
+                else:
+                    unpack(file, staging, own)
 
     query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
     kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
     key = [checksum] if checksum else [public_url(url), kept]
     name = public_url(url)
     return _open_unpacked(name, cache.entry("tarballs", "", key, fetch, [name]))
+
+
+def part_names(count: int) -> list[str]:
+    return parts_of(f"model-00001-of-{count:05}{SUFFIX}" if count > 1 else f"model{SUFFIX}")
 
 
 def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
@@ -120,14 +136,30 @@ def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
             files = sorted(i for i in path.iterdir() if i.is_file() and i.name != digests.NAME)
             files += [path / name for name in more_templates(path)]
             cache.hold(path)
-            return _open_folder(str(path), path, repr([_stamp(file) for file in files]))
+            return open_folder(str(path), path, repr([_stamp(file) for file in files]))
         if not path.exists():
             raise GenericError(
-                f"There is nothing at {str(path)!r}. Give a folder, a tarball, an https URL, or a "
+                f"There is nothing at {str(path)!r}. Give a folder, a file, an https URL, or a "
                 "Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
             )
+        if names_gguf(path.name) or (path.is_file() and is_gguf(path)):
+            return _open_gguf(path, checksum, cache)
         key = [checksum] if checksum else _stamp(path)
     return _open_unpacked(str(path), cache.entry("tarballs", "", key, extract, [str(path)]))
+
+
+def _open_gguf(path: Path, checksum: str | None, cache: Cache) -> Source:
+    def verify(_: Path) -> None:
+        from .archive import verify_checksum
+
+        verify_checksum(path, checksum)
+
+    parts = [part for name in parts_of(path.name) if (part := path.with_name(name)).exists()]
+    key = repr([_stamp(part) for part in parts])
+    if checksum:  # an empty entry, so that it is read through only once
+        cache.entry("gguf", path.stem, [key, checksum], verify, [str(path)])
+    source = open_folder(str(path), path.parent, key)
+    return replace(source, names=[part.name for part in parts], file=path.name)
 
 
 def _stamp(path: Path) -> list[object]:
@@ -143,10 +175,10 @@ def _open_unpacked(name: str, entry: Path) -> Source:
         if len(inside) != 1:
             break
         folder = inside[0]  # a wrapping folder
-    return _open_folder(name, folder, entry.name)
+    return open_folder(name, folder, entry.name)
 
 
-def _open_folder(name: str, folder: Path, key: str) -> Source:
+def open_folder(name: str, folder: Path, key: str) -> Source:
     names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, digests.NAME)]
     if all(item.startswith(".") for item in names):
         raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")

@@ -16,6 +16,7 @@ _KINDS = {
     "hub": "Hub files",
     "tarballs": "unpacked",
     "openvino": "converted",
+    "gguf": "GGUF tokenizer",
     "merged": "merged",
     "adapters": "adapter",
     "compiled": "compiled",

@@ -90,6 +90,17 @@ async def test_openai_lines(batch):
     assert not batch.asked
 
 
+async def test_lines_for_responses(batch):
+    bodies = {"a": {"input": "hello"}, "b": {"input": "hello", "max_output_tokens": 1}}
+    rows = [{"custom_id": k, "url": "/v1/responses", "body": body} for k, body in bodies.items()]
+    whole, cut = await batch(write("a.jsonl", rows), output=CSV)
+    assert (whole["output"].strip(), whole["finish_reason"]) == ("hello", "stop")
+    assert (cut["finish_reason"], cut["completion_tokens"]) == ("length", "1")
+    assert batch.progress.cut == 1
+    assert await batch("a.jsonl", output=CSV) == [whole, cut]
+    assert not batch.asked
+
+
 async def test_a_name_never_hides_the_format(batch, caplog):
     write("a.txt", "a")
     with pytest.raises(errors.InvalidArgument, match=r"cannot write \.xlsx"):

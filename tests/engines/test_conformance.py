@@ -11,23 +11,32 @@ import os
 import re
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from cog_llm import LLM, errors
 from tests import reference
 from tests.support import SMOLLM2
+from tests.support.gguf_files import EXACT, llama_server, write_gguf
 from tests.support.processes import descendants, eventually, is_alive, logged_requests
 from tests.support.stand_ins import SERVERS, StandIns, openai_server
 
 REAL_VLLM = os.environ.get("COG_LLM_TEST_VLLM")
-ENGINES = [*SERVERS, *["real-vllm"] * bool(REAL_VLLM), "openvino", "remote"]
+ENGINES = [*SERVERS, *["real-vllm"] * bool(REAL_VLLM), "openvino", "llama.cpp", "remote"]
 EXPECTED = reference.load("smollm2.json")
 SKY, FRANCE = "Why is the sky blue?", "What is the capital of France?"
 CONTEXT = 1024
 ENDLESS = {"temperature": 0, "ignore_eos": True, "max_tokens": 900}
+# The counter of its tokens, or of its steps, and the gauge of its requests.
+METRICS = {
+    "real-vllm": ("vllm:generation_tokens_total", "vllm:num_requests_running"),
+    "llama.cpp": ("llamacpp:n_decode_total", "llamacpp:requests_processing"),
+}
 LACKS = {
     "openvino": {"logit_bias"},
+    "llama.cpp": {"prompt_logprobs", "presence_penalty"},
     "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
     "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty", "logit_bias"},
     "remote": {
@@ -53,20 +62,21 @@ class Subject:
         refused = pytest.raises(errors.UnsupportedOption, match=self.name)
         return refused if feature in LACKS.get(self.name, ()) else contextlib.nullcontext()
 
-    async def vllm_metric(self, name):
+    async def metric(self, name):
         page = await self.llm.pipeline.supervisor.instance.client.get("/metrics")
-        return float(re.search(rf"\nvllm:{name}\S* (\S+)", page.text)[1])
+        return float(re.search(rf"\n{name}\S* (\S+)", page.text)[1])
 
     @contextlib.asynccontextmanager
     async def cancelling(self):
         """Waits for the engine to drop an ENDLESS request. The list then has its token count."""
         generated = []
-        if self.name == "real-vllm":
-            before = await self.vllm_metric("generation_tokens_total")
+        if self.name in METRICS:
+            tokens, running = METRICS[self.name]
+            before = await self.metric(tokens)
             yield generated
-            while await self.vllm_metric("num_requests_running"):
+            while await self.metric(running):
                 await asyncio.sleep(0.1)
-            generated.append(await self.vllm_metric("generation_tokens_total") - before)
+            generated.append(await self.metric(tokens) - before)
             return
         lines = self.worker.pipeline.supervisor.instance.child.lines
         lines.clear()
@@ -93,12 +103,20 @@ async def subject(request, cpu, tmp_path_factory):
         elif name == "real-vllm":
             settings = {"engine": "vllm", "engine_executable": REAL_VLLM}
             settings["engine_args"] = os.environ.get("COG_LLM_TEST_VLLM_ARGS")
+        elif name == "llama.cpp":
+            checkpoint = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.*"]))
+            model = write_gguf(checkpoint, tmp_path_factory.mktemp("gguf") / "model.gguf")
+            stack.callback(model.unlink)
+            settings = {"model": model, "engine_executable": llama_server()}
+            settings["engine_args"] = EXACT | {"metrics": True}
         else:
             upstream = cpu.pipeline.supervisor.instance.url
             settings = StandIns(tmp_path_factory.mktemp("servers"), upstream).settings(name)
         llm = cpu
         if name != "openvino":
-            llm = await stack.enter_async_context(LLM(SMOLLM2, context_length=CONTEXT, **settings))
+            llm = await stack.enter_async_context(
+                LLM(context_length=CONTEXT, **{"model": SMOLLM2} | settings)
+            )
         yield Subject(name, llm, cpu)
 
 

@@ -10,6 +10,7 @@ from cog_llm import LLM, errors
 from cog_llm.engines.base import Request
 from cog_llm.engines.openvino import capacity
 from cog_llm.engines.triton.client import parse_chunk
+from cog_llm.system import machine
 from tests.support import SMOLLM2
 from tests.support.tiny_models import VOCAB
 
@@ -130,7 +131,7 @@ def test_a_model_too_large_for_the_memory_is_refused():
 
 
 def test_a_containers_limits_are_respected(tmp_path, monkeypatch):
-    monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     files = {
         "memory.max": "5000\n",
@@ -139,6 +140,6 @@ def test_a_containers_limits_are_respected(tmp_path, monkeypatch):
     }
     for name, content in files.items():
         (tmp_path / name).write_text(content)
-    assert (capacity.available_memory(), capacity.cpu_quota()) == (4000, 2)
+    assert (machine.available_memory(), machine.cpu_quota()) == (4000, 2)
     (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert capacity.cpu_quota() is None
+    assert machine.cpu_quota() is None

@@ -11,8 +11,8 @@ import pytest
 import regex
 
 from cog_llm import errors
+from cog_llm.engines.grammar import ebnf_of
 from cog_llm.engines.openvino.worker import grammars
-from cog_llm.engines.openvino.worker.grammars import ebnf_of
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
 from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs

@@ -42,6 +42,29 @@ GRANITE_4 = GRANITE | {
     "shared_intermediate_size": 80,
     "position_embedding_type": "rope",
 }
+WINDOW = {"sliding_window": 40}
+GEMMA = WINDOW | {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": False,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "pad_token_id": 0,
+}
+GEMMA_3 = GEMMA | {
+    "model_type": "gemma3_text",
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256}
+PHI = {"model_type": "phi3", "pad_token_id": 0}
+PHI_4_MINI = PHI | {
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+    },
+}
 # For each: its config, the type of its tensors and its number of shards.
 VARIANTS = {
     "llama": ({"model_type": "llama"}, "bf16", 1),
@@ -86,6 +109,39 @@ VARIANTS = {
     ),
     "granite4": (GRANITE_4, "bf16", 1),
     "granite4-no-rope": (GRANITE_4 | {"position_embedding_type": "nope"}, "bf16", 1),
+    "mistral-window": (WINDOW | {"model_type": "mistral"}, "bf16", 1),
+    "qwen2-window": (
+        {
+            "model_type": "qwen2",
+            "sliding_window": 8,
+            "use_sliding_window": True,
+            "max_window_layers": 1,
+        },
+        "bf16",
+        1,
+    ),
+    "qwen3-yarn": ({"model_type": "qwen3", "head_dim": 32, "rope_scaling": YARN}, "bf16", 1),
+    "llama-yarn-tuned": (
+        {
+            "model_type": "llama",
+            "rope_scaling": YARN
+            | {"beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False},
+        },
+        "bf16",
+        1,
+    ),
+    "gemma2": (
+        GEMMA
+        | {"model_type": "gemma2", "attn_logit_softcapping": None, "final_logit_softcapping": 3.0},
+        "bf16",
+        1,
+    ),
+    "gemma3": (GEMMA_3, "bf16", 1),
+    "phi3": (PHI | WINDOW, "bf16", 1),
+    "phi4-mini": (PHI_4_MINI | {"original_max_position_embeddings": 128}, "bf16", 1),
+    "phi4-mini-long": (PHI_4_MINI | {"original_max_position_embeddings": 64}, "bf16", 1),
+    "olmo2": ({"model_type": "olmo2", "pad_token_id": 0}, "f32", 1),
+    "olmo3": (GEMMA | {"model_type": "olmo3", "head_dim": 16, "rope_scaling": YARN}, "bf16", 1),
 }
 PROMPT_IDS = np.random.RandomState(7).randint(3, VOCAB, 100).tolist()
 
@@ -102,16 +158,24 @@ def shapes(config):
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
     attention["o"] = (hidden, queries)
     mlp = {"gate": (wide, hidden), "up": (wide, hidden), "down": (hidden, wide)}
+    family = config["model_type"]
+    norms = ["post_attention", *["input"] * ("olmo" not in family)]
+    norms += ["post_feedforward"] * family.startswith(("olmo", "gemma"))
+    norms += ["pre_feedforward"] * family.startswith("gemma")
+    if family == "phi3":
+        attention = {"qkv": (queries + 2 * keys, hidden), "o": attention["o"]}
+        mlp = {"gate_up": (2 * wide, hidden), "down": mlp["down"]}
     for layer in range(config["num_hidden_layers"]):
         prefix = f"model.layers.{layer}"
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            found[f"{prefix}.{norm}.weight"] = (hidden,)
+        for norm in norms:
+            found[f"{prefix}.{norm}_layernorm.weight"] = (hidden,)
         for letter, shape in attention.items():
             found[f"{prefix}.self_attn.{letter}_proj.weight"] = shape
             if config.get("attention_bias") or (config["model_type"] == "qwen2" and letter != "o"):
                 found[f"{prefix}.self_attn.{letter}_proj.bias"] = shape[:1]
-            if config["model_type"] == "qwen3" and letter in "qk":
-                found[f"{prefix}.self_attn.{letter}_norm.weight"] = (head,)
+            if family in ("qwen3", "gemma3_text", "olmo2", "olmo3") and letter in "qk":
+                size = shape[0] if "olmo" in family else head
+                found[f"{prefix}.self_attn.{letter}_norm.weight"] = (size,)
         if shared := config.get("shared_intermediate_size"):
             found[f"{prefix}.shared_mlp.input_linear.weight"] = (2 * shared, hidden)
             found[f"{prefix}.shared_mlp.output_linear.weight"] = (hidden, shared)

@@ -1,10 +1,12 @@
 import contextlib
 import json
+import re
 import shutil
 
 import jsonschema
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
@@ -48,7 +50,8 @@ def greedy(folder, count):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_computes_what_transformers_does(tmp_path, variant):
-    folder = convert(write_model(tmp_path / "model", variant))
+    settings = {"context_length": 200} if variant.endswith("-long") else {}
+    folder = convert(write_model(tmp_path / "model", variant), **settings)
     assert last_logits(folder) == pytest.approx(EXPECTED[variant]["logits"], abs=2e-3)
     assert greedy(folder, 12) == EXPECTED[variant]["greedy"]
     assert (folder / "openvino_detokenizer.xml").exists()
@@ -69,36 +72,65 @@ def test_int8_is_half_the_size_and_close(tmp_path, variant):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ({"variant": "granite4", "layer_types": ["mamba", "attention"]}, "Mamba"),
         ({"variant": "granite4", "num_local_experts": 4}, "num_local_experts"),
-        ({"variant": "mistral", "sliding_window": 64}, "context_length: 64"),
-        (
-            {"variant": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
-            "sliding_window",
-        ),
         ({"tensors": {"model.layers.0.mlp.up_proj.bias": np.ones(96, "f2")}}, "up_proj.bias"),
         ({"tensors": {"model.norm.weight": np.ones(64, "i1")}}, "I8"),
         ({"tensors": {"model.norm.weight": np.full(64, 1e6, "f4")}}, "16 bits"),
     ],
 )
 def test_what_is_not_implemented_is_refused_with_the_export_command(tmp_path, changes, named):
-    with pytest.raises(errors.UnsupportedModel, match=f"{named}.*optimum-cli export openvino"):
+    with pytest.raises(
+        errors.UnsupportedModel, match=f"{named}.*GGUF.*vllm.*optimum-cli export openvino"
+    ):
         convert(write_model(tmp_path / "model", **changes))
     assert not list((tmp_path / "cache").rglob("*.xml"))
 
 
-def test_a_sliding_window_is_exact_within_the_window(tmp_path):
-    model = write_model(tmp_path / "model", "mistral", sliding_window=128)
-    folder = convert(model, context_length=128)
-    assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 128
-    assert greedy(folder, 12) == EXPECTED["mistral"]["greedy"]
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ.*made from.*GGUF.*vllm"),
+        ({"quantization_config": {"quant_method": "gptq"}, "model_type": "gpt2"}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization": {"bits": 4}}, "MLX.*GGUF"),
+        ({}, "pickled.*save_pretrained.*GGUF.*optimum-cli"),
+    ],
+)
+def test_weights_in_another_form_are_named_with_the_ways_that_work(tmp_path, changes, named):
+    model = write_model(tmp_path / "model", **changes)
+    (model / "model.safetensors").rename(model / "pytorch_model.bin")
+    with pytest.raises(errors.UnsupportedModel, match=named):
+        convert(model)
+
+
+def test_long_factors_are_used_only_for_a_context_that_needs_them(tmp_path):
+    model = write_model(tmp_path / "model", "phi4-mini-long")
+    folders = [convert(model), convert(model, context_length=65)]
+    configs = [json.loads((folder / "config.json").read_text()) for folder in folders]
+    assert [config["max_position_embeddings"] for config in configs] == [64, 4096]
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_a_gemma_3_that_sees_gives_its_text_part(tmp_path, prefix):
+    model = write_model(tmp_path / "model", "gemma3")
+    tensors = load_file(model / "model.safetensors")
+    renamed = {re.sub(r"^model\.", prefix, name): values for name, values in tensors.items()}
+    save_file(renamed | {"vision_tower.a.weight": np.ones(3, "f2")}, model / "model.safetensors")
+    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+    config["text_config"] = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config))
+    assert greedy(convert(model), 12) == EXPECTED["gemma3"]["greedy"]
+
+
+async def test_a_cap_on_attention_is_said_to_be_left_out(tmp_path, caplog):
+    await LLM(write_model(tmp_path / "model", "gemma2", attn_logit_softcapping=50.0)).inspect()
+    assert "has no attn_logit_softcapping" in caplog.text
 
 
 @pytest.mark.parametrize(

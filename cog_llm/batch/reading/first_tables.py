@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from .grid import to_record
 from .headers import HEADER_WITHIN, TableRow
 from .records import Record, loose
-from .splitting import Dialect, Splitter
+from .splitting import Punctuation, Splitter
 from .tables import BROKEN_QUOTE, DELIMITERS, NO_DELIMITER
 from .text import TextFile, encoding_problem
 
@@ -16,7 +16,7 @@ def read_first_table(file: TextFile, wanted: Collection[str]) -> Iterator[Record
     matching = [
         TableRow(taken[0].number, taken[-1].number, cells, delimiter)
         for delimiter in DELIMITERS
-        for taken, cells in Splitter(start, Dialect(delimiter, padded=True), file.name)
+        for taken, cells in Splitter(start, Punctuation(delimiter, padded=True), file.name)
         if cells and keys.intersection(map(loose, cells))
     ]
     if not matching:
@@ -26,7 +26,7 @@ def read_first_table(file: TextFile, wanted: Collection[str]) -> Iterator[Record
     delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
     padded = start[header.line - 1].text.count(f"{delimiter} ") == len(names) - 1 > 0
     lines = itertools.islice(file.lines(), header.last_line, None)
-    for taken, cells in Splitter(lines, Dialect(delimiter, padded=padded), file.name):
+    for taken, cells in Splitter(lines, Punctuation(delimiter, padded=padded), file.name):
         number, text = taken[0].number, "".join([line.text for line in taken])
         if cells is None and delimiter == "\t":
             cells = text.rstrip("\n").split("\t")

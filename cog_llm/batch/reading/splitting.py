@@ -19,7 +19,7 @@ _AS_QUOTING = "quotes are taken to enclose cells. If they are only text, give --
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class Punctuation:
     delimiter: str
     quoting: bool = True
     padded: bool = False  # typed as `a, b`
@@ -38,7 +38,7 @@ def allow_long_cells() -> None:
 class Splitter:
     """Yields each row's lines and cells. After broken quoting it goes on from the next line."""
 
-    def __init__(self, lines: Iterable[Line], dialect: Dialect, name: str) -> None:
+    def __init__(self, lines: Iterable[Line], dialect: Punctuation, name: str) -> None:
         allow_long_cells()
         self._lines, self._dialect, self._name = iter(lines), dialect, name
         self._again: deque[Line] = deque()
@@ -92,7 +92,7 @@ def fits(cells: list[str], width: int) -> bool:
 
 
 def tsv_quoting(
-    lines: Iterable[Line], dialect: Dialect, width: int, name: str
+    lines: Iterable[Line], dialect: Punctuation, width: int, name: str
 ) -> tuple[bool, Remark | None]:
     """Whether a TSV file quotes its cells. Spreadsheets do, and most other programs do not."""
     needed = broken = 0  # rows that fit the header only with quoting, and only without

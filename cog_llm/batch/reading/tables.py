@@ -10,7 +10,7 @@ from .grid import TableHints, above_header, check_names, table_records, unnamed_
 from .headers import SAMPLE_LINES, TableRow, find_header
 from .records import MAX_ROW_CHARS, Record, loose
 from .remarks import Remark, blank
-from .splitting import Dialect, Splitter, fits, tsv_quoting
+from .splitting import Punctuation, Splitter, fits, tsv_quoting
 from .text import Line, TextFile, encoding_problem
 
 DELIMITERS = ",;\t|"
@@ -43,7 +43,7 @@ class Table:
         elif header.line > 1:
             self._remarks.append(blank(1, header.line - 1))
         delimiter = header.delimiter if len(header.cells) > 1 else hints.delimiter or NO_DELIMITER
-        self._dialect = Dialect(delimiter, hints.quoting is not False, header.is_padded)
+        self._dialect = Punctuation(delimiter, hints.quoting is not False, header.is_padded)
         self._may_be_plain = header.delimiter == "\t" and hints.quoting is None
         if self._may_be_plain and not self._has_quoted_header():
             quoting, remark = tsv_quoting(self._body(), self._dialect, len(header.cells), file.name)
@@ -71,7 +71,7 @@ class Table:
         return max(rows, key=lambda row: (bool(keys & set(map(loose, row.cells))), len(row.cells)))
 
     def _read_start(self, start: list[Line], delimiter: str) -> Iterator[TableRow]:
-        dialect = Dialect(delimiter, self._hints.quoting is not False, padded=True)
+        dialect = Punctuation(delimiter, self._hints.quoting is not False, padded=True)
         for taken, found in Splitter(start, dialect, self._file.name):
             cells, text = found or dialect.plain(taken[0]), taken[0].text
             is_padded = text.count(f"{delimiter} ") == len(cells) - 1 > 0

@@ -1,12 +1,8 @@
-"""How much KV cache the model needs, and how much memory and CPU this machine allows."""
+"""How much KV cache the model needs."""
 
-import contextlib
 import math
-import os
 import re
 from pathlib import Path
-
-import psutil
 
 from ...errors import EngineUnavailable, UnsupportedModel
 from ...system.log import size_text
@@ -20,7 +16,6 @@ KV_PRECISIONS = {"f32": 4, "f16": 2, "u8": 1.2}  # bytes a value; u8 also stores
 # A short exchange for each slot. With longer ones fewer run at once, which on a CPU costs little.
 _TOKENS_PER_SLOT = 160
 _MIN_TOKENS = 256
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def blocks_for(tokens: int) -> int:
@@ -49,26 +44,3 @@ def kv_cache_tokens(
             "of memory is free. Use `precision: int8`, a smaller model or a larger machine."
         )
     return min(wanted, affordable)
-
-
-def available_memory() -> int:
-    """Free memory, within the container's limit if there is one."""
-    available = psutil.virtual_memory().available
-    for limit, stat, used in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            counters = dict(line.split() for line in (_CGROUP / stat).read_text().splitlines())
-            available = min(available, int((_CGROUP / limit).read_text()) - int(counters[used]))
-    return int(available)
-
-
-def cpu_quota() -> int | None:
-    """The container's share, where it is less than the cores that OpenVINO would see and use."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
-            if 0 < quota / period < len(os.sched_getaffinity(0)):
-                return max(quota // period, 1)
-    return None

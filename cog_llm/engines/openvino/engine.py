@@ -8,6 +8,7 @@ from typing import Any
 from ...config import Settings, values
 from ...errors import CorruptWeights, WorldSizeMismatch
 from ...system.log import logger, size_text
+from ...system.machine import available_memory, cpu_quota
 from ...system.shipped import TRITON_MODELS
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
@@ -47,6 +48,11 @@ class OpenVinoEngine(TritonEngine):
             raise WorldSizeMismatch("The CPU engine runs as one process. Remove world_size.")
         if settings.precision and model.kind is Kind.OPENVINO:
             logger.warning("precision is not used: an OpenVINO export loads as it is.")
+        if model.config().get("attn_logit_softcapping"):
+            logger.warning(
+                "OpenVINO has no attn_logit_softcapping, so this model's text may differ from the "
+                "original's. A GGUF file of it, on llama.cpp, has that."
+            )
         self._settings = settings
         self._runtime = Runtime.find()
         args = _read_args(settings)
@@ -67,7 +73,7 @@ class OpenVinoEngine(TritonEngine):
         )
 
     def _threads(self, replicas: int) -> int | None:
-        quota = capacity.cpu_quota()
+        quota = cpu_quota()
         if not self.shares:
             return quota
         return max(quota // replicas, 1) if quota else len(self.shares[0].cores)
@@ -119,7 +125,7 @@ def _size_kv_cache(model: Model, args: dict[str, Any], context: int, settings: S
         weight_bytes=weights.stat().st_size,
         context_length=context,
         slots=settings.max_concurrency,
-        memory=capacity.available_memory() // settings.replicas,
+        memory=available_memory() // settings.replicas,
     )
     logger.info("KV cache: %d tokens (%s)", tokens, size_text(tokens * per_token))
     if tokens < context:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ...errors import EngineUnavailable
+from ...system.machine import with_huge_pages
 from ...system.shipped import IMPORT_ROOT
 from ...system.telemetry import NO_TELEMETRY
 from ..triton.command import pytriton_folder
@@ -26,12 +27,8 @@ def ascii_path(path: Path, link: Path) -> str:
 
 
 def worker_variables() -> dict[str, str]:
-    return NO_TELEMETRY | {
-        # Nothing there multiplies matrices with numpy, whose idle threads would spin.
-        "OPENBLAS_NUM_THREADS": "1",
-        # Huge pages, since each step walks all the weights. The deployer's own tunables win.
-        "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{os.getenv('GLIBC_TUNABLES', '')}".strip(":"),
-    }
+    # Nothing there multiplies matrices with numpy, whose idle threads would spin.
+    return with_huge_pages(NO_TELEMETRY | {"OPENBLAS_NUM_THREADS": "1"})
 
 
 @dataclass(frozen=True, slots=True)

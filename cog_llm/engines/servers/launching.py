@@ -26,7 +26,7 @@ _CACHES |= {"TRITON_CACHE_DIR": "triton", "FLASHINFER_WORKSPACE_BASE": "flashinf
 _CACHES |= {"CUDA_CACHE_PATH": "cuda", "DG_JIT_CACHE_DIR": "deep-gemm"}
 
 
-def find_program(name: str, settings: Settings) -> Path:
+def find_program(name: str, settings: Settings, engine: str = "") -> Path:
     """`engine_executable` is the program, or the environment that has it."""
     given = settings.engine_executable
     if given is None:
@@ -35,7 +35,8 @@ def find_program(name: str, settings: Settings) -> Path:
     elif given.is_dir():
         found = shutil.which(name, path=os.pathsep.join([str(given / "bin"), str(given)]))
     else:
-        found = shutil.which(given) if settings.engine == name or name in given.name else None
+        is_meant = settings.engine == (engine or name) or name in given.name
+        found = shutil.which(given) if is_meant else None
     if found is None:
         raise EngineUnavailable(
             f"There is no `{name}` program {f'at {given}' if given else 'on PATH'}. Install it, in "

@@ -1,10 +1,12 @@
 """Reading an OpenAI-style stream, and giving its failures our codes."""
 
+import itertools
 import json
 import os
 import re
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +35,9 @@ KEY_VARIABLE = "COG_LLM_ENGINE_API_KEY"
 _TOO_LONG = re.compile(
     r"maximum context length|maximum model length|model context length|context_length_exceeded"
     r"|should not exceed max_(num_tokens|seq_len)|exceeds maximum input length|^E1002 "
+    r"|exceeds the available context size"
 )
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 _REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"}
 
 
@@ -115,17 +119,64 @@ class Wire:
                 "stall_timeout."
             ) from None
         except httpx.HTTPError as cause:
-            error = self.broken(
-                f"The connection to {self.title} failed ({type(cause).__name__}: "
-                f"{self._safe(str(cause))}). Send the request again."
-            )
+            error = self._lost(cause)
             raise (Busy(error) if is_retried and not heard else error) from None
         if last is None:
-            raise self.broken(
-                f"The stream from {self.title} ended before the reply did. Send the request again."
-            )
+            raise self.cut_short()
         last.usage = usage
         yield last
+
+    async def objects(
+        self, client: StreamingClient, path: str, body: Object, quiet_until: Callable[[], float]
+    ) -> AsyncGenerator[list[Object], None]:
+        """The events of a stream in another form than OpenAI's, as they come together."""
+        try:
+            async with aclosing(await client.post_stream(path, body)) as reply:
+                if reply.status_code != 200:
+                    raise await self._refusal(reply, False)
+                events = EventDecoder()
+                while data := await reply.read(quiet_until()):
+                    with self.expecting(data):
+                        found = [loads(message.data) for message in events.feed(data)]
+                        fine = list(itertools.takewhile(lambda item: "error" not in item, found))
+                    yield fine
+                    for failure in found[len(fine) :]:
+                        raise self.error(None, failure)
+        except httpx.HTTPError as cause:
+            raise self._lost(cause) from None
+
+    async def whole(self, client: StreamingClient, path: str, body: Object) -> bytes:
+        try:
+            async with aclosing(await client.post_stream(path, body)) as reply:
+                if reply.status_code != 200:
+                    raise await self._refusal(reply, False)
+                return await read_start(reply, sys.maxsize)
+        except httpx.HTTPError as cause:
+            raise self._lost(cause) from None
+
+    def _lost(self, cause: Exception) -> CogLLMError:
+        return self.broken(
+            f"The connection to {self.title} failed ({type(cause).__name__}: "
+            f"{self._safe(str(cause))}). Send the request again."
+        )
+
+    def cut_short(self) -> CogLLMError:
+        return self.broken(
+            f"The stream from {self.title} ended before the reply did. Send the request again."
+        )
+
+    @contextmanager
+    def expecting(self, sent: object) -> Iterator[None]:
+        try:
+            yield
+        except _MALFORMED:
+            raise self._malformed(str(sent)) from None
+
+    def _malformed(self, data: str) -> CogLLMError:
+        return self.broken(
+            f"{self.title} sent {brief(self._safe(data), 200)}, which is not the chunk that was "
+            "asked for. Check that `engine` names this server, and that it is recent."
+        )
 
     async def _refusal(self, reply: Incoming, is_retried: bool) -> Exception:
         status, data = reply.status_code, await read_start(reply)
@@ -181,11 +232,8 @@ class Wire:
                 if reason not in _REASONS:
                     raise self.failed(f"{self.title} ended the reply with {brief(reason)}.")
                 chunk.finish_reason = "length" if reason == "length" else "stop"
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise self.broken(
-                f"{self.title} sent {brief(self._safe(data), 200)}, which is not the chunk that "
-                "was asked for. Check that `engine` names this server, and that it is recent."
-            ) from None
+        except _MALFORMED:
+            raise self._malformed(data) from None
         return chunk
 
     def error(self, status: int | None, content: Any) -> CogLLMError:

@@ -85,7 +85,9 @@ class TritonModel:
             supports["logit_bias"] = Support(needs="the vocab_size in the model's config.json")
         met = frozenset([_XGRAMMAR.needs] * self.has_grammars)
         limits = stated.limits.within(self.context_length)
-        return replace(stated, limits=limits, supports=supports, met=met, writes_grammars=self.is_openvino)
+        return replace(
+            stated, limits=limits, supports=supports, met=met, writes_grammars=self.is_openvino
+        )
 
     def body(self, request: Request, pad_id: int | None, vocab_size: int | None) -> dict[str, Any]:
         tensors = _sampling(request) | {

@@ -13,7 +13,7 @@ from ..cache import require_space
 from ..model import copy_files, tokenizer_files
 from ..progress import ByteProgress
 from ..sources import Source
-from .architecture import Architecture, read_architecture
+from .architecture import Architecture, read_architecture, text_part
 from .checkpoint import Checkpoint
 from .layout import tensor_files
 from .vocabulary import write_vocabulary
@@ -32,9 +32,11 @@ def export_model(
         # An adapter may add tokens, or untie the embeddings.
         config = read_model_json(Path(scratch, "config.json")) or config
         architecture = read_architecture(source.name, config, context_length)
-        checkpoint = Checkpoint(source.name, [folder / name for name in names])
+        files, text_only = [folder / name for name in names], text_part(config) is not config
+        checkpoint = Checkpoint(source.name, files, text_only=text_only)
         with phase("Converted"):
             _convert(source.name, architecture, checkpoint, precision, target)
+    config = text_part(config)
     config["max_position_embeddings"] = architecture.context_length
     config["vocab_size"] = architecture.vocab_size
     (target / "config.json").write_text(json.dumps(config, indent=2))
@@ -52,11 +54,11 @@ def _convert(
     switch_off_telemetry()
     from .graph import write_graph
 
-    width = 1 if precision == "int8" else 2
-    size = checkpoint.value_count * width
+    width = {"f16": 2, "int8": 1, "int4": 0.6}[precision]
+    size = int(checkpoint.value_count * width)
     require_space(target, size, f"Converting {name}")
     with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
-        checkpoint.on_read = lambda count: progress.update(count * width)
+        checkpoint.on_read = lambda count: progress.update(int(count * width))
         try:
             write_graph(architecture, checkpoint, precision, target)
         except RuntimeError as error:

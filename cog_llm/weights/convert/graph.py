@@ -6,6 +6,7 @@ Each node has a fixed cost in every step, so projections of one input are joined
 """
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from xml.etree import ElementTree
@@ -17,7 +18,9 @@ from numpy.typing import NDArray
 from openvino.op.util import Variable, VariableInfo
 
 from ..model import OPENVINO_GRAPH
-from .architecture import Architecture
+from .architecture import Architecture, Layer
+from .quantising import int4_weights, int8_weights
+from .rope import Rope
 
 Node = Any
 
@@ -44,16 +47,12 @@ def _input(name: str, rank: int, dtype: type) -> Node:
     return parameter
 
 
-def _int8_weights(values: NDArray[np.float32]) -> Node:
-    """Each row gets its own scale. A zero point would slow every step, and gain next to nothing."""
-    scale = np.maximum(abs(values).max(axis=1, keepdims=True) / 127, 1e-6).astype(np.float16)
-    levels = np.rint(values / scale).clip(-127, 127).astype(np.int8)
-    stored = ops.convert(ops.constant(levels), "f16")
-    return ops.convert(ops.multiply(stored, ops.constant(scale)), "f32")
-
-
 def _split(x: Node, axis: int, sizes: list[int]) -> list[Node]:
     return list(ops.variadic_split(x, _ints(axis), _ints(sizes)).outputs())
+
+
+def _stacked(names: tuple[str, ...], sizes: list[int]) -> dict[str, int]:
+    return dict(zip(names, sizes if names[1:] else [sum(sizes)], strict=True))
 
 
 def _scaled(x: Node, factor: float) -> Node:
@@ -72,46 +71,86 @@ class _Builder:
         self.beams = _input("beam_idx", 1, np.int32)
         self.batch_size = ops.gather(ops.shape_of(self.ids), _ints([0]), _ints(0))
 
-        # The heads of query, key and value are rotated as one, the value's by no angle.
-        turned = [1] * (architecture.heads + architecture.kv_heads) + [0] * architecture.kv_heads
-        turns = np.outer(turned, np.tile(architecture.rope_frequencies, 2))[None, :, None]
-        positions = ops.convert(ops.unsqueeze(self.positions, _ints([1, 3])), "f32")
-        angles = ops.multiply(positions, _floats(turns))
-        self.cos, self.sin = ops.cos(angles), ops.sin(angles)
-
-        # Paged attention drops this mask. Plain inference needs it, and is never padded here.
+        self._turns: dict[Rope, tuple[Node, Node]] = {}
+        self._masks: dict[int | None, Node] = {}
         length = ops.gather(ops.shape_of(self.mask), _ints(1), _ints(0))
-        key_positions = ops.range(_ints(0), length, _ints(1), "i64")
-        visible = ops.less_equal(key_positions, ops.unsqueeze(self.positions, _ints([1, 3])))
-        self.causal_mask = ops.select(visible, _floats(0), _floats(-1e30))
+        self.key_positions = ops.range(_ints(0), length, _ints(1), "i64")
+
+    def turns(self, rope: Rope) -> tuple[Node, Node]:
+        """The heads of query, key and value are rotated as one, the value's by no angle."""
+        if rope not in self._turns:
+            arch, count = self.arch, len(rope.frequencies)
+            turned = np.zeros((arch.heads + 2 * arch.kv_heads, arch.head_size), bool)
+            turned[: arch.heads + arch.kv_heads, : 2 * count] = True
+            frequencies = np.resize(rope.frequencies, arch.head_size)
+            shape = (1, len(turned), 1, arch.head_size)
+            positions = ops.convert(ops.unsqueeze(self.positions, _ints([1, 3])), "f32")
+            angles = ops.multiply(positions, _floats((turned * frequencies).reshape(shape)))
+            cos, sin = ops.cos(angles), ops.sin(angles)
+            if rope.gain != 1:
+                gains = _floats(np.where(turned, rope.gain, 1).reshape(shape))
+                cos, sin = ops.multiply(cos, gains), ops.multiply(sin, gains)
+            self._turns[rope] = cos, sin
+        return self._turns[rope]
+
+    def causal_mask(self, window: int | None) -> Node:
+        """Plain inference needs it, and is never padded here. Paged attention drops it."""
+        if window not in self._masks:
+            positions = ops.unsqueeze(self.positions, _ints([1, 3]))
+            visible = ops.less_equal(self.key_positions, positions)
+            if window is None:
+                self._masks[window] = ops.select(visible, _floats(0), _floats(-1e30))
+            else:
+                self._masks[window] = self._windowed(visible, positions, window)
+        return self._masks[window]
+
+    def _windowed(self, visible: Node, positions: Node, window: int) -> Node:
+        """Paged attention finds the window only in the shape of gpt-oss's mask, idle steps and all.
+
+        https://github.com/openvinotoolkit/openvino/tree/master/src/common/transformations/src/transformations
+        """
+        recent = ops.greater(self.key_positions, ops.add(positions, _ints(-window)))
+        seen = ops.bitwise_and(ops.bitwise_and(visible, recent), visible)
+        seen = ops.bitwise_and(ops.bitwise_and(visible, seen), visible)
+        seen = ops.broadcast(seen, _ints([1, 1, 1, 1]), None, "BIDIRECTIONAL")
+        mask = ops.select(seen, _floats(0), _floats(-1e30))
+        return ops.slice(mask, _ints([0]), ops.shape_of(self.key_positions), _ints([1]), _ints([3]))
 
     def model(self) -> Any:
-        arch = self.arch
-        head = embeddings = self.weights(arch.hidden_size, {"model.embed_tokens": arch.vocab_size})
+        arch, table = self.arch, {"model.embed_tokens": self.arch.vocab_size}
+        head = embeddings = self.weights(arch.hidden_size, table, is_vocabulary=True)
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
         hidden = _scaled(hidden, arch.embedding_scale)
-        for layer in range(arch.layers):
-            name = f"model.layers.{layer}"
-            normed = self.norm(hidden, f"{name}.input_layernorm", [1, 1, arch.hidden_size])
-            change = self.attention(normed, f"{name}.self_attn", layer)
-            hidden = ops.add(hidden, _scaled(change, arch.residual_scale))
-            normed = self.norm(hidden, f"{name}.post_attention_layernorm", [1, 1, arch.hidden_size])
-            hidden = ops.add(hidden, _scaled(self.feed_forward(normed, name), arch.residual_scale))
+        for place, layer in enumerate(arch.layers):
+            name = f"model.layers.{place}"
+            for work, (before, after) in (
+                (partial(self.attention, layer=layer, place=place), arch.family.attention_norms),
+                (self.feed_forward, arch.family.mlp_norms),
+            ):
+                change = work(self.norm(hidden, f"{name}.{before}") if before else hidden, name)
+                change = self.norm(change, f"{name}.{after}") if after else change
+                hidden = ops.add(hidden, _scaled(change, arch.residual_scale))
         if "lm_head.weight" in self.tensors or not arch.tied_embeddings:
-            head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size})
-        normed = self.norm(hidden, "model.norm", [1, 1, arch.hidden_size])
-        # Scaled first, since the pipeline expects the last node to be this product.
-        logits = ops.matmul(_scaled(normed, arch.logit_scale), head, False, True)
+            head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size}, is_vocabulary=True)
+        # Scaled first, since the pipeline expects the last node to be this product, or its cap.
+        normed = _scaled(self.norm(hidden, "model.norm"), arch.logit_scale)
+        logits = ops.matmul(normed, head, False, True)
+        if cap := arch.logit_cap:
+            logits = _scaled(ops.tanh(ops.divide(logits, _floats([[[cap]]]))), cap)
         logits.output(0).set_names({"logits"})
         inputs = [self.ids, self.mask, self.positions, self.beams]
         return ov.Model([ops.result(logits)], self.cache_writes, inputs)
 
-    def weights(self, columns: int, parts: Mapping[str, int]) -> Node:
+    def weights(
+        self, columns: int, parts: Mapping[str, int], *, is_vocabulary: bool = False
+    ) -> Node:
         """`parts` has the rows of each tensor, and they are stacked."""
         read = [self.tensors.read(f"{name}.weight", (n, columns)) for name, n in parts.items()]
         values = np.concatenate(read) if read[1:] else read[0]
-        if self.precision == "int8":
-            return _int8_weights(values)
+        if self.precision == "int4" and not is_vocabulary:
+            return int4_weights(values)
+        if self.precision != "f16":
+            return int8_weights(values)
         name = _WIDENED + next(iter(parts))
         return ops.convert(ops.constant(values.astype(np.float16)), "f32", name=name)
 
@@ -123,56 +162,66 @@ class _Builder:
         biases = [self.tensors.read(f"{name}.bias", (size,)) for name, size in parts.items()]
         return ops.add(y, _floats(np.concatenate(biases)[None, None]))
 
-    def norm(self, x: Node, name: str, shape: list[int]) -> Node:
+    def norm(self, x: Node, name: str, shape: list[int] | None = None) -> Node:
+        shape = shape or [1, 1, self.arch.hidden_size]
         one = np.ones([1] * len(shape))
         mean_square = ops.reduce_mean(ops.power(x, _floats(2 * one)), _ints([-1]), True)
         root = ops.sqrt(ops.add(mean_square, _floats(self.arch.norm_epsilon * one)))
-        gain = self.tensors.read(f"{name}.weight", (shape[-1],)).reshape(shape)
-        return ops.multiply(_floats(gain), ops.multiply(x, ops.divide(_floats(one), root)))
+        gain = self.tensors.read(f"{name}.weight", (shape[-1],)) + self.arch.family.norm_offset
+        normed = ops.multiply(x, ops.divide(_floats(one), root))
+        return ops.multiply(_floats(gain.reshape(shape)), normed)
 
     def feed_forward(self, x: Node, layer: str) -> Node:
-        narrow, wide = self.arch.hidden_size, self.arch.intermediate_size
-        name, inner, outer = f"{layer}.mlp", {"gate_proj": wide, "up_proj": wide}, "down_proj"
-        if self.arch.shared_mlp:
-            name, inner, outer = f"{layer}.shared_mlp", {"input_linear": 2 * wide}, "output_linear"
+        narrow, wide, family = self.arch.hidden_size, self.arch.intermediate_size, self.arch.family
+        name, inner = f"{layer}.{family.mlp}", _stacked(family.mlp_inputs, [wide, wide])
         gate, up = _split(self.linear(x, name, narrow, **inner), -1, [wide, wide])
-        return self.linear(ops.multiply(ops.swish(gate), up), name, wide, **{outer: narrow})
+        gate = ops.swish(gate) if self.arch.activation == "silu" else ops.gelu(gate, "TANH")
+        return self.linear(ops.multiply(gate, up), name, wide, **{family.mlp_output: narrow})
 
-    def attention(self, x: Node, name: str, layer: int) -> Node:
-        arch = self.arch
+    def attention(self, x: Node, name: str, layer: Layer, place: int) -> Node:
+        arch, name = self.arch, f"{name}.self_attn"
         counts = [arch.heads, arch.kv_heads, arch.kv_heads]
         heads = self.heads(x, name, counts)
-        if layer not in arch.layers_without_rope:
-            heads = self.rotate(heads)
+        if layer.rope:
+            heads = self.rotate(heads, layer.rope)
         query, key, value = _split(heads, 1, counts)
-        key, value = self.remember(key, layer, "key"), self.remember(value, layer, "value")
-        scale = _floats(arch.attention_scale or arch.head_size**-0.5)
-        mixed = ops.scaled_dot_product_attention(query, key, value, self.causal_mask, scale)
+        key, value = self.remember(key, place, "key"), self.remember(value, place, "value")
+        mask, scale = self.causal_mask(layer.window), _floats(arch.attention_scale)
+        mixed = ops.scaled_dot_product_attention(query, key, value, mask, scale)
         width = arch.heads * arch.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints([0, 2, 1, 3])), _ints([0, 0, width]), True)
         return self.linear(joined, name, width, o_proj=arch.hidden_size)
 
     def heads(self, x: Node, name: str, counts: list[int]) -> Node:
         """Project to [batch, head, position, size]: the query's heads, the key's, the value's."""
-        size = self.arch.head_size
-        widths = {f"{part}_proj": count * size for part, count in zip("qkv", counts, strict=True)}
-        flat = self.linear(x, name, self.arch.hidden_size, **widths)
+        size, family = self.arch.head_size, self.arch.family
+        widths = [count * size for count in counts]
+        flat = self.linear(
+            x, name, self.arch.hidden_size, **_stacked(family.attention_inputs, widths)
+        )
+        if family.head_norms == "together":
+            flat = self.normed_heads(flat, name, widths, [[1, 1, width] for width in widths])
         heads = ops.reshape(flat, _ints([0, 0, sum(counts), size]), True)
-        if self.arch.normed_heads:
-            query, key, value = _split(heads, 2, counts)
-            query = self.norm(query, f"{name}.q_norm", [1, 1, 1, size])
-            key = self.norm(key, f"{name}.k_norm", [1, 1, 1, size])
-            heads = ops.concat([query, key, value], 2)
+        if family.head_norms == "each":
+            heads = self.normed_heads(heads, name, counts, [[1, 1, 1, size]] * 2)
         return ops.transpose(heads, _ints([0, 2, 1, 3]))
 
-    def rotate(self, x: Node) -> Node:
-        half = self.arch.head_size // 2
-        first, second = (
-            ops.slice(x, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
-            for start, stop in ((0, half), (half, np.iinfo(np.int64).max))
-        )
-        turned = ops.concat([ops.multiply(second, _floats([[[[-1]]]])), first], -1)
-        return ops.add(ops.multiply(x, self.cos), ops.multiply(turned, self.sin))
+    def normed_heads(self, x: Node, name: str, sizes: list[int], shapes: list[list[int]]) -> Node:
+        query, key, value = _split(x, 2, sizes)
+        query = self.norm(query, f"{name}.q_norm", shapes[0])
+        return ops.concat([query, self.norm(key, f"{name}.k_norm", shapes[1]), value], 2)
+
+    def rotate(self, x: Node, rope: Rope) -> Node:
+        half, size = len(rope.frequencies), self.arch.head_size
+
+        def part(start: int, stop: int) -> Node:
+            stop = stop if stop < size else np.iinfo(np.int64).max
+            return ops.slice(x, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
+
+        parts = [ops.multiply(part(half, 2 * half), _floats([[[[-1]]]])), part(0, half)]
+        turned = ops.concat(parts + ([part(2 * half, size)] if 2 * half < size else []), -1)
+        cos, sin = self.turns(rope)
+        return ops.add(ops.multiply(x, cos), ops.multiply(turned, sin))
 
     def remember(self, new: Node, layer: int, part: str) -> Node:
         """Append to the KV cache, and return all of it with one copy for each query head."""

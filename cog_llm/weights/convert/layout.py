@@ -1,28 +1,22 @@
 """Which files of a checkpoint hold its tensors."""
 
-import shlex
 from collections.abc import Collection
 from pathlib import Path
 
 from ...config.files import read_model_json
-from ...errors import CorruptWeights, UnsupportedModel
+from ...errors import CorruptWeights
+from .refusals import unsupported
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
 
-def unsupported(model: str, reason: str) -> UnsupportedModel:
-    return UnsupportedModel(
-        f"{model} cannot be converted: {reason}. Export it in an environment of its own, with "
-        "`pip install 'optimum-intel[openvino]'` and `optimum-cli export openvino --model "
-        f"{shlex.quote(model)} --task text-generation-with-past exported`, then set `model` to "
-        "that folder."
-    )
-
-
 def tensor_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
     if SINGLE in names:
         return [SINGLE]
+    if INDEX not in names and any(name.startswith("pytorch_model") for name in names):
+        save = "load it with transformers and `save_pretrained` it, which writes safetensors"
+        raise unsupported(model, "its weights are pickled (pytorch_model.bin)", save)
     if INDEX not in names:
         raise unsupported(model, f"it has no {SINGLE} or {INDEX}")
     shards = read_model_json(folder / INDEX).get("weight_map")

@@ -7,7 +7,6 @@ https://github.com/openvinotoolkit/openvino.genai/tree/master/src/cpp/src/sampli
 """
 
 import contextlib
-import json
 import os
 import tempfile
 import threading
@@ -23,12 +22,9 @@ from numpy.typing import NDArray
 
 from ....errors import CogLLMError, EngineUnavailable, InvalidSchema
 from ....request.schemas import Grammar
-from ....request.simplifying import simplified
-from ....text.drafts import modern
-from ....weights.convert.architecture import Architecture
+from ....weights.convert.architecture import Architecture, Layer
 from ....weights.convert.graph import write_graph
-from ..grammar.json_rules import schema_ebnf
-from ..grammar.rules import regex_ebnf
+from ...grammar import ebnf_of
 from .job import Job
 from .options import WorkerOptions
 from .pipeline import GenAiPipeline
@@ -98,25 +94,11 @@ class Grammars:
 
     def _new_toy(self) -> GenAiPipeline:
         size = self._options.vocab_size
-        shape = Architecture(size, 16, 16, 1, 1, 1, 16, 1e-5, np.ones(8, np.float32), 64)
+        shape = Architecture(size, 16, 16, [Layer()], 1, 1, 16, 1e-5, 64)
         with tempfile.TemporaryDirectory(dir=".") as folder:  # in the run folder
             write_graph(shape, _Zeros(), "f16", Path(folder))
             options = replace(self._options, model=folder, kv_blocks=4, max_sequences=1, threads=1)
             return GenAiPipeline(replace(options, enable_prefix_caching=False), self._tokenizer)
-
-
-def ebnf_of(grammar: Grammar) -> str:
-    """Other clients of this Triton may send what ours would have refused or simplified."""
-    try:
-        if grammar.kind == "regex":
-            return regex_ebnf(grammar.text)
-        return schema_ebnf(simplified(modern(json.loads(grammar.text))))
-    except CogLLMError:
-        raise
-    except MemoryError:
-        raise EngineUnavailable("Memory ran out for the grammar. Send the request again.") from None
-    except Exception as error:  # noqa: BLE001 - no schema may end the worker
-        raise InvalidSchema(f"The engine cannot read this {grammar.kind}: {error!r:.200}") from None
 
 
 def _yield_to_others() -> None:

@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 
 from ....errors import EngineUnavailable
 from ....system.log import size_text
+from ....system.machine import available_memory
 from ....weights.model import OPENVINO_GRAPH
 from ...base import Logprob
-from ..capacity import available_memory, kv_values_per_token
+from ..capacity import kv_values_per_token
 from .job import Job
 from .options import WorkerOptions
 from .pipeline import cpu_properties

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ....request.patterns import Ranges, complement
+from ...request.patterns import Ranges, complement
 
 Term = int
 Edges = list[tuple[int, int, Term]]  # ranges of code points in order, and what may follow each

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ....request.patterns import MAXREPEAT, Ranges, characters, open_ends, parse
+from ...request.patterns import MAXREPEAT, Ranges, characters, open_ends, parse
 from .terms import ANYTHING, EMPTY, NOTHING, UNBOUNDED, Term, Terms
 
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from ....errors import InvalidSchema
-from ....request.patterns import SURROGATES, UNQUOTABLE, Ranges, complement, regex_choices, without
+from ...errors import InvalidSchema
+from ...request.patterns import SURROGATES, UNQUOTABLE, Ranges, complement, regex_choices, without
 from .regexes import RegexReader
 from .terms import ANYTHING, UNBOUNDED, Term, Terms, TooCostly
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ....text.drafts import Schema
+from ...text.drafts import Schema
 from .formats import FORMATS
 from .numbers import number_term
 from .regexes import RegexReader

@@ -1,0 +1,1 @@
+"""llama.cpp's server, which runs GGUF files."""

@@ -1,0 +1,23 @@
+"""How many slots the server gets, and of what length. It takes all their memory at its start."""
+
+_SLOTS = 8  # on a CPU, more are hardly faster
+_SHORTEST, _LEAST = 8192, 256
+_ORDINARY_BYTES = 4 << 30
+
+
+def slots_and_context(
+    *,
+    slots: int | None,
+    context: int | None,
+    longest: int,
+    token_bytes: int,
+    weights: int,
+    memory: int,
+) -> tuple[int, int]:
+    """What the deployment has set stays. Of the rest, a long context goes before any slot does."""
+    budget = min((memory - weights) // 2, max(_ORDINARY_BYTES, weights))
+    tokens = max(budget // max(token_bytes, 1), _LEAST)
+    if context is None:
+        share = tokens // (slots or _SLOTS)
+        context = min(longest, max(share if slots else max(share, min(_SHORTEST, tokens)), _LEAST))
+    return slots or max(min(tokens // context, _SLOTS), 1), context

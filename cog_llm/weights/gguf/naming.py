@@ -1,0 +1,49 @@
+"""Which of several GGUF files a user means, and the other parts of a split one."""
+
+import re
+from collections.abc import Iterable
+
+from ...errors import ModelNotFound
+
+SUFFIX = ".gguf"
+_USUAL = "Q4_K_M"  # as llama.cpp chooses
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.I)
+_NO_MODEL = re.compile(r"(^|/)\.|mmproj|imatrix\.gguf$", re.I)
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w./-]+)", re.ASCII)
+
+
+def split_choice(spec: str) -> tuple[str, str]:
+    """The two sides of `OWNER/REPO:Q4_K_M`."""
+    return (found[1], found[2]) if (found := _ON_THE_HUB.fullmatch(spec)) else (spec, "")
+
+
+def names_gguf(spec: str) -> bool:
+    """Whether the name alone says so."""
+    path = re.split(r"[?#]", spec)[0]
+    return bool(split_choice(spec)[1]) or path.lower().endswith(SUFFIX)
+
+
+def parts_of(name: str) -> list[str]:
+    if not (found := _PART.search(name)):
+        return [name]
+    return [_PART.sub(f"-{n + 1:05}-of-{found[1]}", name) for n in range(int(found[1]) or 1)]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first part of each."""
+    files = (n for n in names if n.lower().endswith(SUFFIX) and not _NO_MODEL.search(n))
+    return sorted({parts_of(name)[0] for name in files})
+
+
+def choose(place: str, names: Iterable[str], wanted: str) -> str:
+    models = models_among(names)
+    if len(models) == 1 and not wanted:
+        return models[0]
+    word = re.escape((wanted or _USUAL).lower().removesuffix(SUFFIX))
+    for pattern in (rf"(^|/){word}$", rf"(?<!ud)[-._]{word}$", rf"(^|[-./]){word}([-./]|$)"):
+        stems = {name: _PART.sub("", name.lower()).removesuffix(SUFFIX) for name in models}
+        if len(found := [name for name in models if re.search(pattern, stems[name])]) == 1:
+            return found[0]
+    listed = f"Name one of: {', '.join(models[:40])}." if models else "It has none at all."
+    lack = f"no single GGUF file for {wanted!r}" if wanted else "several GGUF files"
+    raise ModelNotFound(f"{place} has {lack}. {listed}")

@@ -1,0 +1,58 @@
+"""How text is split before BPE, by the name that a GGUF file gives in place of its patterns.
+
+https://github.com/ggml-org/llama.cpp/blob/master/src/llama-vocab.cpp
+"""
+
+from dataclasses import dataclass
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(digits: str, ending: str = "") -> str:
+    words = f"{_LEAD}{_CAPITALS}*{_SMALL}+{ending}|{_LEAD}{_CAPITALS}+{_SMALL}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+@dataclass(frozen=True, slots=True)
+class Splitting:
+    patterns: tuple[str, ...]
+    whole_words: bool = False  # a piece that is a token is not merged up from its bytes
+    adds_bos: bool = False  # unless the file says
+    composes: bool = False  # its text is normalised to NFC first
+
+
+_LLAMA_3, _QWEN_2 = _by_words(_DIGITS), _by_words(_DIGIT)
+_GPT_4O, _HAN_AND_KANA = _by_case(_DIGITS, f"{_ENDINGS}?"), "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_DEEPSEEK_3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    + _SPACES
+)
+_FAMILIES = {
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_LLAMA_3,), True, True),
+    "glm4 glm5": Splitting((_LLAMA_3,), True),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA_3,)),
+    "qwen2 deepseek-r1-qwen": Splitting((_QWEN_2,), composes=True),
+    "stablelm2 hunyuan solar-open megrez grok-2 kormo": Splitting((_QWEN_2,)),
+    "qwen35": Splitting((_by_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    "gpt-2 phi-2 mpt olmo jais exaone4 mellum gigachat trillion granite-docling": Splitting(
+        (_GPT_2,)
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT_2)),
+    "tekken pixtral": Splitting((_by_case(_DIGIT),), True, True),
+    "gpt-4o llama4 minimax-m2 kanana2": Splitting((_GPT_4O,)),
+    "deepseek-v3 hunyuan-dense": Splitting((_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
+    "deepseek-coder": Splitting(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    ),
+    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
+}
+SPLITTINGS = {name: way for names, way in _FAMILIES.items() for name in names.split()}
