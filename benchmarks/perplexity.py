@@ -1,4 +1,4 @@
-"""What each precision costs: perplexity on Python's own reference manual, which every Python has."""
+"""What each precision costs: perplexity on the reference manual that every Python has."""
 
 import argparse
 import asyncio

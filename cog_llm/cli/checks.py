@@ -28,8 +28,8 @@ def _unthinking(llm: LLM, *, is_chat: bool) -> dict[str, Any]:
 
 
 async def _story(llm: LLM, **inputs: Any) -> Completion:
-    # A hosted API may have no minimum length.
-    free = {"min_tokens": 0} if llm.info.engine == "remote" else {}
+    # These may have no minimum length.
+    free = {"min_tokens": 0} if llm.info.engine == "remote" or llm.settings.prompt_lookup else {}
     inputs = _NEUTRAL | free | _unthinking(llm, is_chat=not llm.info.prompt_template) | inputs
     return await llm.generate(_STORY, **inputs)
 

@@ -115,6 +115,9 @@ class Settings:
     cors_origins: tuple[str, ...] = _setting(
         (), v.origins, "origins whose pages may call the server, such as http://localhost:5173"
     )
+    prompt_lookup: bool = _setting(
+        False, v.flag, "guess tokens from the text so far: faster edits, slower other replies"
+    )
 
     @property
     def engine_urls(self) -> list[str]:

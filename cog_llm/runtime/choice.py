@@ -7,6 +7,7 @@ from ..config.settings import DEFAULT_GGUF
 from ..engines.base import Engine
 from ..engines.gpus import count_gpus
 from ..engines.llama_cpp.engine import LlamaCppEngine
+from ..engines.openvino.engine import OpenVinoEngine
 from ..engines.registry import ENGINES, LAUNCHABLE, SERVERS, lack
 from ..engines.triton.client import TritonEngine
 from ..engines.triton.command import pytriton_folder
@@ -95,6 +96,11 @@ def choose_engine(settings: Settings, kind: Kind) -> str:
 
 
 def create_engine(settings: Settings, model: Model) -> Engine:
+    if settings.prompt_lookup and model.engine not in (OpenVinoEngine.name, LlamaCppEngine.name):
+        raise InvalidConfig(
+            "prompt_lookup is for a CPU engine or a llama.cpp that we launch. Remove it, and use "
+            "the server's own flags for speculative decoding."
+        )
     if settings.engine_url:
         kind = ENGINES.get(settings.engine, TritonEngine)
         kind = TritonEngine if issubclass(kind, TritonEngine) else kind  # it says which it runs

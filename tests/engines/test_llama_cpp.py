@@ -2,6 +2,7 @@
 
 import asyncio
 
+import psutil
 import pytest
 
 from cog_llm import LLM, errors
@@ -116,6 +117,17 @@ async def test_a_running_server_is_reached_through_engine_url(tiny, tiny_model):
     async with LLM(tiny_model, engine="llama.cpp", engine_url=f"{url}/v1") as attached:
         ask = HOT | {"seed": 3, "max_tokens": 20}
         assert (await attached.generate(**ask)).text == (await tiny.generate(**ask)).text
+
+
+async def test_prompt_lookup_changes_no_text_and_no_log_prob(tiny, file):
+    asked = {"prompt_ids": [400] * 40, "logit_bias": {400: 100}, "max_tokens": 20, "logprobs": 0}
+    async with serving(file, prompt_lookup=True) as llm:
+        assert "ngram-simple" in psutil.Process(*llm.worker_pids()).cmdline()
+        found, expected = await llm.generate(**asked), await tiny.generate(**asked)
+    assert ids_of(found) == ids_of(expected)
+    assert [t.logprob for t in found.logprobs] == pytest.approx(
+        [t.logprob for t in expected.logprobs], abs=0.01
+    )
 
 
 async def test_a_reply_may_fill_the_whole_context(file):

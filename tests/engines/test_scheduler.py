@@ -316,3 +316,37 @@ def test_replies_to_one_prompt_are_scored_without_reading_it_again(worker):
         assert engine.turns_until(client := engine.ask(ids, count, scores=True)) == 1
         assert client.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
         assert len(client.logprobs) == count
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_guessing_from_the_prompt_saves_steps_and_changes_no_reply(worker, caching):
+    rng, plain = random.Random(14), worker(enable_prefix_caching=False)
+    engine = worker(60, prompt_lookup=True, enable_prefix_caching=caching)
+    # Penalties of this sign make a random model repeat itself.
+    kinds = [{}, {"sampling": Sampling(frequency_penalty=-0.3)}, DIGITS, {"end_ids": range(30)}]
+    kinds += [{"sampling": Sampling(repetition_penalty=0.4)}]
+    kinds += [{"sampling": Sampling(temperature=0.3, top_k=3), "seed": 3}]
+    known, live = [[5]], {}
+    for _ in range(ROUNDS):
+        if len(live) < 8 and (rng.random() < 0.3 or not live):
+            prompt = rng.choice(known[-8:])[:300] + prompt_of(rng.choice([0, 1, 9, 120]), rng)
+            ask = prompt, rng.choice([1, 2, 7, 40, 250]), rng.choice(kinds)
+            live[engine.ask(*ask[:2], **ask[2])] = ask
+        engine.turn()
+        for client, (prompt, max_tokens, options) in list(live.items()):
+            if client.ended and live.pop(client):
+                known += [prompt, prompt + client.ids]
+                expected, end = (
+                    ended(plain, prompt, max_tokens, **options),
+                    len(client.ids) if client.left else None,
+                )
+                assert client.ids == expected.ids[:end], options
+                assert client.logprobs == pytest.approx(expected.logprobs[:end], abs=1e-3)
+            client.left |= rng.random() < 0.005
+    assert len(known) > 100
+    for client in live:
+        client.left = True
+        engine.turns_until(client)
+    assert engine.turns_until(engine.ask(prompt_of(5), 300, **kinds[1])) < 200
+    with pytest.raises(errors.UnsupportedOption, match="min_tokens"):
+        ended(engine, [5], 9, min_tokens=3, end_ids=[2])

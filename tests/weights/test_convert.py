@@ -67,6 +67,15 @@ def test_int8_is_half_the_size_and_close(tmp_path, variant):
     assert len(greedy(small, 3)) == 3
 
 
+def test_int4_is_smaller_still_and_fairly_close(tmp_path):
+    model = write_model(tmp_path / "model")
+    small, large = convert(model, precision="int4"), convert(model, precision="int8")
+    sizes = [(folder / "openvino_model.bin").stat().st_size for folder in (small, large)]
+    assert sizes[0] < 0.85 * sizes[1]  # half of this model is its vocabulary, which stays at 8 bits
+    assert np.corrcoef(last_logits(small), EXPECTED["llama"]["logits"])[0, 1] > 0.85
+    assert len(greedy(small, 3)) == 3
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [

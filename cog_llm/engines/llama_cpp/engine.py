@@ -121,6 +121,7 @@ class LlamaCppEngine(Engine):
             "cache_ram": 0,  # or it keeps up to 8 GiB of old prompts
             "no_jinja": True,  # a template that it cannot read would stop it, and ours is used
             "chat_template": "chatml",
+            "spec_type": self._settings.prompt_lookup and "ngram-simple",
             **self._args,
             "model": min(self._model.folder.glob("*.gguf")),
             "host": LOOPBACK,

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 Node = Any
 Floats = NDArray[np.float32]
-import os
 
-_GROUPS = (int(os.environ.get("GRP", 64)), 64, 32)
+
+_GROUPS = (64, 32)
 _RANGES = (1.0, 0.95, 0.9, 0.85, 0.8)
 
 

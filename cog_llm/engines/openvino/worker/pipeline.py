@@ -42,13 +42,17 @@ class GenAiPipeline:
         config.dynamic_split_fuse = True
         config.enable_prefix_caching = options.enable_prefix_caching
         self.tokenizer = tokenizer or genai.Tokenizer(options.vocabulary)
+        self._guesses = options.guesses
+        properties = cpu_properties(options) | ({"prompt_lookup": True} if self._guesses else {})
         self._pipeline = genai.ContinuousBatchingPipeline(
-            options.model, self.tokenizer, config, "CPU", **cpu_properties(options)
+            options.model, self.tokenizer, config, "CPU", **properties
         )
         self._request_ids = itertools.count()
 
     def add(self, request: Request, ebnf: str = "") -> Any:
         ids, config = _tensor(request), _generation(request, ebnf)
+        if self._guesses:
+            config.num_assistant_tokens, config.max_ngram_size = self._guesses, 3
         return self._pipeline.add_request(next(self._request_ids), ids, config)
 
     def compile(self, ebnf: str) -> None:

@@ -17,24 +17,27 @@ from .job import Job
 
 # The room to grow that every job must have before another is admitted.
 _HEADROOM = 4 * BLOCK_TOKENS
-# A cancelled job frees its blocks only after one more step, so look two tokens ahead.
+# A cancelled job frees its blocks only after one more step, so look two steps ahead.
 _NEXT_STEPS = 2
 _LONG_REPLY, _LONG_REPLIES = 1024, 8
 
 
 class Room:
-    def __init__(self, kv_blocks: int) -> None:
-        self._kv_blocks = kv_blocks
+    def __init__(self, kv_blocks: int, guesses: int) -> None:
+        self._kv_blocks, self._guesses = kv_blocks, guesses
+        self._next_steps = _NEXT_STEPS * (1 + guesses)
         self._long_reply = min(_LONG_REPLY, kv_blocks * BLOCK_TOKENS // _LONG_REPLIES)
 
     def wanted(self, jobs: Iterable[Job], ahead: int = _HEADROOM) -> int:
         return sum(
-            blocks_for(min(max(job.reach + ahead, self._promised(job)), job.final_length))
+            blocks_for(
+                min(max(job.reach + ahead, self._promised(job)), job.final_length) + self._guesses
+            )
             for job in jobs
         )
 
     def is_overdrawn(self, running: Iterable[Job]) -> bool:
-        return self.wanted(running, _NEXT_STEPS) > self._kv_blocks
+        return self.wanted(running, self._next_steps) > self._kv_blocks
 
     def to_set_aside(self, running: Sequence[Job]) -> Iterator[Job]:
         """In order, for as long as that is needed."""
@@ -42,7 +45,7 @@ class Room:
             return
         youngest_first = running[::-1]
         for job in sorted(youngest_first, key=lambda job: bool(self._promised(job))):
-            if job.reach + _NEXT_STEPS > self._promised(job) and self.is_overdrawn(running):
+            if job.reach + self._next_steps > self._promised(job) and self.is_overdrawn(running):
                 yield job
 
     def _promised(self, job: Job) -> int:

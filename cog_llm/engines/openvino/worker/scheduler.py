@@ -19,7 +19,7 @@ import queue
 import time
 from collections import deque
 
-from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall
+from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall, UnsupportedOption
 from ... import resume
 from ...base import Request
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
@@ -39,6 +39,8 @@ HEARTBEAT_SECONDS = 0.25
 _STAGE = 16 * BLOCK_TOKENS
 # Many streams are sent to less often, to keep that within this share of the time, up to a point.
 _SENDING, _MAX_INTERVALS = 0.02, 5
+# The pipeline would count its guesses among them, and end too early.
+_NO_MINIMUM = "With prompt_lookup, the openvino engine cannot honour min_tokens. Leave it out."
 
 
 class Scheduler:
@@ -47,7 +49,7 @@ class Scheduler:
         self._pipeline = GenAiPipeline(options)
         self._grammars = Grammars(options, self._pipeline.tokenizer)
         self._scorer = Scorer(options)
-        self._room = Room(options.kv_blocks)
+        self._room = Room(options.kv_blocks, options.guesses)
         self._prefixes = Prefixes(options.kv_blocks)
         self._cached = CachedBlocks(options.kv_blocks)
         self._pacer = Pacer(options.step_tokens)
@@ -118,8 +120,10 @@ class Scheduler:
         with contextlib.suppress(queue.Empty):
             while job := self._arrivals.get(patience != 0, patience):
                 patience = 0
-                if blocks_for(job.final_length) > self._options.kv_blocks:
+                if blocks_for(job.final_length + self._options.guesses) > self._options.kv_blocks:
                     job.client.fail(self._too_large(job))
+                elif self._options.guesses and job.request.min_tokens and job.request.end_ids:
+                    job.client.fail(UnsupportedOption(_NO_MINIMUM, "min_tokens"))
                 else:
                     (self._scoring if job.request.scores else self._waiting).append(job)
             return False
