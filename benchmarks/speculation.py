@@ -61,9 +61,8 @@ async def main(arguments):
             for name, results in runs.items():
                 speeds, own = zip(*results, strict=True)
                 same = "the same text" if own == texts else "another text"
-                print(
-                    f"{task}, {name}: {spread(ratios(speeds, usual))} of {spread(usual, 0)} tokens/s, {same}"
-                )
+                gain = spread(ratios(speeds, usual))
+                print(f"{task}, {name}: {gain} of {spread(usual, 0)} tokens/s, {same}")
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def test_values_are_counted_outside_strings_wherever_the_pieces_fall(monkeypatch
         ]
         data = json.dumps({"a": texts}).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
         with pytest.raises(errors.LimitExceeded) if texts[6:] else contextlib.nullcontext():
-            assert parsing.read_object(data) == {"a": texts}
+            assert parsing.read_object([data[:1], data[1:]]) == {"a": texts}
 
 
 def test_bulky_content_is_the_same_json_in_small_pieces():

@@ -19,7 +19,7 @@ from .parsing import not_an_object, read_object
 
 # Any web page may send other types here without its browser asking us first.
 _JSON = re.compile(rb"application/([^;]*\+)?json\s*(;|$)", re.I)
-_INLINE_BYTES = 1 << 16
+_INLINE_BYTES, _SMALL_PART = 1 << 16, 1 << 10
 
 
 class Shortcut:
@@ -52,16 +52,18 @@ class Shortcut:
             raise not_an_object()
         if (data := await _read(receive)) is None:
             return None
-        if len(data) <= _INLINE_BYTES:
+        if sum(map(len, data)) <= _INLINE_BYTES:
             return kind.read(read_object(data))
         async with self._parsing:
             return await in_turn(lambda: kind.read(read_object(data)))
 
 
-async def _read(receive: Receive) -> bytearray | None:
-    data = bytearray()
+async def _read(receive: Receive) -> list[bytes] | None:
+    parts = [b""]
     while (message := await receive())["type"] == "http.request":
-        data += message.get("body", b"")
+        # A list of tiny parts would take many times their bytes.
+        start = parts.pop() if len(parts[-1]) < _SMALL_PART else b""
+        parts.append(start + message.get("body", b""))
         if not message.get("more_body"):
-            return data
+            return parts
     return None
