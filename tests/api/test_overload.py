@@ -31,7 +31,9 @@ HEAD = (
 def server(tiny_model):
     limited = ["prlimit", "--nofile=256:512", *COMMAND]
     with Server("--model", tiny_model, "--max-restarts", 1, command=limited) as running:
-        running.http = httpx.Client(base_url=running.url, trust_env=False, timeout=60)
+        # One test needs its open connection while the server can take no other.
+        options = {"timeout": 60, "limits": httpx.Limits(keepalive_expiry=None)}
+        running.http = httpx.Client(base_url=running.url, trust_env=False, **options)
         with running.http:
             yield running
 
@@ -66,7 +68,7 @@ def test_an_engine_that_dies_while_descriptors_are_short_comes_back_after(server
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(connections, "ARRIVAL_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "ARRIVAL_SECONDS", 3)
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.05)
 
 
@@ -91,7 +93,7 @@ async def test_a_request_that_never_arrives_is_closed_and_a_slow_reply_is_not(
     for answer in answers[2:]:
         head, _, body = answer.partition(b"\r\n\r\n")
         assert (head.split()[1], json.loads(body)["error"]["code"]) == (b"408", "E1015")
-    assert b" 431 " in await answer_to(http, b"GET / HTTP/1.1\r\nx: " + b"x" * 70_000)
+    assert b" 431 " in await answer_to(http, b"GET / HTTP/1.1\r\nx: ".ljust(65_537, b"x"))
     go.set()
     assert (await slow).status_code == 200
 

@@ -43,7 +43,8 @@ class Reading:
                             logprobs += await self._logprobs(new, event)
                             ids += new
                             self.ids += new
-                yield Chunk(ids, logprobs=logprobs)
+                if events:  # its pings go on while it is stuck, and are no sign of work
+                    yield Chunk(ids, logprobs=logprobs)
         raise self.wire.cut_short()
 
     async def _with_gap(self, event: Object) -> list[int]:
