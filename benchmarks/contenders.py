@@ -14,12 +14,11 @@ from tests.support import SMOLLM2
 from . import peers
 from .rounds import in_turns, ratios, spread
 
-# Each of our precisions, and the GGUF file that it is set against.
-PRECISIONS = {"f16": "F16", "int8": "Q8_0", "int4": "Q4_K_M"}
+QUANTISATIONS = ("F16", "Q8_0", "Q4_K_M")
 PAIRS = [
     ("cog-llm f16", "bare pipeline f16"),
-    *((f"cog-llm {ours}", f"llama-server {theirs}") for ours, theirs in PRECISIONS.items()),
-    ("cog-llm int4", "cog-llm int8"),
+    ("cog-llm f16", "llama-server F16"),
+    ("cog-llm int8", "llama-server Q8_0"),
     ("cog-llm on llama.cpp Q4_K_M", "llama-server Q4_K_M"),
     ("cog-llm f16", "vLLM f32"),
 ]
@@ -35,12 +34,10 @@ async def contenders(arguments, streams):
     if not arguments.llama:
         bare = peers.bare(await peers.converted(arguments.model))
         return {"cog-llm f16": cog(), "bare pipeline f16": bare}
-    (program, files), chosen = arguments.llama, {}
-    for ours, theirs in PRECISIONS.items():
-        chosen[f"cog-llm {ours}"] = cog("--precision", ours)
-        chosen[f"llama-server {theirs}"] = peers.llama_server(
-            program, files.format(theirs), streams
-        )
+    program, files = arguments.llama
+    chosen = {f"cog-llm {ours}": cog("--precision", ours) for ours in ("f16", "int8")}
+    for kind in QUANTISATIONS:
+        chosen[f"llama-server {kind}"] = peers.llama_server(program, files.format(kind), streams)
     same = json.dumps({"parallel": streams, "load_mode": "none"})
     flags = ("--engine-executable", program, "--engine-args", same)
     chosen["cog-llm on llama.cpp Q4_K_M"] = cog(*flags, model=files.format("Q4_K_M"))
@@ -51,8 +48,9 @@ async def race(arguments, streams):
     async with contextlib.AsyncExitStack() as stack:
         loads = {}
         for name, contender in (await contenders(arguments, streams)).items():
-            loads[name] = partial(await stack.enter_async_context(contender), streams, streams)
-            await loads[name]()  # to warm up
+            load = await stack.enter_async_context(contender)
+            await load(1, 1)  # to warm up
+            loads[name] = partial(load, streams, streams)
         speeds = await in_turns(loads, arguments.rounds)
     for name, values in speeds.items():
         print(f"{streams:2} streams, {name}: {spread(values, 0)} tokens/s")

@@ -27,7 +27,7 @@ async def scores(model, precision):
 
 async def main(model):
     exact = None
-    for precision in ("f16", "int8", "int4"):
+    for precision in ("f16", "int8"):
         tokens = await scores(model, precision)
         exact = exact or tokens
         same = statistics.fmean(

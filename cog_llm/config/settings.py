@@ -50,9 +50,7 @@ class Settings:
     )
     engine_args: dict[str, Any] = _setting(dict, v.mapping, "options passed to the engine")
     world_size: int | None = _setting(None, v.number(int, 1, 1024), "GPUs per model")
-    precision: str | None = _setting(
-        None, v.choice("f16", "int8", "int4"), "f16, int8 or int4, on the CPU"
-    )
+    precision: str | None = _setting(None, v.choice("f16", "int8"), "f16 or int8, on the CPU")
     launcher: str = _setting("auto", v.choice("auto", "mpirun", "direct"), "auto, mpirun, direct")
     context_length: int | None = _setting(
         None, v.number(int, 2, 2**31 - 1), "lower the model's limit on prompt plus reply"

@@ -67,26 +67,6 @@ def test_int8_is_half_the_size_and_close(tmp_path, variant):
     assert len(greedy(small, 3)) == 3
 
 
-def test_int4_is_smaller_still(tmp_path):
-    model = write_model(tmp_path / "model")
-    small, large = convert(model, precision="int4"), convert(model, precision="int8")
-    sizes = [(folder / "openvino_model.bin").stat().st_size for folder in (small, large)]
-    assert sizes[0] < 0.85 * sizes[1]  # half of this model is its vocabulary, which stays at 8 bits
-    assert len(greedy(small, 3)) == 3
-
-
-@pytest.mark.parametrize("columns", [128, 96, 40])
-def test_int4_weights_are_as_close_as_sixteen_levels_allow(columns):
-    import openvino
-
-    from cog_llm.weights.convert.quantising import int4_weights
-
-    values = np.random.RandomState(1).normal(0.1, 1, (7, columns)).astype(np.float32)
-    graph = openvino.Model([int4_weights(values)], [])
-    (stored,) = openvino.Core().compile_model(graph, "CPU")({}).values()
-    assert np.std(stored - values) < 0.1
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [

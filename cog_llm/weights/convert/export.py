@@ -54,11 +54,11 @@ def _convert(
     switch_off_telemetry()
     from .graph import write_graph
 
-    width = {"f16": 2, "int8": 1, "int4": 0.6}[precision]
-    size = int(checkpoint.value_count * width)
+    width = 1 if precision == "int8" else 2
+    size = checkpoint.value_count * width
     require_space(target, size, f"Converting {name}")
     with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
-        checkpoint.on_read = lambda count: progress.update(int(count * width))
+        checkpoint.on_read = lambda count: progress.update(count * width)
         try:
             write_graph(architecture, checkpoint, precision, target)
         except RuntimeError as error:

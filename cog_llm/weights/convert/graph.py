@@ -19,7 +19,6 @@ from openvino.op.util import Variable, VariableInfo
 
 from ..model import OPENVINO_GRAPH
 from .architecture import Architecture, Layer
-from .quantising import int4_weights, int8_weights
 from .rope import Rope
 
 Node = Any
@@ -45,6 +44,14 @@ def _input(name: str, rank: int, dtype: type) -> Node:
     parameter = ops.parameter([-1] * rank, dtype, name=name)
     parameter.output(0).set_names({name})
     return parameter
+
+
+def _int8_weights(values: NDArray[np.float32]) -> Node:
+    """Each row gets its own scale. A zero point would slow every step, and gain next to nothing."""
+    scale = np.maximum(abs(values).max(axis=1, keepdims=True) / 127, 1e-6).astype(np.float16)
+    levels = np.rint(values / scale).clip(-127, 127).astype(np.int8)
+    stored = ops.convert(ops.constant(levels), "f16")
+    return ops.convert(ops.multiply(stored, ops.constant(scale)), "f32")
 
 
 def _split(x: Node, axis: int, sizes: list[int]) -> list[Node]:
@@ -118,7 +125,7 @@ class _Builder:
 
     def model(self) -> Any:
         arch, table = self.arch, {"model.embed_tokens": self.arch.vocab_size}
-        head = embeddings = self.weights(arch.hidden_size, table, is_vocabulary=True)
+        head = embeddings = self.weights(arch.hidden_size, table)
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
         hidden = _scaled(hidden, arch.embedding_scale)
         for place, layer in enumerate(arch.layers):
@@ -131,7 +138,7 @@ class _Builder:
                 change = self.norm(change, f"{name}.{after}") if after else change
                 hidden = ops.add(hidden, _scaled(change, arch.residual_scale))
         if "lm_head.weight" in self.tensors or not arch.tied_embeddings:
-            head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size}, is_vocabulary=True)
+            head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size})
         # Scaled first, since the pipeline expects the last node to be this product, or its cap.
         normed = _scaled(self.norm(hidden, "model.norm"), arch.logit_scale)
         logits = ops.matmul(normed, head, False, True)
@@ -141,16 +148,12 @@ class _Builder:
         inputs = [self.ids, self.mask, self.positions, self.beams]
         return ov.Model([ops.result(logits)], self.cache_writes, inputs)
 
-    def weights(
-        self, columns: int, parts: Mapping[str, int], *, is_vocabulary: bool = False
-    ) -> Node:
+    def weights(self, columns: int, parts: Mapping[str, int]) -> Node:
         """`parts` has the rows of each tensor, and they are stacked."""
         read = [self.tensors.read(f"{name}.weight", (n, columns)) for name, n in parts.items()]
         values = np.concatenate(read) if read[1:] else read[0]
-        if self.precision == "int4" and not is_vocabulary:
-            return int4_weights(values)
-        if self.precision != "f16":
-            return int8_weights(values)
+        if self.precision == "int8":
+            return _int8_weights(values)
         name = _WIDENED + next(iter(parts))
         return ops.convert(ops.constant(values.astype(np.float16)), "f32", name=name)
 

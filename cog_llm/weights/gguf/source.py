@@ -37,7 +37,7 @@ def gguf_source(source: Source, wanted: str, cache: Cache, *, with_tokenizer: bo
 
     name = f"{source.name}:{wanted}" if wanted else source.name
     key = [_FORMAT, source.key, names, with_tokenizer]
-    entry = cache.entry("gguf", Path(names[0]).stem, key, describe, [name, source.name])
+    entry = cache.entry("gguf", Path(names[0]).stem, key, describe, [name])
     return open_folder(name, entry, entry.name)
 
 
