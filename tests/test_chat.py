@@ -7,10 +7,13 @@ import os
 import re
 import signal
 import stat
+import subprocess
 import sys
+import termios
 
 import pexpect
 import pytest
+from pexpect.fdpexpect import fdspawn
 
 from cog_llm.cli import main
 from cog_llm.cli.chat.screen import Flow, escape_logs
@@ -30,8 +33,16 @@ READY = "\x1b[?2004h"  # the line editor has taken the terminal, and asks for br
 class Terminal:
     def __init__(self, *arguments):
         environ = os.environ | {"TERM": "xterm", "NO_COLOR": "", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        words = [*COMMAND[1:], "chat", *map(str, arguments)]
-        self.child = pexpect.spawn(COMMAND[0], words, env=environ, encoding="utf-8", timeout=200)
+        # pexpect's own spawn runs Python in a fork, which is not safe once OpenVINO is loaded.
+        ours, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        self.process = subprocess.Popen(
+            ["setsid", "--ctty", *COMMAND, "chat", *map(str, arguments)],
+            env=environ,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        )
+        os.close(theirs)
+        self.child = fdspawn(ours, encoding="utf-8", timeout=200, use_poll=True)
         self.child.delaybeforesend = None
 
     async def until(self, text=READY):
@@ -45,10 +56,12 @@ class Terminal:
 
     async def status(self):
         await self.until(pexpect.EOF)
-        return await asyncio.to_thread(self.child.wait)
+        return await asyncio.to_thread(self.process.wait)
 
     def close(self):
-        self.child.close(force=True)
+        self.child.close()
+        self.process.kill()
+        self.process.wait()
 
 
 def terminal(*arguments):
@@ -129,7 +142,7 @@ async def test_a_chat_with_a_server(serve, triton, model, history):  # noqa: F81
             model.says("Again", HANG)
             await screen.type(f"{UP}\r", "Again")
             assert model.heard == "user:/etc/hosts\nis what?|assistant:"
-            screen.child.kill(signal.SIGTERM)
+            screen.process.send_signal(signal.SIGTERM)
             assert await screen.status() == 128 + signal.SIGTERM
 
 
@@ -137,8 +150,8 @@ async def test_ctrl_c_spares_the_engine_that_the_command_started(tiny_model, his
     flags = ("-i", "regex=z{9}", "--log-prompts", "true", "--no-history")
     with terminal("--model", tiny_model, *flags) as screen:
         await screen.until()
-        engine = descendants(screen.child.pid)
-        (stub,) = descendants(screen.child.pid, STUB)
+        engine = descendants(screen.process.pid)
+        (stub,) = descendants(screen.process.pid, STUB)
         stub.suspend()  # so that the reply cannot end first
         await screen.type("Go\r", "<|assistant|>")
         assert "[stopped; no answer" in await screen.type(CTRL_C)
