@@ -16,9 +16,10 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import psutil
 
 from cog_llm import LLM
-from tests.support.processes import Server
+from tests.support.processes import Server, descendants
 from tests.support.tiny_tokenizer import write_model
 
 from .paced_vllm import CHAT, WORDS, burst
@@ -27,23 +28,33 @@ from .rounds import in_turns, ratios, spread
 OWN = "its own server"
 
 
-async def measure(url, path, name, streams, arguments):
-    """Tokens/s, and the median time to the first token in ms."""
+def cpu_seconds(pid):
+    processes = [psutil.Process(pid), *descendants(pid)] if pid else []
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+async def measure(url, path, name, pid, streams, arguments):
+    """Tokens/s, the median time to the first token in ms, and the cores that our server used."""
     inputs = [
         {
             "messages": [
                 {"role": "user", "content": " ".join(random.choices(WORDS, k=arguments.words))}
             ]
         }
-        | {"max_tokens": arguments.tokens, "min_tokens": arguments.tokens, "temperature": 0}
+        | {
+            "max_tokens": arguments.tokens,
+            "min_tokens": arguments.tokens,
+            "temperature": arguments.temperature,
+        }
         for _ in range(streams)
     ]
     bodies = [i | {"stream": True, "model": name} if path == CHAT else {"input": i} for i in inputs]
     await asyncio.sleep(0.5)  # for Cog to free its slots
-    started = time.monotonic()
+    used, started = cpu_seconds(pid), time.monotonic()
     firsts = await burst(httpx.URL(url).port, path, bodies)
     seconds = time.monotonic() - started - 0.1  # `burst` lets its connections settle
-    return streams * arguments.tokens / seconds, statistics.median(firsts) * 1e3
+    cores = (cpu_seconds(pid) - used) / seconds
+    return streams * arguments.tokens / seconds, statistics.median(firsts) * 1e3, cores
 
 
 async def main(arguments):
@@ -56,7 +67,7 @@ async def main(arguments):
         settings["engine_url"] = arguments.engine_url
         llm = await stack.enter_async_context(LLM(model, config=False, **settings))
         engine = llm.pipeline.supervisor.instance
-        targets = {OWN: partial(measure, engine.url, CHAT, engine.connection.served_name)}
+        targets = {OWN: partial(measure, engine.url, CHAT, engine.connection.served_name, None)}
         flags = [
             "--model",
             llm.settings.model,
@@ -68,17 +79,18 @@ async def main(arguments):
         for api, path in (("openai", CHAT), ("cog", "/predictions")):
             server = Server("--api", api, *flags, "--max-concurrency", most, cwd=scratch)
             await asyncio.to_thread(stack.enter_context, server)
-            targets[f"serve --api {api}"] = partial(measure, server.url, path, "any")
+            targets[f"serve --api {api}"] = partial(measure, server.url, path, "any", server.pid)
         for streams in arguments.streams:
             turns = {name: partial(target, streams, arguments) for name, target in targets.items()}
             await in_turns(turns, 1)  # to warm up, and for us to learn the engine's pace
             results = await in_turns(turns, arguments.rounds)
-            own_speeds = [speed for speed, _ in results[OWN]]
+            own_speeds = [speed for speed, *_ in results[OWN]]
             for name, values in results.items():
-                speeds, firsts = zip(*values, strict=True)
+                speeds, firsts, cores = zip(*values, strict=True)
                 print(
                     f"{streams:3} streams, {name:<19}{statistics.median(speeds):6.0f} tokens/s, "
-                    f"{spread(ratios(speeds, own_speeds))}; first token {spread(firsts, 0)} ms",
+                    f"{spread(ratios(speeds, own_speeds))}; first token {spread(firsts, 0)} ms; "
+                    f"{statistics.median(cores):.2f} cores",
                     flush=True,
                 )
 
@@ -93,5 +105,6 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 64, 256])
     parser.add_argument("--words", type=int, default=98, help="in each prompt")
     parser.add_argument("--tokens", type=int, default=200, help="in each reply")
+    parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--rounds", type=int, default=5)
     asyncio.run(main(parser.parse_args()))

@@ -9,11 +9,12 @@ import time
 import httpx
 import pytest
 
-from cog_llm.system import fast_json
+from cog_llm.system import fast_json, keep_alive
 from cog_llm.system.sse import EventDecoder
 from cog_llm.system.tasks import Turnstile
 from cog_llm.system.transport import StreamingClient, read_start
 
+from .support.processes import eventually
 from .support.scripted_triton import event
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -128,3 +129,97 @@ async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave():
     await asyncio.wait(tasks)
     await enter(9)
     assert passed == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+
+
+WHOLE = CHUNKED + b"0\r\n\r\n"
+
+
+@contextlib.asynccontextmanager
+async def kept_client(*replies):
+    """Each request gets the next reply's steps, of which None hangs up. Yields who was asked."""
+
+    async def serve(reader, writer):
+        writers.append(writer)
+        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
+            while await reader.readuntil(b"{}"):
+                asked.append(writers.index(writer))
+                for step in next(scripts):
+                    if step is None:
+                        return
+                    writer.write(step) if isinstance(step, bytes) else await step.wait()
+
+    writers, asked, scripts = [], [], iter(replies)
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    url = httpx.URL(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    with contextlib.closing(server):
+        async with StreamingClient(url, keeps_alive=True) as client:
+            yield client, asked, writers
+        await eventually(lambda: all(writer.is_closing() for writer in writers))
+
+
+async def body_of(client):
+    async with contextlib.aclosing(await client.post_stream("/go", {})) as reply:
+        return await read_start(reply)
+
+
+@pytest.mark.parametrize(
+    ("first", "connections"),
+    [
+        (WHOLE, [0, 0]),
+        (WHOLE.replace(OK, OK + b"connection: close\r\n"), [0, 1]),
+        (WHOLE.replace(b"200 OK", b"500 No"), [0, 1]),
+        (WHOLE + OK, [0, 1]),
+    ],
+)
+async def test_a_connection_is_used_again_only_after_a_clean_reply(first, connections):
+    async with kept_client([first], [WHOLE]) as (client, asked, _):
+        assert [await body_of(client) for _ in range(2)] == [b"a", b"a"]
+        assert asked == connections
+
+
+async def test_an_old_connection_that_drops_a_request_unanswered_costs_nothing():
+    async with kept_client([WHOLE], [None], [WHOLE]) as (client, asked, _):
+        assert [await body_of(client) for _ in range(2)] == [b"a", b"a"]
+        assert asked == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("replies", "connections"),
+    [([[None], [None]], [0, 0, 1]), ([[b"HTTP/1.1 2", None]], [0, 0]), ([[CHUNKED, None]], [0, 0])],
+)
+async def test_a_request_is_sent_again_once_and_never_after_a_part_of_its_reply(
+    replies, connections
+):
+    async with kept_client([WHOLE], *replies) as (client, asked, _):
+        await body_of(client)
+        with pytest.raises(httpx.ReadError):
+            await body_of(client)
+        assert asked == connections
+
+
+async def test_what_a_server_says_to_an_idle_connection_is_nobodys_reply():
+    async with kept_client([WHOLE], [WHOLE]) as (client, asked, writers):
+        await body_of(client)
+        writers[0].write(OK + b"content-length: 1\r\n\r\nb")
+        await eventually(writers[0].is_closing)
+        assert (await body_of(client), asked) == (b"a", [0, 1])
+
+
+async def test_a_connection_that_was_idle_for_long_is_not_trusted(monkeypatch):
+    monkeypatch.setattr(keep_alive, "_MAX_IDLE_SECONDS", 0)
+    async with kept_client([WHOLE], [WHOLE]) as (client, asked, _):
+        assert [await body_of(client) for _ in range(2)] == [b"a", b"a"]
+        assert asked == [0, 1]
+
+
+async def test_a_reply_that_is_dropped_ends_its_connection_unless_it_said_that_it_was_over():
+    async with kept_client([CHUNKED], [CHUNKED], [WHOLE]) as (client, asked, writers):
+        await (await client.post_stream("/go", {})).aclose()
+        await eventually(writers[0].is_closing)
+        reply = await client.post_stream("/go", {})
+        assert await reply.read() == b"a"
+        reply.expect_end()
+        await reply.aclose()
+        writers[1].write(b"0\r\n\r\n")
+        assert await reply.read() == b""
+        assert (await body_of(client), asked) == (b"a", [0, 1, 1])

@@ -104,6 +104,8 @@ class Engine(ABC):
     capabilities: Capabilities  # as far as they are known before a probe
     api_key: str | None = None
     shares: Sequence[Share] = ()  # of the machine, one for each of several replicas
+    # Its server holds an idle connection at no cost, and a request that comes twice does no harm.
+    keeps_alive: ClassVar[bool] = False
     memory_advice: ClassVar[str] = "Use a smaller model or a larger machine."
 
     @abstractmethod

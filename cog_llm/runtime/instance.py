@@ -63,7 +63,8 @@ class Instance:
         self._first_death: str | None = None  # which may bring about others before we look
         self._vital: dict[psutil.Process, str] = {}
         self.url = url or self._launch(share or Share())
-        self.client = StreamingClient(engine.address(httpx.URL(self.url)), engine.api_key)
+        address = engine.address(httpx.URL(self.url))
+        self.client = StreamingClient(address, engine.api_key, keeps_alive=engine.keeps_alive)
 
     def reconnected(self) -> "Instance":
         """A new client for the same server, so that the streams of this one can be ended."""
@@ -146,7 +147,7 @@ class Instance:
         if not connection.capabilities.is_metered:
             await self._canary()
         if self.child:
-            self.child.lines.clear()  # the start's log would not explain a later crash
+            self.child.forget_log()  # the start's log would not explain a later crash
 
     def _find_vital(self, *, is_starting: bool) -> None:
         """A starting Triton runs its stub once without arguments, to see that it can.

@@ -1,4 +1,4 @@
-"""One HTTP request on a connection of its own, parsed by httptools.
+"""One HTTP request and its reply, parsed by httptools.
 
 httpx costs several times as much for each token as all else that we do, and aiohttp as much for
 each request as rendering and tokenising its prompt. It raises httpx's errors, as other routes do.
@@ -6,24 +6,30 @@ each request as rendering and tokenising its prompt. It raises httpx's errors, a
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from typing import cast
 
 import httptools
 import httpx
 
+from .keep_alive import IdleConnections
 from .shortages import Shortage
 
 _PAUSES = (0.05, 0.2, 0.75, 2.0)  # for another connection to end and free a descriptor
 _MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
+_LINGER_SECONDS = 1.0
 _TIMER_SLACK = 0.001  # uvloop rounds its timers, and one that is early would need another
 
 
 class Exchange(asyncio.Protocol):
-    def __init__(self, request: bytes, patience: float | None) -> None:
-        """`patience` is the seconds that the server may be silent."""
+    def __init__(
+        self, request: bytes, patience: float | None, idle: IdleConnections | None = None
+    ) -> None:
+        """The server may be silent for `patience` seconds. `idle` then gets the connection."""
         self.status_code = 0
+        self.has_heard = False
         self.raw_headers: list[tuple[bytes, bytes]] = []
-        self._request, self._patience = request, patience
+        self._request, self._patience, self._idle = request, patience, idle
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
@@ -32,7 +38,7 @@ class Exchange(asyncio.Protocol):
         self._waiting = 0  # bytes that have come since the last read
         self._not_before = 0.0
         self._reminder: asyncio.TimerHandle | None = None
-        self._is_whole = False
+        self._is_whole = self._is_ending = False
         self._error: httpx.HTTPError | None = None
 
     async def start(self, host: str, port: int, seconds: float | None) -> None:
@@ -44,6 +50,15 @@ class Exchange(asyncio.Protocol):
             raise httpx.ConnectTimeout(f"no connection within {seconds} s") from error
         except OSError as error:
             raise self._error or httpx.ConnectError(error.strerror or str(error)) from error
+        await self._head()
+
+    async def start_on(self, transport: asyncio.Transport) -> None:
+        """The same on a connection that is open."""
+        transport.set_protocol(self)
+        self.connection_made(transport)
+        await self._head()
+
+    async def _head(self) -> None:
         while not self.status_code:
             await self._more()
 
@@ -77,17 +92,27 @@ class Exchange(asyncio.Protocol):
         data, self._parts, self._waiting = b"".join(self._parts), [], 0
         return data
 
+    def expect_end(self) -> None:
+        """The body has said that it is over, so there is no work left for closing to cancel."""
+        self._is_ending = True
+
     async def aclose(self) -> None:
+        if self._is_ending and self._idle and self._transport:
+            self._loop.call_later(_LINGER_SECONDS, self.abort)  # its last bytes are on their way
+        else:
+            self.abort()
+
+    def abort(self) -> None:
         self._fail(httpx.ReadError("the connection was closed"))
 
-    async def _more(self) -> None:
+    def _more(self) -> Awaitable[None]:
         if self._error:
             raise self._error
         self._waiter = waiter = self._loop.create_future()
-        if self._patience is None:
-            await waiter
-            return
-        timer = self._loop.call_later(self._patience, self._fail, httpx.ReadTimeout("no data"))
+        return waiter if self._patience is None else self._within(self._patience, waiter)
+
+    async def _within(self, seconds: float, waiter: Awaitable[None]) -> None:
+        timer = self._loop.call_later(seconds, self._fail, httpx.ReadTimeout("no data"))
         try:
             await waiter
         finally:
@@ -119,6 +144,7 @@ class Exchange(asyncio.Protocol):
         if not (self._parser and self._transport):
             return
         self._waiting += len(data)
+        self.has_heard = True
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -126,6 +152,9 @@ class Exchange(asyncio.Protocol):
             return
         if self._waiting > _MAX_HEAD and not self.status_code:
             self._fail(httpx.ReadError("the reply's head is too long"))
+        elif self._is_whole and self._idle and not self._transport.get_write_buffer_size():
+            self._idle.keep(self._transport)
+            self._transport = None
         elif self._waiting > _MAX_WAITING and self._parts:
             self._transport.pause_reading()
         if self._is_whole:
@@ -144,6 +173,10 @@ class Exchange(asyncio.Protocol):
 
     # What the parser calls.
 
+    def on_message_begin(self) -> None:
+        if self._is_whole:
+            self._idle = None  # it answers what nobody asked
+
     def on_header(self, name: bytes, value: bytes) -> None:
         self.raw_headers.append((name.lower(), value))
 
@@ -151,6 +184,8 @@ class Exchange(asyncio.Protocol):
         assert self._parser
         if (status := self._parser.get_status_code()) >= 200:
             self.status_code = status
+            if status != 200 or not self._parser.should_keep_alive():
+                self._idle = None
 
     def on_body(self, body: bytes) -> None:
         self._parts.append(body)

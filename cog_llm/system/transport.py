@@ -13,6 +13,7 @@ import httpx
 
 from .exchange import Exchange
 from .fast_json import dumps
+from .keep_alive import IdleConnections
 from .net import is_loopback
 
 _CONNECT_SECONDS = 10
@@ -22,7 +23,11 @@ _STREAM_HEADERS = {"content-type": "application/json", "accept-encoding": "ident
 class StreamingClient(httpx.AsyncClient):
     """Closing it ends its streams, with an error for whoever reads them."""
 
-    def __init__(self, address: httpx.URL, key: str | None = None) -> None:
+    def __init__(
+        self, address: httpx.URL, key: str | None = None, *, keeps_alive: bool = False
+    ) -> None:
+        """With `keeps_alive`, a request is sent again if an old connection drops it unanswered."""
+        self._keeps_alive = keeps_alive
         is_local = is_loopback(address.host)
         is_direct = address.scheme == "http" and (is_local or not urllib.request.getproxies())
         self._direct = _Transport() if is_direct else None
@@ -54,10 +59,11 @@ class StreamingClient(httpx.AsyncClient):
             )
             return _Relayed(await self.send(request, stream=True))
         if (head := self._heads.get(path)) is None:
-            head = self._heads[path] = _head(
-                self.build_request("POST", path, headers=_STREAM_HEADERS)
-            )
-        return await self._direct.open(self._peer, head, content, _CONNECT_SECONDS, seconds)
+            request = self.build_request("POST", path, headers=_STREAM_HEADERS)
+            head = self._heads[path] = _head(request, keeps_alive=self._keeps_alive)
+        return await self._direct.open(
+            self._peer, head, content, _CONNECT_SECONDS, seconds, keeps_alive=self._keeps_alive
+        )
 
 
 class _Relayed:
@@ -72,6 +78,9 @@ class _Relayed:
 
     async def read(self, not_before: float = 0) -> bytes:
         return await anext(self._parts, b"")
+
+    def expect_end(self) -> None:
+        pass
 
 
 Incoming = Exchange | _Relayed
@@ -89,7 +98,7 @@ def _peer(url: httpx.URL) -> tuple[str, int]:
     return url.raw_host.decode(), url.port or 80
 
 
-def _head(request: httpx.Request) -> bytes:
+def _head(request: httpx.Request, *, keeps_alive: bool = False) -> bytes:
     """Up to the value of its last header, which is the length."""
     lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
     for name, value in request.headers.raw:
@@ -97,7 +106,7 @@ def _head(request: httpx.Request) -> bytes:
             raise httpx.LocalProtocolError(f"The header {name.decode()} has a line break.")
         if name.lower() not in (b"connection", b"content-length"):
             lines.append(b"%s: %s" % (name, value))
-    return b"\r\n".join([*lines, b"connection: close", b"content-length: "])
+    return b"\r\n".join([*lines, *[b"connection: close"] * (not keeps_alive), b"content-length: "])
 
 
 class _ResponseBody(httpx.AsyncByteStream):
@@ -115,6 +124,7 @@ class _ResponseBody(httpx.AsyncByteStream):
 class _Transport(httpx.AsyncBaseTransport):
     def __init__(self) -> None:
         self._exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
+        self._idle = IdleConnections()
         self._is_closed = False
 
     async def open(
@@ -124,17 +134,24 @@ class _Transport(httpx.AsyncBaseTransport):
         content: bytes,
         connect_seconds: float | None,
         read_seconds: float | None,
+        *,
+        keeps_alive: bool = False,
     ) -> Exchange:
-        if self._is_closed:
-            raise httpx.ConnectError("the client was closed")
-        exchange = Exchange(b"%s%d\r\n\r\n%s" % (head, len(content), content), read_seconds)
-        self._exchanges.add(exchange)
-        try:
-            await exchange.start(*peer, connect_seconds)
-        except BaseException:
-            await exchange.aclose()
-            raise
-        return exchange
+        request = b"%s%d\r\n\r\n%s" % (head, len(content), content)
+        idle = self._idle if keeps_alive else None
+        kept = idle.take() if idle else None
+        while not self._is_closed:
+            self._exchanges.add(exchange := Exchange(request, read_seconds, idle))
+            try:
+                await (exchange.start_on(kept) if kept else exchange.start(*peer, connect_seconds))
+                return exchange
+            except BaseException as error:
+                exchange.abort()
+                # A server may close an idle connection just as a request is on its way.
+                if not kept or exchange.has_heard or not isinstance(error, httpx.ReadError):
+                    raise
+                kept = None
+        raise httpx.ConnectError("the client was closed")
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         seconds, content = request.extensions["timeout"], await request.aread()
@@ -147,4 +164,5 @@ class _Transport(httpx.AsyncBaseTransport):
     async def aclose(self) -> None:
         self._is_closed = True
         for exchange in list(self._exchanges):
-            await exchange.aclose()
+            exchange.abort()
+        self._idle.close()

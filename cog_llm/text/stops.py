@@ -15,7 +15,7 @@ from functools import lru_cache
 class _Stops:
     def __init__(self, stops: frozenset[str]) -> None:
         self._sorted = sorted(stops)
-        self._longest = max(map(len, stops), default=0)
+        self.longest = max(map(len, stops), default=0)
         by_end: dict[str, list[str]] = {}
         for stop in sorted(stops, key=len, reverse=True):
             by_end.setdefault(stop[-1], []).append(stop)
@@ -32,7 +32,7 @@ class _Stops:
 
     def tail(self, text: str) -> int:
         """Where the longest tail begins that could still become a stop."""
-        start = max(len(text) - self._longest, 0)
+        start = max(len(text) - self.longest, 0)
         while char := self.find_start(text, start):
             place = bisect_left(self._sorted, tail := text[char.start() :])
             if place < len(self._sorted) and self._sorted[place].startswith(tail):
@@ -64,7 +64,7 @@ class StopMatcher:
 
     def is_clear_of(self, text: str) -> bool:
         """Whether no stop is under way, and none could begin in this text."""
-        return not (self._held or self._stops.find_start(text))
+        return not (self._stops.longest and (self._held or self._stops.find_start(text)))
 
     def feed(self, text: str) -> str:
         """Return the text that is now known to come before any stop."""

@@ -31,7 +31,7 @@ INPUTS = [
     {"min_tokens": 2, "stop_token_ids": [7], "stop": ["x"], "seed": 0},
     {"ignore_eos": True, "logprobs": 0},
     {"json_schema": {"type": "object", "properties": {"ok": {"type": "boolean"}}}},
-    {"regex": "[a-z]+", "logit_bias": {300: -5}},
+    {"regex": "[a-z]+"},
     {"image": PNG},
     {"image": PNG, "logprobs": 0, "max_tokens": 10**6, "chat_template_kwargs": {"mood": "calm"}},
 ]

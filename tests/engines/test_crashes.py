@@ -169,16 +169,22 @@ def test_a_request_without_a_token_yet_can_always_start_over():
     assert resume.obstacle(request, [], Limits(99, 4)) is None
 
 
-async def test_what_triton_says_once_its_stub_is_dead_is_not_quoted_as_the_cause():
+@pytest.mark.parametrize(
+    "first",
+    [
+        "terminate called after throwing an instance of 'boost::interprocess::lock_exception'",
+        "WARNING [core_client.py:702] [shutdown] MPClient: engine core exited unexpectedly",
+        "ERROR [multiproc_executor.py:284] Worker proc VllmWorker-0 died unexpectedly (exit code",
+        "lmdeploy - ERROR - zmq_rpc.py:62 - PyTorch ZMQ engine process is not alive.",
+    ],
+)
+async def test_what_a_server_says_once_its_worker_is_dead_does_not_hide_the_cause(first):
     async def cause_of(*lines):
         child = Child(["printf", "%s\\n", *lines], RunFolder())
         await child.wait(30)
         await child.stop()
         return child.recent_cause(60)
 
-    aftermath = (
-        "terminate called after throwing an instance of 'boost::interprocess::lock_exception'",
-        "Fatal: signal 6",
-    )
+    aftermath = (first, *(f"Error in session {number}" for number in range(400)))
     assert await cause_of(*aftermath) == ""
     assert await cause_of("RuntimeError: no", *aftermath) == "\n  RuntimeError: no"

@@ -162,6 +162,28 @@ async def test_vllm_gathers_tokens_only_once_they_are_seen_to_come_fast(stand_in
             assert ("stream_interval" in stand_ins.last_request()) == is_gathered
 
 
+async def test_vllm_0_26_gets_plain_requests_on_its_token_route_with_every_option(
+    stand_ins, triton, tiny_model, tmp_path
+):
+    old = StandIns(tmp_path / "old", triton.url, "0.26.0")
+    options = {"temperature": 0.5, "top_p": 0.6, "top_k": 7, "min_p": 0.1, "seed": 3}
+    options |= {"presence_penalty": 0.2, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
+    options |= {"max_tokens": 5, "min_tokens": 2, "ignore_eos": True}
+    async with LLM(tiny_model, **old.settings("vllm")) as llm:
+        reply = await llm.generate("Hi", **options)
+        sent = old.last_request()
+        assert sent["sampling_params"] == options | {"stop_token_ids": [], "detokenize": False}
+        assert sent["token_ids"] == (await llm.render("Hi")).ids
+        for more in ({"logprobs": 0}, {"regex": "a+"}, {"logit_bias": {300: 1}}):
+            await llm.generate("Hi", max_tokens=2, **more)
+            assert "prompt" in old.last_request()
+    (old.folder / "no_token_route").touch()
+    for servers in (old, stand_ins):
+        async with LLM(tiny_model, **servers.settings("vllm")) as llm:
+            assert (await llm.generate("Hi", **options)).text == reply.text
+            assert "prompt" in servers.last_request()
+
+
 def test_a_chunk_never_takes_much_longer_than_the_interval():
     pace = Pace(0.04)
     assert pace.tokens_a_chunk(1) == 1
@@ -229,6 +251,9 @@ async def test_a_logit_bias_goes_only_to_a_server_that_applies_it(stand_ins, tin
     forcing = {"logit_bias": {len(SPECIALS) + ord("x"): 100}, "max_tokens": 2}
     pytorch = {"engine_args": {"backend": "pytorch"}}
     async with LLM(tiny_model, **stand_ins.settings("lmdeploy"), **pytorch) as llm:
+        with pytest.raises(errors.UnsupportedOption, match="cannot honour logit_bias"):
+            await llm.generate("Hi", **forcing)
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
         assert (await llm.generate("Hi", **forcing)).text == "xx"
         with pytest.raises(errors.InvalidArgument, match="logit_bias has the token id 512"):
             await llm.generate("Hi", logit_bias={512: 1})

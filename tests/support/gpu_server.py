@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 from tokenizers import Tokenizer
 
-from .server_contracts import TOO_LONG, complaint, parse_flags
+from .server_contracts import TOKEN_ROUTE, TOO_LONG, complaint, parse_flags, token_route_complaint
 
 FAULTS = dict(enumerate(["refuse", "fail", "fail later", "cut", "garble", "abort", "sicken"], 9000))
 IMAGE_TOKENS = 7
@@ -32,7 +32,7 @@ class StandIn:
         config = json.loads((model / "config.json").read_text())
         self.name = self.flags.name or model.name
         self.context = self.fit(config["max_position_embeddings"])
-        self.worker = None
+        self.worker, self.version = None, os.environ["STAND_IN_VERSION"]
         self.end_id, self.healthy, self.running = config["eos_token_id"], True, 0
         if not list(model.glob("*.safetensors")):
             sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
@@ -63,22 +63,40 @@ class StandIn:
 
     async def serve(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-            method, path = head.split()[:2]
-            if method == "get":
-                return _reply(writer, *self.page(path))
-            body = json.loads(
-                await reader.readexactly(int(head.split("content-length:")[1].split()[0]))
-            )
-            with (self.folder / "requests.jsonl").open("a") as log:
-                print(json.dumps(body), file=log)
-            try:
-                self.running += 1
-                await self.stream(writer, body, self.prompt_ids(path, body))
-            except Refusal as refusal:
-                _reply(writer, refusal.args[0], self.error(*refusal.args))
-            finally:
-                self.running -= 1
+            while True:
+                head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+                await self.answer(head, reader, writer)
+                if "connection: close" in head:
+                    return
+
+    async def answer(self, head, reader, writer):
+        method, path = head.split()[:2]
+        if method == "get":
+            return _reply(writer, *self.page(path))
+        body = json.loads(
+            await reader.readexactly(int(head.split("content-length:")[1].split()[0]))
+        )
+        with (self.folder / "requests.jsonl").open("a") as log:
+            print(json.dumps(body), file=log)
+        try:
+            self.running += 1
+            if path == TOKEN_ROUTE:
+                path, body = "/v1/completions", self.as_completion(body)
+            return await self.stream(writer, body, self.prompt_ids(path, body))
+        except Refusal as refusal:
+            return _reply(writer, refusal.args[0], self.error(*refusal.args))
+        finally:
+            self.running -= 1
+
+    def as_completion(self, body):
+        """The file `no_token_route` acts out a proxy that passes on only OpenAI's routes."""
+        if not self.version.startswith("0.26.") or (self.folder / "no_token_route").exists():
+            raise Refusal(403, "Scale-out endpoints are disabled.")
+        if problem := token_route_complaint(body):
+            raise Refusal(400, problem)
+        options = {k: v for k, v in body["sampling_params"].items() if k != "detokenize"}
+        same = {"model": body["model"], "stream": body["stream"], "return_token_ids": True}
+        return options | same | {"prompt": body["token_ids"]}
 
     def page(self, path):
         card = {"id": self.name} | ({"max_model_len": self.context} if self.kind == "vllm" else {})
@@ -86,7 +104,7 @@ class StandIn:
             "/v1/models": {
                 "data": [card, *({"id": n, "parent": self.name} for n in self.adapters)]
             },
-            "/version": {"version": os.environ.get("STAND_IN_VERSION", "1.3.0")},
+            "/version": {"version": self.version},
             "/metrics": f"\nnum_requests_running {self.running}\n",
         }
         seems_well = self.healthy or self.kind == "lmdeploy"  # which answers from a snapshot
@@ -101,6 +119,8 @@ class StandIn:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         fault = FAULTS.get(body["seed"])
         self.healthy &= fault != "sicken"
+        if self.kind == "lmdeploy" and self.flags.backend == "pytorch" and "logit_bias" in body:
+            fault = "fail"  # it cannot pickle the bias for its engine's process
         if fault == "fail" or not self.healthy or self.has_lost_its_worker():
             raise Refusal(500, "An internal server error occurred.")
         if problem := complaint(self.kind, path, body) or (fault == "refuse" and "Not like that."):
@@ -157,9 +177,8 @@ class StandIn:
             tensors |= {"score_input": True, "request_output_len": len(ids) - 1}
         # The Triton has no biases, so only one that forces its token is acted out. TurboMind
         # ignores them.
-        biases = body.get("logit_bias", {})
-        is_deaf = self.kind == "lmdeploy" and self.flags.backend != "pytorch"
-        forced = [int(key) for key, bias in biases.items() if bias == 100 and not is_deaf]
+        biases = {} if self.kind == "lmdeploy" else body.get("logit_bias", {})
+        forced = [int(key) for key, bias in biases.items() if bias == 100]
         url = f"{(self.folder / 'upstream').read_text()}/v2/models/tensorrt_llm/generate_stream"
         async with self.client.stream("POST", url, json=tensors) as response:
             async for line in response.aiter_lines():

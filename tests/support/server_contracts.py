@@ -20,6 +20,11 @@ FIELDS = {
     | _CHAT
     | {"input_ids", "min_new_tokens", "return_token_ids", "return_logprob"},
 }
+TOKEN_ROUTE = "/inference/v1/generate"
+# Of vLLM's SamplingParams, those that mean the same as in a completion.
+_PARAMS = {"temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "min_tokens"}
+_PARAMS |= {"presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"}
+_PARAMS |= {"stop_token_ids", "detokenize"}
 _FORMATS = {"vllm": ["json_schema"], "trtllm-serve": ["json", "regex"]}
 _FORMATS["lmdeploy"] = ["json_schema", "regex_schema"]
 TOO_LONG = {
@@ -94,3 +99,9 @@ def complaint(kind, path, body):
     if kind == "lmdeploy":
         rules |= {"messages": "messages" in body, "temperature": 0 < body["temperature"] <= 2}
     return next((f"Invalid {name}." for name, holds in rules.items() if not holds), None)
+
+
+def token_route_complaint(body):
+    unknown = body.keys() - {"model", "stream", "token_ids", "sampling_params"}
+    unknown |= body["sampling_params"].keys() - _PARAMS
+    return f"It would ignore or misread {sorted(unknown)}" if unknown else None

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -45,6 +44,7 @@ class ServerEngine(Engine):
     readers: ClassVar[Mapping[str, values.Reader]] = {}  # for the values that we can check
     statements: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
     vital: ClassVar[Sequence[str]] = ()
+    keeps_alive = True
     sends_end_token = True
     can_be_named = True
     can_gather = False  # a request may ask for several tokens in each chunk
@@ -141,7 +141,9 @@ class ServerEngine(Engine):
             return UnexpectedEngineArg(f"Fix engine_args. {self.wire.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
-    async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
+    async def connect(
+        self, client: StreamingClient, folder: Path | None
+    ) -> "ServerConnection | None":
         health = await client.get("/health", timeout=10)
         if health.status_code >= 500:
             return None
@@ -179,17 +181,21 @@ class ServerConnection(Connection):
     engine: ServerEngine
     served_name: str
 
+    def request_for(self, request: Request) -> tuple[str, Object]:
+        path, body = self.engine.request_for(request, self.capabilities.limits)
+        if self.engine.can_gather and request.tokens_a_chunk > 1:
+            body["stream_interval"] = request.tokens_a_chunk
+        return path, body
+
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         engine = self.engine
-        path, body = engine.request_for(request, self.capabilities.limits)
+        path, body = self.request_for(request)
         body["model"] = request.lora or self.served_name
-        if engine.can_gather and request.tokens_a_chunk > 1:
-            body["stream_interval"] = request.tokens_a_chunk
         chunks = engine.wire.chunks(
             self.client,
             path,
             body,
-            partial(engine.read, request=request),
+            lambda choice: engine.read(choice, request),
             quiet_until=request.quiet_until,
         )
         return chunks if engine.sends_end_token else _with_end_token(chunks, request.end_ids)

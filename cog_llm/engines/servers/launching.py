@@ -20,6 +20,8 @@ _NO_REPORTS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NO_REPORTS |= {"VLLM_NO_USAGE_STATS": "1", "TRTLLM_NO_USAGE_STATS": "1"}
 # Workers on one machine would otherwise meet on its public address.
 _ON_LOOPBACK = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# So that the first requests after a lull find their connections open.
+_KEEP_ALIVE = {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "60"}
 # Where compiled graphs and kernels go, which take most of a first start.
 _CACHES = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
 _CACHES |= {"TRITON_CACHE_DIR": "triton", "FLASHINFER_WORKSPACE_BASE": "flashinfer"}
@@ -49,7 +51,14 @@ def environment(
     program: Path, devices: Sequence[str] | None, compile_cache: Path | None
 ) -> dict[str, str]:
     caches = {name: str(compile_cache / part) for name, part in _CACHES.items() if compile_cache}
-    env = {**_ON_LOOPBACK, **caches, **os.environ, **_NO_REPORTS, "PYTHONUNBUFFERED": "1"}
+    env = {
+        **_ON_LOOPBACK,
+        **_KEEP_ALIVE,
+        **caches,
+        **os.environ,
+        **_NO_REPORTS,
+        "PYTHONUNBUFFERED": "1",
+    }
     # As if its environment were active, and not ours, whose packages would shadow its own.
     env["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
     paths = env.pop("PYTHONPATH", "").split(os.pathsep)

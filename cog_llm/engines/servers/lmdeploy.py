@@ -7,8 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-import httpx
-
 from ...config import Settings, values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
 from ...request.limits import Limits
@@ -22,8 +20,6 @@ from . import bodies
 from .engine import ServerEngine
 from .wire import Object, Wire
 
-# TurboMind takes the field and ignores it.
-_PYTORCH = Support(needs="`backend: pytorch` in engine_args")
 _PENALTY_DIFFERS = (
     "On LMDeploy's PyTorch backend, repetition_penalty leaves the prompt's tokens out. "
     "`backend: turbomind` counts them, as the other engines do."
@@ -49,14 +45,14 @@ class LmdeployEngine(ServerEngine):
     # Its PyTorch backend runs in these, and its server outlives them. TurboMind runs in the server.
     # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/engine/mp_engine/zmq_engine.py
     vital = ("ZMQMPEngine", "ray::RayWorkerWrapper")
-    # It takes presence and frequency penalties, and ignores them.
+    # It takes presence and frequency penalties, and ignores them. TurboMind ignores logit_bias
+    # too, and the PyTorch backend fails on it, since it cannot pickle it for its engine's process.
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("top_p", "top_k", "min_p", "seed", "repetition_penalty"), YES),
         **dict.fromkeys(("min_tokens", "ignore_eos", *GRAMMARS), YES),
         "add_generation_prompt": Support(with_images=False),
         "continue_final_message": Support(with_images=False),
         "temperature": bodies.OPENAI_TEMPERATURE,
-        "logit_bias": _PYTORCH,
         "logprobs": CHOSEN_TOKENS_ONLY,
         "image": IMAGES,
     }
@@ -74,9 +70,6 @@ class LmdeployEngine(ServerEngine):
     def command(self, folder: Path, port: int) -> list[str]:
         own = {"server_name": LOOPBACK, "server_port": port, "model_name": folder.name}
         return ["serve", "api_server", str(self.model.folder), *self.flags(self.args | own)]
-
-    async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
-        return {_PYTORCH.needs} if self.args.get("backend") == "pytorch" else set()
 
     def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
         # Its /generate takes ids too, but has no seed and no minimum length.

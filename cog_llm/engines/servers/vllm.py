@@ -22,12 +22,13 @@ from ...request.limits import Limits
 from ...request.options import GRAMMARS
 from ...system.log import logger
 from ...system.net import LOOPBACK
+from ...system.transport import StreamingClient
 from ...weights.model import Model
 from ..base import Chunk, Logprob, Request
 from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
-from . import bodies
-from .engine import ServerEngine
+from . import bodies, token_route
+from .engine import ServerConnection, ServerEngine
 from .launching import normalised
 from .wire import Object, Wire
 
@@ -135,6 +136,12 @@ class VllmEngine(ServerEngine):
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         error = super().start_error(detail, log)
         return VLLMUnknownError(detail) if isinstance(error, EngineStartFailed) else error
+
+    async def connect(
+        self, client: StreamingClient, folder: Path | None
+    ) -> ServerConnection | None:
+        connection = await super().connect(client, folder)
+        return await token_route.if_faster(connection) if connection else None
 
     def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
         body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)

@@ -111,7 +111,9 @@ class Wire:
                             yield chunk
                     if failure:
                         raise failure
-                if not is_done:
+                if is_done:
+                    reply.expect_end()
+                else:
                     events.finish()
         except httpx.ReadTimeout:
             raise self.timeout(

@@ -10,7 +10,6 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -25,8 +24,13 @@ _CAUSE = re.compile(r"^[EF]\d{4} |error|fail|exception|fatal|abort|fault|out of 
 _HARMLESS = re.compile(
     r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error|default", re.I
 )
-# Triton and its stub share locks, and each fails like this once the other has died.
-_AFTERMATH = re.compile(r"interprocess::lock_exception|Stub process .*(not |un)healthy")
+# What a server's other processes say once one of them has died.
+_AFTERMATH = re.compile(
+    r"interprocess::lock_exception|Stub process .*(not |un)healthy"  # Triton and its stub
+    r"|engine core exited unexpectedly|AsyncLLM output_handler failed"  # vLLM
+    r"|Worker proc .* died unexpectedly"
+    r"|ZMQ engine process is not alive"  # LMDeploy
+)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -97,7 +101,9 @@ class Child:
     ) -> None:
         self.exit_code: int | None = None
         self.lines: deque[str] = deque(maxlen=300)
-        self._times: deque[float] = deque(maxlen=300)  # of the lines
+        # With their times. It ends at a death, whose tracebacks would push its cause out.
+        self._last_words: deque[tuple[float, str]] = deque(maxlen=300)
+        self._is_aftermath = False
         self._folder = folder
         self._on_line = on_line
         self._partial = b""
@@ -155,9 +161,11 @@ class Child:
     def recent_cause(self, seconds: float) -> str:
         """The same of the last seconds, or else nothing: a killed process says no last words."""
         since = time.monotonic() - seconds
-        count = sum(when >= since for when in self._times)
-        recent = list(self.lines)[-count:] if count else []
-        return _quoted(_causes(takewhile(lambda line: not _AFTERMATH.search(line), recent)))
+        return _quoted(_causes(line for when, line in self._last_words if when >= since))
+
+    def forget_log(self) -> None:
+        self.lines.clear()
+        self._last_words.clear()
 
     async def stop(self) -> None:
         """End the whole tree at once. A cancelled caller does not interrupt that."""
@@ -194,7 +202,9 @@ class Child:
                 self._ended.set()
             elif line:
                 self.lines.append(line)
-                self._times.append(time.monotonic())
+                self._is_aftermath |= bool(_AFTERMATH.search(line))
+                if not self._is_aftermath:
+                    self._last_words.append((time.monotonic(), line))
                 self._on_line(line)
         if not data:
             self._loop.remove_reader(self._output)
