@@ -87,12 +87,17 @@ def test_events_are_the_same_whole_and_byte_by_byte():
     ]
     for _ in range(3000):
         reads = [b"".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
-        whole, slow = EventDecoder(), EventDecoder()
+        whole, quick, slow = EventDecoder(), EventDecoder(), EventDecoder()
         expected = [e for byte in b"".join(reads) for e in slow.feed(bytes([byte]))]
         assert [e for read in reads for e in whole.feed(read)] == expected
+        assert [text for read in reads for text in quick.feed_data(read)] == [
+            e.data for e in expected
+        ]
 
 
-@pytest.mark.parametrize("content", [{"a": "é\u2028"}, {"a": "\ud800"}, {"a": 2**70}])
+@pytest.mark.parametrize(
+    "content", [{"é": '\\é\u2028 "🦜鬱\x85'}, {"a": "é " * 999}, {"a": "\ud800"}, {"a": 2**70}]
+)
 def test_what_orjson_lacks_still_arrives_as_ascii(content):
     assert json.loads(fast_json.ascii_dumps(content).decode("ascii")) == content
 

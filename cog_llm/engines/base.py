@@ -12,6 +12,7 @@ from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
 from ..request.options import Sampling
 from ..request.schemas import Grammar
 from ..request.tools import Tools
+from ..system.records import record
 from ..text.tool_calls import CallPiece, ToolCall
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
@@ -23,7 +24,7 @@ if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use
     from ..system.transport import StreamingClient
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Request:
     """Holds ids, or else messages or text for an engine that tokenises them itself."""
 
@@ -50,7 +51,7 @@ class Request:
     quiet_until: Callable[[], float] = field(default=float, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Logprob:
     """A token's log-probability before any sampling option, and the likeliest alternatives."""
 

@@ -1,7 +1,6 @@
 """A request's inputs, checked once for every front end: each alone, then against the others."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ..errors import (
@@ -14,6 +13,7 @@ from ..errors import (
     brief,
     suggest,
 )
+from ..system.records import record
 from ..text.chat import check_variables
 from . import limits
 from .images import image_part, images_in
@@ -46,7 +46,7 @@ _DISAGREEMENTS = {"max_tokens": InvalidArgumentMaxTokens, "min_tokens": InvalidA
 _MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Inputs(Options):
     """Options with one way to say each thing. Build one with `Inputs.parse`."""
 

@@ -10,6 +10,7 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
+from ..system.records import record
 from ..text.fitting.traits import EFFORTS
 from . import limits
 from . import values as v
@@ -50,7 +51,7 @@ _PENALTY = v.number(float, -v.FLOAT32_MAX, v.FLOAT32_MAX)
 
 
 # fmt: off
-@dataclass(frozen=True, slots=True)
+@record
 class Sampling:
     """The options that go to the engine as they are."""
 
@@ -92,7 +93,7 @@ class Sampling:
         return self.temperature == 0 or self.top_k == 1
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Options(Sampling):
     prompt: str = _option(
         "", v.TEXT, "Prompt to send to the model.", offered=Offered.COG, any_engine=True

@@ -14,6 +14,7 @@ from ..request.constraints import Constraint, constraint_of
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
 from ..request.results import Prompt, TokenLogprob
+from ..system.records import record
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
 from ..text.reply import Reply, Rules, TokenReply
@@ -33,7 +34,7 @@ class ScoredPrompt:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Plan:
     """All that the replies to one prompt share."""
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from ..request.events import (
     Event,
@@ -16,8 +16,6 @@ from ..request.results import TokenLogprob
 from ..text.reply import Reply
 from ..text.thoughts import Thought
 from ..text.tool_calls import CallPiece, ToolCall
-
-_ONLY_TEXT = {str}
 
 
 class Transcript:
@@ -38,13 +36,14 @@ class Transcript:
 
     def catch_up(self, reply: Reply) -> None:
         """Neighbouring parts of one kind become one event."""
+        parts = reply.parts
+        if len(parts) == 1 and type(parts[0]) is str and self.events and not self.logprobs:
+            self.events.append(TextEvent(self._index, parts[0]))  # as nearly always
+            parts.clear()
+            return
         if not self.lags(reply):
             return
         self.begin()
-        if not self.logprobs and set(map(type, reply.parts)) == _ONLY_TEXT:
-            self.events.append(TextEvent(self._index, "".join(cast("list[str]", reply.parts))))
-            reply.parts.clear()
-            return
         new: list[Event] = []
         for kind, run in itertools.groupby(reply.parts, type):
             new += self._events(kind, list(run))

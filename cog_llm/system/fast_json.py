@@ -1,12 +1,15 @@
 """JSON through orjson, and through the standard library for what orjson does not take."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 _ITEMS = 128  # of a list, in one piece
+_SHORT_BYTES = 1024  # as a chunk is, whose few words are escaped sooner than all is written again
+_NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -27,7 +30,11 @@ def dumps(content: Any) -> bytes:
 
 def ascii_dumps(content: Any) -> bytes:
     """So that no client can mistake a character of the text for the end of a line."""
-    return data if (data := dumps(content)).isascii() else _encode(content).encode()
+    if (data := dumps(content)).isascii():
+        return data
+    if len(data) > _SHORT_BYTES:
+        return _encode(content).encode()
+    return _NOT_ASCII.sub(lambda run: _encode(run[0])[1:-1], data.decode()).encode()
 
 
 class Bulky(dict[str, Any]):

@@ -36,14 +36,17 @@ class EventDecoder:
         self._name = self._id = ""
         self._retry: int | None = None
 
-    def feed(self, chunk: bytes) -> list[ServerSentEvent]:
+    def feed_data(self, chunk: bytes) -> list[str]:
+        """The data of each event. An engine's reads are nearly all whole events of one line."""
         is_between = not (self._line or self._data or self._name or self._retry is not None)
-        # Nearly every read of an engine's stream is whole events of one line each.
-        if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and b"\r" not in chunk:
-            texts = chunk[6:-2].decode(errors="replace").split("\n\ndata: ")
-            if chunk.count(b"\n") == 2 * len(texts):
+        if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
+            texts = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
+            if "\n" not in (joined := "".join(texts)) and "\r" not in joined:
                 self._after_cr, self._has_begun = False, True
-                return [ServerSentEvent("message", text, self._id) for text in texts]
+                return texts
+        return [event.data for event in self.feed(chunk)]
+
+    def feed(self, chunk: bytes) -> list[ServerSentEvent]:
         if not chunk:
             return []
         if self._after_cr:

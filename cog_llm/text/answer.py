@@ -1,8 +1,8 @@
 """A reply's answer: cut at its stops, and then searched for calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ..system.records import record
 from .calls.parser import CallParser
 from .calls.reader import CallReader
 from .calls.scene import Offer, Output
@@ -14,7 +14,7 @@ from .tool_calls import ToolCall
 Part = Output | Thought
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class AnswerRules:
     marks: Marks
     stops: StopMatcher  # unused, for each answer to copy

@@ -13,11 +13,11 @@ import copy
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
+from ..system.records import record
 from .tokenizer import Tokenizer, encode_with
 
 Message = Mapping[str, Any]
@@ -29,7 +29,7 @@ _RESERVED = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RenderedChat:
     text: str
     guarded: str | None  # the text with aliases, if the content has special-token text

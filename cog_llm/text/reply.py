@@ -1,9 +1,9 @@
 """One reply: token ids or text in, its parts out, and the decision that it has ended."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from ..system.records import record
 from .answer import AnswerRules, AnswerStage, Part
 from .decoding import Decoder
 from .thoughts import OPEN, Start, Thought, ThoughtMarkers, ThoughtSplitter
@@ -12,7 +12,7 @@ from .tokenizer import Tokenizer
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Rules:
     answer: AnswerRules
     thought: ThoughtMarkers | None = None  # without them, all is the answer

@@ -15,7 +15,8 @@ from .dialect import Dialect
 from .metrics import Metrics
 from .origins import Headers, Origins, is_preflight, preflight_grants
 
-_REQUESTS_A_TURN = 16
+# A request takes about five turns to reach its first token, and waits for all who enter in them.
+_REQUESTS_A_TURN = 6
 
 
 def _digest(key: bytes) -> bytes:

@@ -61,21 +61,24 @@ class Renderer(ABC):
                 if counts_as_it_goes:
                     head["usage"] = self._usage()
                 if self._tokenizer and sum(map(count_logprobs, batch)) > FEW_LOGPROBS:
-                    chunks = await in_turn(partial(self._chunks, head, batch, Bulky))
+                    chunks = await in_turn(partial(self._chunks, head, batch, is_bulky=True))
                 else:
-                    chunks = self._chunks(head, batch, dict)
+                    chunks = self._chunks(head, batch)
                 if chunks:
                     yield chunks
         if options.include_usage:
             yield [head | {"choices": [], "usage": self._usage()}]
 
-    def _chunks(self, head: Object, batch: list[Event], kind: type[Object]) -> list[Object]:
-        chunks = []
+    def _chunks(self, head: Object, batch: list[Event], *, is_bulky: bool = False) -> list[Object]:
+        chunks: list[Object] = []
         for event in batch:
             if choice := self._chunk_choice(event):
-                whole = kind(index=event.index, logprobs=None, finish_reason=None)
-                whole.update(choice)
-                chunks.append(kind(head, choices=[whole]))
+                whole = {"index": event.index, "logprobs": None, "finish_reason": None, **choice}
+                chunks.append(
+                    Bulky(head, choices=[Bulky(whole)])
+                    if is_bulky
+                    else {**head, "choices": [whole]}
+                )
         return chunks
 
     def _usage(self) -> Object:

@@ -24,7 +24,7 @@ from ...errors import (
 )
 from ...system.fast_json import loads
 from ...system.net import redact
-from ...system.sse import EventDecoder, ServerSentEvent
+from ...system.sse import EventDecoder
 from ...system.transport import Incoming, StreamingClient, read_start
 from ..base import Chunk
 
@@ -102,7 +102,7 @@ class Wire:
                     raise await self._refusal(reply, is_retried)
                 events, is_done = EventDecoder(), False
                 while not is_done and (data := await reply.read(quiet_until())):
-                    chunks, is_done, failure = self._parse_all(events.feed(data), read)
+                    chunks, is_done, failure = self._parse_all(events.feed_data(data), read)
                     for chunk in chunks:
                         usage, heard = chunk.usage or usage, True
                         if last is None and chunk.finish_reason:
@@ -139,7 +139,7 @@ class Wire:
                 events = EventDecoder()
                 while data := await reply.read(quiet_until()):
                     with self.expecting(data):
-                        found = [loads(message.data) for message in events.feed(data)]
+                        found = [loads(text) for text in events.feed_data(data)]
                         fine = list(itertools.takewhile(lambda item: "error" not in item, found))
                     yield fine
                     for failure in found[len(fine) :]:
@@ -190,7 +190,7 @@ class Wire:
         return Busy(error, reply) if is_retried and (status == 429 or status >= 500) else error
 
     def _parse_all(
-        self, messages: Iterable[ServerSentEvent], read: Callable[[Object], Chunk]
+        self, messages: Iterable[str], read: Callable[[Object], Chunk]
     ) -> tuple[list[Chunk], bool, CogLLMError | None]:
         """The chunks, whether the stream then ends, and the error that follows them.
 
@@ -198,10 +198,10 @@ class Wire:
         """
         chunks: list[Chunk] = []
         for message in messages:
-            if message.data == "[DONE]":
+            if message == "[DONE]":
                 return chunks, True, None
             try:
-                chunk = self._parse(message.data, read)
+                chunk = self._parse(message, read)
             except CogLLMError as error:
                 return chunks, False, error
             if chunks and _is_plain(chunk) and _is_plain(chunks[-1]):

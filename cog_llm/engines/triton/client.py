@@ -95,8 +95,8 @@ class TritonConnection(Connection):
                     raise _http_error(reply.status_code, await read_start(reply))
                 events = EventDecoder()
                 while data := await reply.read(request.quiet_until()):
-                    for message in events.feed(data):
-                        chunk = parse_chunk(message.data, request.logprobs is not None)
+                    for message in events.feed_data(data):
+                        chunk = parse_chunk(message, request.logprobs is not None)
                         heard = True
                         if chunk.ids:
                             count, last_id = count + len(chunk.ids), chunk.ids[-1]

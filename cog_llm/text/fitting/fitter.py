@@ -9,11 +9,11 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...errors import ChatTemplateError
+from ...system.records import record
 from ..chat import ChatEncoder, RenderedChat
 from ..formats.reply_format import ReplyFormat
 from ..thoughts import CLOSE, OPEN
@@ -45,7 +45,7 @@ class _Turn(NamedTuple):
     calls: int
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Shape:
     turns: tuple[_Turn, ...]
     has_tools: bool
@@ -53,7 +53,7 @@ class _Shape:
     switches: tuple[tuple[str, Any], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Fitted:
     chat: RenderedChat
     is_whole: bool  # False if no repair makes the template show all of it

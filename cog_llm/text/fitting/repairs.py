@@ -6,16 +6,17 @@ With all of them, a chat is plain text in turns of user and assistant, which eve
 import itertools
 import json
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from ...system.records import record
 from ..calls.format import CallFormat
 from ..formats.known import HERMES
 from ..tool_calls import CLOSE, OPEN
 from .probes import RESULT_ROLES, Message
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Chat:
     messages: Sequence[Message]
     tools: Sequence[Message]
