@@ -50,6 +50,11 @@ class Request:
     # Gives the time before which its reader has no use for more tokens, unless they are the last.
     quiet_until: Callable[[], float] = field(default=float, compare=False)
 
+    @property
+    def short_seed(self) -> int:
+        """For a generator of 32 bits. The upper half is folded in rather than lost."""
+        return (self.seed + (self.seed >> 32) * 0x9E3779B1) % 2**32
+
 
 @record
 class Logprob:

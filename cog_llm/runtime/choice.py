@@ -59,13 +59,18 @@ def check_takes_adapters(settings: Settings, engine: str) -> None:
         )
 
 
+def engine_of(settings: Settings) -> str:
+    """As far as the settings tell it, without the weights."""
+    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
+    return LlamaCppEngine.name if is_gguf else settings.engine
+
+
 def check_machine(settings: Settings) -> None:
     """Fail before any download if no weights could run here."""
     if settings.engine_url:
         return
     problems = []
-    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
-    named = LlamaCppEngine.name if is_gguf else settings.engine
+    named = engine_of(settings)
     for name in LAUNCHABLE if named == "auto" else [named]:
         if not (problem := lack(name, settings)):
             return

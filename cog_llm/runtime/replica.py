@@ -99,10 +99,10 @@ class Replica:
             self._prober = asyncio.create_task(probe())
 
     def _enter(self, state: State, error: CogLLMError | None = None) -> None:
-        if state is not self.state:
-            assert state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
-            self.state, self.error = state, error
-            self._on_change()
+        allowed = {self.state, *TRANSITIONS[self.state]}  # it may be DOWN again, for another reason
+        assert state in allowed, f"{self.state} cannot become {state}"
+        self.state, self.error = state, error
+        self._on_change()
 
     async def start(self) -> None:
         try:
@@ -177,7 +177,6 @@ class Replica:
                 )
                 logger.error("%s", down)
                 self._enter(State.DOWN, down)
-                self.error = down  # it may have been down for another reason
                 if not may_pass:
                     return None
             await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** min(attempts, 16), _MAX_BACKOFF))

@@ -7,7 +7,8 @@ from pathlib import Path
 from ..api.cog.project import COG_CONFIG, read_cog_config
 from ..config import Settings
 from ..config.files import read_text
-from .files import engine_of, needs_dockerfile, needs_gpu
+from ..runtime.choice import engine_of
+from .files import needs_dockerfile, needs_gpu
 
 
 def image_problems(folder: Path, settings: Settings) -> Iterator[str]:

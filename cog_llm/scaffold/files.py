@@ -13,8 +13,8 @@ from ..api.cog.signature import parameters
 from ..config import Settings
 from ..engines.registry import LAUNCHABLE
 from ..request.options import Offered, offered_in
+from ..runtime.choice import engine_of
 from ..system.shipped import TOP
-from ..weights.gguf.naming import names_gguf
 from . import wheel
 
 WHEEL = f"vendor/{wheel.NAME}"
@@ -75,12 +75,6 @@ cog push r8.im/YOUR-NAME/YOUR-MODEL --dockerfile Dockerfile"""
 _DOCKERFILE_NOTE = """\
 # Build and push with `--dockerfile Dockerfile`. Cog then ignores build steps and `environment`.
 """
-
-
-def engine_of(settings: Settings) -> str:
-    """As far as the settings tell it."""
-    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
-    return _LLAMA_CPP if is_gguf else settings.engine
 
 
 def needs_dockerfile(settings: Settings) -> bool:

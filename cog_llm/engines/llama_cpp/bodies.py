@@ -33,7 +33,7 @@ def completion_body(request: Request, ebnf: str, context: int) -> Object:
         "repeat_penalty": sampling.repetition_penalty,
         "repeat_last_n": context,
         **dict.fromkeys(("presence_penalty", "frequency_penalty", "mirostat"), 0),
-        "seed": (request.seed + (request.seed >> 32) * 0x9E3779B1) % 2**32 % _RANDOM_SEED,
+        "seed": request.short_seed % _RANDOM_SEED,
         "ignore_eos": bool(banned) or not request.end_ids,
         "logit_bias": biases + [[token_id, False] for token_id in banned],
         "grammar": ebnf,

@@ -100,8 +100,7 @@ def _generation(request: Request, ebnf: str) -> Any:
         config.top_p = sampling.top_p
         config.top_k = sampling.top_k
         config.min_p = min(sampling.min_p, 1 - 1e-6)  # it refuses 1
-        # Its generator takes 32 bits, so fold the upper half in rather than lose it.
-        config.rng_seed = (request.seed + (request.seed >> 32) * 0x9E3779B1) % 2**32
+        config.rng_seed = request.short_seed
     config.presence_penalty = sampling.presence_penalty
     config.frequency_penalty = sampling.frequency_penalty
     config.repetition_penalty = sampling.repetition_penalty
