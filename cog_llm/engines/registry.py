@@ -2,6 +2,7 @@
 
 from ..config import Settings
 from ..errors import EngineUnavailable
+from ..weights.gguf.naming import names_gguf
 from .base import Engine
 from .llama_cpp.engine import LlamaCppEngine
 from .openvino.engine import OpenVinoEngine
@@ -27,3 +28,9 @@ def lack(name: str, settings: Settings) -> str | None:
     except EngineUnavailable as error:
         return error.detail
     return None
+
+
+def engine_of(settings: Settings) -> str:
+    """As far as the settings tell it, without the weights."""
+    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
+    return LlamaCppEngine.name if is_gguf else settings.engine

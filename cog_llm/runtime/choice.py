@@ -8,13 +8,12 @@ from ..engines.base import Engine
 from ..engines.gpus import count_gpus
 from ..engines.llama_cpp.engine import LlamaCppEngine
 from ..engines.openvino.engine import OpenVinoEngine
-from ..engines.registry import ENGINES, LAUNCHABLE, SERVERS, lack
+from ..engines.registry import ENGINES, LAUNCHABLE, SERVERS, engine_of, lack
 from ..engines.triton.client import TritonEngine
 from ..engines.triton.command import pytriton_folder
 from ..errors import EngineUnavailable, GenericError, InvalidConfig, UnsupportedModel
 from ..system.log import logger
 from ..system.net import public_url
-from ..weights.gguf.naming import names_gguf
 from ..weights.model import Kind, Model
 
 
@@ -57,12 +56,6 @@ def check_takes_adapters(settings: Settings, engine: str) -> None:
             f"The {engine} engine cannot switch between `loras`. Use `engine: vllm`, or merge one "
             "adapter with `lora`."
         )
-
-
-def engine_of(settings: Settings) -> str:
-    """As far as the settings tell it, without the weights."""
-    is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
-    return LlamaCppEngine.name if is_gguf else settings.engine
 
 
 def check_machine(settings: Settings) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..api.cog.project import COG_CONFIG, read_cog_config
 from ..config import Settings
 from ..config.files import read_text
-from ..runtime.choice import engine_of
+from ..engines.registry import engine_of
 from .files import needs_dockerfile, needs_gpu
 
 

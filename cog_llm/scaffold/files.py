@@ -11,9 +11,8 @@ import yaml
 from ..api.cog.defaults import deployed_defaults
 from ..api.cog.signature import parameters
 from ..config import Settings
-from ..engines.registry import LAUNCHABLE
+from ..engines.registry import LAUNCHABLE, engine_of
 from ..request.options import Offered, offered_in
-from ..runtime.choice import engine_of
 from ..system.shipped import TOP
 from . import wheel
 
