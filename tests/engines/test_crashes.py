@@ -169,6 +169,25 @@ def test_a_request_without_a_token_yet_can_always_start_over():
     assert resume.obstacle(request, [], Limits(99, 4)) is None
 
 
+async def cause_of(*lines):
+    child = Child(["printf", "%s\\n", *lines], RunFolder())
+    await child.wait(30)
+    await child.stop()
+    return child.recent_cause(60)
+
+
+async def test_a_warning_is_not_quoted_as_a_crashs_cause():
+    warnings = (
+        "(APIServer pid=7) WARNING 12-26 12:25:38 [detokenizer.py:250] A detokenization error",
+        "2026-12-26 10:34:44,214 - lmdeploy - WARNING - engine.py:5 - A request failed",
+        "W1226 10:40:34.861000 7 loader.cc:140] Failed to find a library",
+        "INFO: 0 errors",
+    )
+    fatal = "(Worker pid=8) ERROR 12-26 12:25:39 [core.py:1] RuntimeError: see the WARNING above"
+    assert await cause_of(*warnings) == ""
+    assert await cause_of(*warnings, fatal) == f"\n  {fatal}"
+
+
 @pytest.mark.parametrize(
     "first",
     [
@@ -179,12 +198,6 @@ def test_a_request_without_a_token_yet_can_always_start_over():
     ],
 )
 async def test_what_a_server_says_once_its_worker_is_dead_does_not_hide_the_cause(first):
-    async def cause_of(*lines):
-        child = Child(["printf", "%s\\n", *lines], RunFolder())
-        await child.wait(30)
-        await child.stop()
-        return child.recent_cause(60)
-
     aftermath = (first, *(f"Error in session {number}" for number in range(400)))
     assert await cause_of(*aftermath) == ""
     assert await cause_of("RuntimeError: no", *aftermath) == "\n  RuntimeError: no"

@@ -24,6 +24,8 @@ _CAUSE = re.compile(r"^[EF]\d{4} |error|fail|exception|fatal|abort|fault|out of 
 _HARMLESS = re.compile(
     r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error|default", re.I
 )
+# The level that a line gives itself, after the name of its process or its time.
+_MINOR = re.compile(r"[IW]\d{4} |(\([^)]*\) |[\d ,:-]+ - \w+ - )?(WARNING|INFO|DEBUG)\b")
 # What a server's other processes say once one of them has died.
 _AFTERMATH = re.compile(
     r"interprocess::lock_exception|Stub process .*(not |un)healthy"  # Triton and its stub
@@ -161,7 +163,8 @@ class Child:
     def recent_cause(self, seconds: float) -> str:
         """The same of the last seconds, or else nothing: a killed process says no last words."""
         since = time.monotonic() - seconds
-        return _quoted(_causes(line for when, line in self._last_words if when >= since))
+        recent = (line for when, line in self._last_words if when >= since)
+        return _quoted(_causes(line for line in recent if not _MINOR.match(line)))
 
     def forget_log(self) -> None:
         self.lines.clear()
