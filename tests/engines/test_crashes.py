@@ -176,6 +176,17 @@ async def cause_of(*lines):
     return child.recent_cause(60)
 
 
+async def test_what_a_start_said_does_not_silence_a_later_crash(tmp_path):
+    script = 'echo Stub process x is unhealthy; until [ -e "$0" ]; do sleep 0.05; done; echo Fatal'
+    child = Child(["sh", "-c", script, str(tmp_path / "go")], RunFolder())
+    await eventually(lambda: child.lines)
+    child.forget_log()
+    (tmp_path / "go").touch()
+    await child.wait(30)
+    await child.stop()
+    assert child.recent_cause(60) == "\n  Fatal"
+
+
 async def test_a_warning_is_not_quoted_as_a_crashs_cause():
     warnings = (
         "(APIServer pid=7) WARNING 12-26 12:25:38 [detokenizer.py:250] A detokenization error",

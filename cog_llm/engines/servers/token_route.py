@@ -1,6 +1,6 @@
 """vLLM's route that takes and gives only token ids, for the version that cannot gather tokens.
 
-Under many streams it spares vLLM's front end about as much. Later versions keep it switched off.
+Under many streams it spares vLLM's front end about as much. 0.35 keeps it switched off.
 https://github.com/vllm-project/vllm/tree/v0.26.0/vllm/entrypoints/scale_out/token_in_token_out
 """
 

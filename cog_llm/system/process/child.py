@@ -169,6 +169,7 @@ class Child:
     def forget_log(self) -> None:
         self.lines.clear()
         self._last_words.clear()
+        self._is_aftermath = False
 
     async def stop(self) -> None:
         """End the whole tree at once. A cancelled caller does not interrupt that."""
