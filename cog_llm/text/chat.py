@@ -18,7 +18,8 @@ from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
 from ..system.records import record
-from .tokenizer import Tokenizer, encode_with
+from .pieces import encode_with
+from .tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
@@ -59,13 +60,13 @@ class ChatEncoder:
                 "the deployment a `chat_template`.",
                 "messages",
             )
-        given = [list(messages), dict(variables)]
-        masked = self._mask(given)
-        text = self._apply_template(*masked)
+        given: Any = [list(messages), dict(variables)]
+        is_harmless = self.find_special(given) is None
+        text = self._apply_template(*(given if is_harmless else self._mask(given)))
         if self._trusted in text:
             spelling = self.tokenizer.backend.id_to_token
             text = re.sub(rf"{self._trusted}(\d{{7}})", lambda m: spelling(int(m[1])), text)
-        if masked == given:
+        if is_harmless:
             return RenderedChat(text, None)
         plain = self._alias_or_special.sub(lambda match: self._texts.get(match[0], match[0]), text)
         return RenderedChat(plain, self._swap(text))
@@ -81,18 +82,22 @@ class ChatEncoder:
         ids = self.tokenizer.encode(chat.text)
         written = len(self.tokenizer.special_text.findall(chat.text))
         # A normaliser can make a special token out of look-alike characters.
-        if sum(map(self._forgeable.__contains__, ids)) > written:
+        if len([*filter(self._forgeable.__contains__, ids)]) > written:
             return self._encode_guarded(self._swap(chat.text))
         return ids
 
     def find_special(self, value: Any) -> str | None:
-        """The first special token whose text is anywhere in a JSON value."""
-        if isinstance(value, str):
-            match = self.tokenizer.special_text.search(value)
-            return match[0] if match else None
-        items = value.items() if isinstance(value, Mapping) else value
-        is_nested = isinstance(value, Mapping | list | tuple)
-        return next(filter(None, map(self.find_special, items)), None) if is_nested else None
+        """A special token whose text is anywhere in a JSON value."""
+        pending = [value]
+        for item in pending:
+            if isinstance(item, str):
+                if match := self.tokenizer.special_text.search(item):
+                    return match[0]
+            elif isinstance(item, (list, tuple)):
+                pending += item
+            elif isinstance(item, (dict, Mapping)):  # the first is much sooner tested
+                pending += (*item, *item.values())
+        return None
 
     def syntax_error(self) -> str | None:
         """Compile the template, which the first request would otherwise wait for."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import TokenizerNotFound
 from .decoding import TokenBytes
+from .pieces import PieceEncoder, safe_cuts
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 # transformers imports its parts lazily, and two threads doing that see it half made.
@@ -59,6 +60,7 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         self.special_text = any_of(self.special_ids)
+        self._pieces = PieceEncoder(self.backend, any_of(safe_cuts(self.backend)))
         self.token_bytes = TokenBytes(self.backend)
         self.eos_id: int | None = pretrained.eos_token_id
         probe = self.backend.encode("a")
@@ -70,7 +72,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt. It never gains a second BOS, nor an end token."""
-        ids = encode_with(self.backend, text)
+        ids = self._pieces.encode(text)
         if add_bos and ids[: len(self._bos_ids)] != self._bos_ids:
             return self._bos_ids + ids
         return ids
@@ -87,8 +89,3 @@ class Tokenizer:
             return data.decode() or self.backend.id_to_token(token_id) or ""
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def encode_with(backend: Any, text: str) -> list[int]:
-    # Unlike `encode`, the batch call lets other threads run.
-    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
