@@ -10,7 +10,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Protocol
 
 from ..engines.base import Chunk, Request
@@ -18,6 +17,7 @@ from ..engines.resume import remainder
 from ..request.events import EndEvent, Event
 from ..request.results import Completion, TokenLogprob
 from ..system.log import logger
+from ..system.records import changed
 from ..text.reply import Reply, TokenReply
 from .pipeline import Submission
 from .planning import Plan
@@ -78,7 +78,7 @@ class Generation:
                     seed = plan.seed(self._sample)
                     quiet = self._quiet_time if plan.ends_with_its_stream else float
                     await self._generate(
-                        plan, replace(plan.request, seed=seed % 2**64, quiet_until=quiet)
+                        plan, changed(plan.request, seed=seed % 2**64, quiet_until=quiet)
                     )
             if plan.constraint and self._reply.ended_by_model:
                 await asyncio.to_thread(plan.constraint.check, "".join(self._reply.answer.written))
@@ -101,7 +101,7 @@ class Generation:
         is_first = True
         while not self._reply.finish_reason:
             waits = self._steering and self._steering.holds_grammar
-            leg = remainder(replace(request, grammar=None) if waits else request, self._ids)
+            leg = remainder(changed(request, grammar=None) if waits else request, self._ids)
             await self._read(plan, leg)
             if not self._reply.finish_reason:
                 self._steer(plan, is_first)

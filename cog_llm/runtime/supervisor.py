@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from dataclasses import replace
 
 from ..config import Settings
 from ..engines import resume
 from ..engines.base import Chunk, Engine, Request
 from ..errors import EngineCrashed, EngineError, KVCacheTooSmall
 from ..system.log import has_own_log, logger
+from ..system.records import changed
 from ..system.tasks import task_group
 from .gathering import Pace
 from .instance import Instance
@@ -96,7 +96,7 @@ class Supervisor:
             begun, before, crowd = 0.0, 0, 0
             try:
                 if (size := self._pace.tokens_a_chunk(replica.streams)) > 1:
-                    rest = replace(rest, tokens_a_chunk=size)
+                    rest = changed(rest, tokens_a_chunk=size)
                 async with aclosing(instance.connection.generate(rest)) as chunks:
                     async for chunk in chunks:
                         instance.note_work()

@@ -4,6 +4,7 @@ import contextlib
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
@@ -48,8 +49,9 @@ class Metrics(Collector):
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"cog_llm_{name}", meaning, labels, registry=registry)
 
-        self._requests = counter("http_requests", "HTTP requests.", "route", "status")
-        self._endings = counter("generations", "Replies, by how they ended.", "finish_reason")
+        requests = counter("http_requests", "HTTP requests.", "route", "status")
+        endings = counter("generations", "Replies, by how they ended.", "finish_reason")
+        self._requests, self._endings = cache(requests.labels), cache(endings.labels)
         self._tokens_in = counter("prompt_tokens", "Tokens of the prompts of ended replies.")
         self._tokens_out, self._began = 0, time.time()
         self._first = _Seconds("time_to_first_token_seconds", "From request to first token.")
@@ -57,10 +59,10 @@ class Metrics(Collector):
         registry.register(self)
 
     def count_request(self, route: str, status: int) -> None:
-        self._requests.labels(route, status).inc()
+        self._requests(route, status).inc()
 
     def count_ending(self, reason: str, prompt_tokens: int) -> None:
-        self._endings.labels(reason).inc()
+        self._endings(reason).inc()
         self._tokens_in.inc(prompt_tokens)
 
     def count_tokens(self, count: int, seconds: float, are_first: bool) -> None:

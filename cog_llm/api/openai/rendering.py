@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -107,7 +107,7 @@ class ChatRenderer(Renderer):
         self._inline, self._thinks = inline, thinks
         self._lister = LogprobLister(tokenizer) if tokenizer else None
         self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
-        self._sent: Counter[str] = Counter()  # characters of each call's arguments
+        self._sent: defaultdict[str, int] = defaultdict(int)  # characters of each call's arguments
 
     def _usage(self) -> Object:
         counts, thought = super()._usage(), self._replies.reasoning_tokens()

@@ -151,10 +151,9 @@ def _turns(messages: Sequence[Message]) -> tuple[_Turn, ...]:
 
 
 def _turn(message: Message) -> _Turn:
-    has = (bool(message.get(key)) for key in ("content", "reasoning_content", "name"))
-    return _Turn(
-        message["role"], next(has), next(has), next(has), len(message.get("tool_calls", ()))
-    )
+    get = message.get
+    has = bool(get("content")), bool(get("reasoning_content")), bool(get("name"))
+    return _Turn(message["role"], *has, len(get("tool_calls", ())))
 
 
 def _probe(turns: Sequence[_Turn]) -> tuple[list[Message], set[str]]:
