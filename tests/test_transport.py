@@ -5,11 +5,14 @@ import contextlib
 import json
 import random
 import time
+from dataclasses import replace
 
 import httpx
 import pytest
 
+from cog_llm.engines.base import Request
 from cog_llm.system import fast_json, keep_alive
+from cog_llm.system.records import changed
 from cog_llm.system.sse import EventDecoder
 from cog_llm.system.tasks import Turnstile
 from cog_llm.system.transport import StreamingClient, read_start
@@ -120,8 +123,9 @@ async def test_a_reply_is_the_same_whatever_the_size_of_the_engines_chunks(scrip
         assert replies[0] == replies[1]
 
 
-async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave():
-    turnstile, passed = Turnstile(2), []
+@pytest.mark.parametrize("turns", [1, 4])
+async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave(turns):
+    turnstile, passed = Turnstile(2, turns), []
 
     async def enter(number):
         await turnstile.wait()
@@ -134,6 +138,25 @@ async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave():
     await asyncio.wait(tasks)
     await enter(9)
     assert passed == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+
+
+async def test_a_group_has_its_turns_before_the_next_one_enters():
+    turnstile, steps = Turnstile(2, 4), []
+
+    async def work(number):
+        await turnstile.wait()
+        for _ in range(4):
+            steps.append(number // 2)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*map(work, range(8)))
+    assert steps == [group for group in range(4) for _ in range(8)]
+
+
+def test_a_changed_record_is_a_copy():
+    request = Request([1], 5, seed=3)
+    assert changed(request, seed=4) == replace(request, seed=4)
+    assert request.seed == 3
 
 
 WHOLE = CHUNKED + b"0\r\n\r\n"

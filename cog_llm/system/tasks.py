@@ -24,34 +24,38 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 class Turnstile:
-    """Lets a few tasks through in each turn of the event loop, in order.
+    """Lets a few tasks through at a time, in order, and leaves them some turns of the event loop.
 
     Otherwise a burst's requests each take one step before any takes the next, so that the first
     reaches the engine no sooner than the last, and running streams wait for them all.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, turns: int = 1) -> None:
         self._count = self._free = count
+        self._turns = turns
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def wait(self) -> None:
         loop = asyncio.get_running_loop()
         if self._free == self._count:
-            loop.call_soon(self._turn)
+            loop.call_soon(self._turn, loop, self._turns)
         if self._free:
             self._free -= 1
             return
         self._waiting.append(waiter := loop.create_future())
         await waiter
 
-    def _turn(self) -> None:
+    def _turn(self, loop: asyncio.AbstractEventLoop, left: int) -> None:
+        if left > 1 and self._waiting:
+            loop.call_soon(self._turn, loop, left - 1)
+            return
         self._free = self._count
         while self._waiting and self._free:
             if not (waiter := self._waiting.popleft()).done():
                 waiter.set_result(None)
                 self._free -= 1
         if self._free < self._count:
-            asyncio.get_running_loop().call_soon(self._turn)
+            loop.call_soon(self._turn, loop, self._turns)
 
 
 async def in_background(read: Callable[[], T]) -> T:

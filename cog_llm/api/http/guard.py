@@ -15,8 +15,9 @@ from .dialect import Dialect
 from .metrics import Metrics
 from .origins import Headers, Origins, is_preflight, preflight_grants
 
-# A request takes about five turns to reach its first token, and waits for all who enter in them.
-_REQUESTS_A_TURN = 6
+# A request takes about four turns of the event loop to reach its first token. With as many between
+# two groups, no group's first tokens wait for the next group's prompts.
+_GROUP_SIZE, _GROUP_TURNS = 8, 4
 
 
 def _digest(key: bytes) -> bytes:
@@ -47,9 +48,11 @@ class Guard:
         self._key = _digest(settings.api_key.encode()) if settings.api_key else None
         self._keyless_paths = {"/health", *keyless_paths}
         self._origins = Origins(settings.cors_origins, has_key=bool(self._key))
-        self._metrics, self._turnstile = metrics, Turnstile(_REQUESTS_A_TURN)
+        self._metrics, self._turnstile = metrics, Turnstile(_GROUP_SIZE, _GROUP_TURNS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "GET":
+            await self._turnstile.wait()
         received, headers = 0, dict(scope["headers"])
 
         async def bounded_receive() -> Message:
@@ -74,8 +77,6 @@ class Guard:
         elif is_preflight(scope["method"], headers):
             await Response(None, 204, preflight_grants(headers))(scope, receive, counting_send)
         else:
-            if scope["method"] != "GET":
-                await self._turnstile.wait()
             await self._app(scope, bounded_receive, counting_send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Exception | None:
