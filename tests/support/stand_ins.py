@@ -6,10 +6,7 @@ import json
 import shlex
 import sys
 
-import uvicorn
-
-from cog_llm.api.http.app import build_app
-from cog_llm.api.server import DIALECTS
+from cog_llm.api.server import HttpServer
 from cog_llm.system.net import LOOPBACK, listen, url_of
 
 from . import ROOT
@@ -54,10 +51,7 @@ def for_stand_ins(body):
 @contextlib.asynccontextmanager
 async def openai_server(llm):
     """Serve a started LLM from this process, and yield the URL."""
-    server = uvicorn.Server(
-        uvicorn.Config(build_app(llm, DIALECTS), lifespan="off", log_config=None)
-    )
-    server.capture_signals = contextlib.nullcontext
+    server = HttpServer(llm)
     with listen(LOOPBACK, 0) as socket:
         serving = asyncio.create_task(server.serve([socket]))
         try:

@@ -6,7 +6,7 @@ A connection that is being served is never closed for another. Those that wait f
 import asyncio
 import heapq
 import time
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -17,6 +17,7 @@ from ...system.fast_json import ascii_dumps
 from ...system.log import logger
 from ...system.shortages import raise_descriptor_limit
 from .dialect import openai_error
+from .lines import LINE, ClientLine, Outbox
 
 ARRIVAL_SECONDS = 30.0
 # Longer than clients keep a connection, so that none is closed as it is being reused.
@@ -24,7 +25,7 @@ IDLE_SECONDS = 75
 _BYTES_A_SECOND = 16 << 10  # that earn a request one more
 _MAX_HEAD_BYTES = 64 << 10
 _SPARE_CONNECTIONS, _SPARE_DESCRIPTORS = 4096, 128
-_SWEEP_SECONDS = 1.0
+_SWEEP_SECONDS, _FILL_SECONDS = 1.0, 15.0
 _CLOSED_AT_ONCE = 32
 
 
@@ -38,20 +39,27 @@ def connection_limit(settings: Settings) -> int:
 
 
 class BoundedConnection(HttpToolsProtocol):
-    def __init__(self, limit: int, **arguments: Any) -> None:
+    def __init__(self, limit: int, outbox: Outbox, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._limit = limit
+        self._limit, self._outbox = limit, outbox
+        self._filled = time.monotonic()
         self._since, self._received = time.monotonic(), 0  # of the request that we wait for
         self._head_bytes: int | None = None  # while one is arriving
         self._unanswered = 0  # a client may send several requests without waiting
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._line = ClientLine(transport, self._outbox)
+        self.transport = cast("asyncio.Transport", self._line)
         if len(self.connections) > self._limit:
             idle = [c for c in self.connections if isinstance(c, BoundedConnection) and c._is_idle]
             count = min(_CLOSED_AT_ONCE, len(idle) // 2 or 1)
             for other in heapq.nsmallest(count, idle, key=lambda other: other._last_due):
                 other._refuse(QueueFull("The server has too many connections. Try again shortly."))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._line.note_loss()
 
     def data_received(self, data: bytes) -> None:
         if not self._received and self.cycle:
@@ -72,7 +80,13 @@ class BoundedConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._unanswered += 1
+        cast("dict[str, Any]", self.scope)[LINE] = self._line
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if self._unanswered == 1:
+            self.flow.resume_reading()  # which a large body pauses, and which shows a client leave
 
     def on_response_complete(self) -> None:
         self._since, self._received = time.monotonic(), 0
@@ -95,6 +109,7 @@ class BoundedConnection(HttpToolsProtocol):
         return self._since + min(self._received, MAX_BODY_BYTES) / _BYTES_A_SECOND
 
     def check(self, now: float) -> None:
+        self._fill(now)
         if not self._is_idle:
             self._since = now
         elif self._awaits_request and not self.flow.write_paused:
@@ -106,6 +121,14 @@ class BoundedConnection(HttpToolsProtocol):
                         f"each {_BYTES_A_SECOND >> 10} KiB. Send it again."
                     )
                 )
+
+    def _fill(self, now: float) -> None:
+        """A proxy could otherwise take an engine's restart for a dead line."""
+        if not (filler := self._line.filler) or self.flow.write_paused:
+            self._filled = now
+        elif now - self._filled >= _FILL_SECONDS:
+            self._filled = now
+            self._line.write(b"%x\r\n%s\r\n" % (len(filler), filler))
 
     def _refuse(self, error: CogLLMError) -> None:
         """A client that has asked nothing gets no answer, which it could take for its next."""
@@ -122,7 +145,8 @@ class BoundedConnection(HttpToolsProtocol):
         (self.transport.abort if self.flow.write_paused else self.transport.close)()
 
 
-async def close_late_ones(connections: set[Any]) -> None:
+async def sweep(connections: set[Any]) -> None:
+    """Closes the late ones, and keeps the streams alive."""
     while True:
         await asyncio.sleep(_SWEEP_SECONDS)
         now = time.monotonic()

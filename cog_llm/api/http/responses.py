@@ -12,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 from ...system.fast_json import Bulky, ascii_dumps
 from .dialect import Dialect
 from .failures import coded
+from .lines import LINE, ClientLine
 
-_KEEP_ALIVE_SECONDS = 15
+_COMMENT = b": keep-alive\n\n"
 _SEND_BYTES = 1 << 16
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -35,34 +36,26 @@ class Deferred(Response):
     first, so a failure up to then still gets its own status.
     """
 
+    _line: ClientLine
+
     def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
-        super().__init__()
         self._make, self._dialect = make, dialect
-        self._has_begun = self._streaming = False
+        self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._line = line = scope[LINE]
         try:
             async with asyncio.timeout(None) as patience:
-                watcher = asyncio.create_task(self._watch(receive, send, patience))
+                line.watch(lambda: patience.reschedule(0))
                 try:
                     await self._respond(scope, receive, send)
                 finally:
-                    watcher.cancel()
+                    line.watch(None)
         except TimeoutError:
             if not patience.expired():
                 raise
             if not self._has_begun:
                 await Response(status_code=499)(scope, receive, send)  # only the metrics see it
-
-    async def _watch(self, receive: Receive, send: Send, patience: asyncio.Timeout) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
-                    if (await receive())["type"] == "http.disconnect":
-                        return patience.reschedule(0)
-            except TimeoutError:
-                if self._streaming:  # or a proxy may take a restart for a dead line
-                    await _send_body(send, b": keep-alive\n\n")
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await self._make()
@@ -78,14 +71,17 @@ class Deferred(Response):
         async with aclosing(content):
             first = await anext(content)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            self._has_begun = self._streaming = True
+            self._has_begun, self._line.filler = True, _COMMENT
             try:
                 await self._send_events(send, first)
+                self._line.flush()
                 async for events in content:
                     await self._send_events(send, events)
                 error = None
             except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
                 error = coded(cause)
+            finally:
+                self._line.filler = b""
         await _send_body(send, self._dialect.last_frame(error), more=False)
 
     def _send_events(self, send: Send, events: list[Any]) -> Awaitable[None]:
@@ -94,11 +90,11 @@ class Deferred(Response):
         return _send_body(send, b"".join(map(self._dialect.frame, events)))
 
     async def _send_bulky_events(self, send: Send, events: list[Bulky]) -> None:
-        self._streaming = False  # a comment must not fall inside an event
+        self._line.filler = b""  # a comment must not fall inside an event
         for event in events:
             head = self._dialect.frame_head(event)
             await _send_pieces(send, itertools.chain([head], event.pieces(), [b"\n\n"]))
-        self._streaming = True
+        self._line.filler = _COMMENT
 
 
 async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:

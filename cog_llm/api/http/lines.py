@@ -1,0 +1,73 @@
+"""A client's connection, as a response uses it.
+
+Under plain ASGI each piece of a response is a packet of its own, and only a second task can see
+the client leave. Together they cost a tenth of a request.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+LINE = "cog_llm.line"  # its key in a request's scope
+
+_HELD_BYTES = 16 << 10  # more goes out at once, so that flow control sees it
+
+
+class Outbox:
+    """Sends what was written in one turn of the event loop early in the next."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._lines: list[ClientLine] = []
+
+    def add(self, line: "ClientLine") -> None:
+        if not self._lines:
+            self._loop.call_soon(self._flush)
+        self._lines.append(line)
+
+    def _flush(self) -> None:
+        lines, self._lines = self._lines, []
+        for line in lines:
+            line.flush()
+
+
+class ClientLine:
+    """uvicorn writes to it in place of the transport."""
+
+    __slots__ = ("_held", "_on_loss", "_outbox", "_transport", "filler", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport, outbox: Outbox) -> None:
+        self.filler = b""  # what may be added to the body now, to show that the line is alive
+        self.is_closing = transport.is_closing
+        self._transport, self._outbox, self._held = transport, outbox, b""
+        self._on_loss: Callable[[], None] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._held:
+            self._outbox.add(self)
+        self._held += data
+        if len(self._held) > _HELD_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._held = self._held, b""
+        if data and not self.is_closing():
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def watch(self, on_loss: Callable[[], None] | None) -> None:
+        """It is called once, when the client has left."""
+        self._on_loss = on_loss
+        if on_loss and self.is_closing():
+            self.note_loss()
+
+    def note_loss(self) -> None:
+        on_loss, self._on_loss = self._on_loss, None
+        if on_loss:
+            on_loss()

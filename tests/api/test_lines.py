@@ -1,0 +1,106 @@
+"""What a client sees of its connection: comments, whole replies, and that leaving is noticed."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from cog_llm.api.http import connections
+from tests.support.processes import eventually
+from tests.support.scripted_triton import HANG, tokens
+from tests.support.tiny_tokenizer import EOS
+
+from .test_openai_edges import CHAT, HI, http, samples, serve  # noqa: F401
+
+COUNTED = "cog_llm_http_requests_total"
+COMMENT, END = b": keep-alive\n\n", b"\r\n0\r\n\r\n"
+
+
+def request(*headers, padding=0, **more):
+    body = json.dumps(HI | more).encode() + b" " * padding
+    head = [f"POST {CHAT} HTTP/1.1", "content-type: application/json", *headers]
+    return "\r\n".join([*head, f"content-length: {len(body)}", "", ""]).encode() + body
+
+
+@pytest.fixture
+async def line(http):  # noqa: F811
+    reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+    with contextlib.closing(writer):
+        yield reader, writer
+
+
+@pytest.fixture
+def chatty(monkeypatch):
+    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "_FILL_SECONDS", 0.02)
+
+
+async def test_a_silent_stream_gets_comments_also_while_the_server_drains(
+    chatty,
+    http,  # noqa: F811
+    triton,
+):
+    triton.script = [*tokens(300), go := asyncio.Event(), *tokens(300, EOS)]
+    received = b""
+    async with http.stream("POST", CHAT, json=HI | {"stream": True}) as response:
+        async for data in response.aiter_bytes():
+            if COMMENT in data and COMMENT not in received:
+                http.server.cancel()
+            received += data
+            if received.count(COMMENT) > 10:
+                go.set()
+    *events, last = received.replace(COMMENT, b"").split(b"\n\n")[:-1]
+    assert json.loads(events[-1].removeprefix(b"data: "))["choices"][0]["finish_reason"] == "stop"
+    assert last == b"data: [DONE]"
+
+
+async def test_no_comment_follows_a_stream_or_falls_into_plain_json(chatty, line, triton):
+    reader, writer = line
+    triton.script = tokens(300, EOS)
+    writer.write(request(stream=True))
+    await reader.readuntil(END)
+    triton.script = [go := asyncio.Event(), *tokens(300, EOS)]
+    writer.write(request("connection: close"))
+    await asyncio.sleep(0.2)
+    go.set()
+    head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200")
+    assert json.loads(body)["usage"]["completion_tokens"] == 2
+
+
+async def test_requests_sent_together_get_whole_replies_before_the_line_closes(line, triton):
+    reader, writer = line
+    triton.script = tokens(300, 300, 300, EOS)
+    writer.write(request(stream=True, max_tokens=1) + request("connection: close", stream=True))
+    first, second, rest = (await reader.read()).split(END)
+    assert (b'"length"' in first, b'"stop"' in second, rest) == (True, True, b"")
+    assert all(reply.endswith(b"data: [DONE]\n\n") for reply in (first, second))
+
+
+@pytest.mark.parametrize("padding", [0, 70_000, 3_000_000])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_leaving_frees_the_engine_whatever_the_size_of_the_body(
+    line, triton, stream, padding
+):
+    triton.script = [HANG]
+    line[1].write(request(stream=stream, padding=padding))
+    await eventually(lambda: triton.open_streams == 1)
+    line[1].close()
+    await eventually(lambda: triton.open_streams == 0, 10)
+
+
+async def test_clients_that_leave_as_they_ask_hold_nothing(http, triton):  # noqa: F811
+    triton.script = [HANG]
+    address = http.base_url.host, http.base_url.port
+    writers = [(await asyncio.open_connection(*address))[1] for _ in range(40)]
+    for writer in writers:
+        writer.write(request(stream=True))
+        writer.close()
+    async with asyncio.timeout(10):
+        while True:
+            seen = await samples(http)
+            if sum(n for key, n in seen.items() if key[:2] == (COUNTED, CHAT)) == 40:
+                break
+    assert seen["cog_llm_running",] == seen["cog_llm_queued",] == 0
+    await eventually(lambda: triton.open_streams == 0, 10)
