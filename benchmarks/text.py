@@ -1,4 +1,4 @@
-"""The cost of text handling: late tokens against early ones."""
+"""The cost of text handling: late tokens against early ones, and a chat's next turn."""
 
 import asyncio
 import itertools
@@ -9,6 +9,8 @@ from cog_llm import LLM
 from cog_llm.request.inputs import Inputs
 from tests.support import SMOLLM2
 from tests.support.scripted_triton import ScriptedTriton
+
+from .rounds import ratios, spread
 
 STOPS = ["\nUser:", "<|im_start|>user", " the end", "###"]
 TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very least. "
@@ -28,6 +30,22 @@ def seconds_per_token(planner):
     return spans[0], spans[-1]
 
 
+def seconds_to_plan(planner, name, turns):
+    """A chat of about 100 tokens a turn, which only calls with this `name` have sent."""
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": f"{name} {n} {TEXT * 4}"} for n in range(turns)]
+    inputs, started = Inputs.parse({"messages": messages}), time.perf_counter()
+    planner.plan(inputs)
+    return time.perf_counter() - started
+
+
+def report_chats(planner):
+    pairs = [[seconds_to_plan(planner, name, turns) for turns in (59, 61)] for name in range(50)]
+    new, continued = ([seconds * 1e3 for seconds in column] for column in zip(*pairs, strict=True))
+    print(f"planning a chat of 60 turns: {spread(new)} ms if it is new, ", end="")
+    print(f"{spread(continued)} ms if two turns are: ratio {spread(ratios(continued, new))}")
+
+
 async def main():
     async with ScriptedTriton() as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
         planner = llm.pipeline.planner
@@ -36,6 +54,7 @@ async def main():
         )
         print(f"decoding and four stops: {early * 1e6:.2f} us at token 100, ", end="")
         print(f"{late * 1e6:.2f} us at token 8,000: ratio {late / early:.2f}")
+        report_chats(planner)
 
 
 if __name__ == "__main__":

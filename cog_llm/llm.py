@@ -240,8 +240,7 @@ class LLM:
             self.pipeline.gate.check_room(len(requests) * n)
         submissions: list[Submission] = []
         for given in requests:
-            if submissions:
-                await asyncio.sleep(0)  # a thousand short prompts add up
+            await asyncio.sleep(0)  # as in `Replies.plan`
             submit = partial(self._submit, given, defaults)
             submissions.append(submit() if is_small(given.values()) else await in_turn(submit))
         replies = Replies(submissions, n, observer, wait=wait)

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from ..engines.base import Chunk, Request
 from ..engines.resume import remainder
-from ..request.events import EndEvent, Event
+from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, TokenLogprob
 from ..system.log import logger
 from ..system.records import changed
@@ -24,6 +24,10 @@ from .planning import Plan
 from .steering import Steering
 from .supervisor import Supervisor
 from .transcript import Transcript
+
+_TEXTS = (TextEvent, ReasoningEvent)
+# Takes an event in the place of a reader that is waiting, or returns False to leave it to them.
+Bypass = Callable[[TextEvent | ReasoningEvent], bool]
 
 
 class Observer(Protocol):
@@ -66,6 +70,16 @@ class Generation:
         events, self._taken = transcript.events[self._taken :], len(transcript.events)
         return events
 
+    def hand_over(self, bypass: Bypass) -> bool:
+        """Whether all that the reader has not had was one piece of text, and `bypass` took it."""
+        if not self._taken or self._reply.finish_reason:
+            return False  # other events go with the first and the last
+        events = self.take()
+        if len(events) == 1 and isinstance(events[0], _TEXTS) and bypass(events[0]):
+            return True
+        self._taken -= len(events)
+        return False
+
     async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
         self._wake_reader, gate, ending = wake_reader, self._pipeline.gate, "cancelled"
         try:
@@ -87,6 +101,7 @@ class Generation:
             ending = "error"
             raise
         finally:
+            del self._wake_reader  # it may lead back here, and leave a cycle for the collector
             if self._reminder:
                 self._reminder.cancel()
             if self._observer:

@@ -8,7 +8,7 @@ from functools import partial
 from ..errors import EngineStopped
 from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, Prompt, usage
-from .generation import Generation, Observer
+from .generation import Bypass, Generation, Observer
 from .pipeline import Submission
 
 
@@ -35,12 +35,16 @@ class Replies:
         ]
 
     async def plan(self) -> None:
-        """Tokenise every prompt, so that a bad one is refused before anything runs."""
+        """Tokenise every prompt, so that a bad one is refused before anything runs.
+
+        It pauses around each. A thousand short prompts add up, and a burst costs less when its
+        requests take each stage together, while that code is in the processor's caches.
+        """
         for submission in self._submissions:
-            if self.prompts:
-                await asyncio.sleep(0)  # a thousand short prompts add up
+            await asyncio.sleep(0)
             await self._gate.until_open()
             self.prompts += [(await submission.plan()).prompt] * self._n
+        await asyncio.sleep(0)
 
     async def events(self) -> AsyncGenerator[Event, None]:
         """One reply's failure ends them all."""
@@ -49,8 +53,12 @@ class Replies:
                 for event in batch:
                     yield event
 
-    async def batches(self) -> AsyncGenerator[list[Event], None]:
-        """The same, with those that are ready together, for a front end to send at once."""
+    async def batches(self, bypass: Bypass | None = None) -> AsyncGenerator[list[Event], None]:
+        """The same, with those that are ready together, for a front end to send at once.
+
+        Waking the reader costs more than sending a piece of text. So while it has nothing else to
+        read, text is offered to `bypass`, which must not raise.
+        """
         news: dict[Generation, None] = {}  # a set that keeps its order
         ended: set[Generation] = set()  # and their places at the gate are free
         loop = asyncio.get_running_loop()
@@ -61,6 +69,10 @@ class Replies:
             if not arrived.done():
                 arrived.set_result(None)
 
+        def tell(generation: Generation) -> None:
+            if arrived.done() or not (bypass and generation.hand_over(bypass)):
+                wake(generation)
+
         def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
             self._gate.leave()
             ended.add(generation)
@@ -69,7 +81,7 @@ class Replies:
                 task.exception()  # a reader that has left will not ask for it
 
         self._gate.enter(len(self._generations), wait=self._wait)
-        tasks = {g: asyncio.create_task(g.run(wake)) for g in self._generations}
+        tasks = {g: asyncio.create_task(g.run(tell)) for g in self._generations}
         for generation, task in tasks.items():
             task.add_done_callback(partial(on_done, generation))
         try:

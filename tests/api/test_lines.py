@@ -2,16 +2,25 @@
 
 import asyncio
 import contextlib
+import gc
+import itertools
 import json
+import random
+import socket
 
 import pytest
+from uvicorn.protocols.http.flow_control import FlowControl
 
+from cog_llm import LLM
 from cog_llm.api.http import connections
+from cog_llm.api.http.lines import ClientLine, Outbox
+from cog_llm.request.events import EndEvent, ReasoningEvent, StartEvent, TextEvent
+from cog_llm.runtime.generation import Generation
 from tests.support.processes import eventually
 from tests.support.scripted_triton import HANG, tokens
 from tests.support.tiny_tokenizer import EOS
 
-from .test_openai_edges import CHAT, HI, http, samples, serve  # noqa: F401
+from .test_openai_edges import CHAT, HI, TEXT, http, samples, serve  # noqa: F401
 
 COUNTED = "cog_llm_http_requests_total"
 COMMENT, END = b": keep-alive\n\n", b"\r\n0\r\n\r\n"
@@ -104,3 +113,75 @@ async def test_clients_that_leave_as_they_ask_hold_nothing(http, triton):  # noq
                 break
     assert seen["cog_llm_running",] == seen["cog_llm_queued",] == 0
     await eventually(lambda: triton.open_streams == 0, 10)
+
+
+async def test_nothing_is_added_to_a_stream_whose_client_is_behind():
+    ours, theirs = socket.socketpair()
+    _, writer = await asyncio.open_connection(sock=ours)
+    with theirs, contextlib.closing(writer):
+        line = ClientLine(writer.transport, flow := FlowControl(writer.transport), Outbox())
+        taken = [line.insert(b"early")]
+        line.is_between_events = True
+        taken.append(line.insert(b"in time"))
+        flow.pause_writing()
+        taken.append(line.insert(b"late"))
+        line.flush()
+        assert (taken, theirs.recv(99)) == ([False, True, False], b"7\r\nin time\r\n")
+
+
+@pytest.fixture
+def slow_thinker(triton, tokenizers):
+    """The engine sends each token by itself."""
+    text = "<think>the 🦜 river</think>the fox and 鬱, then the river and the fox"
+    ids = tokenizers["byte-fallback"].encode(text)
+    triton.script = [step for sent in tokens(*ids, EOS) for step in (sent, 0.002)]
+
+
+async def test_text_keeps_its_order_whichever_way_each_piece_takes(
+    slow_thinker, triton, tiny_model
+):
+    rng, bypassed = random.Random(0), []
+
+    def bypass(event):
+        if takes := rng.random() < 0.6:
+            events.append(event)
+            bypassed.append(type(event))
+        return takes
+
+    async with LLM(tiny_model, engine_url=triton.url, stream_interval=0) as llm:
+        for _ in range(5):
+            events, replies = [], await llm.prepare([{"messages": HI["messages"]}], 3)
+            async for batch in replies.batches(bypass):
+                await asyncio.sleep(rng.choice([0, 0, 0.005]))  # as a client that is behind
+                events += batch
+            for index in range(3):
+                start, *texts, end = [event for event in events if event.index == index]
+                assert (type(start), type(end)) == (StartEvent, EndEvent)
+                assert "".join(event.inline for event in texts) == end.result.text
+                assert end.result.reasoning == "the 🦜 river"
+    assert set(bypassed) == {TextEvent, ReasoningEvent}
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
+    slow_thinker,
+    serve,  # noqa: F811
+    path,
+):
+    def said(choices, index, field):
+        parts = [c.get("delta") or c.get("message") or c for c in choices if c["index"] == index]
+        return "".join(part.get(field, "") for part in parts)
+
+    def generations():
+        return sum(type(each) is Generation for each in gc.get_objects())
+
+    body = (HI if path == CHAT else {"prompt": "hi"}) | {"n": 2, "max_tokens": 99}
+    async with serve(stream_interval=0) as client:
+        whole = (await client.post(path, json=body)).json()["choices"]
+        before = generations()
+        events = (await client.post(path, json=body | {"stream": True})).text.split("data: ")
+        assert generations() <= before
+    streamed = [choice for data in events[1:-1] for choice in json.loads(data)["choices"]]
+    assert len(streamed) > 8
+    for index, field in itertools.product(range(2), ["text", "content", "reasoning_content"]):
+        assert said(streamed, index, field) == said(whole, index, field)

@@ -77,8 +77,8 @@ class ScriptedTriton:
                 await reader.read()
             if chunk is CUT or chunk is HANG:
                 return
-            if isinstance(chunk, asyncio.Event):
-                await chunk.wait()
+            if isinstance(chunk, asyncio.Event | float):
+                await (asyncio.sleep(chunk) if isinstance(chunk, float) else chunk.wait())
                 continue
             writer.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
             await writer.drain()

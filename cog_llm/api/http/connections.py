@@ -49,7 +49,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._line = ClientLine(transport, self._outbox)
+        self._line = ClientLine(transport, self.flow, self._outbox)
         self.transport = cast("asyncio.Transport", self._line)
         if len(self.connections) > self._limit:
             idle = [c for c in self.connections if isinstance(c, BoundedConnection) and c._is_idle]
@@ -124,11 +124,11 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _fill(self, now: float) -> None:
         """A proxy could otherwise take an engine's restart for a dead line."""
-        if not (filler := self._line.filler) or self.flow.write_paused:
+        if not self._line.is_between_events:
             self._filled = now
         elif now - self._filled >= _FILL_SECONDS:
             self._filled = now
-            self._line.write(b"%x\r\n%s\r\n" % (len(filler), filler))
+            self._line.insert(b": keep-alive\n\n")
 
     def _refuse(self, error: CogLLMError) -> None:
         """A client that has asked nothing gets no answer, which it could take for its next."""

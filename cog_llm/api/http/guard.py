@@ -15,9 +15,9 @@ from .dialect import Dialect
 from .metrics import Metrics
 from .origins import Headers, Origins, is_preflight, preflight_grants
 
-# A request takes about four turns of the event loop to reach its first token. With as many between
+# A request takes about seven turns of the event loop to reach its first token. With as many between
 # two groups, no group's first tokens wait for the next group's prompts.
-_GROUP_SIZE, _GROUP_TURNS = 8, 4
+_GROUP_SIZE, _GROUP_TURNS = 32, 7
 
 
 def _digest(key: bytes) -> bytes:

@@ -8,6 +8,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from uvicorn.protocols.http.flow_control import FlowControl
+
 LINE = "cog_llm.line"  # its key in a request's scope
 
 _HELD_BYTES = 16 << 10  # more goes out at once, so that flow control sees it
@@ -34,12 +36,10 @@ class Outbox:
 class ClientLine:
     """uvicorn writes to it in place of the transport."""
 
-    __slots__ = ("_held", "_on_loss", "_outbox", "_transport", "filler", "is_closing")
-
-    def __init__(self, transport: asyncio.Transport, outbox: Outbox) -> None:
-        self.filler = b""  # what may be added to the body now, to show that the line is alive
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl, outbox: Outbox) -> None:
+        self.is_between_events = False  # of a stream
         self.is_closing = transport.is_closing
-        self._transport, self._outbox, self._held = transport, outbox, b""
+        self._transport, self._flow, self._outbox, self._held = transport, flow, outbox, b""
         self._on_loss: Callable[[], None] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -51,6 +51,13 @@ class ClientLine:
         self._held += data
         if len(self._held) > _HELD_BYTES:
             self.flush()
+
+    def insert(self, event: bytes) -> bool:
+        """Add to a stream from outside its task, unless the client is behind with reading."""
+        if not self.is_between_events or self._flow.write_paused:
+            return False
+        self.write(b"%x\r\n%s\r\n" % (len(event), event))
+        return True
 
     def flush(self) -> None:
         data, self._held = self._held, b""

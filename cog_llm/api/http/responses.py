@@ -14,7 +14,6 @@ from .dialect import Dialect
 from .failures import coded
 from .lines import LINE, ClientLine
 
-_COMMENT = b": keep-alive\n\n"
 _SEND_BYTES = 1 << 16
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -57,8 +56,13 @@ class Deferred(Response):
             if not self._has_begun:
                 await Response(status_code=499)(scope, receive, send)  # only the metrics see it
 
+    def send_now(self, event: Any) -> bool:
+        """For an event that follows all that were yielded. False if it has to be yielded too."""
+        return self._line.insert(self._dialect.frame(event))
+
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await self._make()
+        del self._make  # it may refer to this response, and only a collection would free the two
         if isinstance(content, Bulky):
             await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
             self._has_begun = True
@@ -71,7 +75,7 @@ class Deferred(Response):
         async with aclosing(content):
             first = await anext(content)
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            self._has_begun, self._line.filler = True, _COMMENT
+            self._has_begun = self._line.is_between_events = True
             try:
                 await self._send_events(send, first)
                 self._line.flush()
@@ -81,7 +85,7 @@ class Deferred(Response):
             except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
                 error = coded(cause)
             finally:
-                self._line.filler = b""
+                self._line.is_between_events = False
         await _send_body(send, self._dialect.last_frame(error), more=False)
 
     def _send_events(self, send: Send, events: list[Any]) -> Awaitable[None]:
@@ -90,11 +94,11 @@ class Deferred(Response):
         return _send_body(send, b"".join(map(self._dialect.frame, events)))
 
     async def _send_bulky_events(self, send: Send, events: list[Bulky]) -> None:
-        self._line.filler = b""  # a comment must not fall inside an event
+        self._line.is_between_events = False  # a comment must not fall inside an event
         for event in events:
             head = self._dialect.frame_head(event)
             await _send_pieces(send, itertools.chain([head], event.pieces(), [b"\n\n"]))
-        self._line.filler = _COMMENT
+        self._line.is_between_events = True
 
 
 async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache, partial
@@ -52,11 +52,16 @@ class Renderer(ABC):
 
         return await in_turn(render) if self._tokenizer else render()
 
-    async def chunks(self, options: StreamOptions) -> AsyncGenerator[list[Object], None]:
+    async def chunks(
+        self, options: StreamOptions, send_now: Callable[[Object], bool] | None = None
+    ) -> AsyncGenerator[list[Object], None]:
+        """A chunk that `send_now` takes is not yielded."""
         head: Object = self._head | {"object": self.chunk_object}
         head |= {"usage": None} if options.include_usage else {}
         counts_as_it_goes = options.include_usage and options.continuous_usage_stats
-        async with aclosing(self._replies.batches()) as batches:
+        is_plain = not (counts_as_it_goes or self._tokenizer)
+        bypass = partial(self._bypass, head, send_now) if send_now and is_plain else None
+        async with aclosing(self._replies.batches(bypass)) as batches:
             async for batch in batches:
                 if counts_as_it_goes:
                     head["usage"] = self._usage()
@@ -69,17 +74,15 @@ class Renderer(ABC):
         if options.include_usage:
             yield [head | {"choices": [], "usage": self._usage()}]
 
+    def _bypass(self, head: Object, send_now: Callable[[Object], bool], event: Event) -> bool:
+        choice = self._chunk_choice(event)
+        return not choice or send_now({**head, "choices": [_whole(event, choice)]})
+
     def _chunks(self, head: Object, batch: list[Event], *, is_bulky: bool = False) -> list[Object]:
-        chunks: list[Object] = []
-        for event in batch:
-            if choice := self._chunk_choice(event):
-                whole = {"index": event.index, "logprobs": None, "finish_reason": None, **choice}
-                chunks.append(
-                    Bulky(head, choices=[Bulky(whole)])
-                    if is_bulky
-                    else {**head, "choices": [whole]}
-                )
-        return chunks
+        choices = [_whole(e, choice) for e in batch if (choice := self._chunk_choice(e))]
+        if is_bulky:
+            return [Bulky(head, choices=[Bulky(choice)]) for choice in choices]
+        return [{**head, "choices": [choice]} for choice in choices]
 
     def _usage(self) -> Object:
         return self._replies.usage()
@@ -241,6 +244,10 @@ class TextRenderer(Renderer):
                 self._echoes[key] = _columns(tokenizer, echoed, offsets)
             logprobs = {name: self._echoes[key][name] + own for name, own in logprobs.items()}
         return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _whole(event: Event, choice: Object) -> Object:
+    return {"index": event.index, "logprobs": None, "finish_reason": None, **choice}
 
 
 def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list[int]) -> Object:

@@ -24,10 +24,10 @@ class OpenAi(Dialect):
         ]
 
     async def chat_completions(self, body: ChatBody) -> Response:
-        return Deferred(lambda: self._answer(body), self)
+        return self._answer(body)
 
     async def completions(self, body: CompletionBody) -> Response:
-        return Deferred(lambda: self._answer(body), self)
+        return self._answer(body)
 
     async def models(self) -> Response:
         return Json({"object": "list", "data": [*map(self._model_card, model_names(self.llm))]})
@@ -37,9 +37,15 @@ class OpenAi(Dialect):
             raise no_such_model(self.llm, name)
         return Json(self._model_card(name))
 
-    async def _answer(self, body: ChatBody | CompletionBody) -> Any:
-        renderer = await prepare(self.llm, body, observer=self.metrics)
-        return renderer.chunks(body.stream_options) if body.stream else await renderer.whole()
+    def _answer(self, body: ChatBody | CompletionBody) -> Deferred:
+        async def make() -> Any:
+            renderer = await prepare(self.llm, body, observer=self.metrics)
+            if body.stream:
+                return renderer.chunks(body.stream_options, response.send_now)
+            return await renderer.whole()
+
+        response = Deferred(make, self)
+        return response
 
     def _model_card(self, name: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": _STARTED}
