@@ -30,7 +30,11 @@ def dumps(content: Any) -> bytes:
 
 def ascii_dumps(content: Any) -> bytes:
     """So that no client can mistake a character of the text for the end of a line."""
-    if (data := dumps(content)).isascii():
+    try:
+        data = orjson.dumps(content)  # sooner than with an option
+    except TypeError:
+        data = dumps(content)
+    if data.isascii():
         return data
     if len(data) > _SHORT_BYTES:
         return _encode(content).encode()

@@ -132,7 +132,7 @@ async def test_nothing_is_added_to_a_stream_whose_client_is_behind():
 @pytest.fixture
 def slow_thinker(triton, tokenizers):
     """The engine sends each token by itself."""
-    text = "<think>the 🦜 river</think>the fox and 鬱, then the river and the fox"
+    text = '<think>the 🦜 river</think>the fox and 鬱,\n then %s \\ "the" fox'
     ids = tokenizers["byte-fallback"].encode(text)
     triton.script = [step for sent in tokens(*ids, EOS) for step in (sent, 0.002)]
 
@@ -162,11 +162,12 @@ async def test_text_keeps_its_order_whichever_way_each_piece_takes(
     assert set(bypassed) == {TextEvent, ReasoningEvent}
 
 
-@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize(("path", "form"), [(CHAT, "separate"), (CHAT, "inline"), (TEXT, "inline")])
 async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
     slow_thinker,
     serve,  # noqa: F811
     path,
+    form,
 ):
     def said(choices, index, field):
         parts = [c.get("delta") or c.get("message") or c for c in choices if c["index"] == index]
@@ -176,12 +177,13 @@ async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
         return sum(type(each) is Generation for each in gc.get_objects())
 
     body = (HI if path == CHAT else {"prompt": "hi"}) | {"n": 2, "max_tokens": 99}
-    async with serve(stream_interval=0) as client:
+    async with serve(stream_interval=0, reasoning_format=form) as client:
         whole = (await client.post(path, json=body)).json()["choices"]
         before = generations()
         events = (await client.post(path, json=body | {"stream": True})).text.split("data: ")
         assert generations() <= before
     streamed = [choice for data in events[1:-1] for choice in json.loads(data)["choices"]]
     assert len(streamed) > 8
+    assert all(data.isascii() for data in events)
     for index, field in itertools.product(range(2), ["text", "content", "reasoning_content"]):
         assert said(streamed, index, field) == said(whole, index, field)

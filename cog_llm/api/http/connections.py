@@ -49,8 +49,7 @@ class BoundedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._line = ClientLine(transport, self.flow, self._outbox)
-        self.transport = cast("asyncio.Transport", self._line)
+        self.transport = self._line = ClientLine(transport, self.flow, self._outbox)
         if len(self.connections) > self._limit:
             idle = [c for c in self.connections if isinstance(c, BoundedConnection) and c._is_idle]
             count = min(_CLOSED_AT_ONCE, len(idle) // 2 or 1)

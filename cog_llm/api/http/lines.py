@@ -33,19 +33,15 @@ class Outbox:
             line.flush()
 
 
-class ClientLine:
+class ClientLine(asyncio.Transport):
     """uvicorn writes to it in place of the transport."""
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl, outbox: Outbox) -> None:
         self.is_between_events = False  # of a stream
-        self.is_closing = transport.is_closing
         self._transport, self._flow, self._outbox, self._held = transport, flow, outbox, b""
         self._on_loss: Callable[[], None] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | bytearray | memoryview) -> None:
         if not self._held:
             self._outbox.add(self)
         self._held += data
@@ -61,12 +57,21 @@ class ClientLine:
 
     def flush(self) -> None:
         data, self._held = self._held, b""
-        if data and not self.is_closing():
+        if data and not self._transport.is_closing():
             self._transport.write(data)
 
     def close(self) -> None:
         self.flush()
         self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._transport.get_extra_info(name, default)
 
     def watch(self, on_loss: Callable[[], None] | None) -> None:
         """It is called once, when the client has left."""

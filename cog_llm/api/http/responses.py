@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
@@ -14,6 +15,7 @@ from .dialect import Dialect
 from .failures import coded
 from .lines import LINE, ClientLine
 
+_HOLE = secrets.token_hex()  # which no caller can put in a model's name
 _SEND_BYTES = 1 << 16
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -21,6 +23,8 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+
+Stencil = Callable[[Callable[[str], list[Any]]], Callable[[str], bool]]  # as `Deferred` has
 
 
 class Json(JSONResponse):
@@ -56,9 +60,14 @@ class Deferred(Response):
             if not self._has_begun:
                 await Response(status_code=499)(scope, receive, send)  # only the metrics see it
 
-    def send_now(self, event: Any) -> bool:
-        """For an event that follows all that were yielded. False if it has to be yielded too."""
-        return self._line.insert(self._dialect.frame(event))
+    def stencil(self, events_with: Callable[[str], list[Any]]) -> Callable[[str], bool]:
+        """Frames them once. The result sends them with any text, after all that were yielded.
+
+        It returns False if it cannot do so now, and they must then be yielded too.
+        """
+        frames = b"".join(map(self._dialect.frame, events_with(_HOLE)))
+        parts, insert = frames.split(ascii_dumps(_HOLE)), self._line.insert
+        return lambda text: len(parts) > 1 and insert(ascii_dumps(text).join(parts))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         content = await self._make()

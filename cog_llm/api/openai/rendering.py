@@ -26,9 +26,12 @@ from ...text.decoding import Decoder
 from ...text.tokenizer import Tokenizer
 from ...text.tool_calls import ToolCall
 from ..http.bodies import Object
+from ..http.responses import Stencil
 from .bodies import CompletionBody, StreamOptions
 
 FEW_LOGPROBS = 64
+
+Words = TextEvent | ReasoningEvent
 
 
 class Renderer(ABC):
@@ -53,14 +56,14 @@ class Renderer(ABC):
         return await in_turn(render) if self._tokenizer else render()
 
     async def chunks(
-        self, options: StreamOptions, send_now: Callable[[Object], bool] | None = None
+        self, options: StreamOptions, stencil: Stencil | None = None
     ) -> AsyncGenerator[list[Object], None]:
-        """A chunk that `send_now` takes is not yielded."""
+        """With a `stencil`, most plain text is sent through that and not yielded."""
         head: Object = self._head | {"object": self.chunk_object}
         head |= {"usage": None} if options.include_usage else {}
         counts_as_it_goes = options.include_usage and options.continuous_usage_stats
         is_plain = not (counts_as_it_goes or self._tokenizer)
-        bypass = partial(self._bypass, head, send_now) if send_now and is_plain else None
+        bypass = self._bypass(head, stencil) if stencil and is_plain else None
         async with aclosing(self._replies.batches(bypass)) as batches:
             async for batch in batches:
                 if counts_as_it_goes:
@@ -74,9 +77,15 @@ class Renderer(ABC):
         if options.include_usage:
             yield [head | {"choices": [], "usage": self._usage()}]
 
-    def _bypass(self, head: Object, send_now: Callable[[Object], bool], event: Event) -> bool:
-        choice = self._chunk_choice(event)
-        return not choice or send_now({**head, "choices": [_whole(event, choice)]})
+    def _bypass(self, head: Object, stencil: Stencil) -> Callable[[Words], bool]:
+        senders: dict[tuple[type, int], Callable[[str], bool]] = {}
+
+        def bypass(event: Words) -> bool:
+            if (send := senders.get(key := (type(event), event.index))) is None:
+                send = senders[key] = stencil(lambda text: self._chunks(head, [_like(event, text)]))
+            return event.text == event.inline != "" and send(event.text)
+
+        return bypass
 
     def _chunks(self, head: Object, batch: list[Event], *, is_bulky: bool = False) -> list[Object]:
         choices = [_whole(e, choice) for e in batch if (choice := self._chunk_choice(e))]
@@ -244,6 +253,11 @@ class TextRenderer(Renderer):
                 self._echoes[key] = _columns(tokenizer, echoed, offsets)
             logprobs = {name: self._echoes[key][name] + own for name, own in logprobs.items()}
         return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _like(event: Words, text: str) -> Words:
+    is_answer = isinstance(event, TextEvent)
+    return TextEvent(event.index, text) if is_answer else ReasoningEvent(event.index, text, text)
 
 
 def _whole(event: Event, choice: Object) -> Object:

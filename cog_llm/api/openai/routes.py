@@ -41,7 +41,7 @@ class OpenAi(Dialect):
         async def make() -> Any:
             renderer = await prepare(self.llm, body, observer=self.metrics)
             if body.stream:
-                return renderer.chunks(body.stream_options, response.send_now)
+                return renderer.chunks(body.stream_options, response.stencil)
             return await renderer.whole()
 
         response = Deferred(make, self)
