@@ -240,9 +240,12 @@ class LLM:
             self.pipeline.gate.check_room(len(requests) * n)
         submissions: list[Submission] = []
         for given in requests:
-            await asyncio.sleep(0)  # as in `Replies.plan`
             submit = partial(self._submit, given, defaults)
-            submissions.append(submit() if is_small(given.values()) else await in_turn(submit))
+            if is_small(given.values()):
+                await asyncio.sleep(0)  # as in `Replies.plan`
+                submissions.append(submit())
+            else:  # it takes its turn at once, or more large bodies would be parsed ahead of it
+                submissions.append(await in_turn(submit))
         replies = Replies(submissions, n, observer, wait=wait)
         await replies.plan()
         return replies

@@ -14,6 +14,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from cog_llm import LLM
 from cog_llm.api.http import connections
 from cog_llm.api.http.lines import ClientLine, Outbox
+from cog_llm.api.openai.bodies import CompletionBody
 from cog_llm.request.events import EndEvent, ReasoningEvent, StartEvent, TextEvent
 from cog_llm.runtime.generation import Generation
 from tests.support.processes import eventually
@@ -30,6 +31,11 @@ def request(*headers, padding=0, **more):
     body = json.dumps(HI | more).encode() + b" " * padding
     head = [f"POST {CHAT} HTTP/1.1", "content-type: application/json", *headers]
     return "\r\n".join([*head, f"content-length: {len(body)}", "", ""]).encode() + body
+
+
+def alive(kind):
+    """With those that only a collection would free."""
+    return sum(type(each) is kind for each in gc.get_objects())
 
 
 @pytest.fixture
@@ -173,17 +179,21 @@ async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
         parts = [c.get("delta") or c.get("message") or c for c in choices if c["index"] == index]
         return "".join(part.get(field, "") for part in parts)
 
-    def generations():
-        return sum(type(each) is Generation for each in gc.get_objects())
-
     body = (HI if path == CHAT else {"prompt": "hi"}) | {"n": 2, "max_tokens": 99}
     async with serve(stream_interval=0, reasoning_format=form) as client:
         whole = (await client.post(path, json=body)).json()["choices"]
-        before = generations()
+        before = alive(Generation)
         events = (await client.post(path, json=body | {"stream": True})).text.split("data: ")
-        assert generations() <= before
+        assert alive(Generation) <= before
     streamed = [choice for data in events[1:-1] for choice in json.loads(data)["choices"]]
     assert len(streamed) > 8
     assert all(data.isascii() for data in events)
     for index, field in itertools.product(range(2), ["text", "content", "reasoning_content"]):
         assert said(streamed, index, field) == said(whole, index, field)
+
+
+@pytest.mark.parametrize("more", [{"max_tokens": 1}, {"temperature": 9}, {"prompt": "🦜" * 2000}])
+async def test_a_body_is_freed_at_once_whether_it_is_answered_or_refused(http, more):  # noqa: F811
+    before = alive(CompletionBody)
+    await http.post(TEXT, json={"prompt": "hi"} | more)
+    assert alive(CompletionBody) <= before

@@ -70,8 +70,9 @@ class Deferred(Response):
         return lambda text: len(parts) > 1 and insert(ascii_dumps(text).join(parts))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        content = await self._make()
-        del self._make  # it may refer to this response, and only a collection would free the two
+        making = self._make()
+        del self._make  # it may refer to this response, and the cycle would keep the body alive
+        content = await making
         if isinstance(content, Bulky):
             await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
             self._has_begun = True
