@@ -42,8 +42,8 @@ def seconds_to_plan(planner, name, turns):
 def report_chats(planner):
     pairs = [[seconds_to_plan(planner, name, turns) for turns in (59, 61)] for name in range(50)]
     new, continued = ([seconds * 1e3 for seconds in column] for column in zip(*pairs, strict=True))
-    print(f"planning a chat of 60 turns: {spread(new)} ms if it is new, ", end="")
-    print(f"{spread(continued)} ms if two turns are: ratio {spread(ratios(continued, new))}")
+    print(f"planning a new chat of 59 turns: {spread(new)} ms; ", end="")
+    print(f"{spread(continued)} ms with two more: ratio {spread(ratios(continued, new))}")
 
 
 async def main():
