@@ -13,7 +13,13 @@ class CogClient:
         self.http = httpx.AsyncClient(base_url=url, timeout=200, trust_env=False, limits=limits)
 
     async def predict(self, **inputs):
-        response = await self.http.post("/predictions", json={"input": inputs})
+        # Cog's pool of slots refuses a request that finds another one taking a slot. The tries
+        # end long before a running prediction would, so a slot that is missing still shows.
+        for _ in range(5):
+            response = await self.http.post("/predictions", json={"input": inputs})
+            if response.status_code != 409:
+                break
+            await asyncio.sleep(0.01)
         assert response.status_code == 200, response.text
         return response.json()
 
