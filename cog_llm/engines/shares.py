@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import WorldSizeMismatch
 from ..system.log import logger
+from ..system.machine import cpu_quota
 from .gpus import visible_gpus
 
 
@@ -36,3 +37,10 @@ def gpu_shares(replicas: int, world_size: int, devices: Sequence[str] = ()) -> l
             f"{len(devices)} can be seen. Lower replicas or world_size."
         )
     return [Share(devices[index * world_size :][:world_size]) for index in range(replicas)]
+
+
+def threads_each(shares: Sequence[Share]) -> int | None:
+    """For one replica, or None if it has the whole machine."""
+    if quota := cpu_quota():
+        return max(quota // (len(shares) or 1), 1)
+    return (len(shares[0].cores) or None) if shares else None

@@ -6,7 +6,7 @@ tokens do. It can only be told a number of them, which for a slow model must sta
 
 _MAX_TOKENS = 32
 # As on the CPU engine, the interval stretches under many streams.
-_STREAMS_AN_INTERVAL, _MAX_INTERVALS = 16, 5
+_STREAMS_AN_INTERVAL, MAX_INTERVALS = 16, 5
 _SAMPLE_TOKENS = 8
 _WEIGHT = 0.2
 
@@ -27,7 +27,7 @@ class Pace:
         if self._seconds <= 0:
             return 1
         crowd = max(streams, self._streams)  # the first of a burst do not see the rest yet
-        stretch = min(max(crowd / _STREAMS_AN_INTERVAL, 1), _MAX_INTERVALS)
+        stretch = min(max(crowd / _STREAMS_AN_INTERVAL, 1), MAX_INTERVALS)
         # More streams than were measured may each be that much slower.
         seconds = self._seconds * max(streams / self._streams, 1)
         return max(min(int(self._interval * stretch / seconds), _MAX_TOKENS), 1)

@@ -15,6 +15,7 @@ from ..system.log import logger
 from ..system.tasks import in_turn
 from ..weights.model import Model
 from .gate import Gate
+from .gathering import MAX_INTERVALS
 from .planning import Plan, Planner
 from .replica import Replica, State
 from .supervisor import Supervisor
@@ -22,7 +23,6 @@ from .supervisor import Supervisor
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
 _INLINE_BYTES = 2048
 _HEAVY_BYTES = 64 << 10
-_MAX_INTERVALS = 5
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Pipeline:
     @property
     def interval(self) -> float:
         """The least seconds between a stream's chunks. In a burst, first tokens come first."""
-        return self.settings.stream_interval * (_MAX_INTERVALS if self.gate.is_rushed else 1)
+        return self.settings.stream_interval * (MAX_INTERVALS if self.gate.is_rushed else 1)
 
     @property
     def replicas(self) -> list[Replica]:

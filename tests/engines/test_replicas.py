@@ -10,7 +10,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines.shares import gpu_shares
+from cog_llm.engines import shares
+from cog_llm.engines.shares import Share, gpu_shares
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.processes import descendants, eventually, is_alive
@@ -163,3 +164,19 @@ async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
         assert (states(llm), any(map(is_alive, old))) == (["ready", "ready"], False)
         everything = descendants(os.getpid(), "VLLM::EngineCore")
     assert not any(map(is_alive, everything))
+
+
+@pytest.mark.parametrize(
+    ("quota", "parts", "threads"),
+    [
+        (None, [], None),
+        (6, [], 6),
+        (None, [Share(cores=[0, 1, 2])] * 2, 3),
+        (5, [Share(cores=range(32))] * 2, 2),
+        (1, [Share(cores=range(32))] * 2, 1),
+        (None, [Share(gpus=["0"])] * 2, None),
+    ],
+)
+def test_replicas_divide_a_containers_quota_or_else_the_cores(monkeypatch, quota, parts, threads):
+    monkeypatch.setattr(shares, "cpu_quota", lambda: quota)
+    assert shares.threads_each(parts) == threads

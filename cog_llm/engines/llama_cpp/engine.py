@@ -28,7 +28,7 @@ from ...errors import (
 )
 from ...request.options import GRAMMARS
 from ...system.log import logger, size_text
-from ...system.machine import available_memory, cpu_quota, with_huge_pages
+from ...system.machine import available_memory, with_huge_pages
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
@@ -36,8 +36,8 @@ from ..args import read_engine_args
 from ..base import Connection, Engine, Launch
 from ..capabilities import THROUGH_TOKEN_IDS, YES, Capabilities
 from ..servers.launching import environment, find_program, normalised, read_devices
-from ..servers.wire import KEY_VARIABLE, Wire, read_key
-from ..shares import gpu_shares
+from ..servers.wire import KEY_VARIABLE, Wire, read_key, without_version
+from ..shares import gpu_shares, threads_each
 from .connection import LlamaCppConnection
 from .gaps import Speller
 from .sizing import slots_and_context
@@ -110,12 +110,10 @@ class LlamaCppEngine(Engine):
         return context
 
     def launch(self, folder: Path, port: int) -> Launch:
-        cores = len(self.shares[0].cores) if self.shares else 0
-        quota = cpu_quota() and max((cpu_quota() or 0) // self._settings.replicas, 1)
         # It would count the machine's cores, and not those that it may use.
-        is_confined = len(os.sched_getaffinity(0)) < (os.cpu_count() or 0)
+        usable = len(os.sched_getaffinity(0))
         args: dict[str, Any] = {
-            "threads": quota or cores or (is_confined and len(os.sched_getaffinity(0))) or False,
+            "threads": threads_each(self.shares) or (usable < (os.cpu_count() or 0) and usable),
             "threads_http": self._settings.max_concurrency + 8,  # each waiting request holds one
             "batch_size": 512,  # a long prompt gives a sign of work after each
             "cache_ram": 0,  # or it keeps up to 8 GiB of old prompts
@@ -144,7 +142,7 @@ class LlamaCppEngine(Engine):
         return super().start_error(detail, log)
 
     def address(self, url: httpx.URL) -> httpx.URL:
-        return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+        return without_version(url)
 
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
         if (response := await client.get("/props", timeout=10)).status_code >= 500:

@@ -8,12 +8,12 @@ from typing import Any
 from ...config import Settings, values
 from ...errors import CorruptWeights, WorldSizeMismatch
 from ...system.log import logger, size_text
-from ...system.machine import available_memory, cpu_quota
+from ...system.machine import available_memory
 from ...system.shipped import TRITON_MODELS
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
 from ..base import Launch
-from ..shares import core_shares
+from ..shares import core_shares, threads_each
 from ..triton.client import TritonEngine
 from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository
@@ -69,15 +69,9 @@ class OpenVinoEngine(TritonEngine):
             max_sequences=settings.max_concurrency,
             stream_interval=settings.stream_interval,
             logs_requests=settings.log_level == "debug",
-            threads=args.pop("threads", None) or self._threads(settings.replicas),
+            threads=args.pop("threads", None) or threads_each(self.shares),
             **args,
         )
-
-    def _threads(self, replicas: int) -> int | None:
-        quota = cpu_quota()
-        if not self.shares:
-            return quota
-        return max(quota // replicas, 1) if quota else len(self.shares[0].cores)
 
     def launch(self, folder: Path, port: int) -> Launch:
         options = asdict(self._options)

@@ -22,7 +22,7 @@ from ..base import Chunk, Connection, Engine, Launch, Request
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
 from ..shares import gpu_shares
 from .launching import environment, find_program, flag_words, normalised, read_devices
-from .wire import KEY_VARIABLE, Object, Wire, list_models, read_key
+from .wire import KEY_VARIABLE, Object, Wire, list_models, read_key, without_version
 
 _COUNT = values.number(int, 1, 2**31 - 1)
 _OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")
@@ -134,7 +134,7 @@ class ServerEngine(Engine):
         return Launch([str(self.program), *self.command(folder, port)], env, self.vital)
 
     def address(self, url: httpx.URL) -> httpx.URL:
-        return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+        return without_version(url)
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         if line := next(filter(_BAD_FLAG.search, log), None):

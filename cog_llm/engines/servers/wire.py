@@ -41,6 +41,11 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 _REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"}
 
 
+def without_version(url: httpx.URL) -> httpx.URL:
+    """Users give the base URL of their OpenAI client, and a server has routes outside that."""
+    return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
+
+
 def read_key(*variables: str) -> str | None:
     for variable in variables:
         if key := os.environ.get(variable, "").strip():
