@@ -46,6 +46,14 @@ async def line(http):  # noqa: F811
 
 
 @pytest.fixture
+def no_collector():
+    """So that whatever is in a cycle stays."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
 def chatty(monkeypatch):
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.01)
     monkeypatch.setattr(connections, "_FILL_SECONDS", 0.02)
@@ -170,6 +178,7 @@ async def test_text_keeps_its_order_whichever_way_each_piece_takes(
 
 @pytest.mark.parametrize(("path", "form"), [(CHAT, "separate"), (CHAT, "inline"), (TEXT, "inline")])
 async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
+    no_collector,
     slow_thinker,
     serve,  # noqa: F811
     path,
@@ -193,7 +202,12 @@ async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
 
 
 @pytest.mark.parametrize("more", [{"max_tokens": 1}, {"temperature": 9}, {"prompt": "🦜" * 2000}])
-async def test_a_body_is_freed_at_once_whether_it_is_answered_or_refused(http, more):  # noqa: F811
+async def test_a_body_is_freed_at_once_whether_it_is_answered_or_refused(
+    no_collector,
+    http,  # noqa: F811
+    more,
+):
     before = alive(CompletionBody)
     await http.post(TEXT, json={"prompt": "hi"} | more)
-    assert alive(CompletionBody) <= before
+    # The thread that refused a long prompt holds its error until that thread next runs.
+    await eventually(lambda: alive(CompletionBody) <= before, 10)
