@@ -90,5 +90,6 @@ async def scripted(triton, tiny_model):
 def stand_ins(triton, tmp_path):
     """Programs in the place of the GPU servers, over the `triton` fixture."""
     triton.script = for_stand_ins
-    triton.inputs = [*triton.inputs, "min_p", "guided_decoding_guide", "guided_decoding_guide_type"]
+    more = ["min_p", "guided_decoding_guide", "guided_decoding_guide_type", "score_input"]
+    triton.inputs = [*triton.inputs, *more]
     return StandIns(tmp_path / "servers", triton.url)

@@ -28,7 +28,6 @@ def settings(stand_ins, tiny_model, tmp_path):
 
 
 async def test_a_request_chooses_one_by_lora_or_by_model(settings, stand_ins, triton, tmp_path):
-    triton.inputs.append("score_input")
     async with LLM(**settings) as llm, openai_server(llm) as url:
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x")
         cards = [card async for card in client.models.list()]

@@ -184,6 +184,18 @@ async def test_vllm_0_26_gets_plain_requests_on_its_token_route_with_every_optio
             assert "prompt" in servers.last_request()
 
 
+@pytest.mark.parametrize(
+    ("engine", "more"), [("vllm", {}), ("vllm", {"prompt_logprobs": True}), ("lmdeploy", {})]
+)
+async def test_a_missing_logprob_is_an_error_and_drops_no_token(
+    engine, more, stand_ins, tiny_model
+):
+    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
+        (stand_ins.folder / "few_logprobs").touch()
+        with pytest.raises(errors.UpstreamError, match="not the chunk that was asked for"):
+            await llm.generate("Hi", max_tokens=3, logprobs=0, **more)
+
+
 def test_a_chunk_never_takes_much_longer_than_the_interval():
     pace = Pace(0.04)
     assert pace.tokens_a_chunk(1) == 1

@@ -228,7 +228,9 @@ class StandIn:
                 "{not json" if fault == "garble" else {"error": {"message": "Oh no.", "code": 500}}
             )
         if fault != "cut":
-            last = self.choice(body, echoed if body.get("echo") else held)
+            if body.get("echo"):  # from 0.36 on, asking for ids leaves the prompt's rows out
+                held = [] if body.get("return_token_ids") else echoed
+            last = self.choice(body, held)
             send({"choices": [last | {"finish_reason": fault or reason}]})
             if options.get("include_usage"):
                 send({"choices": [], "usage": usage()})
@@ -236,7 +238,10 @@ class StandIn:
         writer.write(b"0\r\n\r\n")
 
     def choice(self, body, tokens):
+        """The file `few_logprobs` makes it leave out the last row of each chunk."""
         ids = [token_id for token_id, _ in tokens]
+        if (self.folder / "few_logprobs").exists():
+            tokens = tokens[:-1]
         text = self.tokenizer.decode(ids) if body.get("detokenize", True) else ""
         choice = {"delta": {"content": text}} if "messages" in body else {"text": text}
         if body.get("return_token_ids") or body.get("detokenize") is False:

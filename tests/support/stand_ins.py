@@ -44,8 +44,10 @@ class StandIns:
 
 
 def for_stand_ins(body):
-    """A script for their Triton: the token 400, for as long as is asked."""
-    return [event({"output_ids": 400, "output_log_probs": -1.0})] * body["request_output_len"]
+    """A script for their Triton: the token 400, for as long as is asked, or those to be scored."""
+    count = body["request_output_len"]
+    ids = body["input_ids"][-count:] if body.get("score_input") else [400] * count
+    return [event({"output_ids": token_id, "output_log_probs": -1.0}) for token_id in ids]
 
 
 @contextlib.asynccontextmanager

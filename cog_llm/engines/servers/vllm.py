@@ -155,11 +155,17 @@ class VllmEngine(ServerEngine):
                 body |= {"logprobs": True, "top_logprobs": request.logprobs}
             return "/v1/chat/completions", body
         body |= {"prompt": list(request.prompt_ids), "logprobs": request.logprobs}
-        length = {"echo": True, "max_tokens": 0} if request.scores else {}
-        return "/v1/completions", body | {"max_tokens": request.max_tokens} | length
+        body["max_tokens"] = request.max_tokens
+        if request.scores:
+            # From 0.36 on, a request for ids gets no log-probs of its prompt.
+            body |= {"echo": True, "max_tokens": 0, "return_token_ids": False}
+        return "/v1/completions", body
 
     def read(self, choice: Object, request: Request) -> Chunk:
-        ids = choice.get("token_ids") or []
+        if request.scores:  # the whole prompt comes in one chunk
+            ids = list(request.prompt_ids[-request.max_tokens :])
+        else:
+            ids = choice.get("token_ids") or []
         if not ids and (choice.get("text") or choice.get("delta", {}).get("content")):
             raise KeyError("token_ids")
         if request.logprobs is None or not ids:
@@ -178,8 +184,10 @@ class VllmEngine(ServerEngine):
             rows = list(zip(*columns, strict=True))
         if request.scores:
             rows = rows[: len(request.prompt_ids)][-request.max_tokens :]
+        if [_id(token) for token, _, _ in rows] != ids:
+            raise ValueError("The log-probs are of other tokens.")
         logprobs = [Logprob(value, _best(top, request.logprobs)) for _, value, top in rows]
-        return Chunk([_id(token) for token, _, _ in rows], logprobs=logprobs)
+        return Chunk(ids, logprobs=logprobs)
 
 
 def _lora_args(model: Model) -> Object:
