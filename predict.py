@@ -121,8 +121,8 @@ class Predictor(BasePredictor):
             description="Variables for the model's chat template, such as enable_thinking.",
             default=None,
         ),
-        tools: list[dict] | None = Input(  # type: ignore[type-arg]
-            description="Functions that the model may call, in OpenAI's format. In Cog's output, each call is JSON between <tool_call> tags.",
+        tools: str | list[dict] | None = Input(  # type: ignore[type-arg]
+            description="Functions that the model may call, in OpenAI's format: a list, or its JSON text. In Cog's output, each call is JSON between <tool_call> tags.",
             default=None,
         ),
         tool_choice: str | None = Input(
@@ -171,6 +171,10 @@ class Predictor(BasePredictor):
         lora: str | None = Input(
             description="The name of one of the deployment's LoRA adapters. Blank is the base model.",
             default=None,
+        ),
+        skip_special_tokens: bool = Input(
+            description="False keeps the special tokens that the model writes in the text.",
+            default=True,
         ),
     ) -> AsyncConcatenateIterator[str]:
         async with aclosing(self.stream(**self.model_inputs(locals()))) as chunks:

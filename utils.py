@@ -33,4 +33,5 @@ def maybe_download_tarball_with_pget(url: str, dest: str) -> str:
     """Make the tarball's files appear in `dest`. It is downloaded only once."""
     cache = Cache(load_settings().cache_root)
     link_into(open_source(str(url), None, cache).whole(), Path(dest), cache)
+    cache.commit()
     return dest

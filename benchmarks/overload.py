@@ -23,6 +23,7 @@ from tests.support.processes import Server
 
 CAP_BYTES, CAP_SECONDS = 2 << 30, 600
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+COUNT = "/v1/messages/count_tokens"
 ONE = {"max_tokens": 1}
 HI = ONE | {"messages": [{"role": "user", "content": "Hi"}]}
 
@@ -39,6 +40,13 @@ def wide_schema(n):
     }
 
 
+def thoughts(count):
+    return {
+        "role": "assistant",
+        "content": [{"type": "thinking", "thinking": "Hm. " * 250}] * count,
+    }
+
+
 def chat_of(content, count):
     return ONE | {"messages": [{"role": "user", "content": content}] * count}
 
@@ -52,6 +60,10 @@ CASES = {
     "the most ids": (TEXT, 10, lambda n: {"prompt": [[1000 + n] * 2_000_000] * 2}),
     "8 MiB of text": (CHAT, 10, lambda n: chat_of("é word" * 1_190_000, 1)),
     "8 MiB in 10,000 messages": (CHAT, 10, lambda n: chat_of("word " * 160, 10_000)),
+    "count 8 MB of `1, `": (COUNT, 1, lambda n: chat_of("1, " * 2_700_000, 1)),
+    "tokenize 8 MB of `1, `": ("/tokenize", 1, lambda n: {"prompt": "1, " * 2_700_000}),
+    "tokenize 8 MB of one letter": ("/tokenize", 1, lambda n: {"prompt": "a" * 8_000_000}),
+    "8,000 thinking blocks": (COUNT, 1, lambda n: {"messages": [thoughts(8000), *HI["messages"]]}),
     "a schema of 7,000 fields": (CHAT, 10, lambda n: HI | {"guided_json": wide_schema(n)}),
     "a regex of 256 KiB": (CHAT, 10, lambda n: HI | {"regex": f"{n}" + "[ab]c?" * 43_000 + "("}),
     "100 prompts in each": (TEXT, 10, lambda n: ONE | {"prompt": ["Hi"] * 100, "stop": stops(n)}),

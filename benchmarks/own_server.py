@@ -8,6 +8,7 @@ Without a model it writes a tiny random one, so that on a CPU too the front end 
 import argparse
 import asyncio
 import contextlib
+import os
 import random
 import statistics
 import tempfile
@@ -19,6 +20,7 @@ import httpx
 import psutil
 
 from cog_llm import LLM
+from cog_llm.engines.keys import KEY_VARIABLE
 from tests.support.processes import Server, descendants
 from tests.support.tiny_tokenizer import write_model
 
@@ -51,7 +53,7 @@ async def measure(url, path, name, pid, streams, arguments):
     bodies = [i | {"stream": True, "model": name} if path == CHAT else {"input": i} for i in inputs]
     await asyncio.sleep(0.5)  # for Cog to free its slots
     used, started = cpu_seconds(pid), time.monotonic()
-    firsts = await burst(httpx.URL(url).port, path, bodies)
+    firsts = await burst(httpx.URL(url).port, path, bodies, os.environ.get(KEY_VARIABLE))
     seconds = time.monotonic() - started - 0.1  # `burst` lets its connections settle
     cores = (cpu_seconds(pid) - used) / seconds
     return streams * arguments.tokens / seconds, statistics.median(firsts) * 1e3, cores
@@ -67,6 +69,7 @@ async def main(arguments):
         settings["engine_url"] = arguments.engine_url
         llm = await stack.enter_async_context(LLM(model, config=False, **settings))
         engine = llm.pipeline.supervisor.instance
+        os.environ[KEY_VARIABLE] = llm.pipeline.supervisor.engine.api_key or ""
         targets = {OWN: partial(measure, engine.url, CHAT, engine.connection.served_name, None)}
         flags = [
             "--model",

@@ -125,10 +125,11 @@ class _Reader(asyncio.Protocol):
             self.done.set_exception(RuntimeError(f"the stream was cut: {self.tail[-300:]}"))
 
 
-async def burst(port, path, bodies):
+async def burst(port, path, bodies, key=None):
     """Sends them all at once, over open connections. Returns each one's time to its first token."""
     loop, sent = asyncio.get_running_loop(), []
     head = f"POST {path} HTTP/1.1\r\nhost: {LOOPBACK}\r\ncontent-type: application/json\r\n"
+    head += f"authorization: Bearer {key}\r\n" if key else ""
     head += "accept: text/event-stream\r\ncontent-length: %d\r\n\r\n"
     requests = [
         head.encode() % len(data) + data for data in (json.dumps(b).encode() for b in bodies)

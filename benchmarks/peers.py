@@ -15,6 +15,7 @@ from cog_llm.bench.report import summarise
 from cog_llm.bench.targets import TargetOptions
 from cog_llm.bench.workload import Workload
 from cog_llm.config import load_settings
+from cog_llm.engines.keys import KEY_VARIABLE
 from cog_llm.engines.openvino.runtime import worker_variables
 from cog_llm.runtime.prepare import prepare_model
 from cog_llm.system.net import free_port
@@ -119,6 +120,12 @@ async def llama_server(program, gguf, streams):
             yield loader(target)
 
 
+def engine_url(llm):
+    """The URL of the server that `llm` launched, whose key is now in the environment."""
+    os.environ[KEY_VARIABLE] = llm.pipeline.supervisor.engine.api_key
+    return llm.pipeline.supervisor.instance.url
+
+
 @contextlib.asynccontextmanager
 async def vllm(program):
     """Our supervisor starts it, and the load goes straight to its own server."""
@@ -127,7 +134,7 @@ async def vllm(program):
     settings = {"engine": "vllm", "engine_executable": program, "engine_args": {"dtype": "float32"}}
     async with (
         LLM(SMOLLM2, config=False, context_length=1024, max_concurrency=8, **settings) as llm,
-        connect(llm.pipeline.supervisor.instance.url, "openai", TargetOptions()) as target,
+        connect(engine_url(llm), "openai", TargetOptions()) as target,
     ):
 
         async def tokens_per_second(streams, requests):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .sync import SyncLLM, SyncStream
     from .text.tool_calls import ToolCall
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "BasePredictor",

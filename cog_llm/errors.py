@@ -134,7 +134,7 @@ class InvalidMessages(UserError, code="E1006"):
 
 
 class ChatTemplateError(UserError, code="E1007"):
-    """The model has no chat template, or its template refused the messages."""
+    """The model has no chat template, or its template refuses or would cut the messages."""
 
 
 class InvalidSchema(UserError, code="E1008"):
@@ -206,7 +206,7 @@ class UnexpectedEngineArg(UserError, code="E1201"):
 
 
 class InvalidPredictorConfig(UserError, code="E1202"):
-    """The `predictor_config.json` of cog-vllm's weights is invalid."""
+    """The `predictor_config.json` of cog-vllm's weights is invalid, or sets what they may not."""
 
 
 class InvalidConfig(UserError, code="E1300"):
@@ -262,11 +262,11 @@ class EngineKeyRejected(UserError, code="E1312", status=502):
 
 
 class AdapterMismatch(UserError, code="E1313"):
-    """The LoRA adapter was trained on another base than `model`."""
+    """The LoRA adapter was trained on another base or chat template than `model`'s."""
 
 
 class InvalidPredictor(UserError, code="E1314"):
-    """The predictor that `cog.yaml` names is missing, fails to import, or breaks Cog's rules."""
+    """The predictor is missing, fails to import, breaks Cog's rules or contradicts the settings."""
 
 
 class CacheInUse(UserError, code="E1315"):

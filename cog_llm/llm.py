@@ -18,7 +18,7 @@ from .runtime.choice import check_machine, with_model
 from .runtime.generation import Observer
 from .runtime.many import Item, generate_many, listed
 from .runtime.pipeline import Pipeline, Submission
-from .runtime.prepare import cached_model, prepare_model
+from .runtime.prepare import current_cached_model, prepare_model
 from .runtime.streams import Replies, Stream
 from .system.log import phase
 from .system.shortages import raise_descriptor_limit
@@ -78,8 +78,7 @@ class LLM:
                 if self._pipeline is None:
                     raise_descriptor_limit()
                     with phase("Ready"):
-                        model = await loading.get_weights(self.settings)
-                        self._pipeline = await loading.load(model, self.settings)
+                        self._pipeline = await loading.start(self.settings)
 
         if self._pipeline is None:
             await self._change(start, "starting")
@@ -231,8 +230,8 @@ class LLM:
     ) -> Replies:
         """For front ends: check and tokenise each request's inputs once, for `n` replies to it.
 
-        Sample `i` has the request's seed plus `i`. `defaults` come below the deployment's. With
-        `wait`, a full queue refuses nothing, and the caller bounds how much it sends.
+        Sample `i` has the request's seed plus `i`. `defaults` come below the deployment's and the
+        model's. With `wait`, a full queue refuses nothing, and the caller bounds how much it sends.
         """
         if not requests or n < 1:
             raise InvalidArgument("prepare needs at least one request, and an n of at least 1.")
@@ -302,10 +301,10 @@ class LLM:
     async def inspect(self, *, download: bool = True) -> ModelInfo | None:
         """Check the settings against the machine and the weights, without starting the engine.
 
-        None if the weights are not here yet and `download` is false.
+        None if the current weights are not here yet and `download` is false.
         """
         await asyncio.to_thread(check_machine, self.settings)
-        model = await (self.weights() if download else cached_model(self.settings))
+        model = await (self.weights() if download else current_cached_model(self.settings))
         return await asyncio.to_thread(loading.inspect, model, self.settings) if model else None
 
     @property

@@ -18,7 +18,7 @@ from cog_llm.bench.workload import Workload
 from cog_llm.system.net import free_port
 
 from .support import SMOLLM2
-from .support.processes import Server, assert_refused, run_cli
+from .support.processes import Server, assert_refused, reach_engine, run_cli
 from .support.scripted_triton import CUT, HANG, event, tokens
 from .support.stand_ins import openai_server
 
@@ -68,12 +68,12 @@ def test_the_command_loads_a_real_cog_server_to_its_last_slot(tiny_model):
 
 
 @pytest.mark.parametrize("flags", [("-c", 3), ("--rate", 500), ("-c", 3, "--chat")])
-async def test_our_openai_server_and_the_real_triton_behind_it(llm, flags):
+async def test_our_openai_server_and_the_real_triton_behind_it(llm, flags, monkeypatch):
     async with openai_server(llm) as url:
         content = await bench(url, "-n", 4, *flags)
     assert (content["api"], counts(content)) == ("openai", [(4, 0, 6)])
     if "--chat" not in flags:
-        content = await bench(llm.pipeline.supervisor.instance.url, "-n", 4, *flags)
+        content = await bench(reach_engine(llm, monkeypatch), "-n", 4, *flags)
         assert (content["api"], counts(content)) == ("triton", [(4, 0, 6)])
 
 

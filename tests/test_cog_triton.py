@@ -13,6 +13,7 @@ import predict
 import sse
 import triton_config_generator
 import utils
+from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.errors import GenericError
 from cog_llm.runtime.choice import with_model
@@ -87,7 +88,7 @@ def test_an_engine_in_its_old_place_is_found(tmp_path):
     folder = tmp_path / "triton_model_repo/tensorrt_llm/1"
     folder.mkdir(parents=True)
     (folder / "config.json").write_text("{}")
-    assert load_settings(environ={"COG_TRITON_CONFIG": "missing.yaml"}).model == str(folder)
+    assert load_settings(environ={}).model == str(folder)
 
 
 def test_predict_exports_its_names():
@@ -128,9 +129,9 @@ def test_the_tarball_helper_downloads_once_and_follows_the_url(tmp_path):
     dest = str(tmp_path / "repo" / "1")
     with FileServer({"/a.tar": tarball(), "/b.tar": tarball({"config.json": b"[]"})}) as files:
         assert utils.maybe_download_tarball_with_pget(url=f"{files.url}/a.tar", dest=dest) == dest
-        files.requests.clear()
+        files.sent = 0
         utils.maybe_download_tarball_with_pget(f"{files.url}/a.tar", dest)
-        assert (Path(dest, "big.bin").read_bytes(), files.requests) == (FILES["big.bin"], [])
+        assert (Path(dest, "big.bin").read_bytes(), files.sent) == (FILES["big.bin"], 0)
         utils.maybe_download_tarball_with_pget(f"{files.url}/b.tar", dest)
     assert Path(dest, "config.json").read_text() == "[]"
 
@@ -154,3 +155,14 @@ def test_the_generators_command_line(tmp_path, text):
     assert "max_batch_size: 32" in written
     assert '"gpt_model_path" value { string_value: "/weights/triton" }' in written
     assert "${" not in written
+
+
+def test_the_tarball_helper_does_not_pass_other_files_off_as_the_weights(tmp_path):
+    (dest := tmp_path / "dest").mkdir()
+    for name, content in FILES.items():
+        (dest / name).write_bytes(content)
+    with FileServer({"/a.tar": tarball(), "/b.tar": tarball({"config.json": b"[]"})}) as files:
+        utils.maybe_download_tarball_with_pget(f"{files.url}/a.tar", str(dest))
+        with pytest.raises(errors.InvalidConfig, match="has other files"):
+            utils.maybe_download_tarball_with_pget(f"{files.url}/b.tar", str(dest))
+    assert (dest / "config.json").read_bytes() == FILES["config.json"]

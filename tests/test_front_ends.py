@@ -20,7 +20,7 @@ from cog_llm.request.options import OPTIONS, SAMPLING
 
 from .batch.support import Batch, write
 from .support.cog_client import CogClient
-from .support.processes import Server, run_cli
+from .support.processes import Server, reach_engine, run_cli
 from .support.scripted_triton import INPUTS, ScriptedTriton
 from .support.stand_ins import PNG, StandIns, for_stand_ins, openai_server
 
@@ -28,6 +28,7 @@ SAMPLED = {"temperature": 0.5, "top_p": 0.6, "top_k": 7, "min_p": 0.1, "logit_bi
 SAMPLED |= {"presence_penalty": 0.2, "frequency_penalty": 0.3, "repetition_penalty": 1.4}
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
 OTHERS = {"seed": 1, "min_tokens": 1, "ignore_eos": True, "stop_token_ids": [1], "image": PNG}
+OTHERS |= {"skip_special_tokens": False}
 OTHERS |= {"prompt_ids": [1], "add_bos": False, "logprobs": 0, "prompt_logprobs": True}
 OTHERS |= {"json_schema": {}, "regex": "a", "choices": ["a"], "chat_template_kwargs": {"a": 1}}
 OTHERS |= {"add_generation_prompt": False, "continue_final_message": True}
@@ -146,6 +147,7 @@ async def deployment(tiny_model, tmp_path_factory):
         triton.script = for_stand_ins
         stand_ins = StandIns(tmp_path_factory.mktemp("servers"), triton.url)
         llm = await stack.enter_async_context(LLM(tiny_model, **stand_ins.settings("vllm")))
+        reach_engine(llm, stack.enter_context(pytest.MonkeyPatch.context()))
         url = await stack.enter_async_context(openai_server(llm))
         server = Server("--api", "cog", *flags_for(llm))
         stack.push(await asyncio.to_thread(server.__enter__))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cog_llm import LLM
+from cog_llm import LLM, errors
 from cog_llm.api.cog.project import Project
 from cog_llm.api.cog.schema import input_schemas
 from cog_llm.api.cog.signature import literal
@@ -50,7 +50,7 @@ def test_a_text_is_a_literal_only_if_cog_and_python_read_it_alike():
     assert written > 1000
 
 
-async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
+async def test_the_form_has_the_deployments_defaults_and_a_start_stops_if_they_move(
     triton, tiny_model, tmp_path, monkeypatch
 ):
     texts = ["--system-prompt", AWKWARD, "--prompt-template", "{system_prompt}Q: {prompt}"]
@@ -64,7 +64,12 @@ async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
     schemas = input_schemas(project.run)
     assert schemas.keys() == set(offered_in(Offered.COG))
     form = {name: schema["default"] for name, schema in schemas.items()}
-    expected = {"max_tokens": 16, "temperature": 0.7, "system_prompt": AWKWARD, "stop": ["no", "0"]}
+    expected = {
+        "max_tokens": 16,
+        "temperature": None,
+        "system_prompt": AWKWARD,
+        "stop": ["no", "0"],
+    }
     assert form.items() >= expected.items()
     assert not [s for s in schemas.values() if re.search(r"Defaults to \d", s["description"])]
 
@@ -76,15 +81,20 @@ async def test_the_form_has_the_deployments_defaults_and_doctor_sees_them_move(
 
     assert "warning" not in run_cli("doctor").stdout
     config = Path("config.yaml")
-    config.write_text(
-        config.read_text().replace("tokens: 16", "tokens: 32").replace("y: 8", "y: 9")
-    )
-    report = run_cli("doctor").stdout
-    assert re.search(r"warning +max_tokens defaults to 16 .* 32 in the settings", report)
+    written = config.read_text()
+    # A default that the form does not show follows the config.
+    config.write_text(written.replace("tokens: 16", "tokens: 16\n  temperature: 0.25"))
     async with LLM(engine_url=triton.url) as project.predictor.llm:
-        for asked, count in (({"max_new_tokens": 3}, 3), ({}, 16)):
-            assert [text async for text in project.run(**form | asked)]
-            assert triton.requests[-1]["request_output_len"] == count
+        assert [text async for text in project.run(**form | {"prompt": "Hi"})]
+        assert triton.requests[-1]["temperature"] == 0.25
+    config.write_text(written.replace("max_tokens: 16", "top_k: 5"))
+    with pytest.raises(errors.InvalidPredictor, match=r"16 in predict\.py, and to nothing in"):
+        await project.predictor.setup()
+    config.write_text(written.replace("tokens: 16", "tokens: 32").replace("y: 8", "y: 9"))
+    with pytest.raises(errors.InvalidPredictor, match=r"16 in predict\.py, .* 32 .*config\.yaml"):
+        await project.predictor.setup()
+    report = run_cli("doctor").stdout
+    assert re.search(r"problem +E1314 .*max_tokens defaults to 16", report)
     assert re.search(r"warning +The image would take 8 .* is 9", report)
     Path("predict.py").unlink()
     init(".")

@@ -12,6 +12,7 @@ from cog_llm import LLM, errors
 
 from . import reference
 from .support import SMOLLM2
+from .support.processes import reach_engine
 from .support.scripted_triton import HANG, tokens
 
 GREEDY = reference.load("smollm2.json")
@@ -143,8 +144,8 @@ async def test_prompts_are_not_logged_unless_asked(llm, triton, tiny_model, capl
     assert "my secret\\nE9999" in caplog.text
 
 
-async def test_engine_url_uses_a_triton_that_already_runs(llm):
-    url = llm.pipeline.supervisor.instance.url
+async def test_engine_url_uses_a_triton_that_already_runs(llm, monkeypatch):
+    url = reach_engine(llm, monkeypatch)
     async with LLM(SMOLLM2, engine_url=url) as attached:
         assert (await sky(attached)).text == SKY["text"]
     assert (await sky(llm)).text == SKY["text"]

@@ -22,7 +22,15 @@ from cog_llm.text.tokenizer import Tokenizer
 from . import reference
 from .batch.support import echo
 from .support import ROOT, SMOLLM2
-from .support.processes import STUB, descendants, engine_process, eventually, run_cli, wait_for
+from .support.processes import (
+    STUB,
+    descendants,
+    engine_process,
+    eventually,
+    reach_engine,
+    run_cli,
+    wait_for,
+)
 from .support.scripted_triton import CUT, HANG, tokens
 from .support.tiny_tokenizer import EOS
 from .text.test_tool_calls import OSLO, TOOLS
@@ -178,9 +186,9 @@ async def test_many_start_over_where_a_crash_forbids_a_resume(tiny_model):
         assert llm.status.restarts == 1
 
 
-async def test_the_blocking_api_works_inside_a_running_loop_and_from_threads(llm):
+async def test_the_blocking_api_works_inside_a_running_loop_and_from_threads(llm, monkeypatch):
     first, second = GREEDY[:2]
-    with SyncLLM(SMOLLM2, engine_url=llm.pipeline.supervisor.instance.url) as blocking:
+    with SyncLLM(SMOLLM2, engine_url=reach_engine(llm, monkeypatch)) as blocking:
         items = [{key: row[key] for key in ("prompt", "max_tokens")} for row in GREEDY]
         texts = [row["text"] for row in GREEDY]
         assert [reply.text for reply in blocking.generate_many(items, temperature=0)] == texts
@@ -204,8 +212,8 @@ def test_the_blocking_api_has_the_same_parameters():
 
 
 @pytest.mark.parametrize("leave", ["close", "drop"])
-def test_leaving_a_blocking_stream_stops_its_request(llm, leave):
-    with SyncLLM(SMOLLM2, engine_url=llm.pipeline.supervisor.instance.url) as blocking:
+def test_leaving_a_blocking_stream_stops_its_request(llm, leave, monkeypatch):
+    with SyncLLM(SMOLLM2, engine_url=reach_engine(llm, monkeypatch)) as blocking:
         stream = blocking.stream("Hi", max_tokens=8000, ignore_eos=True)
         next(stream)
         if leave == "close":

@@ -144,7 +144,7 @@ async def test_a_forced_call_follows_a_thought_that_the_prompt_opened(model, tri
     folder = write_tokenizer(write_model(tmp_path / "opens"), OPENS)
     model.free, model.constrained = "Hm.\n</think>No call.", '{"name": "tide", "arguments": {}}'
     async with LLM(folder, engine_url=triton.url) as llm:
-        reply = await llm.generate("Hi", tools=TIDE, tool_choice="required")
+        reply = await llm.generate("Hi", tools=TIDE, tool_choice="tide")
     assert [guided for _, guided in model.legs()] == [False, True]
     assert (reply.reasoning, reply.answer, reply.tool_calls[0].name) == ("Hm.", "", "tide")
 

@@ -1,8 +1,10 @@
 import codecs
+import re
 from pathlib import Path
 
 import pytest
 
+from cog_llm import errors
 from cog_llm.config import DEFAULT_MODEL, load_settings
 from cog_llm.errors import GenericError, InvalidConfig
 from cog_llm.runtime.choice import with_model
@@ -116,9 +118,63 @@ def test_a_bad_variable_is_named():
         load(environ={"COG_LLM_PRECISION": "f8"})
 
 
-def test_a_misspelt_variable_is_pointed_out(caplog):
-    load(environ={"COG_LLM_MODLE": "a/b", "COG_LLM_SERVICE_PORT": "80"})
-    assert caplog.messages == ["COG_LLM_MODLE is not a setting. Did you mean COG_LLM_MODEL?"]
+@pytest.mark.parametrize(
+    ("variable", "advice"),
+    [
+        ("COG_LLM_MODLE", "Did you mean COG_LLM_MODEL?"),
+        ("COG_LLM_APIKEY", "Did you mean COG_LLM_API_KEY?"),
+        ("COG_LLM_KEY", "Did you mean COG_LLM_API_KEY?"),
+        ("COGLLM_API_KEY", "Did you mean COG_LLM_API_KEY?"),
+        ("cog_llm_api_key", "Did you mean COG_LLM_API_KEY?"),
+        ("COG_LMM_API_KEY", "Did you mean COG_LLM_API_KEY?"),
+        ("COG_LLM_ENGINE_APIKEY", "Did you mean COG_LLM_ENGINE_API_KEY?"),
+        ("COG_WEIGHT", "Did you mean COG_WEIGHTS?"),
+        ("COG_LLM_TEMPERATURE", "Did you mean COG_LLM_DEFAULTS="),
+        ("COG_LLM_XYZ", "Unset it"),
+    ],
+)
+def test_a_misspelt_variable_stops_the_start(variable, advice):
+    with pytest.raises(errors.InvalidConfig, match=re.escape(advice)) as caught:
+        load(environ={variable: "SECRET"})
+    assert "SECRET" not in str(caught.value)
+
+
+def test_the_variables_of_kubernetes_and_of_cog_pass():
+    environ = {"COG_LLM_SERVICE_HOST": "10.0.0.1", "COG_LLM_API_SERVICE_PORT_HTTP": "80"}
+    environ |= {"COG_LLM_PORT": "tcp://10.0.0.1:80", "COG_LLM_PORT_80_TCP_ADDR": "10.0.0.1"}
+    environ |= dict.fromkeys(
+        ("COG_MAX_CONCURRENCY", "COG_LOG_LEVEL", "COG_MODEL", "COLORTERM"), "1"
+    )
+    assert load(environ=environ).model is None
+
+
+def test_a_config_that_would_not_be_read_stops_the_start(tmp_path):
+    (tmp_path / "triton.yaml").touch()
+    with pytest.raises(errors.InvalidConfig, match=r"Did you mean 'triton\.yaml'"):
+        load_settings(environ={"COG_TRITON_CONFIG": "trition.yaml"})
+    (tmp_path / "config.yaml.txt").write_text("api_key: a")
+    with pytest.raises(errors.InvalidConfig, match=r"Rename it to config\.yaml"):
+        load_settings(environ={})
+    (tmp_path / "config.yaml").write_text("instantiate: {wieghts: a/b}")
+    with pytest.raises(errors.InvalidConfig, match="Did you mean 'weights'"):
+        load_settings(environ={})
+
+
+def test_an_empty_key_does_not_leave_the_server_open(tmp_path):
+    (tmp_path / "own.yaml").write_text("api_key:\n")
+    for given in (
+        {"environ": {"COG_LLM_API_KEY": ""}},
+        {"arguments": {"api_key": " "}},
+        {"config": "own.yaml"},
+    ):
+        with pytest.raises(errors.InvalidConfig, match=r"api_key in .* is empty"):
+            load_settings(**given)
+
+
+def test_a_public_host_without_a_scheme_gets_its_key_over_https():
+    written = ["api.example.com/v1", "triton:8000", "gpu.example.com:8000", "vllm.default.svc"]
+    schemes = [url.partition(":")[0] for url in load_settings({"engine_url": written}).engine_urls]
+    assert schemes == ["https", "http", "http", "http"]
 
 
 def test_a_named_file_must_exist():

@@ -37,7 +37,7 @@ class RulerBody(OpenAiBody):
     max_attention_window_size: int | None = None
 
     def defaults(self) -> Object:
-        """These come below the deployment's."""
+        """These come below the deployment's and the model's."""
         left_out = _INPUTS.keys() - self.model_fields_set
         return {"add_bos": False} | {_INPUTS[name]: getattr(self, name) for name in left_out}
 

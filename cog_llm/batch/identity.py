@@ -76,4 +76,6 @@ def weights_fingerprint(model: Model) -> str:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 file.seek(offset)
                 total.update(file.read(_SAMPLE_BYTES))
+    for name, value in sorted(model.settings.items()):
+        total.update(repr([name, read_text(value) if name == "chat_template" else value]).encode())
     return total.hexdigest()[:16]

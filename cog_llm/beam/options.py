@@ -1,7 +1,6 @@
 """A handler's arguments: checked where the pipeline is built, and resolved on each worker."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +9,11 @@ from apache_beam.io.filesystems import FileSystems
 
 from ..config import load_settings, values
 from ..config.files import decode_text
-from ..config.load import PREFIX, ConfigFile
+from ..config.load import ConfigFile
+from ..config.variables import PREFIX
 from ..errors import CogLLMError, InvalidConfig, SecretInPipeline
 from ..llm import LLM
+from ..system.credentials import secrets_in
 from ..system.net import public_url, redact
 from .wire import Recipe
 
@@ -30,12 +31,6 @@ _ADVICE = {
     "use_dynamo": _NO_DYNAMO,
     "dynamo_frontend_kwargs": _NO_DYNAMO,
 }
-_SECRET_NAME = re.compile(
-    r"(api.?key|access.key|(hf|hub|access|auth|session).token|secret|password|authorization)$", re.I
-)
-_SECRET_URL = re.compile(
-    r"^\s*\w+://([^/?#]*@|[^?]*\?(.*&)?[\w-]*(sig|signature|token|key)=)", re.I
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,20 +82,13 @@ def template_path(value: object) -> str | None:
 
 
 def _refuse_secret(name: str, value: object, variable: str) -> None:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            _refuse_secret(str(key), item, variable)
-    elif isinstance(value, str) and value and (_SECRET_NAME.search(name) or _has_secret_url(value)):
+    for found, _ in secrets_in(value, name):
         raise SecretInPipeline(
-            f"{name} holds a secret, which the runner would store with the pipeline. Set "
+            f"{found} holds a secret, which the runner would store with the pipeline. Set "
             f"{variable} on the workers, or pass env_vars={{'{variable}': function}}, with a "
             "function that fetches it there.",
-            name,
+            found,
         )
-
-
-def _has_secret_url(text: str) -> bool:
-    return any(map(_SECRET_URL.match, [text, *text.split()]))
 
 
 def _read_template(path: str) -> str:

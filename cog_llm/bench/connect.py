@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from ..engines.servers.wire import KEY_VARIABLE, read_key
+from ..engines.keys import KEY_VARIABLE, read_key
 from ..errors import NothingToLoad
 from ..system.net import public_url
 from ..system.transport import StreamingClient

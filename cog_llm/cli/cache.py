@@ -10,6 +10,7 @@ from ..errors import CacheInUse, InvalidArgument, brief, suggest
 from ..system.log import size_text
 from ..system.net import public_url
 from ..weights.stored import Stored, list_stored, shared_downloads
+from ..weights.versions import forget_removed_versions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"{size_text(sum(item.size for item in stored))} in {settings.cache_root}")
     else:
         _remove(stored, skips_busy=arguments.all)
+        forget_removed_versions(settings.cache_root)
     if shared:
         print("\nOther programs share the Hub's own cache, so these are left to `hf cache rm`:")
         for repo, size in shared.items():

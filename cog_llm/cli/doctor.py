@@ -96,6 +96,7 @@ def _report_predictor(settings: Settings) -> None:
     _line("predictor", project)
     for warning in (*project.warnings(settings), *image_problems(Path.cwd(), settings)):
         _line("warning", warning)
+    project.check(settings)
 
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
@@ -104,13 +105,19 @@ async def _report_deployment(settings: Settings, *, download: bool) -> None:
     llm = LLM(settings)
     _line("model", public_url(str(llm.settings.model)))
     if (info := await llm.inspect(download=download)) is None:
-        _line("weights", "not checked: not yet downloaded or converted. Add --download.")
+        _line(
+            "weights",
+            "not checked: the current ones are not yet downloaded or converted. Add --download.",
+        )
         return
     _line("weights", info.weights)
+    _line("identity", info.identity)
     for name in info.merged:
         _line("adapter", f"{name}, merged in")
     if info.loras:
         _line("loras", ", ".join(info.loras))
+    for name, identity in info.lora_identities.items():
+        _line("", f"{name}: {identity}")
     _line("engine", info.engine)
     if info.tokenizer is None:
         _line("result", "the config is valid. Add --run to try the API")

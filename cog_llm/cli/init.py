@@ -1,6 +1,7 @@
 """Write a Cog project for your model, ready to build and push."""
 
 import argparse
+import os
 import re
 import shlex
 from pathlib import Path
@@ -11,7 +12,9 @@ from ..config.files import read_model_json
 from ..config.load import config_in
 from ..config.settings import DEFAULT_GGUF, SETTINGS
 from ..errors import InvalidArgument
+from ..scaffold.secrets import secrets_in_config
 from ..system.log import logger
+from ..system.net import public_url
 from ..weights.cache import storage_errors
 from ..weights.lora.config import CONFIG
 from ..weights.sources import is_hub_id
@@ -25,18 +28,21 @@ _NOT_IN_IMAGE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="files that it has are kept")
+    parser.add_argument(
+        "--allow-signed-url",
+        action="store_true",
+        help="write a signed weights URL, which whoever pulls the image can then read",
+    )
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
     """The image will have neither this folder's config nor this shell's variables."""
     if arguments.config:
         raise InvalidArgument("init reads DIR/config.yaml. Copy your config there instead.")
-    if arguments.api_key or re.search(r"://[^/]*@", arguments.engine_url or ""):
-        raise InvalidArgument(
-            "An image's config is no place for a key or a password. Leave it out."
-        )
     config, flags = _own_config(arguments.folder), {n: getattr(arguments, n) for n in SETTINGS}
     settings = load_settings(flags, config=config or False, environ={})
+    for problem in secrets_in_config(settings, allow_signed=arguments.allow_signed_url):
+        raise InvalidArgument(problem)
     if config:
         kept = load_settings(config=config, environ={})
         for name in [name for name in SETTINGS if getattr(kept, name) != getattr(settings, name)]:
@@ -110,11 +116,12 @@ def _chosen(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]
 
 def _within(folder: Path, place: str) -> str:
     """Weights, as the project's config reaches them."""
-    if "://" in place or is_hub_id(place):
+    if re.match(r"(https?|file)://", place, re.I) or is_hub_id(place):
         return place
     location, mark, checksum = place.partition("#sha256=")
-    if not (path := Path(location)).exists():
-        raise InvalidArgument(f"There is nothing at {location!r}. Check the path.")
+    path = Path(location)
+    if not os.path.exists(path):  # noqa: PTH110 - Path's raises on a name that is too long
+        raise InvalidArgument(f"There is nothing at {public_url(location)!r}. Check the path.")
     base = str(read_model_json(path / CONFIG).get("base_model_name_or_path") or "")
     if base.startswith("/") and not (path / "config.json").exists():
         logger.warning(_NOT_IN_IMAGE, f"{base}, the base of {path.name}", folder)

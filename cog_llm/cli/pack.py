@@ -1,6 +1,7 @@
 """Make the weights tarball for COG_WEIGHTS."""
 
 import argparse
+import json
 import shlex
 import signal
 from dataclasses import replace
@@ -8,12 +9,12 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ..config import Settings
-from ..system.log import logger, size_text
+from ..system.log import size_text
+from ..system.net import public_url
 
-_NOT_PACKED = ("loras", "chat_template", "response_template", "end_ids", "prompt_template")
 _DEPLOY = """\
 Upload it, and make a project for it:
-  cog-llm init my-model --engine {engine} --model {quoted}
+  cog-llm init my-model --engine {engine} --model {quoted}{flags}
 Or in a project that you have, set in config.yaml{remove}:
   model: {url}"""
 _FROM_THE_REPOSITORY = """\
@@ -41,17 +42,18 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
     engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp") else "auto"
-    if left_out := [name for name in _NOT_PACKED if getattr(settings, name)]:
-        logger.warning("Not packed, so keep them in config.yaml: %s.", ", ".join(left_out))
     if settings.loras:
         engine = "vllm" if engine == "auto" else engine
     model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    packed = pack(model, output)
+    packed = pack(model, output, settings)
     fragment = f"#sha256={packed.checksum}"
     print(f"Packed {output} ({size_text(packed.size)}) for the {packed.engine} engine.")
+    print(f"Weights: {model.identity}")
+    if packed.settings:
+        print(f"It carries these settings: {', '.join(packed.settings)}.")
     print(f"sha256: {packed.checksum}\n\nTry it:")
     print(f"  COG_WEIGHTS={shlex.quote(f'{output}{fragment}')} cog-llm predict 'Hello'")
     url = f"https://YOUR-HOST/{quote(output.name)}{fragment}"
@@ -59,7 +61,19 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         f"`{n}`" for n in ("revision", "tokenizer", "lora") if getattr(settings, n)
     )
     remove = f", and remove {included}, which the tarball includes" if included else ""
-    print(_DEPLOY.format(url=url, quoted=shlex.quote(url), engine=packed.engine, remove=remove))
+    words = {"quoted": shlex.quote(url), "flags": _deployment_flags(settings), "remove": remove}
+    print(_DEPLOY.format(url=url, engine=packed.engine, **words))
     if packed.engine not in ("openvino", "llama.cpp"):
         print(_FROM_THE_REPOSITORY.format(engine=packed.engine))
     return 0
+
+
+def _deployment_flags(settings: Settings) -> str:
+    """Return the flags that give a new project the replies of this one, beside the tarball."""
+    loras = {name: public_url(place) for name, place in settings.loras.items()}
+    values = {
+        "--system-prompt": settings.system_prompt,
+        "--defaults": settings.defaults and json.dumps(settings.defaults),
+        "--loras": loras and json.dumps(loras),
+    }
+    return "".join(f" {flag}={shlex.quote(str(value))}" for flag, value in values.items() if value)

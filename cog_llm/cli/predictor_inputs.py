@@ -34,7 +34,10 @@ def is_ours(name: str, schemas: Mapping[str, Schema]) -> bool:
         return target in schemas and is_ours(target, schemas)
     if name not in schemas or name not in TYPES:
         return False
-    return all(schemas[name].get(key) == TYPES[name].schema.get(key) for key in _SHAPE)
+    declared = schemas[name]
+    if TYPES[name].takes_json_text:
+        declared = declared.get("anyOf", [declared])[-1]
+    return all(declared.get(key) == TYPES[name].schema.get(key) for key in _SHAPE)
 
 
 def read_inputs(pairs: Sequence[str], schemas: Mapping[str, Schema]) -> dict[str, Any]:

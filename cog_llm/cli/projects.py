@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..config.load import PREFIX
 from ..config.settings import SETTINGS
+from ..config.variables import PREFIX
 from ..system.log import logger
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """cog-triton's variables and config file, translated to our settings."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -26,6 +27,7 @@ _INSTANTIATE = {
     "system_prompt": "system_prompt",
     "prompt_template": "prompt_template",
 }
+_USED_ARGS = ("engine_dir", "tokenizer_dir", "add_special_tokens")
 # Tokenising and decoding no longer happen in Triton, and the engine always streams new ids only.
 _FIXED_ARGS = ("decoupled_mode", "exclude_input_in_output", "enable_trt_overlap", "triton_backend")
 
@@ -36,9 +38,12 @@ def translate(
     """Return the settings in cog-triton's sections, and the keys that no longer have a job."""
     instantiate = _section(config, "instantiate")
     settings = {new: instantiate[old] for old, new in _INSTANTIATE.items() if old in instantiate}
+    _refuse_misspelt(instantiate, (*_INSTANTIATE, "server"), "instantiate")
     unused = ["build"] if "build" in config else []
     unused += [f"instantiate.{key}" for key in instantiate if key not in (*_INSTANTIATE, "server")]
     for model, entry in server_models(config).items():
+        _refuse_misspelt(entry, ("args",), model)
+        _refuse_misspelt(_section(entry, "args"), _USED_ARGS, f"{model}.args")
         unused += [f"{model}.{key}" for key in entry if key != "args"]
         for key, value in _section(entry, "args").items():
             if key in ("engine_dir", "tokenizer_dir"):
@@ -51,6 +56,13 @@ def translate(
             else:
                 unused.append(f"{model}.{key}")
     return settings, unused
+
+
+def _refuse_misspelt(section: Mapping[str, Any], used: Sequence[str], where: str) -> None:
+    """Keys without a job are ignored, so one that is nearly a used key must not be."""
+    for key in section.keys() - used:
+        if close := difflib.get_close_matches(str(key).lower(), used, n=1, cutoff=0.85):
+            raise InvalidConfig(f"{where} has no key {brief(key)}. Did you mean '{close[0]}'?")
 
 
 def server_models(config: object) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +15,14 @@ from . import cog_triton
 from .files import parse_yaml, read_text
 from .settings import SETTINGS, Settings
 from .values import response_template_in
+from .variables import PREFIX, refuse_unknown_variables
 
-PREFIX = "COG_LLM_"
 _AS_WRITTEN = "model as written"
 _WITH_THE_WEIGHTS = (
     *("tokenizer", "lora", "loras", "end_ids", "pad_id"),
     *("chat_template", "response_template"),
 )
+_MISNAMED_CONFIG = re.compile(r"config\.ya?ml(\.txt)?", re.I)  # as an editor may save it
 
 Layer = dict[str, Any]
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
@@ -76,9 +78,21 @@ def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) 
     if named := environ.get("COG_TRITON_CONFIG"):
         if (workdir / named).exists():
             return workdir / named
-        warn_once(f"COG_TRITON_CONFIG names {named!r}, which does not exist. Using defaults.")
-        return None
-    return config_in(workdir)
+        close = difflib.get_close_matches(Path(named).name, _names_in((workdir / named).parent), 1)
+        advice = f"Did you mean {close[0]!r}?" if close else "Correct it, or unset it."
+        raise InvalidConfig(f"COG_TRITON_CONFIG names {named!r}, which does not exist. {advice}")
+    if found := config_in(workdir):
+        return found
+    for name in filter(_MISNAMED_CONFIG.fullmatch, _names_in(workdir)):
+        raise InvalidConfig(f"{workdir / name} would not be read. Rename it to config.yaml.")
+    return None
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir())
+    except OSError:
+        return []
 
 
 def config_in(folder: Path) -> Path | None:
@@ -91,6 +105,8 @@ def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
     if not isinstance(content, dict):
         raise InvalidConfig(f"{path} must hold lines of `name: value`, with a space after ':'.")
     ours = {key: value for key, value in content.items() if key not in cog_triton.SECTIONS}
+    if ours.get("api_key", "") is None:
+        raise _empty_key(str(path))
     layer = _read_layer(ours, str(path), path.parent)
     if len(ours) == len(content):
         return layer
@@ -104,20 +120,15 @@ def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
 
 def _environment_layer(environ: Mapping[str, str], weights: str | None, workdir: Path) -> Layer:
     ours = {PREFIX + name.upper(): name for name in SETTINGS}
+    refuse_unknown_variables(environ, ours)
     variables = cog_triton.VARIABLES | {"COG_WEIGHTS": "model"} | ours
     values = {**environ, "COG_WEIGHTS": weights or environ.get("COG_WEIGHTS", "")}
     layer: Layer = {}
     if environ.get("LOG_PERFORMANCE_METRICS"):
         layer["log_performance_metrics"] = True
     for variable, name in variables.items():
-        if values.get(variable):
+        if values.get(variable) or (variable == f"{PREFIX}API_KEY" and variable in values):
             layer |= _read_layer({name: values[variable]}, variable, workdir)
-    # Only a warning: Kubernetes gives a service named cog-llm variables with our prefix.
-    for variable in environ.keys() - ours.keys():
-        if variable.startswith(PREFIX) and (
-            close := difflib.get_close_matches(variable, ours, n=1, cutoff=0.85)
-        ):
-            warn_once(f"{variable} is not a setting. Did you mean {close[0]}?")
     return layer
 
 
@@ -129,6 +140,8 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
             if name in DEFAULTABLE:
                 advice = "Put it under `defaults`."
             raise InvalidConfig(f"Unknown setting {brief(name)} in {source}. {advice}")
+        if name == "api_key" and value is not None and not str(value).strip():
+            raise _empty_key(source)
         if value is None or (value == "" and name not in ("system_prompt", "stop_sequences")):
             continue
         try:
@@ -141,6 +154,11 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
             ending = "" if str(error).endswith((".", "?")) else "."
             raise InvalidConfig(f"{name} in {source} {error}{ending}") from None
     return layer
+
+
+def _empty_key(source: str) -> InvalidConfig:
+    """A secret that was not filled in must not leave the server open."""
+    return InvalidConfig(f"api_key in {source} is empty. Give it a key, or remove it to have none.")
 
 
 def _anchor(name: str, value: Any, folder: Path) -> Any:

@@ -105,7 +105,9 @@ class Settings:
     # Whether the config file has cog-triton's form.
     cog_triton_style: bool = False
 
-    lora: str | None = _setting(None, v.name, "a LoRA adapter to merge into the model")
+    lora: str | None = _setting(
+        None, v.name, "a LoRA adapter to merge, or none to ignore the model's own"
+    )
     loras: dict[str, str] = _setting(
         dict, v.adapters, "names and LoRA adapters, of which a request chooses one (vLLM)"
     )
@@ -116,6 +118,11 @@ class Settings:
     prompt_lookup: bool = _setting(
         False, v.flag, "guess tokens from the text so far: faster edits, slower other replies"
     )
+
+    @property
+    def adapter(self) -> str | None:
+        """The adapter to merge. `lora: none` only says to ignore one among the model's files."""
+        return None if (self.lora or "").lower() == "none" else self.lora
 
     @property
     def engine_urls(self) -> list[str]:

@@ -25,6 +25,7 @@ _ORIGIN = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\])"
     r"(:(?P<port>[1-9][0-9]{0,4}|\*))?/?"
 )
+_DOMAIN = re.compile(r"([\w-]+\.)+(?!(local|localhost|internal|svc|lan)\b)[a-z]+([/?]|$)", re.I)
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -63,7 +64,9 @@ def template(value: Any) -> str:
 def url(value: Any) -> str:
     import httpx
 
-    address = name(value) if "://" in name(value) else f"http://{name(value)}"
+    address = name(value)
+    if "://" not in address:  # a key must not go to a public host unencrypted
+        address = f"{'https' if _DOMAIN.match(address) else 'http'}://{address}"
     try:
         parsed = httpx.URL(address)
         valid = parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 65536

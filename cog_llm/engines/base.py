@@ -86,6 +86,7 @@ class Launch:
     # Prefixes of the names of programs that the engine cannot lose, besides the command itself.
     # The last that is running does the model's work.
     vital: Sequence[str] = ()
+    secrets: Sequence[str] = ()  # among its arguments, which its log may repeat
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +109,7 @@ class Engine(ABC):
     supports: ClassVar[Mapping[str, Support]]  # any other option is refused unless it is neutral
     timeout_error: ClassVar[type[UpstreamTimeout]]
     capabilities: Capabilities  # as far as they are known before a probe
-    api_key: str | None = None
+    api_key: str | None = None  # random, for a server that we launch
     shares: Sequence[Share] = ()  # of the machine, one for each of several replicas
     # Its server holds an idle connection at no cost, and a request that comes twice does no harm.
     keeps_alive: ClassVar[bool] = False

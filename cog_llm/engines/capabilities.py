@@ -33,6 +33,7 @@ CHOSEN_TOKENS_ONLY = Support((0, 0))  # of `logprobs`: no alternatives
 # to go on from.
 THROUGH_TOKEN_IDS = {
     **dict.fromkeys(("prompt_ids", "add_bos", "stop_token_ids", "chat_template_kwargs"), YES),
+    "skip_special_tokens": YES,
     **dict.fromkeys(("add_generation_prompt", "continue_final_message", "reasoning_effort"), YES),
     **dict.fromkeys(("tools", "max_reasoning_tokens"), Support(with_images=False)),
 }
@@ -46,7 +47,6 @@ class Capabilities:
     met: frozenset[str] = frozenset()  # the `needs` that hold in this deployment
     streams_alternatives: bool = False  # log-probs of other tokens need no second pass
     is_metered: bool = False  # requests cost money, so it gets no canaries
-    penalises_prompt: bool = True  # its repetition penalty counts the prompt's tokens too
     writes_grammars: bool = False  # with our own rules, which take any simplified schema
     adapters: tuple[str, ...] = ()  # the names that `lora` takes
 
@@ -66,7 +66,7 @@ class Capabilities:
 
     def check(self, inputs: Inputs) -> None:
         for option, value in inputs.demands():
-            if (why := self._objection(option, value, inputs)) is not None:
+            if (why := self._objection(option, value, inputs.image)) is not None:
                 raise UnsupportedOption(
                     f"The {self.name} engine cannot honour {option}"
                     f"{_ALSO_ASKED_BY.get(option, '')}{why or '. Leave it out'}.",
@@ -76,12 +76,15 @@ class Capabilities:
             advice = suggest(inputs.lora, self.adapters)
             raise UnknownAdapter(f"There is no adapter {brief(inputs.lora)}. {advice}", "lora")
 
-    def _objection(self, option: str, value: object, inputs: Inputs) -> str | None:
+    def honours(self, option: str, value: object) -> bool:
+        return self._objection(option, value, has_images=False) is None
+
+    def _objection(self, option: str, value: object, has_images: bool) -> str | None:
         if (support := self.supports.get(option)) is None:
             return ""
         if support.needs and support.needs not in self.met:
             return f" here: it needs {support.needs}. Leave it out"
-        if inputs.image and not support.with_images:
+        if has_images and not support.with_images:
             return " in a prompt with images. Leave it out"
         if support == CHOSEN_TOKENS_ONLY and value:
             return " with alternatives (top_logprobs). Ask for 0"

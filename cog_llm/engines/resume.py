@@ -16,9 +16,7 @@ def lost_state(request: Request) -> str | None:
     return None
 
 
-def obstacle(
-    request: Request, ids: Sequence[int], limits: Limits, *, penalises_prompt: bool = True
-) -> str | None:
+def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None:
     """Why the reply cannot go on after `ids`, if there is a reason."""
     if not ids or request.scores:
         return None
@@ -28,8 +26,6 @@ def obstacle(
         return "the rest would not be the text that its seed gives"
     if len(request.prompt_ids) + len(ids) > limits.max_prompt:
         return f"with the text so far it exceeds the engine's {limits.max_prompt}-token input limit"
-    if request.sampling.repetition_penalty != 1 and not penalises_prompt:
-        return "this engine's repetition penalty would forget the text so far"
     return lost_state(request)
 
 

@@ -29,8 +29,13 @@ class Constraint:
         check_reply(self.problem(text), "regex or choices" if is_regex else "schema")
 
 
-def constraint_of(inputs: Inputs, *, is_hosted: bool, takes_all: bool) -> Constraint | None:
-    """An engine `takes_all` if it can be left to loosen a simplified schema as it needs to."""
+def constraint_of(
+    inputs: Inputs, *, is_hosted: bool, takes_all: bool, calls_apart: bool = False
+) -> Constraint | None:
+    """An engine `takes_all` if it can be left to loosen a simplified schema as it needs to.
+
+    With `calls_apart`, a call that is not forced is made outside the grammar.
+    """
     if inputs.regex or inputs.choices:
         pattern = plain_regex(inputs.regex) if inputs.regex else choices_regex(inputs.choices)
         return Constraint(Grammar("regex", pattern), partial(mismatch, pattern=pattern))
@@ -45,7 +50,8 @@ def constraint_of(inputs: Inputs, *, is_hosted: bool, takes_all: bool) -> Constr
         if content is None and not (tools and tools.forced):
             return None
         ways = []
-        for index, name in enumerate(tools.allowed if tools else ()):
+        in_grammar = tools.allowed if tools and (tools.forced or not calls_apart) else ()
+        for index, name in enumerate(in_grammar):
             assert tools
             arguments, calls[name] = _arguments(tools, name, f"tool{index}_")
             ways.append(_call(name, arguments))

@@ -43,7 +43,7 @@ _ASKS_THE_ENGINE = {n: option.neutral for n, option in OPTIONS.items() if not op
 SWITCHES = ("add_generation_prompt", "continue_final_message")
 _DISAGREEMENTS = {"max_tokens": InvalidArgumentMaxTokens, "min_tokens": InvalidArgumentMinTokens}
 # Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
-_MIN_TEMPERATURE, _MIN_TOP_P = 1e-5, 1e-9
+_MIN_TEMPERATURE, MIN_TOP_P = 1e-5, 1e-9
 
 
 @record
@@ -235,6 +235,6 @@ def _normalise(values: Values) -> None:
     if values.get("max_reasoning_tokens") == -1:
         values["max_reasoning_tokens"] = None
     values["top_k"] = max(values.get("top_k", 0), 0)
-    values["top_p"] = max(values["top_p"], _MIN_TOP_P) if values["top_p"] else 1.0
+    values["top_p"] = max(values["top_p"], MIN_TOP_P) if values["top_p"] else 1.0
     if values["temperature"] < _MIN_TEMPERATURE or values["top_k"] == 1:
         values |= _GREEDY

@@ -30,6 +30,7 @@ class InputArguments(TypedDict, total=False):
     stop_sequences: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
     seed: int | None
     length_penalty: float | None
     reasoning_effort: str | None
@@ -38,7 +39,7 @@ class InputArguments(TypedDict, total=False):
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any]] | str | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     logprobs: int | None

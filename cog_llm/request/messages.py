@@ -8,6 +8,7 @@ from ..errors import InvalidMessages, UnsupportedOption, brief, suggest
 from ..text.fitting.probes import RESULT_ROLES
 from .images import image_part
 from .limits import MAX_MESSAGES, check_limit, json_size
+from .tool_results import with_results_in_order
 
 # A closed list, since some templates build their special tokens from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -22,8 +23,7 @@ def clean_messages(messages: object) -> list[dict[str, Any]]:
         )
     check_limit("messages", len(messages), MAX_MESSAGES, "items")
     cleaned = [_clean(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    _link_results(cleaned)
-    return cleaned
+    return with_results_in_order(cleaned)
 
 
 def _clean(message: object, where: str) -> dict[str, Any]:
@@ -111,20 +111,6 @@ def _call(call: object, where: str) -> dict[str, Any]:
     return others | {"type": "function", "function": function}
 
 
-def _link_results(messages: list[dict[str, Any]]) -> None:
-    """Give every call an id, and a result without one that of the first call that has no result."""
-    waiting: dict[str, None] = {}
-    for index, message in enumerate(messages):
-        for number, call in enumerate(calls := message.get("tool_calls", ())):
-            call["id"] = str(call.get("id") or f"call_{index}_{number}")
-        if calls:
-            waiting = dict.fromkeys(call["id"] for call in calls)
-        given = message.pop("tool_call_id", "")
-        if message["role"] in RESULT_ROLES and (given := str(given) or next(iter(waiting), "")):
-            message["tool_call_id"] = given
-            waiting.pop(given, None)
-
-
 def _part(part: object, where: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and kind in _TEXT_PARTS:
@@ -144,3 +130,17 @@ def _part(part: object, where: str) -> dict[str, Any]:
     raise InvalidMessages(
         f'Each part of {where} must look like {{"type": "text", "text": "..."}}.', "messages"
     )
+
+
+def with_note(messages: list[Any], note: str | None) -> list[Any]:
+    """Return a caller's messages with a text added to the last of the user's."""
+    for index in reversed(range(len(messages))) if note else ():
+        match messages[index]:
+            case {"role": "user", "content": str(text)}:
+                content: object = f"{text}\n\n{note}"
+            case {"role": "user", "content": list(parts)}:
+                content = [*parts, {"type": "text", "text": f"\n{note}"}]
+            case _:
+                continue
+        return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
+    return [*messages, {"role": "user", "content": note}] if note and messages else messages

@@ -162,6 +162,9 @@ class Options(Sampling):
     include_stop_str_in_output: bool = _option(
         False, v.FLAG, "Keep the stop in the text.", offered=Offered.HTTP, any_engine=True
     )
+    skip_special_tokens: bool = _option(
+        True, v.FLAG, "False keeps the special tokens that the model writes in the text."
+    )
     seed: int | None = _option(
         None, v.number(int, -(2**63), 2**64 - 1),
         "Random seed. If none is set, one is drawn and logged.", defaultable=True,
@@ -193,9 +196,9 @@ class Options(Sampling):
     regex: str = _option("", v.REGEX, "A regular expression that the whole reply must match.")
     choices: tuple[str, ...] = _option((), v.CHOICES, "Texts of which the reply must be one.")
     tools: Tools | None = _option(
-        None, v.OBJECTS,
-        "Functions that the model may call, in OpenAI's format. In Cog's output, each call is "
-        "JSON between <tool_call> tags.",
+        None, v.OBJECTS_OR_JSON,
+        "Functions that the model may call, in OpenAI's format: a list, or its JSON text. In Cog's "
+        "output, each call is JSON between <tool_call> tags.",
         offered=Offered.COG | Offered.CHAT,
     )
     tool_choice: object = _option(

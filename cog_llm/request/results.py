@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ..text.thoughts import Start
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCall
+from .identity import Identity
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Prompt:
     ids: list[int]  # none if the engine tokenises it
     messages: list[dict[str, Any]] | None = None  # if the engine renders it too
     start: Start | None = None  # None if the reply is not searched for a thought
+    is_chat: bool = False  # our tokenizer's chat template made it, or will in the engine
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +66,12 @@ class ModelInfo:
     end_ids: tuple[int, ...]
     tokenizer: Tokenizer | None  # None for a hosted API
     generation_config: Mapping[str, Any]
+    sampling_defaults: Mapping[str, Any]  # the model's own, which come below the deployment's
     reply_format: str  # of its thoughts and its calls, in words
     thinks: bool
     reads_calls: bool  # False if it has a format for calls that is not known
+    identity: Identity  # which weights run
+    lora_identities: Mapping[str, Identity]  # of the `loras` that we load
     merged: tuple[str, ...] = ()  # the adapters that the settings merge into it
     loras: tuple[str, ...] = ()  # the names that the `lora` input takes
 

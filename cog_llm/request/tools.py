@@ -1,5 +1,6 @@
 """The tools that a request offers: checking them, describing them, and forcing a call."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from ..errors import InvalidArgument, brief
 from ..text.validation import violation
-from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size
+from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size, text_size
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -19,6 +20,7 @@ class Tools:
     allowed: Sequence[str]  # those that the reply may call
     forced: bool
     parallel: bool
+    is_named: bool = False  # the choice names the one function to call, once
 
     @classmethod
     def read(cls, tools: object, choice: object, parallel: bool) -> "Tools | None":
@@ -33,7 +35,7 @@ class Tools:
             allowed = [] if choice == "none" else list(functions)
             return cls(functions, allowed, choice == "required", parallel) if functions else None
         if isinstance(choice, list) and len(choice) == 1 and choice[0] in list(functions):
-            return cls(functions, choice, True, parallel)
+            return cls(functions, choice, True, parallel, is_named=True)
         raise InvalidArgument(
             "tool_choice must be 'auto', 'none', or else 'required' or a function's name, with "
             "that function in `tools`.",
@@ -45,7 +47,7 @@ class Tools:
 
     def as_openai(self) -> dict[str, Any]:
         choice: Any = "required" if self.forced else "auto" if self.allowed else "none"
-        if self.forced and len(self.allowed) == 1:
+        if self.is_named:
             choice = {"type": "function", "function": {"name": self.allowed[0]}}
         serial = {} if self.parallel else {"parallel_tool_calls": False}
         return {"tools": self.for_template(), "tool_choice": choice, **serial}
@@ -79,7 +81,19 @@ def _narrowed(functions: dict[str, Any], choice: object) -> tuple[dict[str, Any]
     )
 
 
+def _from_text(text: str) -> object:
+    check_limit("tools", text_size("tools", text), MAX_SCHEMA_BYTES, "bytes")
+    try:
+        return json.loads(text) if text.strip() else []  # a web form sends a field left alone
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            f"tools must be a list or its JSON text, not {brief(text)} ({error}).", "tools"
+        ) from None
+
+
 def _read_functions(tools: object) -> dict[str, dict[str, Any]]:
+    if isinstance(tools, str):
+        tools = _from_text(tools)
     if not isinstance(tools, list | tuple):
         raise InvalidArgument(f"tools must be a list, not {brief(tools)}.", "tools")
     check_limit("tools", len(tools), MAX_TOOLS, "items")

@@ -39,6 +39,7 @@ class ValueType:
     schema: Mapping[str, Any]  # the one form that Cog, `-i` and table cells take, as JSON Schema
     # Returns the value that the runtime uses. Without one, `Inputs.parse` does the check.
     check: Callable[[str, Any], Any] = lambda name, value: value
+    takes_json_text: bool = False  # in Cog's signature too, since Cog sorts an object's keys
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> ValueType:
@@ -133,6 +134,7 @@ TEXT = ValueType(str, _STRING, check_text)
 FLAG = ValueType(bool, {"type": "boolean"}, _check_flag)
 OBJECT = ValueType(Mapping[str, Any], _OBJECT, _check_object)
 OBJECTS = ValueType(Sequence[Mapping[str, Any]], {"type": "array", "items": _OBJECT})
+OBJECTS_OR_JSON = ValueType(OBJECTS.annotation | str, OBJECTS.schema, takes_json_text=True)
 TEXT_OR_OBJECT = ValueType(str | Mapping[str, Any], {"anyOf": [_STRING, _OBJECT]})
 STOPS = ValueType(
     str | Sequence[str],

@@ -9,9 +9,16 @@ from ..engines.gpus import count_gpus
 from ..engines.llama_cpp.engine import LlamaCppEngine
 from ..engines.openvino.engine import OpenVinoEngine
 from ..engines.registry import ENGINES, LAUNCHABLE, SERVERS, engine_of, lack
+from ..engines.servers.packed_args import ROPE_ARGS
 from ..engines.triton.client import TritonEngine
 from ..engines.triton.command import pytriton_folder
-from ..errors import EngineUnavailable, GenericError, InvalidConfig, UnsupportedModel
+from ..errors import (
+    EngineUnavailable,
+    GenericError,
+    InvalidConfig,
+    InvalidPredictorConfig,
+    UnsupportedModel,
+)
 from ..system.log import logger
 from ..system.net import public_url
 from ..weights.model import Kind, Model
@@ -25,7 +32,7 @@ def with_model(settings: Settings) -> Settings:
         raise InvalidConfig("replicas starts engines. With engine_url, list each server there.")
     if settings.engine == "remote" and len(settings.engine_urls) > 1:
         raise InvalidConfig("The remote engine takes one engine_url. Keep one.")
-    if settings.engine_url and settings.lora:
+    if settings.engine_url and settings.adapter:
         raise InvalidConfig(
             "lora cannot be merged into the server at engine_url. Serve the output of `cog-llm "
             "pack` there, or on vLLM name the adapter in `loras`."
@@ -34,7 +41,7 @@ def with_model(settings: Settings) -> Settings:
         check_takes_adapters(settings, settings.engine)
     if settings.model:
         return settings
-    if settings.lora:  # an adapter names its own base
+    if settings.adapter:  # an adapter names its own base
         return replace(settings, model=settings.lora, lora=None)
     if settings.loras:
         raise InvalidConfig("loras needs `model` too, for their base.")
@@ -110,5 +117,10 @@ def create_engine(settings: Settings, model: Model) -> Engine:
     logger.info("Engine: %s, since %s", model.engine, reason)
     packed = model.predictor_config()
     if packed and packed.engine_args and model.engine != "vllm":
+        for key in filter(packed.engine_args.get, ROPE_ARGS):
+            raise InvalidPredictorConfig(
+                f"predictor_config.json changes the model's {key}, which only vLLM takes from "
+                "there. Use `engine: vllm`, or move it to the model's config.json."
+            )
         logger.warning("The engine_args of predictor_config.json are for vLLM, and are not used.")
     return LAUNCHABLE[model.engine](model, settings)

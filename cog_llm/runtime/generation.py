@@ -10,15 +10,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Protocol
 
 from ..engines.base import Chunk, Request
 from ..engines.resume import remainder
 from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, TokenLogprob
-from ..system.log import logger
+from ..system.log import has_own_log, logger
 from ..system.records import changed
 from ..text.reply import Reply, TokenReply
+from .free_calls import FreeCalls
 from .pipeline import Submission
 from .planning import Plan
 from .steering import Steering
@@ -52,6 +54,7 @@ class Generation:
         self._ids: list[int] = []
         self._steering: Steering | None = None
         self._transcript = Transcript(index)
+        self._has_called_freely = False
         self._taken = 0
         self._quiet_until = 0.0
         self._reminder: asyncio.TimerHandle | None = None
@@ -89,12 +92,14 @@ class Generation:
                 self._supervisor = self._pipeline.supervisor
                 with self._supervisor.in_use():
                     plan = await self._submission.plan()  # the model may have changed meanwhile
+                    if has_own_log.get():
+                        self._log_weights(plan.inputs.lora)
                     seed = plan.seed(self._sample)
                     quiet = self._quiet_time if plan.ends_with_its_stream else float
                     await self._generate(
                         plan, changed(plan.request, seed=seed % 2**64, quiet_until=quiet)
                     )
-            if plan.constraint and self._reply.ended_by_model:
+            if plan.constraint and self._reply.ended_by_model and not self._has_called_freely:
                 await asyncio.to_thread(plan.constraint.check, "".join(self._reply.answer.written))
             ending = self._finish(seed).finish_reason
         except Exception:
@@ -107,6 +112,11 @@ class Generation:
             if self._observer:
                 self._observer.count_ending(ending, self.tokens_in)
 
+    def _log_weights(self, lora: str) -> None:
+        info = self._pipeline.info
+        adapter = f" + adapter {info.lora_identities.get(lora, lora)}" if lora else ""
+        logger.info("Weights: %s%s", info.identity, adapter)
+
     def _quiet_time(self) -> float:
         return self._quiet_until
 
@@ -114,15 +124,45 @@ class Generation:
         self._reply, self._steering = plan.new_reply(), plan.steering
         self.tokens_in, self._transcript.shows_thought = len(plan.prompt.ids), plan.shows_thought
         is_first = True
+        if not self._steering:
+            await self._try_free_calls(plan, request)
         while not self._reply.finish_reason:
             waits = self._steering and self._steering.holds_grammar
             leg = remainder(changed(request, grammar=None) if waits else request, self._ids)
             await self._read(plan, leg)
+            if waits and not self._reply.finish_reason:
+                await self._try_free_calls(plan, request)
             if not self._reply.finish_reason:
                 self._steer(plan, is_first)
                 is_first = False
         if plan.scores_afterwards:
             await self._score(plan)
+
+    async def _try_free_calls(self, plan: Plan, request: Request) -> None:
+        """End the reply with the calls that the model makes without a grammar, if they serve."""
+        if plan.new_free_reply is None:
+            return
+        reply, so_far = plan.new_free_reply(), self._reply
+        assert isinstance(reply, TokenReply)
+        assert isinstance(so_far, TokenReply)
+        for token_id in self._ids:  # the thought, which the reader gets from the other reply
+            reply.feed(token_id)
+        reply.parts.clear()
+        attempt = FreeCalls(reply)
+        if self._steering and so_far.is_thinking:
+            closing = replace(self._steering, holds_grammar=False).insertion(so_far, True)
+            attempt.insert(closing, with_logprobs=request.logprobs is not None)
+        if not reply.finish_reason:
+            rest = remainder(changed(request, grammar=None), self._ids + attempt.ids)
+            await attempt.read(self._supervisor.generate(rest))
+        forced = plan.constraint if plan.inputs.tools and plan.inputs.tools.forced else None
+        if not await asyncio.to_thread(attempt.serve, forced):
+            return
+        self._transcript.catch_up(so_far)
+        self._reply, self._has_called_freely = reply, True
+        self._ids += attempt.ids
+        self._transcript.logprobs += attempt.logprobs
+        self._count_tokens(len(attempt.ids), time.monotonic())
 
     async def _read(self, plan: Plan, request: Request) -> None:
         """Until the reply ends, or needs steering."""
@@ -184,14 +224,7 @@ class Generation:
             reply.parts += chunk.call_pieces
         if reply.token_count == before:
             return goes_on
-        if not self._engine_counts:
-            self.tokens_out = reply.token_count
-        if is_first := not transcript.events:
-            self._first_token = now
-            transcript.begin()
-        if self._observer:
-            seconds, self._last_token = now - self._last_token, now
-            self._observer.count_tokens(reply.token_count - before, seconds, is_first)
+        is_first = self._count_tokens(reply.token_count - before, now)
         # Text goes out together with its log-probs, so it waits if they come afterwards.
         if not (self._reminder or plan.scores_afterwards) and (is_first or transcript.lags(reply)):
             if now >= self._quiet_until:
@@ -200,6 +233,18 @@ class Generation:
                 wait = self._quiet_until - now
                 self._reminder = asyncio.get_running_loop().call_later(wait, self._announce)
         return goes_on
+
+    def _count_tokens(self, count: int, now: float) -> bool:
+        """Note that the reply has grown, and return whether these are its first tokens."""
+        if not self._engine_counts:
+            self.tokens_out = self._reply.token_count
+        if is_first := not self._transcript.events:
+            self._first_token = now
+            self._transcript.begin()
+        if self._observer:
+            seconds, self._last_token = now - self._last_token, now
+            self._observer.count_tokens(count, seconds, is_first)
+        return is_first
 
     def _take_ids(self, reply: TokenReply, chunk: Chunk) -> bool:
         steering = self._steering
@@ -228,20 +273,24 @@ class Generation:
         self._wake_reader(self)
 
     async def _score(self, plan: Plan) -> None:
-        shared, count = plan.scored_prompt, len(self._ids)
+        """Get the log-probs that did not come with the tokens."""
+        shared = plan.scored_prompt
+        ids = self._ids if plan.request.logprobs is None else []
         async with shared.lock:  # the first reply to end takes the prompt along
             with_prompt = plan.inputs.prompt_logprobs and not shared.tokens
             if with_prompt:
-                scored = await self._scores(plan.scoring_request(self._ids, with_prompt=True))
+                scored = await self._scores(plan.scoring_request(ids, with_prompt=True))
                 first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
-                shared.tokens = [first, *scored[:-count]]
+                shared.tokens = [first, *scored[: len(scored) - len(ids)]]
         if not with_prompt:
-            scored = await self._scores(plan.scoring_request(self._ids, with_prompt=False))
+            scored = await self._scores(plan.scoring_request(ids, with_prompt=False))
         self._transcript.start.prompt_logprobs = shared.tokens
-        self._transcript.logprobs += scored[-count:]
+        self._transcript.logprobs += scored[len(scored) - len(ids) :]
 
     async def _scores(self, request: Request) -> list[TokenLogprob]:
         scored: list[TokenLogprob] = []
+        if not request.max_tokens:
+            return scored
         async with aclosing(self._supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 pairs = zip(chunk.ids, chunk.logprobs, strict=True)

@@ -14,7 +14,7 @@ from ..engines.base import Connection, Engine, Request
 from ..engines.shares import Share
 from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
 from ..system.log import logger
-from ..system.net import LOOPBACK, free_port, public_url, redact
+from ..system.net import LOOPBACK, free_port, public_url
 from ..system.process import Child, RunFolder
 from ..system.process.child import has_died, on_exit
 from ..system.process.guardian import CORES_VARIABLE
@@ -84,6 +84,7 @@ class Instance:
                 env={**launch.env, **own_env},
                 cwd=folder.path,
                 on_line=lambda line: logger.debug("engine: %s", line),
+                secrets=[self._engine.api_key or "", *launch.secrets],
             )
         except BaseException as error:
             folder.remove()
@@ -124,7 +125,7 @@ class Instance:
     def _report_progress(self, seconds: float) -> None:
         lines = self.child.lines if self.child else ()
         # A progress bar redraws itself within one line.
-        last = f" It says: {redact(lines[-1].rpartition(chr(13))[2])[-200:]}" if lines else ""
+        last = f" It says: {lines[-1].rpartition(chr(13))[2][-200:]}" if lines else ""
         logger.info(
             "The %s engine is still starting, after %.0f s.%s", self._engine.name, seconds, last
         )
@@ -157,6 +158,8 @@ class Instance:
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, ValueError):
                 program, *arguments = process.cmdline()
+                if (parent := process.parent()) and parent.cmdline() == [program, *arguments]:
+                    continue  # a fork that is about to run another program, and may soon end
                 for name in (process.name(), Path(program).name):  # it may have changed either
                     if name.startswith(self._vital_names) and (arguments or not is_starting):
                         self._vital[process] = name

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 
 from ..config import Settings
 from ..config.files import read_text
+from ..config.packed import with_packed
 from ..engines.capabilities import Capabilities
 from ..errors import (
     CogLLMError,
@@ -25,13 +26,15 @@ from ..text.fitting.traits import Traits, probe
 from ..text.formats.recognition import recognise
 from ..text.formats.reply_format import ReplyFormat
 from ..text.tokenizer import Tokenizer
+from ..text.turns import plain_turn_markers, turn_end
 from ..weights import cog_vllm
 from ..weights.model import Kind, Model
 from .choice import check_machine, create_engine
+from .defaults import COG_TRITON_DEFAULTS, model_defaults
 from .gate import Gate
 from .pipeline import Pipeline, Submission
 from .planning import Planner
-from .prepare import prepare_model
+from .prepare import cached_model, fetch_model, is_outdated, prepare_model
 from .prompts import UNKNOWN_CALLS, PromptBuilder
 from .streams import Replies
 from .supervisor import Supervisor
@@ -54,14 +57,56 @@ async def get_weights(settings: Settings) -> Model:
         return await prepare_model(settings)
 
 
-async def load(model: Model, settings: Settings, count: int | None = None) -> Pipeline:
-    """With a `count`, only that many of the replicas are started."""
+class _Outdated(Exception):
+    """The source has other weights than the cached copy that is being loaded."""
+
+
+async def start(settings: Settings) -> Pipeline:
+    """Start on the cached weights while their sources are checked, and again if they differ."""
+    await asyncio.to_thread(check_machine, settings)
+    with phase("Weights ready"):
+        model = await cached_model(settings) or await fetch_model(settings)
+    check = asyncio.create_task(is_outdated(model))
+    try:
+        return await load(model, settings, None, check)
+    except (_Outdated, CogLLMError):
+        if not await check:  # new weights may mend what the old ones failed on
+            raise
+    finally:
+        check.cancel()
+    with phase("Weights ready"):
+        model = await fetch_model(settings)
+    return await load(model, settings)
+
+
+async def _confirm(model: Model, check: asyncio.Task[bool] | None) -> None:
+    if check:
+        await asyncio.wait([check])  # which a failed load must not cancel
+        if check.result():
+            raise _Outdated
+    logger.info("Weights: %s", model.identity)
+    for name, adapter in model.adapters.items():
+        logger.info("Adapter %s: %s", name, adapter.identity)
+
+
+async def load(
+    model: Model,
+    settings: Settings,
+    count: int | None = None,
+    check: asyncio.Task[bool] | None = None,
+) -> Pipeline:
+    """Start the engine on a model, unless `check` finds the model outdated.
+
+    With a `count`, only that many of the replicas are started.
+    """
     supervisor = None
+    settings = _with_packed(settings, model)
     try:
         with naming_shortages(model.folder):
             engine = await asyncio.to_thread(create_engine, settings, model)
         supervisor = Supervisor(engine, settings)
         async with task_group() as group:  # each takes seconds, the engine in another process
+            group.create_task(_confirm(model, check))
             group.create_task(supervisor.start(count))
             chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
         found = [
@@ -81,6 +126,13 @@ async def load(model: Model, settings: Settings, count: int | None = None) -> Pi
             model.release()
         raise
     return pipeline
+
+
+def _with_packed(settings: Settings, model: Model) -> Settings:
+    merged = with_packed(settings, model.settings)
+    if used := [n for n in model.settings if getattr(merged, n) != getattr(settings, n)]:
+        logger.info("The weights bring these settings: %s.", ", ".join(used))
+    return merged
 
 
 async def _warm_up(pipeline: Pipeline, count: int) -> None:
@@ -151,6 +203,7 @@ async def _load_first(model: Model, settings: Settings, old: Supervisor) -> Pipe
 
 def inspect(model: Model, settings: Settings) -> ModelInfo:
     """Make every check of a start that needs no running engine. This blocks."""
+    settings = _with_packed(settings, model)
     capabilities = create_engine(settings, model).capabilities
     return _info(_make_planner(capabilities, _load_chat(model, settings), model, settings), model)
 
@@ -163,12 +216,24 @@ def _load_chat(model: Model, settings: Settings) -> Fitter | None:
         template = packed.chat_template if packed else None
         if settings.chat_template:
             template = read_text(settings.chat_template)
-        chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template)
+        # llama-server gives a chat the BOS, so exporters take it out of a GGUF file's template.
+        adds_bos = model.kind is Kind.GGUF and settings.add_bos is not False
+        chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template, adds_bos=adds_bos)
         if (problem := chat.syntax_error()) and template:
             kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
             raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Fix the template.")
-        traits = probe(chat)
-        return Fitter(chat, traits, _reply_format(chat, traits, settings))
+        fitter = _fitter(chat, settings)
+        if markers := plain_turn_markers(fitter):
+            tokenizer = chat.tokenizer.with_special(markers)
+            fitter = _fitter(ChatEncoder(tokenizer, template, adds_bos=adds_bos), settings)
+        if not fitter.format.reads_calls:
+            logger.warning(UNKNOWN_CALLS)
+        return fitter
+
+
+def _fitter(chat: ChatEncoder, settings: Settings) -> Fitter:
+    traits = probe(chat)
+    return Fitter(chat, traits, _reply_format(chat, traits, settings))
 
 
 def _reply_format(chat: ChatEncoder, traits: Traits, settings: Settings) -> ReplyFormat:
@@ -183,18 +248,14 @@ def _reply_format(chat: ChatEncoder, traits: Traits, settings: Settings) -> Repl
             form = recognise(chat, traits, declared, "the tokenizer's response_template")
         except ValueError as error:
             logger.warning("The tokenizer's response_template is not used: %s.", error)
-    form = form or recognise(chat, traits)
-    if not form.reads_calls:
-        logger.warning(UNKNOWN_CALLS)
-    return form
+    return form or recognise(chat, traits)
 
 
 def _make_planner(
     engine: Capabilities, fitter: Fitter | None, model: Model, settings: Settings
 ) -> Planner:
-    chat = fitter.chat if fitter else None
     old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
-    if old_style := old_style and chat is not None:
+    if old_style := old_style and fitter is not None:
         logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
     prompts = PromptBuilder(
         fitter,
@@ -204,8 +265,9 @@ def _make_planner(
         add_bos=not old_style if settings.add_bos is None else settings.add_bos,
         parses_raw=settings.response_template is not None,
     )
-    if chat is None:
+    if fitter is None:
         return Planner(engine, prompts, _ITS_OWN_END)
+    chat = fitter.chat
     vocab_size = engine.limits.vocab_size or 2**31
     if any(token_id >= vocab_size for token_id in settings.end_ids):
         raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
@@ -216,7 +278,8 @@ def _make_planner(
         )
     found = (*settings.end_ids, chat.tokenizer.eos_id, *model.end_ids())
     end_ids = [i for i in dict.fromkeys(found) if i is not None and i < vocab_size]
-    return Planner(engine, prompts, end_ids)
+    defaults = COG_TRITON_DEFAULTS if old_style else model_defaults(model, engine, settings)
+    return Planner(engine, prompts, end_ids, turn_end(fitter, end_ids), defaults)
 
 
 def _info(planner: Planner, model: Model) -> ModelInfo:
@@ -229,12 +292,15 @@ def _info(planner: Planner, model: Model) -> ModelInfo:
         max_prompt=engine.limits.max_prompt,
         has_chat_template=prompts.has_chat,
         prompt_template=prompts.template,
-        end_ids=tuple(planner.end_ids) if planner.tokenizer else (),
+        end_ids=tuple(planner.chat_end_ids) if planner.tokenizer else (),
         tokenizer=planner.tokenizer,
         generation_config=model.generation_config(),
+        sampling_defaults=planner.defaults,
         reply_format=str(planner.format) if planner.tokenizer else "the API's own",
         thinks=planner.format.thinks,
         reads_calls=planner.format.reads_calls,
         merged=tuple(model.merged),
         loras=engine.adapters,
+        identity=model.identity,
+        lora_identities={name: adapter.identity for name, adapter in model.adapters.items()},
     )

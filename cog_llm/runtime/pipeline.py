@@ -54,9 +54,12 @@ class Pipeline:
         self.planner, self.supervisor = new.planner, new.supervisor
 
     def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
-        """Check a request's inputs. A front end's own `defaults` come below the deployment's."""
+        """Check a request's inputs.
+
+        What it leaves out is the deployment's, or else the model's, or else from `defaults`.
+        """
         deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
-        return Inputs.parse(given, {**(defaults or {}), **deployed})
+        return Inputs.parse(given, {**(defaults or {}), **self.planner.defaults, **deployed})
 
 
 class Submission:

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from ..engines.base import Request
 from ..engines.capabilities import Capabilities
@@ -17,6 +18,7 @@ from ..request.results import Prompt, TokenLogprob
 from ..system.records import record
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
+from ..text.marks import Marks
 from ..text.reply import Reply, Rules, TokenReply
 from ..text.stops import StopMatcher
 from ..text.thoughts import OPEN, Start
@@ -45,6 +47,9 @@ class Plan:
     steering: Steering | None
     scores_afterwards: bool  # the log-probs asked for need a second pass
     constraint: Constraint | None
+    # Set if the model may first make calls in its own way, and gets the grammar only otherwise.
+    new_free_reply: Callable[[], Reply] | None = None
+    ends_at_text: bool = False  # the template ends a turn with text that is no token
     scored_prompt: ScoredPrompt = field(default_factory=ScoredPrompt)
 
     @property
@@ -56,7 +61,8 @@ class Plan:
     def ends_with_its_stream(self) -> bool:
         """Nothing that we find in the reply can end it or steer it."""
         inputs = self.inputs
-        return not (inputs.stop or inputs.stop_token_ids or inputs.tools or self.steering)
+        has_stops = inputs.stop or inputs.stop_token_ids or self.ends_at_text
+        return not (has_stops or inputs.tools or self.steering)
 
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
@@ -76,6 +82,14 @@ class Planner:
     engine: Capabilities
     prompts: PromptBuilder
     end_ids: Sequence[int]
+    turn_end: str | None = None  # the template's marker, if it is none of the end tokens
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the model's own
+
+    @property
+    def chat_end_ids(self) -> Sequence[int]:
+        """Those that end a reply to a chat."""
+        turn_end = self.tokenizer.special_ids.get(self.turn_end or "") if self.tokenizer else None
+        return self.end_ids if turn_end is None else [*self.end_ids, turn_end]
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -88,8 +102,12 @@ class Planner:
 
     def plan(self, inputs: Inputs) -> Plan:
         self.engine.check(inputs)
+        calls_freely = self._may_call_freely(inputs)
         constraint = constraint_of(
-            inputs, is_hosted=self.tokenizer is None, takes_all=self.engine.writes_grammars
+            inputs,
+            is_hosted=self.tokenizer is None,
+            takes_all=self.engine.writes_grammars,
+            calls_apart=calls_freely,
         )
         prompt = self.prompts.build(inputs)
         self._check_ids("prompt", prompt.ids)
@@ -99,17 +117,21 @@ class Planner:
             sampling = replace(sampling, top_k=0)
         scores = inputs.prompt_logprobs
         scores |= bool(inputs.logprobs) and not self.engine.streams_alternatives
+        logprobs = inputs.logprobs
+        if scores:  # an engine that can give the reply's as it goes is asked only for the prompt's
+            logprobs = (logprobs or 0) if self.engine.streams_alternatives else None
+        end_ids = self.chat_end_ids if prompt.is_chat else self.end_ids
         max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
         request = Request(
             prompt.ids,
             max_tokens,
             min_tokens=min(inputs.min_tokens, max_tokens),
-            end_ids=() if inputs.ignore_eos else self.end_ids,
+            end_ids=() if inputs.ignore_eos else end_ids,
             sampling=sampling,
             seed_is_callers=inputs.seed is not None,
             chosen=inputs.chosen,
             grammar=constraint.grammar if constraint else None,
-            logprobs=None if scores else inputs.logprobs,
+            logprobs=logprobs,
             messages=prompt.messages,
             template_variables=self.prompts.template_variables(inputs) if prompt.messages else {},
             reasoning_effort=inputs.reasoning_effort,
@@ -119,7 +141,39 @@ class Planner:
         )
         steering = self._steering(inputs, prompt, request)
         new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))
-        return Plan(inputs, prompt, request, new_reply, steering, scores, constraint)
+        new_free_reply = None
+        if calls_freely:
+            free = replace(request, grammar=None)
+            new_free_reply = self._new_reply(inputs, free, self._rules(inputs, prompt, free, None))
+        ends_at_text = self._text_that_ends(inputs, prompt) is not None
+        return Plan(
+            inputs,
+            prompt,
+            request,
+            new_reply,
+            steering,
+            scores,
+            constraint,
+            new_free_reply,
+            ends_at_text,
+        )
+
+    def _may_call_freely(self, inputs: Inputs) -> bool:
+        """Say whether a grammar would keep the model from calling as it was trained to.
+
+        Under one, a model cannot tell a call from an answer, nor make a second call.
+        """
+        tools = inputs.tools
+        if not (self.tokenizer and tools and tools.allowed and self.format.reads_calls):
+            return False
+        if tools.forced:
+            return tools.parallel and not tools.is_named
+        return inputs.json_schema is not None
+
+    def _text_that_ends(self, inputs: Inputs, prompt: Prompt) -> str | None:
+        if not (prompt.is_chat and self.tokenizer and self.turn_end) or inputs.ignore_eos:
+            return None
+        return None if self.turn_end in self.tokenizer.special_ids else self.turn_end
 
     def _steering(self, inputs: Inputs, prompt: Prompt, request: Request) -> Steering | None:
         form, budget, tokenizer = self.format, inputs.thought_budget, self.tokenizer
@@ -159,9 +213,15 @@ class Planner:
         marks, tools = form.marks, inputs.tools if tokenizer else None
         if tokenizer and stops:
             marks = marks.plus(text for s in stops for text in tokenizer.special_text.findall(s))
+        if not inputs.skip_special_tokens:
+            marks = Marks(marks.of, are_shown=True)
+        if request.grammar and self._may_call_freely(inputs) and tools and not tools.forced:
+            tools = None  # what the grammar gives is the answer, even if it looks like a call
+        turn_end = self._text_that_ends(inputs, prompt)
         answer = AnswerRules(
             marks,
-            StopMatcher([*stops, *map(marks.mark, stops)]),
+            StopMatcher([*stops, *map(marks.mark, stops), turn_end or ""]),
+            turn_end=None if turn_end in stops else turn_end,
             keep_stop=inputs.include_stop_str_in_output,
             offer=tools,
             readers=form.under_grammar if request.grammar else form.readers,

@@ -1,7 +1,6 @@
 """Choosing a request's template, and tokenising the result once."""
 
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import (
@@ -19,12 +18,13 @@ from ..system.log import logger
 from ..text.chat import ChatEncoder, RenderedChat
 from ..text.decoding import Decoder
 from ..text.fitting.fitter import Fitter
-from ..text.templates import format_prompt
+from ..text.templates import fields_of, format_prompt
 from ..text.thoughts import Start
 
 # Ordinary text has about four characters a token. A prompt this many times the limit is judged
 # by its start, so that megabytes are not tokenised only to be refused.
 _SUSPECT_CHARS_PER_TOKEN = 16
+_SUSPECT_CHARS = 9 << 18  # at any limit: a little over the most ids that a prompt may have
 _FOR_A_TEMPLATE = ("chat_template_kwargs", "tools", "reasoning_effort", *SWITCHES)
 _FOR_A_THOUGHT = ("max_reasoning_tokens", "include_reasoning")
 UNKNOWN_CALLS = (
@@ -46,17 +46,29 @@ def _choose_form(
             raise _prompt_required()
         messages = [{"role": "user", "content": inputs.prompt}]
     if messages is not None:
-        if messages[0]["role"] == "system":
-            if inputs.system_prompt:
-                logger.warning("system_prompt is not used: the messages bring their own.")
-        elif system:
-            messages = [{"role": "system", "content": system}, *messages]
-        return messages
+        return _with_system(messages, system, is_default=inputs.system_prompt is None)
     _refuse_for_a_raw_prompt(inputs, _FOR_A_TEMPLATE, "send `messages`")
-    text = format_prompt(inputs.prompt, template, system, MAX_PROMPT_BYTES)
+    fields = fields_of(template)
+    has_place = "system_prompt" in fields
+    text = format_prompt(inputs.prompt, template, system if has_place else None, MAX_PROMPT_BYTES)
     if not (inputs.prompt or text.strip()):  # raw white space can be continued
         raise _prompt_required()
-    return text
+    yields = inputs.system_prompt is None and inputs.prompt_template  # to the caller's template
+    if has_place or yields or not system:
+        return text
+    if "prompt" not in fields:
+        return f"{system}\n\n{text}"
+    return format_prompt(f"{system}\n\n{inputs.prompt}", template, None, MAX_PROMPT_BYTES)
+
+
+def _with_system(messages: Messages, system: str | None, *, is_default: bool) -> Messages:
+    """Only the deployment's system prompt yields to a system message."""
+    first, *rest = messages
+    if not system or (first["role"] == "system" and is_default):
+        return messages
+    if first["role"] == "system" and isinstance(first["content"], str):
+        return [first | {"content": f"{system}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": system}, *messages]
 
 
 def _refuse_for_a_raw_prompt(inputs: Inputs, names: tuple[str, ...], remedy: str) -> None:
@@ -107,11 +119,13 @@ class PromptBuilder:
             return self._raw(inputs, form, ids, form)
         if inputs.image:
             _check_for_images(chat, form, inputs)
-            return Prompt("", [], form, self._start_with_images(fitter, form, inputs))
+            start = self._start_with_images(fitter, form, inputs)
+            return Prompt("", [], form, start, is_chat=True)
         rendered = self._render(fitter, form, inputs)
         self._refuse_if_far_too_long(chat, rendered.text)
         start = _start(fitter, rendered.text, form, inputs)
-        return self._closed_if_asked(inputs, rendered.text, chat.encode(rendered), start)
+        prompt = self._closed_if_asked(inputs, rendered.text, chat.encode(rendered), start)
+        return replace(prompt, is_chat=True)
 
     def template_variables(self, inputs: Inputs) -> dict[str, Any]:
         """The caller's own come before those that stand for `reasoning_effort`."""
@@ -141,7 +155,11 @@ class PromptBuilder:
         listed = tools.for_template() if tools else ()
         fitted = fitter.render(messages, self.template_variables(inputs), listed, may_call)
         if not fitted.is_whole:
-            logger.warning("The chat template leaves a part of this chat out of the prompt.")
+            raise ChatTemplateError(
+                "The model's chat template would leave a part of this chat out of the prompt. Send "
+                "fewer kinds of message, or give the deployment another `chat_template`.",
+                "messages",
+            )
         return fitted.chat
 
     def _raw(self, inputs: Inputs, text: str, ids: list[int], ending: str) -> Prompt:
@@ -164,10 +182,17 @@ class PromptBuilder:
     def _start_with_images(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> Start:
         """The engine renders this prompt. One without the images ends in the same way."""
         plain = [m if isinstance(m["content"], str) else m | {"content": "?"} for m in messages]
-        with contextlib.suppress(ChatTemplateError):
-            text = fitter.render(plain, self.template_variables(inputs)).chat.text
-            return _start(fitter, text, plain, inputs)
-        return Start.BEFORE
+        try:
+            fitted = fitter.render(plain, self.template_variables(inputs))
+        except ChatTemplateError:
+            return Start.BEFORE
+        if not fitted.is_whole_as_given:
+            raise ChatTemplateError(
+                "The engine renders a prompt with images, and its template would leave out a part "
+                "of this chat, such as a system message or a `name`. Put that in a user's text.",
+                "messages",
+            )
+        return _start(fitter, fitted.chat.text, plain, inputs)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -177,7 +202,7 @@ class PromptBuilder:
         return ids
 
     def _refuse_if_far_too_long(self, chat: ChatEncoder, text: str) -> None:
-        length = _SUSPECT_CHARS_PER_TOKEN * (self.max_tokens + 1000)
+        length = min(_SUSPECT_CHARS_PER_TOKEN * (self.max_tokens + 1000), _SUSPECT_CHARS)
         while len(text) > 2 * length:
             count = len(chat.tokenizer.encode(text[:length]))
             if count > self.max_tokens + 1000:

@@ -12,16 +12,20 @@ from ..engines.registry import SERVERS
 from ..errors import (
     CorruptWeights,
     DownloadFailed,
+    InvalidConfig,
+    ModelNotFound,
     StorageError,
     TokenizerNotFound,
     UnsupportedModel,
+    UserError,
 )
-from ..system.log import logger
+from ..request.identity import Identity
+from ..system.net import public_url
 from ..system.shortages import shortage_behind
+from ..weights import manifest
 from ..weights.cache import Cache, NotCached
 from ..weights.digests import looks_zeroed
-from ..weights.lora.served import served_adapter
-from ..weights.manifest import verify_manifest
+from ..weights.lora.served import check_shares_template, served_adapter
 from ..weights.model import (
     OPENVINO_GRAPH,
     VOCABULARY_FILE,
@@ -30,50 +34,77 @@ from ..weights.model import (
     Model,
     more_templates,
 )
-from ..weights.opening import open_sources
-from ..weights.sources import Source, hub_cache_of, open_source
+from ..weights.opening import open_named, open_sources
+from ..weights.source import Source
 from .choice import check_takes_adapters, choose_engine
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.
 CONVERTER_FORMAT = 2
 _NO_FILES = Path(os.devnull)
+_OF_HALF_A_MODEL = (CorruptWeights, ModelNotFound, TokenizerNotFound, UnsupportedModel)
 
 
 def resolve_model(settings: Settings, cache: Cache) -> Model:
     """Download, unpack, merge and convert, as far as the cache lacks it. This blocks."""
     if settings.engine == "remote":
-        return Model(str(settings.model), Kind.HOSTED, _NO_FILES, _NO_FILES)
+        name = str(settings.model)
+        return Model(name, Kind.HOSTED, _NO_FILES, _NO_FILES, _served_elsewhere(name, settings))
     try:
-        return _resolve(settings, cache)
-    except (CorruptWeights, TokenizerNotFound, UnsupportedModel) as fault:
-        # What the Hub's cache held while the Hub was out of reach may be only half the model.
-        if not cache.guesses or shortage_behind(fault):
+        model = _resolve(settings, cache)
+    except UserError as fault:
+        if shortage_behind(fault):
             raise
-        if not cache.may_build:
+        if cache.checks:  # the source may have been put right since
             raise NotCached from None
-        try:
-            for drop in cache.guesses:
-                drop()
-        except DownloadFailed as error:
+        if cache.outage and isinstance(fault, _OF_HALF_A_MODEL):
             raise DownloadFailed(
-                f"{error.detail} The files in the Hub's own cache do not serve: {fault.detail}"
+                f"{cache.outage} The files in the Hub's own cache do not serve: {fault.detail}"
             ) from None
-    return _resolve(settings, cache)
+        raise
+    cache.commit()
+    return model
+
+
+def _served_elsewhere(name: str, settings: Settings) -> Identity:
+    return Identity(name, f"as {', '.join(map(public_url, settings.engine_urls))} serves it")
 
 
 def _resolve(settings: Settings, cache: Cache) -> Model:
     source, tokenizer = open_sources(settings, cache)
-    kind, is_packed = Kind.of(source.folder, source.names), verify_manifest(source.folder)
-    model = Model(source.name, kind, source.folder, tokenizer.folder, is_packed, holds=cache.holds)
+    model = Model(
+        source.name,
+        Kind.of(source.folder, source.names),
+        source.folder,
+        tokenizer.folder,
+        _served_elsewhere(source.name, settings),
+        packed=(source.folder / manifest.NAME).is_file(),
+        settings=source.settings,
+        holds=cache.holds,
+        checks=cache.checks,
+    )
     if settings.engine_url:
         if source.merged:
-            logger.warning("%s is an adapter, which the server must already apply.", source.name)
+            raise InvalidConfig(
+                f"{source.name} is an adapter, which cannot be merged into the server at "
+                "engine_url. Serve the output of `cog-llm pack` there and name that, or on vLLM "
+                "set `model` to the base and name the adapter in `loras`."
+            )
         return model
+    model = _for_its_engine(model, source, tokenizer, settings, cache)
+    identity = source.identity()
+    if tokenizer is not source:
+        identity = replace(identity, tokenizer=tokenizer.identity())
+    return replace(model, identity=identity)
+
+
+def _for_its_engine(
+    model: Model, source: Source, tokenizer: Source, settings: Settings, cache: Cache
+) -> Model:
     # Refusals come before the long work.
     model.predictor_config()
-    engine = choose_engine(settings, kind)
+    engine = choose_engine(settings, model.kind)
     check_takes_adapters(settings, engine)
-    converts = engine == "openvino" and kind is Kind.CHECKPOINT
+    converts = engine == "openvino" and model.kind is Kind.CHECKPOINT
     folder = _converted(source, tokenizer, settings, cache) if converts else source.whole()
     model = replace(model, folder=folder, engine=engine, merged=source.merged)
     if source is tokenizer and engine in SERVERS:
@@ -82,12 +113,12 @@ def _resolve(settings: Settings, cache: Cache) -> Model:
         if not converts:
             _check_export(folder)
         return replace(model, vocabulary_folder=_vocabulary(model, tokenizer, cache))
-    adapters = {
-        name: served_adapter(
-            open_source(spec, None, cache, hub_cache_of(settings)), source, model, cache
-        )
-        for name, spec in settings.loras.items()
-    }
+    adapters = {}
+    for name, spec in settings.loras.items():
+        adapter = open_named(spec, None, settings, cache)
+        adapters[name] = served_adapter(adapter, source, model, cache)
+        if not settings.chat_template:
+            check_shares_template(adapter, model)
     compiled = _compile_cache(engine, cache) if engine in SERVERS else None
     return replace(model, adapters=adapters, compile_cache=compiled)
 
@@ -119,8 +150,8 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
 
     key = [
         CONVERTER_FORMAT,
-        source.key,
-        tokenizer.key,
+        source.key(),
+        tokenizer.key(),
         precision,
         *more_templates(tokenizer.folder),
         *_reach(read_model_json(source.folder / "config.json"), settings.context_length or 0),
@@ -158,5 +189,5 @@ def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:
 
         write_vocabulary(tokenizer.folder, size, staging)
 
-    key = [CONVERTER_FORMAT, tokenizer.key, size]
+    key = [CONVERTER_FORMAT, tokenizer.quick_key(), size]
     return cache.entry("vocabularies", "", key, write, [model.name])

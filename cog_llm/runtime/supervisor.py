@@ -116,10 +116,7 @@ class Supervisor:
                 self._changed.set()
             if len(ids) >= request.max_tokens:
                 return
-            able = instance.connection.capabilities
-            obstacle = resume.obstacle(
-                request, ids, able.limits, penalises_prompt=able.penalises_prompt
-            )
+            obstacle = resume.obstacle(request, ids, instance.connection.capabilities.limits)
             # One that a dead server merely refused did not kill it.
             if crashes and (instance.child or before):
                 obstacle = "it has been through a crash already, and may be the cause"

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..api.cog.project import COG_CONFIG, read_cog_config
-from ..config import Settings
+from ..config import Settings, load_settings
 from ..config.files import read_text
+from ..config.load import config_in
 from ..engines.registry import engine_of
 from .files import needs_dockerfile, needs_gpu
+from .secrets import secrets_in_config
 
 
 def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
@@ -17,6 +19,8 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
     config = read_cog_config(folder / COG_CONFIG)
     if not (wheels and isinstance(build := config.get("build"), dict)):
         return
+    if own := config_in(folder):  # the image has no variable or flag from here
+        yield from secrets_in_config(load_settings(config=own, environ={}), allow_signed=True)
     pins = folder / str(build.get("python_requirements") or "requirements.txt")
     if not (pins.is_file() and any(wheel in read_text(pins) for wheel in wheels)):
         yield (

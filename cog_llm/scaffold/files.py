@@ -1,5 +1,6 @@
 """A project's files, from the repository's own."""
 
+import json
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatch
@@ -8,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from ..api.cog.defaults import deployed_defaults
-from ..api.cog.signature import parameters
+from ..api.cog.defaults import stated_defaults
+from ..api.cog.signature import literal, parameters
 from ..config import Settings
 from ..engines.registry import LAUNCHABLE, engine_of
 from ..request.options import Offered, offered_in
@@ -22,8 +23,8 @@ _LLAMA_CPP = "llama.cpp"
 _PREDICTOR = '''\
 """The Cog model. Add inputs of your own, and any work before and after the model.
 
-Cog reads this signature from the source text, so it can hold only literals. Its defaults repeat
-those of config.yaml, and `cog-llm doctor` says when the two differ.
+Cog reads this signature from the source text, so it can hold only literals. A default of None
+follows config.yaml, and then the model's generation_config.json.
 """
 
 import cog
@@ -33,6 +34,7 @@ from cog_llm import BasePredictor
 
 
 class Predictor(BasePredictor):
+{copied}\
     @cog.concurrent(max={concurrency})
     @cog.streaming
     async def run(
@@ -42,6 +44,11 @@ class Predictor(BasePredictor):
         async for text in self.stream(**inputs):
             yield text
 '''
+_COPIED = """\
+    # The form shows these defaults of config.yaml. Change them in both files, or the start stops.
+    defaults_from_config = {names}
+
+"""
 _README = """\
 # A language model for Replicate
 
@@ -96,19 +103,28 @@ def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, by
     cog = _body(_top("cog.gpu.yaml" if is_built else "cog.yaml"))
     if not needs_gpu(settings):
         cog = re.sub(r"gpu: true\n *cuda: .*", "gpu: false", cog)
-    signature = parameters(_input_names(), deployed_defaults(settings))
     texts = {
         "cog.yaml": _DOCKERFILE_NOTE * is_built + cog,
         "config.yaml": _config(chosen),
-        "predict.py": _PREDICTOR.format(concurrency=settings.max_concurrency, parameters=signature),
+        "predict.py": _predictor(settings),
         "requirements.txt": f"./{WHEEL}\n{_body(pins)}",
         ".dockerignore": _top(".dockerignore"),
-        ".gitignore": ".cog/\n.cache/\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n",
+        ".gitignore": ".cog/\n.cache/\n.env\n.env.*\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n",
         "README.md": _README.format(docker=docker_commands(settings), pack=pack),
     }
     if is_built:
         texts["Dockerfile"] = _dockerfile(engine)
     return {name: text.encode() for name, text in texts.items()} | {WHEEL: wheel.wheel_bytes()}
+
+
+def _predictor(settings: Settings) -> str:
+    stated = stated_defaults(settings)
+    shown = {name: value for name, value in stated.items() if value != "" and literal(value)}
+    copied = _COPIED.format(names=json.dumps(list(shown))) if shown else ""
+    signature = parameters(_input_names(), shown)
+    return _PREDICTOR.format(
+        copied=copied, concurrency=settings.max_concurrency, parameters=signature
+    )
 
 
 def is_left_out_of_image(path: Path) -> bool:

@@ -8,9 +8,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from .net import redact
+
 logger = logging.getLogger("cog_llm")
 # Whether the request has a log of its own, as a prediction has under Cog.
 has_own_log = ContextVar("has_own_log", default=False)
+
+
+def _redact_urls(record: logging.LogRecord) -> bool:
+    record.msg = redact(record.getMessage())
+    record.args = ()
+    return True
+
+
+# It logs each request's whole URL, which a program that shows INFO lines would print.
+logging.getLogger("httpx").addFilter(_redact_urls)
 
 
 class _CurrentStderr(logging.Handler):

@@ -8,7 +8,12 @@ from ..errors import InvalidArgument, brief
 
 LOOPBACK = "127.0.0.1"
 
-_SECRETS = re.compile(r"(\bhttps?://)(?:[^/\s@]*@)?([^\s?#]*)(?:[?#][^\s\"]*)?", re.I)
+_SCHEME = re.compile(r"[^/?#]*://")
+# Up to the @, since a password that was not escaped may hold any of / ? #. Digits are a port.
+_PASSWORD = re.compile(r"\A(\w+:/+|)[^/:@?#\[]+:(?!//|\d+(?:[/?#]|\Z))[^@]*@")
+_QUERY = re.compile(r"\?[\w.%-]+=.*", re.DOTALL)
+_URL_IN_TEXT = re.compile(r"(\bhttps?://)(?:[^/\s@]*@)?([^\s?#]*)(?:[?#][^\s\"]*)?", re.I)
+_QUERY_IN_TEXT = re.compile(r"(?<=[\w/])\?[\w.%-]+=[^\s\"']*")
 
 
 def is_loopback(host: str) -> bool:
@@ -43,10 +48,16 @@ def url_of(listener: socket.socket) -> str:
 
 
 def public_url(url: str) -> str:
-    """A URL without its password and its query, where signatures go. A path stays as it is."""
-    return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0]) if "://" in url else url
+    """Return a URL without its password and its query, where signatures go.
+
+    Its scheme may have been forgotten. An ordinary path stays as it is.
+    """
+    url = _PASSWORD.sub(r"\1", url)
+    if _SCHEME.match(url):
+        return re.sub(r"://[^/]*@", "://", re.split(r"[?#]", url)[0])
+    return _QUERY.sub("", url)
 
 
 def redact(text: str) -> str:
-    """The same for every URL in a text, such as another library's message."""
-    return _SECRETS.sub(r"\1\2", text)
+    """Do the same for every URL in a text, such as another library's message."""
+    return _QUERY_IN_TEXT.sub("", _URL_IN_TEXT.sub(r"\1\2", text))

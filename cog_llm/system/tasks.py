@@ -12,6 +12,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# transformers and the Hub's client import their parts lazily, and two threads that do so at once
+# see them half made.
+IMPORTING = threading.Lock()
+
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
@@ -58,8 +62,8 @@ class Turnstile:
             loop.call_soon(self._turn, loop, self._turns)
 
 
-async def in_background(read: Callable[[], T]) -> T:
-    """For work that only reads. Unlike with `to_thread`, an exit does not wait for it."""
+def in_daemon_thread(read: Callable[[], T]) -> Future[T]:
+    """Start work that only reads. Unlike with `to_thread`, an exit does not wait for it."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -70,7 +74,12 @@ async def in_background(read: Callable[[], T]) -> T:
             future.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def in_background(read: Callable[[], T]) -> T:
+    """Await `in_daemon_thread`."""
+    return await asyncio.wrap_future(in_daemon_thread(read))
 
 
 async def in_turn(work: Callable[[], T]) -> T:

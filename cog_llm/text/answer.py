@@ -22,6 +22,7 @@ class AnswerRules:
     offer: Offer | None = None
     readers: Sequence[CallReader] = ()
     one_call: bool = False
+    turn_end: str | None = None  # one of the stops, which stands for an end token
 
 
 class AnswerStage:
@@ -35,20 +36,25 @@ class AnswerStage:
 
     @property
     def met_stop(self) -> bool:
-        return self._stops.matched is not None
+        """Whether one of the caller's stops was met."""
+        return self._stops.matched not in (None, self._rules.turn_end)
+
+    @property
+    def is_in_arguments(self) -> bool:
+        return self._calls is not None and self._calls.is_in_arguments
 
     @property
     def stop(self) -> str | None:
         """The stop that was met, as the caller spelt it."""
         matched = self._stops.matched
-        return None if matched is None else self._rules.marks.spell(matched)
+        return self._rules.marks.spell(matched) if matched and self.met_stop else None
 
     def add(self, text: str) -> None:
         if self.is_over:
             return
         text = self._stops.feed(text)
         if (stop := self._stops.matched) is not None:
-            self._pass_on(text + stop if self._rules.keep_stop else text)
+            self._pass_on(text + stop if self._rules.keep_stop and self.met_stop else text)
             self.is_over = True
         elif self._calls or self.has_marks:
             self._pass_on(text)

@@ -12,14 +12,14 @@ tags such as `</think>`, and switches a flag on a tokenizer that our threads sha
 import copy
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from ..errors import ChatTemplateError, InvalidArgument
 from ..system.records import record
-from .pieces import encode_with
 from .tokenizer import Tokenizer
+from .windows import encode_with
 
 Message = Mapping[str, Any]
 
@@ -37,23 +37,35 @@ class RenderedChat:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None = None, *, adds_bos: bool = False
+    ) -> None:
+        """With `adds_bos`, a chat gets the tokenizer's BOS if the template gives it none."""
+        self._adds_bos = adds_bos
         self.tokenizer = tokenizer
         self._template = template
         self.is_replaced = template is not None
         source = template or tokenizer.pretrained.chat_template
         self.available = bool(source)
         self.source = str(source or "")  # a model may have several templates
+        self.sources = list(source.values()) if isinstance(source, dict) else [self.source]
         # Digits pass through a template's filters and `tojson` unchanged.
         secret = f"{secrets.randbits(100):031d}"
         self._aliases = {text: f"{secret}{i:07d}" for text, i in tokenizer.special_ids.items()}
         self._texts = {alias: text for text, alias in self._aliases.items()}
         self._alias_or_special = re.compile(rf"{secret}\d{{7}}|{tokenizer.special_text.pattern}")
         self._trusted = f"{secrets.randbits(100):031d}"
+        self.filler = f"{secrets.randbits(100):031d}"  # it is taken out of what is rendered
         unknown = tokenizer.pretrained.unk_token_id
         self._forgeable = set(tokenizer.special_ids.values()) - {unknown}
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> RenderedChat:
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        shield: Callable[[Any], Message] | None = None,
+    ) -> RenderedChat:
+        """Apply the template. `shield` may put `filler` into each message for that time."""
         if not self.available:
             raise ChatTemplateError(
                 "This model has no chat template. Send `prompt` instead of `messages`, or give "
@@ -62,7 +74,11 @@ class ChatEncoder:
             )
         given: Any = [list(messages), dict(variables)]
         is_harmless = self.find_special(given) is None
-        text = self._apply_template(*(given if is_harmless else self._mask(given)))
+        turns, named = given if is_harmless else self._mask(given)
+        if shield:
+            text = self._apply_template([*map(shield, turns)], named).replace(self.filler, "")
+        else:
+            text = self._apply_template(turns, named)
         if self._trusted in text:
             spelling = self.tokenizer.backend.id_to_token
             text = re.sub(rf"{self._trusted}(\d{{7}})", lambda m: spelling(int(m[1])), text)
@@ -77,6 +93,10 @@ class ChatEncoder:
         return self.tokenizer.special_text.sub(lambda m: f"{self._trusted}{ids[m[0]]:07d}", markup)
 
     def encode(self, chat: RenderedChat) -> list[int]:
+        ids = self._encode(chat)
+        return self.tokenizer.with_bos(ids) if self._adds_bos else ids
+
+    def _encode(self, chat: RenderedChat) -> list[int]:
         if chat.guarded is not None:
             return self._encode_guarded(chat.guarded)
         ids = self.tokenizer.encode(chat.text)

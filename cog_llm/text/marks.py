@@ -22,15 +22,17 @@ def is_mark(char: str) -> bool:
 
 
 class Marks:
-    def __init__(self, specials: Iterable[str] = ()) -> None:
+    def __init__(self, specials: Iterable[str] = (), *, are_shown: bool = False) -> None:
+        """If they `are_shown`, those that turn out to be no markup are spelt out."""
+        self.are_shown = are_shown
         self.of = dict(zip(dict.fromkeys(specials), map(chr, _SURROGATES), strict=False))
         self._special = any_of(self.of)
         self._spellings = {ord(mark): text for text, mark in self.of.items()}
-        self._nothing = dict.fromkeys(self._spellings)
+        self._shown = self._spellings if are_shown else dict.fromkeys(self._spellings)
 
     def plus(self, specials: Iterable[str]) -> "Marks":
         more = sorted(set(specials) - self.of.keys())
-        return Marks([*self.of, *more]) if more else self
+        return Marks([*self.of, *more], are_shown=self.are_shown) if more else self
 
     def mark(self, text: str) -> str:
         return self._special.sub(lambda match: self.of[match[0]], text)
@@ -39,7 +41,7 @@ class Marks:
         return text if text.isascii() else text.translate(self._spellings)
 
     def hide(self, text: str) -> str:
-        return text if text.isascii() else text.translate(self._nothing)
+        return text if text.isascii() else text.translate(self._shown)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,15 +11,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from .windows import encode_with
+
 _MIN_CHARS = 64  # a shorter piece is not worth a call of its own
 _KEPT_TOKENS = 2 << 20  # in each of two generations, at four bytes
 _ENTRY_TOKENS = 50  # the room that an entry takes besides its ids
-
-
-def encode_with(backend: Any, text: str) -> list[int]:
-    # Unlike `encode`, the batch call lets other threads run.
-    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-    return ids
 
 
 def safe_cuts(backend: Any) -> list[str]:

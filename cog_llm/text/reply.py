@@ -123,7 +123,10 @@ class TokenReply(Reply):
         self._max_tokens, self._min_tokens = max_tokens, min_tokens
         self._end_ids, self._stop_ids, self._keep_stop = end_ids, stop_ids, rules.answer.keep_stop
         self._marks = {tokenizer.special_ids[t]: mark for t, mark in rules.answer.marks.of.items()}
-        self._notable = frozenset((*end_ids, *stop_ids, *self._marks))
+        self._shows_specials = rules.answer.marks.are_shown
+        may_spell = self._shows_specials or rules.answer.offer
+        self._spellings = tokenizer.special_spellings if may_spell else {}
+        self._notable = frozenset((*end_ids, *stop_ids, *self._marks, *self._spellings))
         self._decoder = Decoder(tokenizer.token_bytes, prompt_ids, keep_space=keep_space)
 
     @property
@@ -168,9 +171,16 @@ class TokenReply(Reply):
         is_stop = token_id in self._stop_ids
         if self._keep_stop or not is_stop:
             self.answer.has_marks |= token_id in self._marks
-            self._add(self._marks.get(token_id) or self._decoder.feed(token_id))
+            self._add(self._text_of(token_id))
         if is_stop:
             self.finish("stop")
+
+    def _text_of(self, token_id: int) -> str:
+        if mark := self._marks.get(token_id):
+            return mark
+        if token_id in self._spellings and (self._shows_specials or self.answer.is_in_arguments):
+            return self._decoder.flush() + self._spellings[token_id]
+        return self._decoder.feed(token_id)
 
     def finish(self, reason: FinishReason) -> None:
         self._add(self._decoder.flush())

@@ -38,6 +38,10 @@ def format_prompt(
     return "".join(pieces)
 
 
+def fields_of(template: str | None) -> set[str | None]:
+    return {field for _, field in parse_template(template or "{prompt}")}
+
+
 def parse_template(template: str) -> Parts:
     return _parse_format_string(template) or _parse_loosely(template)
 

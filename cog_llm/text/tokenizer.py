@@ -2,18 +2,16 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..errors import TokenizerNotFound
+from ..system.tasks import IMPORTING
 from .decoding import TokenBytes
 from .pieces import PieceEncoder, safe_cuts
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-# transformers imports its parts lazily, and two threads doing that see it half made.
-_IMPORTING = threading.Lock()
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -23,7 +21,7 @@ def has_tokenizer(folder: Path) -> bool:
 def from_transformers(name: str) -> Any:
     """Import it on first use, since that takes seconds, and without its note about torch."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    with _IMPORTING:
+    with IMPORTING:
         import transformers
 
         return getattr(transformers, name)
@@ -59,6 +57,7 @@ class Tokenizer:
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
         self.special_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
+        self.special_spellings = {i: text for text, i in self.special_ids.items()}
         self.special_text = any_of(self.special_ids)
         self._pieces = PieceEncoder(self.backend, any_of(safe_cuts(self.backend)))
         self.token_bytes = TokenBytes(self.backend)
@@ -73,9 +72,17 @@ class Tokenizer:
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt. It never gains a second BOS, nor an end token."""
         ids = self._pieces.encode(text)
-        if add_bos and ids[: len(self._bos_ids)] != self._bos_ids:
-            return self._bos_ids + ids
-        return ids
+        return self.with_bos(ids) if add_bos else ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Return the ids after the BOS that the tokenizer adds, unless they start with it."""
+        return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
+
+    def with_special(self, texts: Iterable[str]) -> "Tokenizer":
+        """Return a tokenizer to which these of its added tokens are special. This one is spent."""
+        added = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
+        self.backend.add_special_tokens([added[text] for text in texts])
+        return Tokenizer(self.pretrained)
 
     def encode_further(self, text: str) -> list[int]:
         """Tokenise what goes on from other text, so that SentencePiece adds no space before it."""

@@ -3,7 +3,6 @@
 import bz2
 import errno
 import gzip
-import hashlib
 import lzma
 import os
 import shutil
@@ -16,6 +15,7 @@ import zstandard
 
 from ..errors import BadArchive, ChecksumMismatch, brief
 from .cache import require_space
+from .local import sha256_of
 from .progress import ByteProgress
 
 _BUFFER = 1 << 20
@@ -72,13 +72,17 @@ def check_start(start: bytes) -> None:
             raise BadArchive(f"The weights are {kind}, not a tarball. {advice}.")
 
 
+def compare_checksums(found: str, checksum: str) -> None:
+    if found != checksum:
+        raise ChecksumMismatch(
+            f"The file's SHA-256 is {found}, not {checksum}. Upload it again, or correct the "
+            "#sha256= in its address."
+        )
+
+
 def verify_checksum(path: Path, checksum: str | None) -> None:
-    with path.open("rb") as file:
-        if checksum and (found := hashlib.file_digest(file, "sha256").hexdigest()) != checksum:
-            raise ChecksumMismatch(
-                f"The file's SHA-256 is {found}, not {checksum}. Upload it again, or correct the "
-                "#sha256= in its address."
-            )
+    if checksum:
+        compare_checksums(sha256_of(path), checksum)
 
 
 def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:

@@ -35,6 +35,10 @@ def slug(label: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", label)[-60:].strip("-")
 
 
+def key_digest(key: Sequence[object]) -> str:
+    return hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:20]
+
+
 class Hold:
     """A shared lock on an entry, which `cache remove` respects. It ends with this object.
 
@@ -56,8 +60,21 @@ class Cache:
         self.may_build = may_build
         self.holds: list[Hold] = []  # on every entry that it has given out
         self.damaged: set[Path] = set()  # the files for which it has built an entry again
-        # For each entry that was made without the network and may lack files, how to drop it.
-        self.guesses: list[Callable[[], None]] = []
+        # Each raises if the files that an entry is being made from have changed meanwhile.
+        self.guards: list[Callable[[], None]] = []
+        # Each asks a source, and returns whether the copy that was given out is outdated.
+        self.checks: list[Callable[[], bool]] = []
+        self.on_success: list[Callable[[], None]] = []
+        self.outage: str | None = None  # why a copy that may lack files was taken
+
+    def commit(self) -> None:
+        """Record the versions that were fetched, now that they have proved whole."""
+        with storage_errors(self.root):
+            while self.on_success:
+                self.on_success.pop()()
+
+    def path_of(self, kind: str, label: str, key: Sequence[object]) -> Path:
+        return self.root / FORMAT / kind / "-".join(filter(None, (slug(label), key_digest(key))))
 
     def entry(
         self,
@@ -71,28 +88,22 @@ class Cache:
 
         `origins` are the names of the models that it is made from, and must be safe to show.
         """
-        digest = hashlib.sha256(json.dumps(list(key)).encode()).hexdigest()[:20]
-        folder = self.root / FORMAT / kind / "-".join(filter(None, (slug(label), digest)))
+        folder = self.path_of(kind, label, key)
         with storage_errors(self.root):
             if self.hold(folder) and not _damaged_files(folder):
                 return folder
             if not self.may_build:
                 raise NotCached
-            with _locked(folder):
+            with locked(folder):
                 if damaged := _damaged_files(folder):
                     if damaged != [INVENTORY]:
                         logger.warning("%s is damaged, and is made again.", folder / damaged[0])
                     self.damaged |= {folder / name for name in damaged}
-                    _build(folder, build, in_full=kind in _COMPUTED)
+                    _build(folder, build, self.guards, in_full=kind in _COMPUTED)
                     with contextlib.suppress(OSError):  # the entry is whole without it
                         folder.with_suffix(ORIGINS).write_text(json.dumps(list(origins)))
                 self.hold(folder)
         return folder
-
-    def discard(self, folder: Path) -> None:
-        """Have the entry built again when it is next asked for."""
-        with storage_errors(self.root), _locked(folder):
-            (folder / INVENTORY).unlink(missing_ok=True)
 
     def hold(self, folder: Path) -> bool:
         """Keep the folder from being removed, if it is an entry."""
@@ -106,7 +117,8 @@ class Cache:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from building or removing the entry."""
     from filelock import FileLock, Timeout
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -122,13 +134,21 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _build(folder: Path, build: Callable[[Path], None], *, in_full: bool) -> None:
+def _build(
+    folder: Path,
+    build: Callable[[Path], None],
+    guards: Sequence[Callable[[], None]],
+    *,
+    in_full: bool,
+) -> None:
     staging = folder.with_suffix(".partial")
     for stale in (folder, staging):
         shutil.rmtree(stale, ignore_errors=True)
     staging.mkdir()
     try:
         build(staging)
+        for guard in guards:
+            guard()
         for name in (INVENTORY, digests.NAME):
             (staging / name).unlink(missing_ok=True)  # the source may be a copy of an entry
         sizes = file_sizes(staging)

@@ -23,7 +23,7 @@ Digest = tuple[int, int | None, int]
 def write_digests(folder: Path, names: Iterable[str], *, in_full: bool) -> None:
     def digest(path: Path) -> Digest:
         stat = path.stat()
-        whole = _checksum(_blocks(path)) if in_full and stat.st_size >= _WHOLE_BELOW else None
+        whole = _checksum(blocks(path)) if in_full and stat.st_size >= _WHOLE_BELOW else None
         return _quick_checksum(path), whole, stat.st_mtime_ns
 
     (folder / NAME).write_text(json.dumps({name: digest(folder / name) for name in names}))
@@ -40,7 +40,7 @@ def changed_files(folder: Path, names: Iterable[str]) -> list[str]:
         now = path.stat().st_mtime_ns
         # An image's layers and most archives keep only whole seconds.
         is_touched = whole is not None and now not in (written, written // _SECOND * _SECOND)
-        if _quick_checksum(path) != quick or (is_touched and _checksum(_blocks(path)) != whole):
+        if _quick_checksum(path) != quick or (is_touched and _checksum(blocks(path)) != whole):
             changed.append(name)
         elif is_touched:
             touched[name] = quick, whole, now
@@ -64,17 +64,15 @@ def looks_zeroed(path: Path) -> bool:
     if path.name.startswith("._"):  # macOS puts one of these, full of zeros, beside each file
         return False
     if path.suffix in _TEXTS:
-        return any(bytes(16) in sample for sample in _samples(path))
-    blank = (
-        [not sample.strip(b"\0") for sample in _samples(path)] if path.suffix in _TENSORS else []
-    )
+        return any(bytes(16) in sample for sample in samples(path))
+    blank = [not sample.strip(b"\0") for sample in samples(path)] if path.suffix in _TENSORS else []
     if path.suffix == ".safetensors":  # an adapter's tensors may well be zeros, but not its header
         return any(blank[:1])
     return 2 * sum(blank) > len(blank)
 
 
 def _quick_checksum(path: Path) -> int:
-    return _checksum(_blocks(path) if path.stat().st_size < _WHOLE_BELOW else _samples(path))
+    return _checksum(blocks(path) if path.stat().st_size < _WHOLE_BELOW else samples(path))
 
 
 def _checksum(pieces: Iterable[bytes]) -> int:
@@ -84,13 +82,13 @@ def _checksum(pieces: Iterable[bytes]) -> int:
     return value
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while block := file.read(_BLOCK_BYTES):
             yield block
 
 
-def _samples(path: Path) -> Iterator[bytes]:
+def samples(path: Path) -> Iterator[bytes]:
     """Evenly spread, from the file's first bytes to its last."""
     size = path.stat().st_size
     last = max(size - _SAMPLE_BYTES, 0)

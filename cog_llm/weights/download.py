@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ PART_BYTES = 32 << 20
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
 MAX_WAIT_SECONDS = 360  # a little over the Hub's window of five minutes
 _CONNECTIONS = 8
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 T = TypeVar("T")
 
@@ -44,20 +45,48 @@ class _Passing(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class _Remote:
+class RemoteFile:
     size: int | None
     has_ranges: bool
-    version: str | None  # changes when the file does
+    etag: str | None
+    version: str | None  # its ETag, or else its time
+    start: str  # the checksum of its first bytes
+
+    @property
+    def has_content_etag(self) -> bool:
+        """Whether its ETag changes when its bytes do.
+
+        A weak one need not. nginx and Apache join the size and the time in hex, and a time can be
+        the same for two files.
+        """
+        if not self.etag or self.etag.startswith("W/"):
+            return False
+        fields = self.etag.strip('"').split("-")
+        is_from_time = f"{self.size or 0:x}" in fields and 1 < len(fields) <= 3
+        return not is_from_time or max(map(len, fields)) >= 32
+
+    @property
+    def stamp(self) -> list[object]:
+        return [self.size, self.etag, self.start]
+
+
+def probe(url: str, retry_delays: Sequence[float] | None = None) -> RemoteFile:
+    """Ask for the file's first bytes. With `retry_delays`, no longer wait is honoured."""
+    with _client(url) as client:
+        return _Transfer(client, url, Path(os.devnull), retry_delays).probe()
 
 
 @contextlib.contextmanager
-def downloaded(url: str, folder: Path) -> Iterator[Path]:
-    """Yield the file. Parts of a download that fails stay in `folder`, for the next try."""
+def downloaded(url: str, folder: Path, stamp: Sequence[object] | None = None) -> Iterator[Path]:
+    """Yield the file, which must still have the `stamp` of its probe.
+
+    Parts of a download that fails stay in `folder`, for the next try.
+    """
     keep = False
     try:
         folder.mkdir(exist_ok=True)
         with phase("Downloaded"):
-            _download(url, folder / "file")
+            _download(url, folder / "file", stamp)
         yield folder / "file"
     except Exception as error:
         # On a full disk the parts would only be in the way.
@@ -69,31 +98,49 @@ def downloaded(url: str, folder: Path) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _download(url: str, path: Path) -> None:
-    logger.info("Downloading %s", public_url(url))
+def _client(url: str) -> httpx.Client:
     try:
         direct = is_loopback(httpx.URL(url).host)
     except httpx.InvalidURL:
         raise DownloadFailed("The weights URL is malformed. Correct it.") from None
-    with httpx.Client(
+    return httpx.Client(
         follow_redirects=True,
         timeout=httpx.Timeout(60, connect=15),
         trust_env=not direct,
         headers={"Accept-Encoding": "identity"},
-    ) as client:
+    )
+
+
+def _download(url: str, path: Path, stamp: Sequence[object] | None) -> None:
+    logger.info("Downloading %s", public_url(url))
+    with _client(url) as client:
         transfer = _Transfer(client, url, path)
         remote = transfer.probe()
+        if stamp and remote.stamp != stamp:
+            raise _changed(url)
         if remote.size:
             held = path.stat().st_blocks * 512 if path.exists() else 0
             copies = 1 if names_gguf(url) else 2
             require_space(
                 path, copies * remote.size - held, "Downloading and unpacking the weights"
             )
-        if remote.size and remote.has_ranges:
-            if not _pget(url, path, remote.size):
-                transfer.in_parts(remote.size, remote.version)
-        else:
-            transfer.whole(remote.size)
+        if not (remote.size and remote.has_ranges):
+            transfer.whole(remote.size, remote.version)
+        elif not _pget(url, path, remote.size):
+            transfer.in_parts(remote.size, remote.version)
+        elif stamp and _has_changed(url, remote):  # pget does not compare its parts' versions
+            raise _changed(url)
+
+
+def _has_changed(url: str, before: RemoteFile) -> bool:
+    try:
+        return probe(url, ()).stamp != before.stamp
+    except DownloadFailed:  # as when its signature has expired meanwhile
+        return False
+
+
+def _changed(url: str) -> DownloadFailed:
+    return DownloadFailed(f"{public_url(url)} changed during the download. Start again.")
 
 
 def _pget(url: str, path: Path, size: int) -> bool:
@@ -119,31 +166,43 @@ def _pget(url: str, path: Path, size: int) -> bool:
 
 
 class _Transfer:
-    def __init__(self, client: httpx.Client, url: str, path: Path) -> None:
+    def __init__(
+        self, client: httpx.Client, url: str, path: Path, delays: Sequence[float] | None = None
+    ) -> None:
         self._client, self._url, self._path = client, url, path
+        self._is_patient = delays is None
+        self._delays = RETRY_DELAYS if delays is None else delays
         self._abandoned = threading.Event()
         self._lock = threading.Lock()
 
-    def probe(self) -> _Remote:
+    def probe(self) -> RemoteFile:
         # A signed URL is signed for GET, so HEAD would be refused.
-        def attempt() -> _Remote:
+        def attempt() -> RemoteFile:
             with self._get("bytes=0-511") as response:
-                check_start(next(response.iter_raw(512), b""))
+                start = next(response.iter_raw(512), b"")
+                check_start(start)
                 total = response.headers.get("content-length", "")
                 if response.status_code == 206:
                     total = response.headers.get("content-range", "").rpartition("/")[2]
-                size = int(total) if total.isdigit() else None
-                return _Remote(size, response.status_code == 206, _version(response))
+                return RemoteFile(
+                    size=int(total) if total.isdigit() else None,
+                    has_ranges=response.status_code == 206,
+                    etag=response.headers.get("etag"),
+                    version=_version(response),
+                    start=f"{zlib.crc32(start):08x}",
+                )
 
         return self._retrying(attempt)
 
-    def whole(self, size: int | None) -> None:
+    def whole(self, size: int | None, version: str | None) -> None:
         def attempt() -> None:
             with (
                 self._get(None) as response,
                 self._path.open("wb") as file,
                 ByteProgress(desc="Downloading", total=size) as progress,
             ):
+                if response.headers.get("etag", version) != version:
+                    raise _changed(self._url)
                 for data in response.iter_raw():
                     progress.update(file.write(data))
 
@@ -193,9 +252,7 @@ class _Transfer:
             with self._get(f"bytes={position}-{end - 1}") as response:
                 served = response.headers.get("content-range", "")
                 if _version(response) != version or not re.match(f"bytes {position}-", served):
-                    raise DownloadFailed(
-                        f"{public_url(self._url)} changed during the download. Start again."
-                    )
+                    raise _changed(self._url)
                 for chunk in response.iter_raw():
                     data = chunk[: end - position]
                     if os.pwrite(descriptor, data, position) < len(data):
@@ -213,7 +270,7 @@ class _Transfer:
         headers = {"Range": byte_range} if byte_range else {}
         with self._client.stream("GET", self._url, headers=headers) as response:
             status = response.status_code
-            if status in _PASSING_STATUSES:
+            if status in PASSING_STATUSES:
                 raise _Passing(f"HTTP {status}", status, retry_after(response.headers))
             if status not in (200, 206):
                 advice = "Check the URL."
@@ -235,7 +292,8 @@ class _Transfer:
                 failure = error if isinstance(error, _Passing) else _Passing("")
                 reason = redact(str(error) or type(error).__name__)
             failures = 0 if position() > before else failures + 1
-            if failures > len(RETRY_DELAYS) or failure.wait > MAX_WAIT_SECONDS:
+            longest_wait = MAX_WAIT_SECONDS if self._is_patient else 1
+            if failures > len(self._delays) or failure.wait > longest_wait:
                 advice = "Check the URL and the network."
                 if failure.status == 429 or failure.wait:
                     advice = f"The server limits requests. Try again {when(failure.wait)}."
@@ -243,10 +301,11 @@ class _Transfer:
                     f"Cannot download {public_url(self._url)} ({reason}). {advice} The next start "
                     "goes on from the parts that have arrived."
                 )
-            pause = failure.wait + RETRY_DELAYS[max(failures - 1, 0)]
-            logger.warning(
-                "The download was interrupted (%s). Trying again in %.0f s.", reason, pause
-            )
+            pause = failure.wait + self._delays[max(failures - 1, 0)]
+            if self._is_patient:
+                logger.warning(
+                    "The download was interrupted (%s). Trying again in %.0f s.", reason, pause
+                )
             time.sleep(pause)
 
 

@@ -2,34 +2,64 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..config.files import read_model_json
-from ..errors import CorruptWeights, UnsupportedModel
+from ..config.packed import CHAT_TEMPLATE_FILE, read_packed_settings
+from ..errors import CogLLMError, CorruptWeights, UnsupportedModel
+from ..request.identity import Identity
 from .cache import first_damaged
+from .model import leads_outside
+from .source import Source
 
 NAME = "cog-llm.json"
 FORMAT = 1
 
 
-def manifest_bytes(source: str, engine: str, sizes: Mapping[str, int]) -> bytes:
-    content = {"format": FORMAT, "source": source, "engine": engine, "files": sizes}
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    packed_from: Identity
+    settings: Mapping[str, Any]
+    sizes: dict[str, int]
+
+
+def manifest_bytes(
+    identity: Identity, engine: str, settings: Mapping[str, Any], sizes: Mapping[str, int]
+) -> bytes:
+    public = identity.without_paths()
+    content = {
+        "format": FORMAT,
+        "source": public.name,
+        "engine": engine,
+        "weights": public.as_json(),
+        "settings": settings,
+        "files": sizes,
+    }
     return json.dumps(content, indent=2).encode() + b"\n"
 
 
-def verify_manifest(folder: Path) -> bool:
-    """Say whether the folder has a manifest, and refuse one that the folder does not match."""
-    if not (folder / NAME).is_file():
-        return False
-    manifest = read_model_json(folder / NAME)
-    version, sizes = manifest.get("format"), manifest.get("files")
-    if isinstance(version, int) and version > FORMAT:
-        raise UnsupportedModel(
-            f"These weights were packed in format {version}, and this cog-llm reads up to "
-            f"{FORMAT}. Upgrade it."
-        )
-    if version != FORMAT or not isinstance(sizes, dict):
-        raise CorruptWeights(f"{folder / NAME} is not a manifest. Pack the weights again.")
+def with_manifest(source: Source) -> Source:
+    """Return the source with what its manifest says, if it has one."""
+    if source.file or NAME not in source.names:
+        return source
+    if source.is_on_hub:  # whose other files may not be here yet
+        names = [name for name in (NAME, CHAT_TEMPLATE_FILE) if name in source.names]
+        manifest = _read(source.part(names))
+    else:
+        manifest = verify_manifest(source.folder)
+    return replace(
+        source,
+        identity=lambda: replace(source.identity(), packed_from=manifest.packed_from),
+        settings=manifest.settings,
+    )
+
+
+def verify_manifest(folder: Path) -> Manifest:
+    """Read the folder's manifest, and refuse one that the folder does not match."""
+    manifest = _read(folder)
+    sizes = manifest.sizes
     # A deployer may well edit the JSON files and templates of an unpacked folder.
     fixed = {name: size for name, size in sizes.items() if not name.endswith((".json", ".jinja"))}
     missing = next((name for name in sizes if not (folder / name).is_file()), None)
@@ -38,4 +68,25 @@ def verify_manifest(folder: Path) -> bool:
             f"{damaged!r} is missing from {folder}, or is not the size that its manifest gives. "
             "Pack or unpack the weights again."
         )
-    return True
+    return manifest
+
+
+def _read(folder: Path) -> Manifest:
+    manifest = read_model_json(folder / NAME)
+    version, sizes = manifest.get("format"), manifest.get("files")
+    if isinstance(version, int) and version > FORMAT:
+        raise UnsupportedModel(
+            f"These weights were packed in format {version}, and this cog-llm reads up to "
+            f"{FORMAT}. Upgrade it."
+        )
+    if version != FORMAT or not isinstance(sizes, dict) or any(map(leads_outside, sizes)):
+        raise CorruptWeights(f"{folder / NAME} is not a manifest. Pack the weights again.")
+    weights = manifest.get("weights") or {"name": str(manifest.get("source", "?")), "version": ""}
+    try:
+        settings = read_packed_settings(manifest.get("settings", {}), folder)
+        return Manifest(Identity.from_json(weights), settings, sizes)
+    except (ValueError, RecursionError, CogLLMError) as error:
+        reason = getattr(error, "detail", str(error)).rstrip(".")
+        raise CorruptWeights(
+            f"{folder / NAME} is invalid: {reason}. Pack the weights again."
+        ) from None

@@ -1,7 +1,7 @@
 """A model's folder: what kind of weights it holds, and what its files say about it."""
 
 import shutil
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from ..config.files import read_model_json
 from ..errors import CorruptWeights, InvalidConfig
+from ..request.identity import Identity
 from ..request.limits import Limits
 from .cache import Hold
 from .cog_vllm import PredictorConfig, read_predictor_config
@@ -35,6 +36,11 @@ def tokenizer_files(folder: Path) -> list[str]:
     return [name for name in TOKENIZER_FILES if (folder / name).is_file()] + more_templates(folder)
 
 
+def leads_outside(name: str) -> bool:
+    """Say whether a name in one of a model's files is of a file outside its folder."""
+    return name.startswith("/") or ".." in Path(name).parts
+
+
 def copy_files(names: Iterable[str], source: Path, target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(exist_ok=True)
@@ -47,6 +53,7 @@ class ServedAdapter:
 
     folder: Path
     rank: int
+    identity: Identity
 
 
 class Kind(Enum):
@@ -75,13 +82,17 @@ class Model:
     kind: Kind  # as the user gave it, before any conversion
     folder: Path
     tokenizer_folder: Path
+    identity: Identity = Identity("")  # noqa: RUF009 - it is frozen
     packed: bool = False  # by `cog-llm pack`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # those that it carried
     vocabulary_folder: Path | None = None  # for the CPU engine's grammars
     engine: str = ""  # the one to launch, for which the folder was prepared
     merged: Sequence[str] = ()  # the names of the adapters that were merged into it here
     adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)
     compile_cache: Path | None = None  # for a GPU server's graphs and kernels
     holds: Sequence[Hold] = field(default=(), compare=False, repr=False)
+    # Each asks an unpinned source, and returns whether this copy of it is outdated.
+    checks: Sequence[Callable[[], bool]] = field(default=(), compare=False, repr=False)
 
     def release(self) -> None:
         """Let its files be removed from the cache."""

@@ -1,9 +1,9 @@
 """Writing the tarball that `COG_WEIGHTS` takes."""
 
 import gzip
-import hashlib
 import io
 import lzma
+import re
 import tarfile
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,11 +14,16 @@ from typing import IO, Any, cast
 
 import zstandard
 
+from ..config import Settings
+from ..config.files import read_text
+from ..config.packed import CHAT_TEMPLATE_FILE, settings_to_pack, with_packed
 from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
-from .model import Kind, Model, tokenizer_files
+from .local import sha256_of
+from .model import Kind, Model, more_templates, tokenizer_files
 from .progress import ByteProgress
+from .sources import TRAINING_STATE
 from .tensorrt_build import EngineBuild
 
 # Weights hardly compress, so the fastest levels lose next to nothing.
@@ -31,6 +36,8 @@ _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
     ),
 }
 _TARBALL_SUFFIXES = tuple(suffix for suffixes in _COMPRESSORS for suffix in suffixes)
+# A trainer's logs and checkpoints. These and its training_args.bin can hold its tokens.
+_TRAINING_FOLDER = re.compile(r"(checkpoint-\d+|runs|wandb|mlruns)/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +45,7 @@ class Packed:
     engine: str
     size: int
     checksum: str
+    settings: list[str]  # the names of those that it carries
 
 
 def check_output(output: Path, *, overwrite: bool) -> None:
@@ -49,8 +57,10 @@ def check_output(output: Path, *, overwrite: bool) -> None:
         raise InvalidArgument(f"{output} exists. Choose another name, or add --force.")
 
 
-def pack(model: Model, output: Path) -> Packed:
-    """The same files give the same bytes, so a checksum can be reproduced."""
+def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed:
+    """Write the model, with the settings that describe it. The same files give the same bytes."""
+    settings = with_packed(settings or Settings(), model.settings)
+    carried = settings_to_pack(settings)
     engine = model.engine
     if model.kind is Kind.TENSORRT:
         EngineBuild.read(model).check_files(model)
@@ -58,23 +68,25 @@ def pack(model: Model, output: Path) -> Packed:
     compress = next(v for k, v in _COMPRESSORS.items() if output.name.endswith(k))
     with storage_errors(output.parent):
         files = _files(model)
+        if settings.chat_template:
+            read_text(settings.chat_template)  # which names a file that cannot be read
+            files[CHAT_TEMPLATE_FILE] = settings.chat_template
         sizes = {name: path.stat().st_size for name, path in files.items()}
         require_space(output.parent, sum(sizes.values()), f"Writing {output.name}")
-        # Only a Hub id says something to others; a path is the packer's own business.
-        source = Path(model.name).name if model.name.startswith("/") else model.name
+        listing = manifest.manifest_bytes(model.identity, engine, carried, sizes)
         try:
             with staged.open("wb") as file, compress(file) as stream:
-                _write(stream, manifest.manifest_bytes(source, engine, sizes), files, sizes)
-            with staged.open("rb") as written:
-                checksum = hashlib.file_digest(written, "sha256").hexdigest()
+                _write(stream, listing, files, sizes)
+            checksum = sha256_of(staged)
             staged.replace(output)
         finally:
             staged.unlink(missing_ok=True)
-    return Packed(engine, output.stat().st_size, checksum)
+    return Packed(engine, output.stat().st_size, checksum, list(carried))
 
 
 def _files(model: Model) -> dict[str, Path]:
     files = {str(path.relative_to(model.folder)): path for path in model.folder.rglob("*")}
+    files |= {name: model.folder / name for name in more_templates(model.folder)}  # past a link
     if model.tokenizer_folder != model.folder:
         # All or nothing: files of two tokenizers would mix.
         for name in tokenizer_files(model.folder):
@@ -85,7 +97,8 @@ def _files(model: Model) -> dict[str, Path]:
         name: path
         for name, path in sorted(files.items())
         if path.is_file()
-        and name != manifest.NAME
+        and name not in (manifest.NAME, CHAT_TEMPLATE_FILE)
+        and not (TRAINING_STATE.fullmatch(name) or _TRAINING_FOLDER.match(name))
         and not ("/." in f"/{name}" or name.endswith(_TARBALL_SUFFIXES))
     }
 

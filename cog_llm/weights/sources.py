@@ -1,55 +1,29 @@
 """Telling a folder, a tarball and a Hub id apart, and reaching the files of each."""
 
+import filecmp
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from ..config import Settings
 from ..errors import GenericError, InvalidConfig, brief
-from ..system.log import logger
+from ..request.identity import Identity
 from ..system.net import public_url
-from . import digests
-from .cache import INVENTORY, Cache, storage_errors
+from .cache import Cache, storage_errors
 from .gguf.header import is_gguf
 from .gguf.naming import SUFFIX, names_gguf, parts_of, split_choice
+from .local import LocalFiles
 from .model import more_templates
+from .source import Source, open_folder, open_unpacked
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TARBALL = re.compile(r"\.(tar|tgz|txz|tzst|tar\.\w+)$", re.I)
-# The query parameters that sign a URL. They change while the file stays the same.
-_SIGNING = re.compile(
-    r"x-amz-.*|x-goog-.*|x-oss-.*|signature|expires|policy|key-pair-id|awsaccesskeyid"
-    r"|googleaccessid|(access_)?token|sig|s[eptvr]|sp[r]|sk[a-z]+|srt|ss",
-    re.I,
+# What a trainer leaves beside a model, often larger than it, and no engine reads.
+TRAINING_STATE = re.compile(
+    r"training_args\.bin|(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)"
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    name: str  # safe to show
-    folder: Path  # holds at least the config and the tokenizer
-    names: Collection[str]  # of all its files, fetched or not
-    key: str  # changes when the files do
-    # Each returns a folder. `whole` has the weights too, and `part` at least the named files.
-    whole: Callable[[], Path]
-    part: Callable[[Sequence[str]], Path]
-    # For reading the weights once. It may fill the empty folder that it is given.
-    tensors: Callable[[Path], Path]
-    is_on_hub: bool = False
-    base: "Source | None" = None  # if it is this with an adapter merged in
-    adapter: str = ""  # that adapter's name
-    file: str = ""  # the one GGUF file that was named, among the folder's others
-
-    @property
-    def merged(self) -> list[str]:
-        return [*self.base.merged, self.adapter] if self.base else []
-
-    @property
-    def origins(self) -> list[str]:
-        return [*self.base.origins, self.adapter] if self.base else [self.name]
 
 
 def hub_cache_of(settings: Settings) -> Path | None:
@@ -69,13 +43,15 @@ def open_source(
 ) -> Source:
     location, checksum = _split_checksum(spec)
     if re.match(r"https?://", location, re.I):
-        source = _open_url(location, checksum, cache)
+        from .urls import open_url
+
+        source = open_url(location, checksum, cache)
     elif location.startswith("file://"):
         source = _open_path(Path(unquote(urlsplit(location).path)), checksum, cache)
-    elif "://" in location:
+    elif "://" in public_url(location):
+        scheme = public_url(location).partition("://")[0]
         raise GenericError(
-            f"Weights cannot come from {brief(location.partition('://')[0])} URLs. Use an https "
-            "URL, a path or a Hub id."
+            f"Weights cannot come from {brief(scheme)} URLs. Use an https URL, a path or a Hub id."
         )
     elif is_hub_id(spec):
         from .hub import open_hub
@@ -97,92 +73,63 @@ def _split_checksum(spec: str) -> tuple[str, str | None]:
     return location, checksum.lower() or None
 
 
-def _open_url(url: str, checksum: str | None, cache: Cache) -> Source:
-    def fetch(staging: Path) -> None:
-        from .archive import unpack, verify_checksum
-        from .download import downloaded
-
-        location, mark, query = url.partition("?")
-        for part, name in zip(parts := parts_of(location), part_names(len(parts)), strict=True):
-            own = checksum if part == location else None
-            with downloaded(part + mark + query, staging.with_suffix(".download")) as file:
-                if is_gguf(file):
-                    verify_checksum(file, own)
-                    file.rename(staging / name)
-                else:
-                    unpack(file, staging, own)
-
-    query = parse_qsl(url.partition("?")[2], keep_blank_values=True)
-    kept = sorted(pair for pair in query if not _SIGNING.fullmatch(pair[0]))
-    key = [checksum] if checksum else [public_url(url), kept]
-    name = public_url(url)
-    return _open_unpacked(name, cache.entry("tarballs", "", key, fetch, [name]))
-
-
-def part_names(count: int) -> list[str]:
-    return parts_of(f"model-00001-of-{count:05}{SUFFIX}" if count > 1 else f"model{SUFFIX}")
-
-
 def _open_path(path: Path, checksum: str | None, cache: Cache) -> Source:
+    with storage_errors(Path(public_url(str(path)))):
+        if not os.path.exists(path):  # noqa: PTH110 - Path's raises on a name that is too long
+            raise GenericError(
+                f"There is nothing at {public_url(str(path))!r}. Give a folder, a file, a URL "
+                "that starts with https://, or a Hub id such as "
+                "HuggingFaceTB/SmolLM2-360M-Instruct."
+            )
+        if path.is_dir():
+            if checksum:
+                raise InvalidConfig(f"#sha256= checks a tarball, and {path} is a folder.")
+            return _open_directory(path, cache)
+        if names_gguf(path.name) or (path.is_file() and is_gguf(path)):
+            return _open_gguf(path, checksum, cache)
+        return _open_tarball(path, checksum, cache)
+
+
+def _open_directory(path: Path, cache: Cache) -> Source:
+    def is_the_models(file: Path) -> bool:
+        is_other = TRAINING_STATE.fullmatch(file.name) or _TARBALL.search(file.name)
+        return file.is_file() and not file.name.startswith(".") and not is_other
+
+    cache.hold(path)
+    paths = [*filter(is_the_models, path.iterdir()), *(path / n for n in more_templates(path))]
+    files = LocalFiles(str(path), paths, cache)
+    source = open_folder(
+        str(path),
+        path,
+        key=lambda: repr([str(path.absolute()), files.sha256()]),
+        identity=lambda: Identity(str(path), files.version()),
+    )
+    return replace(source, is_local=True, stamp=files.stamp)
+
+
+def _open_tarball(path: Path, checksum: str | None, cache: Cache) -> Source:
     def extract(staging: Path) -> None:
         from .archive import unpack
 
         unpack(path, staging, checksum)
 
-    with storage_errors(path):
-        if path.is_dir():
-            if checksum:
-                raise InvalidConfig(f"#sha256= checks a tarball, and {path} is a folder.")
-            files = sorted(i for i in path.iterdir() if i.is_file() and i.name != digests.NAME)
-            files += [path / name for name in more_templates(path)]
-            cache.hold(path)
-            return open_folder(str(path), path, repr([_stamp(file) for file in files]))
-        if not path.exists():
-            raise GenericError(
-                f"There is nothing at {str(path)!r}. Give a folder, a file, an https URL, or a "
-                "Hub id such as HuggingFaceTB/SmolLM2-360M-Instruct."
-            )
-        if names_gguf(path.name) or (path.is_file() and is_gguf(path)):
-            return _open_gguf(path, checksum, cache)
-        key = [checksum] if checksum else _stamp(path)
-    return _open_unpacked(str(path), cache.entry("tarballs", "", key, extract, [str(path)]))
+    digest = checksum or LocalFiles(str(path), [path], cache).sha256()
+    entry = cache.entry("tarballs", "", [digest], extract, [str(path)])
+    return replace(open_unpacked(str(path), entry, f"sha256 {digest}"), is_local=True)
 
 
 def _open_gguf(path: Path, checksum: str | None, cache: Cache) -> Source:
-    def verify(_: Path) -> None:
-        from .archive import verify_checksum
-
-        verify_checksum(path, checksum)
-
     parts = [part for name in parts_of(path.name) if (part := path.with_name(name)).exists()]
-    key = repr([_stamp(part) for part in parts])
-    if checksum:  # an empty entry, so that it is read through only once
-        cache.entry("gguf", path.stem, [key, checksum], verify, [str(path)])
-    source = open_folder(str(path), path.parent, key)
+    files = LocalFiles(str(path), parts, cache)
+    if checksum:
+        from .archive import compare_checksums
+
+        named = files if len(parts) == 1 else LocalFiles(str(path), [path], cache)
+        compare_checksums(named.sha256(), checksum)
+    source = open_folder(
+        str(path), path.parent, lambda: files.stamp, lambda: Identity(str(path), files.version())
+    )
     return replace(source, names=[part.name for part in parts], file=path.name)
-
-
-def _stamp(path: Path) -> list[object]:
-    stat = path.stat()
-    return [str(path.absolute()), stat.st_size, stat.st_mtime_ns]
-
-
-def _open_unpacked(name: str, entry: Path) -> Source:
-    folder = entry
-    while not any((folder / n).exists() for n in ("config.json", "adapter_config.json")):
-        inside = [p for p in folder.iterdir() if p.is_dir() and not p.is_symlink()]
-        inside = [p for p in inside if not p.name.startswith((".", "__MACOSX"))]
-        if len(inside) != 1:
-            break
-        folder = inside[0]  # a wrapping folder
-    return open_folder(name, folder, entry.name)
-
-
-def open_folder(name: str, folder: Path, key: str) -> Source:
-    names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, digests.NAME)]
-    if all(item.startswith(".") for item in names):
-        raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
-    return Source(name, folder, names, key, lambda: folder, lambda _: folder, lambda _: folder)
 
 
 def link_into(folder: Path, destination: Path, cache: Cache) -> None:
@@ -196,7 +143,16 @@ def link_into(folder: Path, destination: Path, cache: Cache) -> None:
             (destination / ".gitkeep").unlink(missing_ok=True)
             destination.rmdir()
         elif destination.exists():
-            logger.warning("%s already has files, and is left as it is.", destination)
+            if not _has_files_of(destination, folder):
+                raise InvalidConfig(
+                    f"{destination} has other files than these weights. Move them away, or choose "
+                    "another folder."
+                )
             return
         destination.parent.mkdir(parents=True, exist_ok=True)
         destination.symlink_to(folder.absolute())
+
+
+def _has_files_of(copy: Path, folder: Path) -> bool:
+    names = [str(path.relative_to(folder)) for path in folder.rglob("[!.]*") if path.is_file()]
+    return filecmp.cmpfiles(folder, copy, names, shallow=False)[0] == names

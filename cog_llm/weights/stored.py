@@ -21,6 +21,8 @@ _KINDS = {
     "adapters": "adapter",
     "compiled": "compiled",
     "vocabularies": "vocabulary",
+    "checksums": "checksum",
+    "links": "links",
 }
 _UNFINISHED, _DOWNLOADS = "unfinished", "Hub download"
 

@@ -173,7 +173,8 @@ async def test_formats_and_forced_calls_have_a_grammar(http, speaker):
     speaker.constrained = '{"name": "tide", "arguments": {"port": "Nice"}}'
     speaker.text = call() * 2
     for choice, expected in (
-        ({"type": "any"}, [{"port": "Nice"}]),
+        ({"type": "any"}, [{"port": "Brest"}] * 2),
+        ({"type": "any", "disable_parallel_tool_use": True}, [{"port": "Nice"}]),
         ({"type": "tool", "name": "tide"}, [{"port": "Nice"}]),
         ({"type": "auto", "disable_parallel_tool_use": True}, [{"port": "Brest"}]),
         ({"type": "none"}, [speaker.text]),

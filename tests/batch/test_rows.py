@@ -155,9 +155,10 @@ async def test_our_output_for_a_table_is_an_input_that_asks_the_same(batch):
 
 
 async def test_a_warning_comes_once_for_all_rows(batch, caplog):
-    flags = ("-i", "system_prompt=Be brief.", "-i", "prompt_template={prompt}")
-    await batch(write("a.jsonl", [*numbered(5), {"id": 1}, {"id": 2}]), *flags)
-    assert caplog.text.count("the template has no {system_prompt}") == 1
+    await batch(
+        write("a.jsonl", [*numbered(5), {"id": 1}, {"id": 2}]), "-i", "reasoning_effort=low"
+    )
+    assert caplog.text.count("chat template has no levels") == 1
     assert "came 5 times" in caplog.text
     assert caplog.text.count("PromptRequired: ") == 2
 

@@ -20,7 +20,7 @@ from cog_llm import LLM, errors
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.gguf_files import EXACT, llama_server, write_gguf
-from tests.support.processes import descendants, eventually, is_alive, logged_requests
+from tests.support.processes import descendants, engine_key, eventually, is_alive, logged_requests
 from tests.support.stand_ins import SERVERS, StandIns, openai_server
 
 REAL_VLLM = os.environ.get("COG_LLM_TEST_VLLM")
@@ -38,7 +38,8 @@ LACKS = {
     "openvino": {"logit_bias"},
     "llama.cpp": {"prompt_logprobs", "presence_penalty"},
     "trtllm-serve": {"logprobs", "alternatives", "prompt_logprobs"},
-    "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty", "logit_bias"},
+    "lmdeploy": {"alternatives", "prompt_logprobs", "presence_penalty", "logit_bias"}
+    | {"repetition_penalty"},
     "remote": {
         "logprobs",
         "alternatives",
@@ -111,7 +112,8 @@ async def subject(request, cpu, tmp_path_factory):
             settings["engine_args"] = EXACT | {"metrics": True}
         else:
             upstream = cpu.pipeline.supervisor.instance.url
-            settings = StandIns(tmp_path_factory.mktemp("servers"), upstream).settings(name)
+            folder = tmp_path_factory.mktemp("servers")
+            settings = StandIns(folder, upstream, key=engine_key(cpu)).settings(name)
         llm = cpu
         if name != "openvino":
             llm = await stack.enter_async_context(
@@ -230,7 +232,8 @@ async def test_min_p_leaves_only_tokens_near_the_likeliest(subject):
 async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):
     echo = {"prompt": "red red red red", "prompt_template": "{prompt}", "max_tokens": 6}
     plain = (await subject.greedy(**echo)).text
-    assert (await subject.greedy(**echo, repetition_penalty=10)).text != plain
+    with subject.offers("repetition_penalty"):
+        assert (await subject.greedy(**echo, repetition_penalty=10)).text != plain
     with subject.offers("presence_penalty"):
         assert (await subject.greedy(**echo, presence_penalty=2, frequency_penalty=2)).text != plain
     with subject.offers("stop_token_ids"):

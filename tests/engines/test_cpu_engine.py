@@ -12,6 +12,7 @@ from cog_llm.engines.openvino import capacity
 from cog_llm.engines.triton.client import parse_chunk
 from cog_llm.system import machine
 from tests.support import SMOLLM2
+from tests.support.processes import engine_key, reach_engine
 from tests.support.tiny_models import VOCAB
 
 CACHE = 1024
@@ -85,15 +86,16 @@ async def test_a_request_waiting_in_the_engine_can_be_cancelled():
     assert reply.output_token_count == 1
 
 
-async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model):
-    async with LLM(tiny_model, engine_url=small.pipeline.supervisor.instance.url) as attached:
+async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model, monkeypatch):
+    async with LLM(tiny_model, engine_url=reach_engine(small, monkeypatch)) as attached:
         assert attached.pipeline.planner.engine.limits.context_length == CACHE
 
 
-async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small):
+async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small, monkeypatch):
     body = {"input_ids": [1, 300], "input_lengths": 2, "request_output_len": 3, "streaming": True}
-    url = f"{small.pipeline.supervisor.instance.url}/v2/models/tensorrt_llm/generate_stream"
-    async with httpx.AsyncClient(trust_env=False) as client:
+    url = f"{reach_engine(small, monkeypatch)}/v2/models/tensorrt_llm/generate_stream"
+    headers = {"authorization": f"Bearer {engine_key(small)}"}
+    async with httpx.AsyncClient(trust_env=False, headers=headers) as client:
         response = await client.post(url, json=body | {"temperature": 1.0, "pad_id": 2})
     assert response.status_code == 200
     events = [line.removeprefix("data: ") for line in response.text.splitlines() if line]

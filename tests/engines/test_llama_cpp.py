@@ -1,6 +1,7 @@
 """A real llama-server on a tiny model, whose random tokens keep ending inside characters."""
 
 import asyncio
+import shlex
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from cog_llm.engines.llama_cpp.sizing import slots_and_context
 from cog_llm.text.decoding import Decoder
 from tests import reference
 from tests.support.gguf_files import EXACT, llama_server, write_gguf
+from tests.support.processes import reach_engine
 from tests.support.schemas import GENERATED
 from tests.support.tiny_models import PROMPT_IDS, VOCAB
 
@@ -112,8 +114,8 @@ async def test_its_grammars_hold_for_what_generators_write(tiny):
     assert sum(await asyncio.gather(*map(finishes, exact))) > len(exact) / 2
 
 
-async def test_a_running_server_is_reached_through_engine_url(tiny, tiny_model):
-    url = tiny.pipeline.supervisor.instance.url
+async def test_a_running_server_is_reached_through_engine_url(tiny, tiny_model, monkeypatch):
+    url = reach_engine(tiny, monkeypatch)
     async with LLM(tiny_model, engine="llama.cpp", engine_url=f"{url}/v1") as attached:
         ask = HOT | {"seed": 3, "max_tokens": 20}
         assert (await attached.generate(**ask)).text == (await tiny.generate(**ask)).text
@@ -173,3 +175,20 @@ async def test_a_file_that_the_server_cannot_load_is_named(tiny_model, tmp_path,
 def test_slots_and_context_fit_the_memory_unless_they_are_set(given, expected):
     usual = {"slots": None, "context": None, "longest": 131072, "token_bytes": 1 << 17}
     assert slots_and_context(**usual | {"weights": 1 << 30, "memory": 64 << 30} | given) == expected
+
+
+async def test_a_switch_is_passed_in_the_servers_own_form(file):
+    args = {"flash_attn": False, "kv_offload": False, "no_mmap": False, "mlock": False}
+    args |= {"fit": True, "metrics": None, "chat_template_kwargs": {"a": "1"}}
+    async with LLM(file, engine_executable=llama_server(), engine_args=args) as llm:
+        words = shlex.join(psutil.Process(*llm.worker_pids()).cmdline())
+    for expected in ("--flash-attn off", "--no-kv-offload", " --mmap", "--fit on", "--metrics"):
+        assert expected in words
+    assert """'{"a": 1}'""" in words
+    assert "mlock" not in words
+
+
+@pytest.mark.parametrize("args", [{"kv_ofload": False}, {"threads": False}, {"threads": True}])
+async def test_a_switch_that_the_server_lacks_is_refused(file, args):
+    with pytest.raises(errors.UnexpectedEngineArg, match=r"has no flag|not true or false"):
+        await LLM(file, engine_executable=llama_server(), engine_args=args).inspect()

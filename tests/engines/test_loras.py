@@ -10,7 +10,7 @@ from cog_llm import LLM, errors
 from cog_llm.engines.gpus import count_gpus
 from tests import reference
 from tests.support import SMOLLM2
-from tests.support.processes import run_cli
+from tests.support.processes import reach_engine, run_cli
 from tests.support.stand_ins import openai_server
 from tests.support.tiny_adapters import ADAPTERS, write_adapter, write_smollm2_adapter
 from tests.support.tiny_tokenizer import write_model
@@ -27,7 +27,9 @@ def settings(stand_ins, tiny_model, tmp_path):
     return {"model": tiny_model, "loras": loras, "engine_executable": stand_ins.folder}
 
 
-async def test_a_request_chooses_one_by_lora_or_by_model(settings, stand_ins, triton, tmp_path):
+async def test_a_request_chooses_one_by_lora_or_by_model(
+    settings, stand_ins, triton, tmp_path, monkeypatch
+):
     async with LLM(**settings) as llm, openai_server(llm) as url:
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x")
         cards = [card async for card in client.models.list()]
@@ -53,7 +55,7 @@ async def test_a_request_chooses_one_by_lora_or_by_model(settings, stand_ins, tr
         with pytest.raises(errors.UnknownAdapter):
             await llm.generate("red", lora=str(tmp_path / "sql"))
 
-        running = {"engine": "vllm", "engine_url": llm.pipeline.supervisor.instance.url}
+        running = {"engine": "vllm", "engine_url": reach_engine(llm, monkeypatch)}
         async with LLM(**settings | running) as reached:
             await reached.generate("red", lora=ODD, max_tokens=1)
             assert stand_ins.last_request()["model"] == ODD

@@ -54,7 +54,11 @@ async def test_weights_that_fail_to_load_give_way_to_the_old(
 async def test_the_tokenizer_and_the_end_tokens_go_with_the_old_weights(
     stand_ins, tiny_model, tmp_path, caplog
 ):
-    own = {"tokenizer": write_tokenizer(tmp_path / "own", "Own"), "end_ids": [400], "pad_id": 0}
+    own = {
+        "tokenizer": write_tokenizer(tmp_path / "own", "Own {{ messages[-1].content }}"),
+        "end_ids": [400],
+        "pad_id": 0,
+    }
     other = write_model(tmp_path / "other")
     (other / "generation_config.json").write_text('{"top_k": 9}')
     async with (
@@ -63,11 +67,11 @@ async def test_the_tokenizer_and_the_end_tokens_go_with_the_old_weights(
         httpx.AsyncClient(base_url=url, trust_env=False) as http,
     ):
         await llm.reload(tiny_model)  # the same weights keep them
-        assert ((await llm.render("Hi")).text, llm.info.end_ids) == ("Own", (400, 2, 3))
+        assert ((await llm.render("Hi")).text, llm.info.end_ids) == ("Own Kept\n\nHi", (400, 2, 3))
         await http.post("/v1/completions", json={"prompt": "Hi"})
         await llm.reload(other)
         assert (await llm.render("Hi")).text.startswith("<s><|system|>Kept")
-        assert (llm.info.end_ids, llm.settings.pad_id) == ((2,), None)
+        assert (llm.info.end_ids, llm.settings.pad_id) == ((2, 3), None)
         assert "tokenizer was for the old weights" in caplog.text
         await http.post("/v1/completions", json={"prompt": "Hi"})
         assert stand_ins.last_request()["top_k"] == 9

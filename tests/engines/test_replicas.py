@@ -129,7 +129,7 @@ def test_each_replica_gets_gpus_of_its_own():
 async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
     stand_ins, triton, tiny_model, tmp_path
 ):
-    other = write_tokenizer(write_model(tmp_path / "other"), "Other")
+    other = write_tokenizer(write_model(tmp_path / "other"), "{{ messages[0].content }}")
     settings = {"replicas": 2, "engine_args": {"devices": [5, 7]}, **stand_ins.settings("vllm")}
     async with LLM(tiny_model, **settings) as llm:
         old = [psutil.Process(pid) for pid in llm.worker_pids()]

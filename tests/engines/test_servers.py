@@ -13,13 +13,13 @@ import yaml
 from cog_llm import LLM, errors
 from cog_llm.cli.checks import a_stream_survives_a_crash
 from cog_llm.config import load_settings
+from cog_llm.engines.servers.engine import _only_model
 from cog_llm.runtime.choice import choose_engine
 from cog_llm.runtime.gathering import Pace
-from cog_llm.system.log import warn_once
 from cog_llm.weights.model import Kind
 from cog_llm.weights.stored import list_stored
 from tests.support.gpu_machine import write_program
-from tests.support.processes import eventually, is_alive
+from tests.support.processes import eventually, is_alive, reach_engine
 from tests.support.scripted_triton import HANG
 from tests.support.stand_ins import FAULT_SEEDS, SERVERS, StandIns, for_stand_ins
 from tests.support.tiny_tokenizer import SPECIALS, write_model
@@ -209,19 +209,19 @@ def test_a_chunk_never_takes_much_longer_than_the_interval():
     assert pace.tokens_a_chunk(1) == 1
 
 
-async def test_lmdeploys_other_repetition_penalty_is_said_and_not_resumed(
-    stand_ins, triton, tiny_model, caplog
-):
-    warn_once.cache_clear()
-    async with LLM(tiny_model, **stand_ins.settings("lmdeploy")) as llm:
-        scripts = iter([[*for_stand_ins({"request_output_len": 1}), HANG]])
-        triton.script = lambda body: next(scripts, None) or for_stand_ins(body)
-        stream = llm.stream("Hi", repetition_penalty=1.1)
-        await anext(stream)
-        assert "leaves the prompt's tokens out" in caplog.text
-        psutil.Process(*llm.worker_pids()).kill()
-        with pytest.raises(errors.EngineCrashed, match="repetition penalty would forget"):
-            await anext(stream)
+async def test_lmdeploys_other_repetition_penalty_is_refused(stand_ins, tmp_path, caplog):
+    """The model's own is left out, since it would fail every request."""
+    model = write_model(tmp_path / "model")
+    (model / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
+    async with LLM(model, **stand_ins.settings("lmdeploy")) as llm:
+        with pytest.raises(errors.UnsupportedOption, match="backend: turbomind"):
+            await llm.generate("Hi", repetition_penalty=1.1)
+        await llm.generate("Hi", max_tokens=1)
+        assert stand_ins.last_request()["repetition_penalty"] == 1
+        assert "The model suggests repetition_penalty 1.05" in caplog.text
+        await llm.reload(model, engine_args={"backend": "turbomind"})
+        await llm.generate("Hi", max_tokens=1)
+        assert stand_ins.last_request()["repetition_penalty"] == 1.05
 
 
 @pytest.mark.parametrize("engine", ["vllm", "lmdeploy"])
@@ -234,9 +234,11 @@ async def test_a_server_that_lives_on_without_its_model_is_restarted(engine, sta
 
 
 @pytest.mark.parametrize("engine", SERVERS)
-async def test_a_running_server_is_reached_through_engine_url(engine, stand_ins, tiny_model):
+async def test_a_running_server_is_reached_through_engine_url(
+    engine, stand_ins, tiny_model, monkeypatch
+):
     async with LLM(tiny_model, context_length=50, **stand_ins.settings(engine)) as owner:
-        url = f"{owner.pipeline.supervisor.instance.url}/v1"
+        url = f"{reach_engine(owner, monkeypatch)}/v1"
         async with LLM(tiny_model, engine=engine, engine_url=url) as guest:
             replies = [await llm.generate("Hi", max_tokens=3) for llm in (guest, owner)]
             assert replies[0].text == replies[1].text != ""
@@ -247,12 +249,14 @@ async def test_a_running_server_is_reached_through_engine_url(engine, stand_ins,
             await LLM(tiny_model, engine=engine, engine_url=url, engine_args={"a": 1}).start()
 
 
-async def test_an_old_trtllm_serve_never_ignores_a_seed(stand_ins, triton, tiny_model, tmp_path):
+async def test_an_old_trtllm_serve_never_ignores_a_seed(
+    stand_ins, triton, tiny_model, tmp_path, monkeypatch
+):
     old = StandIns(tmp_path / "old", triton.url, version="1.2.1")
     async with LLM(tiny_model, **old.settings("trtllm-serve")) as llm:
         assert yaml.safe_load(old.started_with()["options"])["sampler_type"] == "TRTLLMSampler"
         await llm.generate("Hi", seed=1, max_tokens=1)
-        url = llm.pipeline.supervisor.instance.url
+        url = reach_engine(llm, monkeypatch)
         async with LLM(tiny_model, engine="trtllm-serve", engine_url=url) as guest:
             for name, value in [("seed", 1), ("repetition_penalty", 2), ("json_schema", {})]:
                 with pytest.raises(errors.UnsupportedOption, match=name):
@@ -321,3 +325,37 @@ async def test_a_cog_vllm_tarball_loads_unchanged(stand_ins, tmp_path, caplog):
 async def test_a_bad_predictor_config_is_named(config, stand_ins, tmp_path):
     with pytest.raises(errors.InvalidPredictorConfig, match=r"predictor_config\.json"):
         await LLM(cog_vllm_tarball(tmp_path, config), **stand_ins.settings("vllm")).start()
+
+
+async def test_a_candidate_for_trtllm_serve_1_3_never_ignores_a_seed(triton, tiny_model, tmp_path):
+    triton.script = for_stand_ins
+    candidate = StandIns(tmp_path / "candidate", triton.url, version="1.3.0rc12")
+    async with LLM(tiny_model, **candidate.settings("trtllm-serve")) as llm:
+        with pytest.raises(errors.UnsupportedOption, match="seed"):
+            await llm.generate("Hi", seed=1)
+        await llm.reload(tiny_model, engine_args={"sampler_type": "TRTLLMSampler"})
+        await llm.generate("Hi", seed=1, max_tokens=1)
+
+
+@pytest.mark.parametrize("engine", ["trtllm-serve", "lmdeploy"])
+async def test_false_is_refused_where_it_cannot_be_passed_on(engine, stand_ins, tiny_model):
+    async with LLM(
+        tiny_model, engine_args={"trust_remote_code": False}, **stand_ins.settings(engine)
+    ) as llm:
+        with pytest.raises(errors.UnexpectedEngineArg, match="enable_block_reuse: false"):
+            await llm.reload(tiny_model, engine_args={"enable_block_reuse": False})
+
+
+async def test_vllm_scores_a_prompt_that_is_one_token_short_of_the_context(stand_ins, tiny_model):
+    async with LLM(tiny_model, context_length=50, **stand_ins.settings("vllm")) as llm:
+        for length in (49, 1):
+            reply = await llm.generate(
+                prompt_ids=[300] * length, max_tokens=1, logprobs=1, prompt_logprobs=True
+            )
+            assert (len(reply.prompt_logprobs), len(reply.logprobs)) == (length, 1)
+
+
+def test_a_server_with_several_models_is_not_asked_for_just_any():
+    assert _only_model([{"id": "a", "root": "/m"}, {"id": "b", "root": "/m"}])["id"] == "a"
+    with pytest.raises(errors.ModelNotFound, match="several models: 'a', 'b'"):
+        _only_model([{"id": "a"}, {"id": "b"}])

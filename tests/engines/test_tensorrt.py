@@ -9,6 +9,7 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines.gpus import count_gpus
+from cog_llm.engines.tensorrt.model_config import read_args
 from cog_llm.weights.model import Kind, Model
 from cog_llm.weights.tensorrt_build import EngineBuild
 from tests.support.cog_client import CogClient, rest_of
@@ -219,3 +220,29 @@ def test_the_real_limits_are_read_from_each_layout(tmp_path, config, context, pr
     build = EngineBuild.read(Model("engine", Kind.TENSORRT, tmp_path, tmp_path))
     limits = build.limits(chunked_context=True)
     assert (build.world_size, limits.context_length, limits.max_prompt) == (8, context, prompt)
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "written"),
+    [
+        ("medusa_choices", [[0], [0, 1]], "{0}, {0,1}"),
+        ("medusa_choices", "{0}, {0, 1}", "{0}, {0,1}"),
+        ("eagle_choices", "[[0], [0, 1]]", "{0}, {0,1}"),
+        ("gpu_device_ids", ["0", "1"], "0,1"),
+        ("gpu_device_ids", [[0, 1], [2, 3]], "0,1;2,3"),
+        ("gpu_device_ids", "0,1;2,3", "0,1;2,3"),
+        ("max_attention_window_size", 4096, "4096"),
+        ("decoding_mode", "Medusa", "medusa"),
+    ],
+)
+def test_a_list_is_written_as_the_backend_reads_it(key, given, written):
+    assert read_args({key: given}) == {key: written}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"decoding_mode": "meduza"}, {"medusa_choices": [["a"]]}, {"max_attention_window_size": "4k"}],
+)
+def test_a_value_that_the_backend_would_ignore_is_refused(given):
+    with pytest.raises(errors.UnexpectedEngineArg):
+        read_args(given)

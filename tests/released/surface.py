@@ -89,7 +89,8 @@ def servers(model):
         schemas = yield from _document(server.url, "cog")
     for name, schema in schemas["Input"]["properties"].items():
         facts = {key: schema.get(key) for key in ("type", "default", "minimum", "maximum")}
-        yield f"cog input {name} {facts}"
+        for member in [schema, *schema.get("anyOf", ())]:  # a union takes what its members do
+            yield f"cog input {name} {facts | {'type': member.get('type')}}"
 
 
 def facts(model):

@@ -15,7 +15,7 @@ from cog_llm.batch.job import run_job
 from cog_llm.bench import plot, report
 from cog_llm.cli.batch import read_options
 from tests.support.file_server import FileServer
-from tests.support.processes import run_cli
+from tests.support.processes import reach_engine, run_cli
 
 STORED = Path(__file__).with_name("stored")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -70,9 +70,9 @@ async def test_a_batch_resumes_as_it_began(packed, form):
         assert replies(Path(output)) == expected
 
 
-async def test_bench_json_keeps_its_keys_and_can_still_be_shown(packed):
+async def test_bench_json_keeps_its_keys_and_can_still_be_shown(packed, monkeypatch):
     stored = json.loads((STORED / "bench.json").read_text())
-    url = packed.pipeline.supervisor.instance.url
+    url = reach_engine(packed, monkeypatch)
     flags = ("-c", 1, "--input-tokens", 4, "--output-tokens", 4, "--json", "-")
     fresh = json.loads(run_cli("bench", url, *flags).stdout)
     assert fresh[report.MARK] == stored[report.MARK]

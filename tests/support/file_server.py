@@ -8,7 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class FileServer:
-    """Serves `files`, a dict from path to bytes or to (status, headers, body)."""
+    """Serves `files`, a dict from path to bytes or to (status, headers, body).
+
+    A header of None is left out.
+    """
 
     def __init__(self, files=None):
         self.files = files or {}
@@ -58,7 +61,8 @@ class FileServer:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
         handler.send_response(status)
         for name, value in (headers | {"Content-Length": end - start}).items():
-            handler.send_header(name, str(value))
+            if value is not None:
+                handler.send_header(name, str(value))
         handler.end_headers()
         if handler.command == "GET":
             handler.wfile.write(memoryview(body)[start : self._allowed_end(start, end, asked)])

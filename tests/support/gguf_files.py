@@ -21,8 +21,17 @@ def llama_server():
     return subprocess.check_output([ROOT / "scripts" / "llama-server"], text=True).strip()
 
 
-def write_gguf(checkpoint, path, *, tensors_a_file=0, pre="smollm", **fields):
-    """`fields` are more keys, each with a text."""
+def write_gguf(
+    checkpoint,
+    path,
+    *,
+    tensors_a_file=0,
+    pre="smollm",
+    marker_type="CONTROL",
+    add_bos=None,
+    **fields,
+):
+    """`marker_type` is that of the special tokens. `fields` are more keys, each with a text."""
     config = json.loads((checkpoint / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +44,9 @@ def write_gguf(checkpoint, path, *, tensors_a_file=0, pre="smollm", **fields):
     writer.add_head_count_kv(kv_heads)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
-    _add_tokenizer(writer, checkpoint, config, pre)
+    _add_tokenizer(writer, checkpoint, config, pre, gguf.TokenType[marker_type])
+    if add_bos is not None:
+        writer.add_add_bos_token(add_bos)
     for key, text in fields.items():
         writer.add_string(key, text)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
@@ -53,7 +64,7 @@ def write_gguf(checkpoint, path, *, tensors_a_file=0, pre="smollm", **fields):
     return min(Path(path).parent.glob(f"{Path(path).stem}*.gguf"))
 
 
-def _add_tokenizer(writer, checkpoint, config, pre):
+def _add_tokenizer(writer, checkpoint, config, pre, marker_type):
     tokenizer = json.loads((checkpoint / "tokenizer.json").read_text())
     model, special = tokenizer["model"], {added["content"] for added in tokenizer["added_tokens"]}
     tokens = sorted(model["vocab"], key=model["vocab"].get)
@@ -62,9 +73,7 @@ def _add_tokenizer(writer, checkpoint, config, pre):
     writer.add_token_list(tokens)
     writer.add_token_types(
         [
-            gguf.TokenType.CONTROL
-            if token in special
-            else kinds.get(token[:3], gguf.TokenType.NORMAL)
+            marker_type if token in special else kinds.get(token[:3], gguf.TokenType.NORMAL)
             for token in tokens
         ]
     )

@@ -6,6 +6,7 @@ seed can ask for a fault.
 
 import asyncio
 import contextlib
+import importlib
 import json
 import os
 import subprocess
@@ -45,8 +46,11 @@ class StandIn:
             assert rank <= (self.flags.max_lora_rank or 16)
             assert (path / "adapter_model.safetensors").is_file()
         self.tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-        self.client = httpx.AsyncClient(trust_env=False, verify=False, timeout=None)
-        start = vars(self.flags) | {"env": dict(os.environ)}
+        headers = {"authorization": f"Bearer {(self.folder / 'upstream_key').read_text() or '-'}"}
+        self.client = httpx.AsyncClient(
+            trust_env=False, verify=False, timeout=None, headers=headers
+        )
+        start = vars(self.flags) | {"env": dict(os.environ), "words": words}
         if path := start.get("extra_llm_api_options"):
             start["options"] = Path(path).read_text()
         (self.folder / "start.json").write_text(json.dumps(start))
@@ -71,6 +75,9 @@ class StandIn:
 
     async def answer(self, head, reader, writer):
         method, path = head.split()[:2]
+        if not await self.admits(head, path):
+            await reader.readexactly(int((head.partition("content-length:")[2] or "0").split()[0]))
+            return _reply(writer, 401, {"error": "Unauthorized"})
         if method == "get":
             return _reply(writer, *self.page(path))
         body = json.loads(
@@ -87,6 +94,24 @@ class StandIn:
             return _reply(writer, refusal.args[0], self.error(*refusal.args))
         finally:
             self.running -= 1
+
+    async def admits(self, head, path):
+        """Each server's own check of a key, and then any middleware that it was given."""
+        given, passed = head.partition("authorization: ")[2].partition("\r")[0], []
+        if self.kind == "vllm" and path.startswith(("/v1", "/inference")):
+            key = os.environ.get("VLLM_API_KEY")
+        else:
+            key = getattr(self.flags, "api_keys", None) if path != "/health" else None
+
+        async def app(*_):
+            passed.append(True)
+
+        for name in getattr(self.flags, "middleware", ()):
+            module, _, kind = name.rpartition(".")
+            app = getattr(importlib.import_module(module), kind)(app)
+        scope = {"type": "http", "path": path, "headers": [(b"authorization", _cased(given))]}
+        await app(scope, None, lambda _: asyncio.sleep(0))
+        return bool(passed) and (not key or given == f"bearer {key}")
 
     def as_completion(self, body):
         """The file `no_token_route` acts out a proxy that passes on only OpenAI's routes."""
@@ -258,6 +283,10 @@ class StandIn:
                     "top_logprobs": [{row["token"]: row["logprob"]} for row in rows],
                 }
         return choice
+
+
+def _cased(authorization):
+    return authorization.replace("bearer", "Bearer").encode()
 
 
 def _reply(writer, status, content):

@@ -66,6 +66,16 @@ def engine_process(llm, program):
     return descendants(llm.pipeline.supervisor.instance.child.pid, program)[0]
 
 
+def engine_key(llm):
+    return llm.pipeline.supervisor.engine.api_key
+
+
+def reach_engine(llm, monkeypatch):
+    """The URL of the server that `llm` launched, whose key is now in the environment."""
+    monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", engine_key(llm))
+    return llm.pipeline.supervisor.instance.url
+
+
 def logged_requests(log, what, max_tokens):
     """The tokens that each request had when the CPU engine, at log_level debug, logged `what`."""
     return [int(n) for n in re.findall(rf"Request {what} at (\d+) of {max_tokens} ", log)]

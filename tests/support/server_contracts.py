@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 
 _SHARED = {"model", "stream", "stream_options", "response_format", "max_tokens", "seed", "min_p"}
 _SHARED |= {"temperature", "top_p", "top_k", "ignore_eos", "include_stop_str_in_output"}
@@ -42,7 +43,7 @@ _FLAGS = {
     "--max_batch_size --max_num_tokens --tokenizer --extra_llm_api_options",
     "lmdeploy": "serve api_server | --server-name --server-port --model-name --session-len --tp "
     "--max-batch-size --backend --cache-max-entry-count --quant-policy --vision-max-batch-size "
-    "--logprobs-mode --dtype",
+    "--logprobs-mode --dtype --api-keys",
 }
 
 
@@ -54,14 +55,21 @@ def parse_flags(kind, words):
     parser.add_argument("model")
     for flag, name in zip(flags, ["host", "port", "name", "context", *[None] * 20], strict=False):
         parser.add_argument(flag, dest=name)
+    if kind == "vllm" or (kind == "trtllm-serve" and os.environ["STAND_IN_VERSION"] >= "1.3"):
+        parser.add_argument("--middleware", action="append", default=[])
     if kind == "vllm":
-        parser.add_argument("--disable-uvicorn-access-log", action="store_true")
+        parser.add_argument("--disable-uvicorn-access-log", action=argparse.BooleanOptionalAction)
         parser.add_argument("--disable-log-stats", action="store_true")
         parser.add_argument("--lora-modules", nargs="+", type=json.loads, default=[])
         parser.add_argument(
             "--max-lora-rank", type=int, choices=[1, 8, 16, 32, 64, 128, 256, 320, 512]
         )
-        for flag in ("--enforce-eager", "--enable-prefix-caching", "--enable-lora"):
+        for flag in (
+            "--enforce-eager",
+            "--enable-prefix-caching",
+            "--enable-lora",
+            "--trust-remote-code",
+        ):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     else:
         bare = "--eager-mode" if kind == "lmdeploy" else "--trust_remote_code"

@@ -20,18 +20,20 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
 
 
 class StandIns:
-    def __init__(self, folder, upstream, version="1.3.0"):
-        """`upstream` is the URL of the Triton that does their work."""
+    def __init__(self, folder, upstream, version="1.3.0", key=""):
+        """`upstream` is the URL of the Triton that does their work, and `key` its key."""
         self.folder = folder
         (folder / f"lib/python3.12/site-packages/tensorrt_llm-{version}.dist-info").mkdir(
             parents=True
         )
-        variables = {"STAND_IN_FOLDER": folder, "STAND_IN_VERSION": version, "PYTHONPATH": ROOT}
+        variables = {"STAND_IN_FOLDER": folder, "STAND_IN_VERSION": version}
         words = ["env", *(f"{k}={v}" for k, v in variables.items()), sys.executable, "-m"]
+        path = f'export PYTHONPATH={shlex.quote(str(ROOT))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
         for name in SERVERS:
             command = shlex.join([*words, "tests.support.gpu_server", name])
-            write_program(folder / "bin" / name, f'#!/bin/sh\nexec {command} "$@"\n')
+            write_program(folder / "bin" / name, f'#!/bin/sh\n{path}\nexec {command} "$@"\n')
         (folder / "upstream").write_text(upstream)
+        (folder / "upstream_key").write_text(key)
 
     def settings(self, engine):
         return {"engine": engine, "engine_executable": self.folder}

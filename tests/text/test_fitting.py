@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from cog_llm import errors
 from tests.support.families import FAMILIES, JSON, OBJECT, TIDE, template
 from tests.support.formats import TextModel
 
@@ -99,6 +100,10 @@ def test_what_a_template_renders_whole_has_the_ids_of_transformers():
     for _ in range(40):
         chat = random_chat(rng, lambda: rng.choice(["Hi", " a\n", "<think>x</think>"]))
         ids = model.plan(messages=chat, tools=TOOLS).prompt.ids
+        for place, message in enumerate(chat):  # results go in their calls' order
+            calls = [item["id"] for item in message.get("tool_calls", ())]
+            results = slice(place + 1, place + 1 + len(calls))
+            chat[results] = sorted(chat[results], key=lambda m: calls.index(m["tool_call_id"]))
         for message in chat:
             message["role"] = message["role"].replace("developer", "system")
             message["content"] = message["content"] or ""
@@ -223,10 +228,11 @@ def test_histories_are_taken_as_clients_send_them(reply, result, shown):
     assert json.dumps(chat) == given
 
 
-def test_a_template_that_loses_messages_whatever_we_do_is_reported(caplog):
-    chat = [user("a"), {"role": "assistant", "content": "b"}, user("c")]
-    assert TextModel("{{ messages[-1].content }}").prompt(chat) == "c"
-    assert "leaves a part of this chat out" in caplog.text
+def test_a_template_that_loses_messages_whatever_we_do_is_refused():
+    model = TextModel("{{ messages[-1].content }}")
+    assert model.prompt([user("a")]) == "a"
+    with pytest.raises(errors.ChatTemplateError, match="would leave a part of this chat out"):
+        model.prompt([user("a"), {"role": "assistant", "content": "b"}, user("c")])
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])

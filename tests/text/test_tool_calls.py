@@ -150,15 +150,16 @@ def test_bad_tools_are_refused(inputs):
 
 def test_a_template_that_knows_tools_gets_them_and_arguments_as_objects(tokenizers):
     template = (
-        "{% for t in tools %}{{ t.function.name }} {{ t.function.description }};{% endfor %}"
-        "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.city }}"
+        "{% for t in tools %}{{ t.function.values() | join(' ') }};{% endfor %}"
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        " {{ c.function.name }} {{ c.function.arguments.values() | join }}"
         "{% endfor %}{% endfor %}"
     )
     llama = tokenizers["byte-fallback"]
     history = [user("hi"), {"role": "assistant", "content": None, "tool_calls": [CALL.as_openai()]}]
     offered = [{"function": {"name": "a", "description": "<|eot|>"}}]
     prompt = builder(llama, template)(messages=history, tools=offered)
-    assert (prompt.text, specials(llama, prompt.ids)) == ("a <|eot|>;Oslo", [])
+    assert (prompt.text, specials(llama, prompt.ids)) == ("a <|eot|>;hi weather Oslo", [])
 
 
 def test_a_template_that_does_not_gets_them_as_text(tokenizers):

@@ -128,9 +128,24 @@ def test_a_gemma_3_that_sees_gives_its_text_part(tmp_path, prefix):
     assert greedy(convert(model), 12) == EXPECTED["gemma3"]["greedy"]
 
 
-async def test_a_cap_on_attention_is_said_to_be_left_out(tmp_path, caplog):
-    await LLM(write_model(tmp_path / "model", "gemma2", attn_logit_softcapping=50.0)).inspect()
-    assert "has no attn_logit_softcapping" in caplog.text
+@pytest.mark.parametrize("stated", [{"attn_logit_softcapping": 50.0}, {}])
+async def test_a_cap_on_attention_is_refused_with_the_ways_that_work(tmp_path, stated):
+    """Gemma 2 has one unless its config says otherwise."""
+    path = write_model(tmp_path / "model", "gemma2") / "config.json"
+    config = json.loads(path.read_text())
+    del config["attn_logit_softcapping"]
+    path.write_text(json.dumps(config | stated))
+    with pytest.raises(errors.UnsupportedModel, match=r"softcapping.*GGUF.*vllm") as caught:
+        await LLM(path.parent).inspect()
+    assert "optimum" not in str(caught.value)
+
+
+async def test_an_export_with_a_cap_on_attention_is_refused_too(tmp_path):
+    converted = await LLM(write_model(tmp_path / "model", "gemma2")).weights()
+    path = shutil.copytree(converted.folder, tmp_path / "export") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_logit_softcapping": 50.0}))
+    with pytest.raises(errors.UnsupportedModel, match="softcapping"):
+        await LLM(path.parent).inspect()
 
 
 @pytest.mark.parametrize(

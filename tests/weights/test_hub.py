@@ -21,14 +21,16 @@ async def prepare(**settings):
     )
 
 
-async def test_a_second_start_needs_no_network_and_each_revision_has_its_own(hub, tmp_path):
+async def test_a_second_start_only_asks_for_the_commit_and_each_revision_has_its_own(hub, tmp_path):
     publish(hub, write_model(tmp_path / "one", "llama-tied-sharded"))
     publish(hub, write_model(tmp_path / "two", "qwen2"), "v2")
     first, other = await prepare(), await prepare(revision="v2")
     assert (first.config()["model_type"], other.config()["model_type"]) == ("llama", "qwen2")
     hub.requests.clear()
     assert await prepare() == first
-    assert not hub.requests
+    assert [path.partition("?")[0] for path in hub.requests if "org" in path] == [
+        "/api/models/org/name"
+    ]
 
 
 async def test_a_download_cut_between_shards_is_not_trusted(hub, tmp_path):

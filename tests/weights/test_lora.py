@@ -67,8 +67,8 @@ def test_the_adapter_may_be_beside_its_base_in_its_folder_or_in_a_tarball(base, 
         tarball.add(adapter, "run-3")
     assert_is(convert(tmp_path / "adapter.tar"))
     untuned = convert(base)
-    assert_is(convert(write_adapter(base, base="gone/away")))
-    assert convert(base) != untuned
+    assert_is(convert(write_adapter(base, base="gone/away"), lora=base))
+    assert convert(base, lora=base) != untuned
 
 
 def test_what_a_trainer_leaves_beside_an_adapter_is_not_taken_for_a_base(adapter, base):
@@ -78,9 +78,8 @@ def test_what_a_trainer_leaves_beside_an_adapter_is_not_taken_for_a_base(adapter
     assert_is(convert(adapter))
 
 
-def test_an_adapter_that_is_not_applied_or_is_added_to_another_is_mentioned(base, adapter, caplog):
-    convert(adapter, lora=write_adapter(base.parent / "run" / "checkpoint-9", salt="b"))
-    assert "has an adapter merged in" in caplog.text
+def test_an_adapter_that_is_not_applied_is_mentioned(base, caplog):
+    write_adapter(base.parent / "run" / "checkpoint-9", salt="b")
     with pytest.raises(errors.CorruptWeights, match="adapters in checkpoint-9"):
         convert(base.parent / "run")
     write_adapter(base / "final")
@@ -101,7 +100,9 @@ async def test_from_the_hub_its_base_is_fetched_at_its_revision_and_only_once(hu
     assert_is((await LLM("me/lora", cache_dir="cache").weights()).folder)
     hub.requests.clear()
     info = await LLM(lora="me/lora", cache_dir="cache").inspect()
-    assert (info.merged, hub.requests) == (("me/lora",), [])
+    asked = sorted(path.partition("?")[0] for path in hub.requests)
+    assert asked == ["/api/models/me/lora", "/api/models/org/base/revision/v2"]
+    assert info.merged == ("me/lora",)
 
 
 async def test_another_hub_model_of_the_same_shapes_is_a_wrong_base(hub, base, tmp_path):

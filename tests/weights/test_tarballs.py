@@ -44,7 +44,8 @@ def tarball(files=FILES, compression="", prefix=""):
 
 
 def fetch(spec):
-    folder = open_source(str(spec), None, Cache(Path("cache").absolute())).folder
+    folder = open_source(str(spec), None, cache := Cache(Path("cache").absolute())).folder
+    cache.commit()
     return {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith(".")}
 
 
@@ -206,11 +207,11 @@ def test_parts_of_an_older_file_are_not_mixed_in(server, monkeypatch):
 def test_the_cache_is_keyed_by_source_but_not_by_signature(server):
     server.files["/other.tar"] = tarball({"config.json": b"[]"})
     assert fetch(f"{server.weights}?id=1&X-Amz-Signature=a") == FILES
-    server.requests.clear()
+    server.sent = 0
     assert fetch(f"{server.weights}?X-Amz-Signature=b&id=1") == FILES
-    assert not server.requests
+    assert not server.sent
     fetch(f"{server.weights}?id=2")
-    assert server.requests
+    assert server.sent
     assert fetch(f"{server.url}/other.tar") == {"config.json": b"[]"}
 
 
@@ -273,14 +274,14 @@ sys.exit(len(data) > int(os.environ["PGET_KEEPS"]))
 """
 
 
-@pytest.mark.parametrize(("keeps", "requests"), [(10**9, 2), (100, 15)])
+@pytest.mark.parametrize(("keeps", "requests"), [(10**9, 4), (100, 16)])
 def test_pget_is_used_where_it_is_installed_and_its_failure_is_survived(
     server, tmp_path, monkeypatch, keeps, requests
 ):
     monkeypatch.setenv("PATH", str(write_program(tmp_path / "bin" / "pget", PGET).parent))
     monkeypatch.setenv("PGET_KEEPS", str(keeps))
     assert fetch(server.weights) == FILES
-    assert (server.requests[1], len(server.requests)) == ("/w.tar?by=pget", requests)
+    assert (server.requests[2], len(server.requests)) == ("/w.tar?by=pget", requests)
 
 
 @pytest.mark.parametrize(

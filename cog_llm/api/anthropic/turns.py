@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from ...errors import InvalidMessages, UnsupportedOption, brief
-from ..blocks.reading import add_call, add_thought, blocks_in, needed, refused_type, text_part
+from ..blocks.reading import (
+    add_call,
+    add_thought,
+    blocks_in,
+    join_thoughts,
+    needed,
+    refused_type,
+    text_part,
+)
 from ..blocks.sealing import unsealed
 from ..http.bodies import Object
 
@@ -27,6 +35,7 @@ def as_chat(system: object, turns: Sequence[Object]) -> tuple[list[Object], bool
             raise InvalidMessages(
                 f"messages[{index}] has the role {brief(role)}. Use user or assistant.", "messages"
             )
+    join_thoughts(messages)
     if messages[-1:] == [{"role": "assistant", "content": []}]:  # an empty prefill
         messages.pop()
     if len(messages) == opening:

@@ -57,8 +57,15 @@ def text_part(text: str) -> Object:
 
 
 def add_thought(turn: Object, thought: str) -> None:
+    """Keep a thought with its turn's others, until `join_thoughts`."""
     if thought:
-        turn["reasoning_content"] = f"{turn.get('reasoning_content', '')}\n\n{thought}".lstrip("\n")
+        turn.setdefault("reasoning_content", []).append(thought)
+
+
+def join_thoughts(messages: Iterable[Object]) -> None:
+    for turn in messages:
+        if "reasoning_content" in turn:
+            turn["reasoning_content"] = "\n\n".join(turn["reasoning_content"]).lstrip("\n")
 
 
 def add_call(turn: Object, call_id: str, name: str, arguments: object) -> None:

@@ -1,10 +1,12 @@
 """A deployment's defaults, and where a predictor's signature has others."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from ...config import Settings
+from ...errors import InvalidPredictor, brief
 from ...request.options import DEFAULTABLE, OPTIONS
 from .schema import input_fields
 
@@ -15,29 +17,44 @@ _BUILT_IN = {
 _LEFT_TO_AN_API = {name: None for name in DEFAULTABLE if OPTIONS[name].default is not None}
 
 
-def deployed_defaults(settings: Settings) -> dict[str, Any]:
-    """What each input that a deployment can set is, when a request leaves it out."""
-    ours = _BUILT_IN | (_LEFT_TO_AN_API if settings.engine == "remote" else {})
-    return ours | {"system_prompt": None, "prompt_template": None, "stop": []} | _set(settings)
-
-
-def _set(settings: Settings) -> dict[str, Any]:
+def stated_defaults(settings: Settings) -> dict[str, Any]:
+    """Return the defaults that the settings give inputs."""
     texts = {"system_prompt": settings.system_prompt, "prompt_template": settings.prompt_template}
     texts = {name: text for name, text in texts.items() if text is not None}
     stops = {"stop": list(settings.stop_sequences)} if settings.stop_sequences else {}
     return settings.defaults | texts | stops
 
 
-def overridden_defaults(
-    run: Callable[..., Any], settings: Settings, *, only_set: bool = False
-) -> Iterator[str]:
-    """A warning for each default of the signature that is not the deployment's."""
-    defaults = _set(settings) if only_set else deployed_defaults(settings)
+def deployed_defaults(settings: Settings, of_the_model: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what each input that a deployment can set is, when a request leaves it out."""
+    ours = _BUILT_IN | (_LEFT_TO_AN_API if settings.engine == "remote" else {})
+    unset: dict[str, Any] = {"system_prompt": None, "prompt_template": None, "stop": []}
+    return {**ours, **unset, **of_the_model, **stated_defaults(settings)}
+
+
+def check_defaults_agree(
+    run: Callable[..., Any], settings: Settings, copied: Collection[str] = ()
+) -> None:
+    """Refuse a default in the signature that would hide another in the settings.
+
+    Cog fills in the signature's defaults, so we cannot tell them from what a caller sent. Those
+    that were `copied` from the settings must also still be there.
+    """
+    stated = stated_defaults(settings)
     for name, field in input_fields(inspect.signature(run)).items():
-        if field.default in (None, inspect.Parameter.empty):
+        if field.default in (None, inspect.Parameter.empty) or not (
+            name in stated or name in copied
+        ):
             continue
-        if field.default != (deployed := defaults.get(name, field.default)):
-            yield (
-                f"{name} defaults to {field.default!r} in the predictor's signature, and to "
-                f"{deployed!r} in the settings. Through Cog the signature wins. Make them agree."
+        if field.default != stated.get(name):
+            there = _shown(stated[name]) if name in stated else "nothing"
+            file = Path(inspect.getfile(inspect.unwrap(run))).name
+            raise InvalidPredictor(
+                f"{name} defaults to {_shown(field.default)} in {file}, and to {there} in the "
+                "settings (config.yaml, a variable or a flag). Make them agree, or write "
+                f"`default=None` in {file}, which then follows the settings."
             )
+
+
+def _shown(value: object) -> str:
+    return repr(value) if isinstance(value, list) else brief(value)

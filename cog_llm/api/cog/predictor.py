@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from typing import Any, Unpack
 
 from cog import BaseRunner
@@ -15,7 +15,8 @@ from ...request.keywords import InputArguments
 from ...request.options import TYPES
 from ...request.results import Completion
 from ...system.log import logger, show_logs
-from .defaults import deployed_defaults, overridden_defaults
+from .defaults import check_defaults_agree, deployed_defaults
+from .key_order import with_keys_in_order
 from .schema import input_fields
 from .streaming import send_chunks_as_they_come
 
@@ -42,14 +43,16 @@ class BasePredictor(BaseRunner):
 
     llm: LLM
     settings: Settings | None = None  # None reads the environment and config.yaml
+    # The inputs whose defaults in the signature repeat the settings', for Replicate's form.
+    defaults_from_config: Collection[str] = ()
 
     def __init__(self) -> None:
         send_chunks_as_they_come(self)
 
     async def setup(self, weights: str | None = None) -> None:  # type: ignore[override]
-        self.llm = await start_model(weights, self.settings)
-        for warning in overridden_defaults(self.run, self.llm.settings, only_set=True):
-            logger.warning("%s", warning)
+        settings = _read_settings(weights, self.settings)
+        check_defaults_agree(self.run, settings, self.defaults_from_config)
+        self.llm = await start_model(weights, settings)
 
     async def healthcheck(self) -> bool:
         return self._llm.healthy
@@ -75,10 +78,8 @@ class BasePredictor(BaseRunner):
         A default of the signature is left out if it only repeats the deployment's, or if the
         caller has sent the input that takes its place, as messages do a prompt template's.
         """
-        fields, deployed = (
-            input_fields(inspect.signature(self.run)),
-            deployed_defaults(self._llm.settings),
-        )
+        fields = input_fields(inspect.signature(self.run))
+        deployed = deployed_defaults(self._llm.settings, self._llm.info.sampling_defaults)
         inputs = {name: arguments[name] for name in arguments.keys() & TYPES.keys()}
         given = _given(inputs)
         for name in fields.keys() & deployed.keys() & given.keys():
@@ -87,7 +88,7 @@ class BasePredictor(BaseRunner):
                 is_replaced or given[name] == deployed[name]
             ):
                 del inputs[name]
-        return inputs
+        return with_keys_in_order(inputs)
 
     @property
     def _llm(self) -> LLM:
@@ -100,11 +101,15 @@ class BasePredictor(BaseRunner):
         self.record_metric(name, value, "incr" if name.endswith("_token_count") else "replace")
 
 
-async def start_model(weights: object, settings: Settings | None) -> LLM:
+def _read_settings(weights: object, settings: Settings | None) -> Settings:
     show_logs()
     if settings is None and (path := os.environ.get(SETTINGS_VARIABLE)):
         settings = Settings.take_over(path)
-    settings = settings or load_settings(weights=str(weights) if weights else None)
+    return settings or load_settings(weights=str(weights) if weights else None)
+
+
+async def start_model(weights: object, settings: Settings | None) -> LLM:
+    settings = _read_settings(weights, settings)
     show_logs(settings.log_level)
     llm = LLM(settings)
     await llm.start()

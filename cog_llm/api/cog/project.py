@@ -15,7 +15,7 @@ from ...config import Settings
 from ...config.files import parse_yaml, read_text
 from ...errors import CogLLMError, InvalidConfig, InvalidPredictor
 from ...system.shipped import PREDICTOR
-from .defaults import overridden_defaults
+from .defaults import check_defaults_agree
 from .schema import can_stream, input_schemas, misread_defaults
 
 COG_CONFIG = "cog.yaml"
@@ -65,6 +65,12 @@ class Project:
         stated = str(section.get("max") or "") if isinstance(section, dict) else ""
         return int(stated) if stated.isdecimal() else getattr(self.run, "__cog_concurrent_max__", 1)
 
+    def check(self, settings: Settings) -> None:
+        """Raise what would stop the predictor's setup."""
+        if self.takes_settings:
+            copied = getattr(self.predictor, "defaults_from_config", ())
+            check_defaults_agree(self.run, settings, copied)
+
     def warnings(self, settings: Settings) -> Iterator[str]:
         """How its image would differ from what the settings say."""
         input_schemas(self.run)
@@ -72,7 +78,6 @@ class Project:
             yield f"Cog will misread the default of {name}. Write a literal without escapes."
         if not (self.folder and self.takes_settings):
             return
-        yield from overridden_defaults(self.run, settings)
         if self.concurrency != settings.max_concurrency:
             yield (
                 f"The image would take {self.concurrency} predictions at once, and max_concurrency "

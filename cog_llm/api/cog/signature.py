@@ -48,6 +48,8 @@ def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
     schema, option = TYPES[name].schema, OPTIONS.get(name)
     words = option.help if option else f"The old name of {SPELLINGS[name][0]}."
     annotation, default = _annotation(schema), None
+    if TYPES[name].takes_json_text:
+        annotation = f"str | {annotation}"
     if option and (name == "prompt" or schema.get("type") == "boolean"):
         default = literal(option.neutral)
     else:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from ...errors import InvalidArgument
 from ...request.limits import MAX_CHOICES, MAX_PROMPTS, check_limit
+from ...request.messages import with_note
 from ...request.options import Offered, offered_in
 from ...request.schemas import ANY_OBJECT
 from ...system.log import warn_once
@@ -53,6 +54,7 @@ class StreamOptions(BaseModel, frozen=True):
 
 class JsonSchema(BaseModel):
     schema_: Object = Field(alias="schema")
+    description: str | None = None
 
 
 class ResponseFormat(BaseModel, frozen=True):
@@ -120,7 +122,9 @@ class ChatBody(SamplingBody):
         return super()._usual_limit() if own is None else own
 
     def requests(self) -> list[Object]:
-        return [self.inputs() | {"messages": self.messages}]
+        wanted = self.response_format.json_schema
+        messages = with_note(self.messages, wanted.description if wanted else None)
+        return [self.inputs() | {"messages": messages}]
 
 
 class CompletionBody(SamplingBody):

@@ -201,6 +201,7 @@ class TextRenderer(Renderer):
     ) -> None:
         super().__init__(replies, model, tokenizer)
         self._echo, self._echoes_only = body.echo, body.echoes_only
+        self._shows_specials = body.given_options().get("skip_special_tokens") is False
         # Offsets count from the start of the prompt, echoed or not.
         self._offsets = [len(prompt.text) for prompt in replies.prompts]
         self._echoes: dict[int, Object] = {}  # by prompt, which its choices share
@@ -246,6 +247,8 @@ class TextRenderer(Renderer):
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(self._decoders[index].feed(token.id))
+            if self._shows_specials:
+                self._offsets[index] += len(tokenizer.special_spellings.get(token.id, ""))
         logprobs = _columns(tokenizer, tokens, offsets)
         if echoed:
             if (key := id(self._replies.prompts[index])) not in self._echoes:

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from starlette.responses import Response
 
+from ...request.identity import Identity
 from ..http.dialect import Dialect, Route
 from ..http.responses import Deferred, Json
 from .bodies import ChatBody, CompletionBody
@@ -48,7 +50,12 @@ class OpenAi(Dialect):
         return response
 
     def _model_card(self, name: str) -> dict[str, Any]:
+        info = self.llm.info
         card = {"id": name, "object": "model", "created": _STARTED}
-        if name in self.llm.info.loras:
+        identity = info.identity
+        if name in info.loras:
             card["parent"] = model_name(self.llm)
-        return card | {"owned_by": "cog-llm", "max_model_len": self.llm.info.context_length}
+            adapter = info.lora_identities.get(name, Identity(name))
+            identity = replace(identity, adapters=(*identity.adapters, adapter))
+        card["weights"] = identity.as_json()
+        return card | {"owned_by": "cog-llm", "max_model_len": info.context_length}

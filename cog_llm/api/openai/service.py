@@ -1,19 +1,17 @@
 """From a request's body to its replies, the same over HTTP and in a batch file."""
 
-import contextlib
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ...errors import CogLLMError, ConflictingInputs, ModelNotFound, UnsupportedOption, brief
 from ...llm import LLM, Observer, Replies
-from ...request.options import TYPES
+from ...request.inputs import MIN_TOP_P
 from ...text.tokenizer import Tokenizer
 from ..http.bodies import Object
 from .bodies import ChatBody, CompletionBody
 from .rendering import ChatRenderer, Renderer, TextRenderer
 
-_FROM_THE_MODEL = ("temperature", "top_p", "top_k", "repetition_penalty")
+_OPENAIS_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
 _COMPLETION_TOKENS = 16
 
 
@@ -75,8 +73,8 @@ async def submit(
 ) -> tuple[Replies, str]:
     """The replies and their model's name. `names` are the dialect's for our inputs."""
     lora = chosen_adapter(llm, model, requests[0].get("lora"))
-    defaults = _sampling_defaults(llm.info.generation_config) | {"max_tokens": max_tokens}
-    requests = [request | {"lora": lora} for request in requests]
+    defaults = _OPENAIS_DEFAULTS | {"max_tokens": max_tokens}
+    requests = [_with_openais_top_p(request) | {"lora": lora} for request in requests]
     try:
         replies = await llm.prepare(requests, n, defaults=defaults, observer=observer, wait=wait)
     except CogLLMError as error:
@@ -111,9 +109,8 @@ async def prepare(
     return TextRenderer(replies, name, tokenizer, body)
 
 
-def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {"temperature": 1.0, "top_p": 1.0}  # OpenAI's
-    for name in config.keys() & _FROM_THE_MODEL:
-        with contextlib.suppress(CogLLMError):
-            defaults[name] = TYPES[name].check(name, config[name])
-    return defaults | ({"temperature": 0} if config.get("do_sample") is False else {})
+def _with_openais_top_p(request: Object) -> Object:
+    """In these dialects 0 keeps only the likeliest token. Our own input takes it for off."""
+    top_p = request.get("top_p")
+    is_zero = top_p == 0 and not isinstance(top_p, bool)
+    return request | {"top_p": MIN_TOP_P} if is_zero else request

@@ -14,7 +14,6 @@ from ...request.limits import (
     json_size,
 )
 from ...request.schemas import ANY_OBJECT
-from ...system.log import warn_once
 from ..blocks.reading import CHAT_OPTIONS, function_tool, refused_type
 from ..http.bodies import Body, Object, Objects, Texts
 from ..openai.bodies import OpenAiBody, Verbosity, note_verbosity
@@ -74,8 +73,6 @@ class TextFormat(Body):
                 "text.format needs a schema if its type is json_schema, and takes none otherwise.",
                 "text.format",
             )
-        if self.description:
-            warn_once("The model does not see text.format.description. Say it in the prompt.")
         return ANY_OBJECT if self.type == "json_object" else self.schema_
 
 
@@ -140,6 +137,10 @@ class ResponseBody(Body):
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if wants_logprobs else None,
         }
+
+    def format_description(self) -> str | None:
+        text = TextOptions.read_in("text", self.text)
+        return TextFormat.read_in("text.format", text.format).description
 
     def repeated(self) -> Object:
         """What a response says of its request."""

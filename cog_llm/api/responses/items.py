@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from ...errors import InvalidMessages, UnsupportedOption, brief
-from ..blocks.reading import add_call, add_thought, blocks_in, needed, refused_type, text_part
+from ..blocks.reading import (
+    add_call,
+    add_thought,
+    blocks_in,
+    join_thoughts,
+    needed,
+    refused_type,
+    text_part,
+)
 from ..blocks.sealing import unsealed
 from ..http.bodies import Object
 
@@ -24,6 +32,7 @@ def as_messages(
         is_broken = item.get("type") == "function_call" and item.get("status") == "incomplete"
         if not is_broken or str(item.get("call_id")) in answered:
             _add(messages, item, f"input[{index}]")
+    join_thoughts(messages)
     if not messages:
         raise InvalidMessages("input is empty. Send text, or a list of items.", "input")
     return messages

@@ -8,6 +8,7 @@ from ...errors import UnsupportedOption
 from ...llm import LLM, Observer
 from ...request.limits import MAX_BODY_BYTES, check_limit, json_size
 from ...request.merging import merged
+from ...request.messages import with_note
 from ...system.fast_json import Bulky, dumps, loads
 from ..blocks.reading import aside_if_big, needed
 from ..http.bodies import Object
@@ -49,7 +50,9 @@ async def read_request(body: ResponseBody, store: ResponseStore | None) -> Respo
             earlier += [*loads(asked), *map(loads, answered)]
         items = [loads(kept) if kept else i for i, kept in zip(body.items, found, strict=True)]
         messages = as_messages(body.instructions, earlier, items)
-        return ResponseRequest(body.inputs() | {"messages": messages}, items)
+        given = body.inputs()
+        given["messages"] = with_note(messages, body.format_description())
+        return ResponseRequest(given, items)
 
     return await aside_if_big(vars(body).values(), read, also_bytes=size)
 

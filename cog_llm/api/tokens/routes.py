@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence, Sized
+from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import Field
@@ -75,7 +76,7 @@ class Tokens(Dialect):
                 ids = await self._chat_ids(body)
             else:
                 ids = await self._raw_ids(tokenizer, body.prompt, body)
-            spelt, spell = None, tokenizer.backend.id_to_token
+            spelt, spell = None, cache(tokenizer.backend.id_to_token)
             if body.return_token_strs:
                 spelt = await _aside(ids, lambda: [*map(spell, ids)])
             context = self.llm.info.context_length

@@ -35,10 +35,12 @@ from ...weights.model import Kind, Model
 from ..args import read_engine_args
 from ..base import Connection, Engine, Launch
 from ..capabilities import THROUGH_TOKEN_IDS, YES, Capabilities
+from ..keys import engine_key
 from ..servers.launching import environment, find_program, normalised, read_devices
-from ..servers.wire import KEY_VARIABLE, Wire, read_key, without_version
+from ..servers.wire import Wire, without_version
 from ..shares import gpu_shares, threads_each
 from .connection import LlamaCppConnection
+from .flags import flag_words, with_switches_spelt
 from .gaps import Speller
 from .sizing import slots_and_context
 
@@ -72,12 +74,13 @@ class LlamaCppEngine(Engine):
         self._speller = Speller(model.tokenizer_folder)
         self._args = _read_args(settings)
         limits = model.limits(settings.context_length)
-        key = self.api_key = read_key(KEY_VARIABLE) if settings.engine_url else None
+        key = self.api_key = engine_key(settings)
         self._wire = Wire(
             PROGRAM, LlamaCppRequestFailed, LlamaCppStreamBroken, LlamaCppTimeout, key
         )
         if not settings.engine_url:
             self._program = _find_server(settings)
+            self._args = with_switches_spelt(self._args, self._program)
             self._devices = read_devices(self._args.pop("devices", None))
             self.shares = gpu_shares(settings.replicas, 1, self._devices or ())
             limits = limits.within(self._size(limits.context_length))
@@ -128,7 +131,10 @@ class LlamaCppEngine(Engine):
         }
         env = with_huge_pages(environment(self._program, self._devices, None))
         env = {k: v for k, v in env.items() if not k.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
-        words = [word for key, value in args.items() for word in _flag(key, value)]
+        env["LLAMA_API_KEY"] = str(self.api_key)
+        if isinstance(args.get("hf_token"), str):  # any user can read a command line
+            env["HF_TOKEN"] = args.pop("hf_token")
+        words = [word for key, value in args.items() for word in flag_words(key, value)]
         return Launch([str(self._program), *words], env)
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
@@ -147,7 +153,7 @@ class LlamaCppEngine(Engine):
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
         if (response := await client.get("/props", timeout=10)).status_code >= 500:
             return None
-        if response.status_code in (401, 403):
+        if response.status_code in (401, 403) and not folder:
             raise self._wire.error(response.status_code, response.text)
         try:
             properties = response.json()
@@ -188,14 +194,3 @@ def _read_args(settings: Settings) -> dict[str, Any]:
             )
     counts = {key: given[key] for key in given.keys() & {"parallel"}}
     return given | read_engine_args(LlamaCppEngine.name, counts, {"parallel": _COUNT})
-
-
-def _flag(key: str, value: Any) -> list[str]:
-    """It has no `--flag=value`, and takes whatever follows a flag as its value."""
-    flag = f"--{key.replace('_', '-')}"
-    if isinstance(value, bool):
-        return [flag] * value
-    word = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    if "\0" in word:
-        raise UnexpectedEngineArg(f"{flag} in engine_args has a value that cannot be passed.")
-    return [flag, word]

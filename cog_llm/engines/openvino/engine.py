@@ -10,6 +10,7 @@ from ...errors import CorruptWeights, WorldSizeMismatch
 from ...system.log import logger, size_text
 from ...system.machine import available_memory
 from ...system.shipped import TRITON_MODELS
+from ...weights.convert.refusals import cannot_cap_attention
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
 from ..base import Launch
@@ -49,10 +50,7 @@ class OpenVinoEngine(TritonEngine):
         if settings.precision and model.kind is Kind.OPENVINO:
             logger.warning("precision is not used: an OpenVINO export loads as it is.")
         if model.config().get("attn_logit_softcapping"):
-            logger.warning(
-                "OpenVINO has no attn_logit_softcapping, so this model's text may differ from the "
-                "original's. A GGUF file of it, on llama.cpp, has that."
-            )
+            raise cannot_cap_attention(model.name)
         self._settings = settings
         self._runtime = Runtime.find()
         args = _read_args(settings)
@@ -93,6 +91,7 @@ class OpenVinoEngine(TritonEngine):
             self._runtime.write_backends(folder),
             write_repository(folder, config, TRITON_MODELS / "openvino" / "1" / "model.py"),
             port,
+            key=str(self.api_key),
             mpirun=find_mpirun(prefer_wheel=True) if uses_mpirun else None,
             # Docker gives /dev/shm 64 MB, and Triton would take it all for a start.
             flags=["--backend-config=python,shm-default-byte-size=4194304"],

@@ -12,17 +12,27 @@ from typing import Any, ClassVar
 import httpx
 
 from ...config import Settings, values
-from ...errors import CogLLMError, EngineStartFailed, ModelNotFound, UnexpectedEngineArg
+from ...errors import CogLLMError, EngineStartFailed, ModelNotFound, UnexpectedEngineArg, brief
 from ...request.limits import Limits
+from ...system.credentials import secrets_in
 from ...system.log import logger
 from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
+from ...weights.only_data import check_holds_only_data
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Launch, Request
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
+from ..keys import KEY_VARIABLE, engine_key
 from ..shares import gpu_shares
-from .launching import environment, find_program, flag_words, normalised, read_devices
-from .wire import KEY_VARIABLE, Object, Wire, list_models, read_key, without_version
+from .launching import (
+    environment,
+    find_program,
+    flag_words,
+    install_key_guard,
+    normalised,
+    read_devices,
+)
+from .wire import Object, Wire, list_models, without_version
 
 _COUNT = values.number(int, 1, 2**31 - 1)
 _OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")
@@ -42,6 +52,8 @@ class ServerEngine(Engine):
     batch_flag: ClassVar[str]
     aliases: ClassVar[Mapping[str, str]] = {}
     readers: ClassVar[Mapping[str, values.Reader]] = {}  # for the values that we can check
+    switches: ClassVar[Sequence[str]] = ()  # flags that are off unless they are given
+    has_negative_flags: ClassVar[bool] = False  # any other switch has a --no- form
     statements: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
     vital: ClassVar[Sequence[str]] = ()
     keeps_alive = True
@@ -73,15 +85,18 @@ class ServerEngine(Engine):
             self.streams_alternatives,
             adapters=(*settings.loras,),
         )
+        self.api_key = engine_key(settings)
+        self.wire = replace(self.wire, key=self.api_key)
         if settings.engine_url:
-            self.wire = replace(self.wire, key=read_key(KEY_VARIABLE))
-            self.api_key = self.wire.key
             return
+        check_holds_only_data(model)
         if settings.precision:
             logger.warning("precision is not used: it is for the CPU engine. See engine_args.")
         self.program = find_program(self.name, settings)
         devices = read_devices(self.args.pop("devices", None))
         self._env = environment(self.program, devices, model.compile_cache)
+        if isinstance(self.args.get("hf_token"), str):  # any user can read a command line
+            self._env["HF_TOKEN"] = self.args.pop("hf_token")
         flags = (self.world_flag, *self.more_world_flags)
         world_size = math.prod(self.args.get(flag, 1) for flag in flags)
         self.shares = gpu_shares(settings.replicas, world_size, devices or ())
@@ -127,11 +142,30 @@ class ServerEngine(Engine):
         """The ids and log-probs in one chunk."""
 
     def flags(self, args: Mapping[str, Any], joiner: str = "-") -> list[str]:
-        return [w for k, v in args.items() for w in flag_words(f"--{k.replace('_', joiner)}", v)]
+        words = []
+        for key, value in args.items():
+            if value is False and key not in self.switches:
+                key, value = self._opposite(key), True
+            words += flag_words(f"--{key.replace('_', joiner)}", value)
+        return words
+
+    def _opposite(self, key: str) -> str:
+        if not self.has_negative_flags:
+            raise UnexpectedEngineArg(
+                f"{self.wire.title} has no way to be told `{key}: false`. If that is a switch, "
+                "remove it from engine_args, which leaves it off."
+            )
+        return key.removeprefix("no_") if key.startswith("no_") else f"no_{key}"
 
     def launch(self, folder: Path, port: int) -> Launch:
-        env = {"VLLM_RPC_BASE_PATH": str(folder), **self._env}
-        return Launch([str(self.program), *self.command(folder, port)], env, self.vital)
+        assert self.api_key
+        env = {"VLLM_RPC_BASE_PATH": str(folder), **self._env, "VLLM_API_KEY": self.api_key}
+        return Launch(
+            [str(self.program), *self.command(folder, port)],
+            install_key_guard(folder, self.api_key, env),
+            self.vital,
+            secrets=[value for _, value in secrets_in(self.args)],
+        )
 
     def address(self, url: httpx.URL) -> httpx.URL:
         return without_version(url)
@@ -161,7 +195,7 @@ class ServerEngine(Engine):
                 "--enable-lora, and that name in --lora-modules."
             )
         bases = [card for card in cards.values() if not card.get("parent")] or [*cards.values()]
-        card = cards.get(str(self.settings.model)) or bases[0]
+        card = cards.get(str(self.settings.model)) or _only_model(bases)
         stated, limits = self.capabilities, self.capabilities.limits
         if isinstance(length := card.get("max_model_len"), int):
             limits = Limits(length, length - 1, limits.vocab_size)
@@ -174,6 +208,16 @@ class ServerEngine(Engine):
                 )
         found = replace(stated, limits=limits, met=stated.met | await self.needs_met(client))
         return ServerConnection(client, found, self, card["id"])
+
+
+def _only_model(cards: Sequence[Object]) -> Object:
+    """Return the server's model. Several names for one model share their root."""
+    if len({card.get("root") or card["id"] for card in cards}) > 1:
+        names = ", ".join(brief(card["id"]) for card in cards[:10])
+        raise ModelNotFound(
+            f"The server at engine_url has several models: {names}. Set `model` to one of those."
+        )
+    return cards[0]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,10 @@ from ...config.values import typed
 from ...errors import EngineUnavailable, UnexpectedEngineArg, brief
 from ...system.net import LOOPBACK
 from ...system.shipped import IMPORT_ROOT
+from . import key_guard
 
+_GUARD_MODULE = "cog_llm_key_guard"
+KEY_GUARD = f"--middleware={_GUARD_MODULE}.{key_guard.RequireKey.__name__}"
 _NAME = re.compile(r"[A-Za-z][\w.]*", re.ASCII)
 _NO_REPORTS = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NO_REPORTS |= {"VLLM_NO_USAGE_STATS": "1", "TRTLLM_NO_USAGE_STATS": "1"}
@@ -64,10 +67,18 @@ def environment(
     paths = env.pop("PYTHONPATH", "").split(os.pathsep)
     if kept := [path for path in paths if path and Path(path) != IMPORT_ROOT]:
         env["PYTHONPATH"] = os.pathsep.join(kept)
-    env.pop("VLLM_API_KEY", None)  # it would lock us out
     if devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return env
+
+
+def install_key_guard(folder: Path, key: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment in which the server can import `KEY_GUARD`, and that finds the key."""
+    modules = folder / "python"
+    modules.mkdir()
+    shutil.copyfile(key_guard.__file__, modules / f"{_GUARD_MODULE}.py")
+    paths = filter(None, [env.get("PYTHONPATH"), str(modules)])
+    return {**env, "PYTHONPATH": os.pathsep.join(paths), key_guard.VARIABLE: key}
 
 
 def read_devices(devices: object) -> list[str] | None:
@@ -94,14 +105,17 @@ def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str,
     return found
 
 
+def as_word(value: Any) -> str:
+    """Return a flag's value as text, and a nested one as JSON."""
+    return json.dumps(typed(value)) if isinstance(value, Mapping | list | tuple) else str(value)
+
+
 def flag_words(flag: str, value: Any) -> list[str]:
     """No value can be mistaken for another flag."""
     if isinstance(value, bool):
         return [flag] if value else []
-    if isinstance(value, Mapping):
-        value = json.dumps(typed(value))
-    items = [str(item) for item in value] if isinstance(value, list | tuple) else None
-    words = [f"{flag}={value}"] if items is None else [flag, *items]
+    items = [as_word(item) for item in value] if isinstance(value, list | tuple) else None
+    words = [f"{flag}={as_word(value)}"] if items is None else [flag, *items]
     if any(item.startswith("-") for item in items or ()) or any("\0" in word for word in words):
         raise UnexpectedEngineArg(f"{flag} in engine_args has a value that cannot be passed.")
     return words

@@ -11,7 +11,6 @@ from ...config import Settings, values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
 from ...request.limits import Limits
 from ...request.options import GRAMMARS
-from ...system.log import warn_once
 from ...system.net import LOOPBACK
 from ...weights.model import Model
 from ..base import Chunk, Logprob, Request
@@ -20,9 +19,10 @@ from . import bodies
 from .engine import ServerEngine
 from .wire import Object, Wire
 
-_PENALTY_DIFFERS = (
-    "On LMDeploy's PyTorch backend, repetition_penalty leaves the prompt's tokens out. "
-    "`backend: turbomind` counts them, as the other engines do."
+# Left to itself, it takes the PyTorch backend for a model that TurboMind lacks.
+# https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/strategies/ar/sampling.py
+_TURBOMIND = Support(
+    needs="`backend: turbomind` in engine_args, since the PyTorch backend leaves the prompt out"
 )
 
 
@@ -38,6 +38,11 @@ class LmdeployEngine(ServerEngine):
         "vision_max_batch_size": values.number(int, 1, 4096),
     }
     statements = ("backend",)
+    switches = (
+        *("enable_prefix_caching", "eager_mode", "trust_remote_code", "language_model_only"),
+        *("enable_microbatch", "enable_eplb", "enable_abort_handling", "use_logn_attn"),
+        *("disable_metrics", "disable_fastapi_docs", "allow_credentials"),
+    )
     memory_advice = (
         "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
         "engine_args, lower cache_max_entry_count, or set quant_policy: 8."
@@ -48,7 +53,8 @@ class LmdeployEngine(ServerEngine):
     # It takes presence and frequency penalties, and ignores them. TurboMind ignores logit_bias
     # too, and the PyTorch backend fails on it, since it cannot pickle it for its engine's process.
     supports = THROUGH_TOKEN_IDS | {
-        **dict.fromkeys(("top_p", "top_k", "min_p", "seed", "repetition_penalty"), YES),
+        **dict.fromkeys(("top_p", "top_k", "min_p", "seed"), YES),
+        "repetition_penalty": _TURBOMIND,
         **dict.fromkeys(("min_tokens", "ignore_eos", *GRAMMARS), YES),
         "add_generation_prompt": Support(with_images=False),
         "continue_final_message": Support(with_images=False),
@@ -59,16 +65,16 @@ class LmdeployEngine(ServerEngine):
 
     def __init__(self, model: Model, settings: Settings) -> None:
         super().__init__(model, settings)
-        # Left to itself, it takes the PyTorch backend for a model that TurboMind lacks.
-        # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/strategies/ar/sampling.py
-        is_turbomind = self.args.get("backend") == "turbomind"
-        self.capabilities = replace(self.capabilities, penalises_prompt=is_turbomind)
+        if self.args.get("backend") == "turbomind":
+            met = self.capabilities.met | {_TURBOMIND.needs}
+            self.capabilities = replace(self.capabilities, met=met)
 
     def default_args(self) -> Object:
         return {"logprobs_mode": "raw_logprobs"}
 
     def command(self, folder: Path, port: int) -> list[str]:
         own = {"server_name": LOOPBACK, "server_port": port, "model_name": folder.name}
+        own["api_keys"] = self.api_key  # it has no variable for this
         return ["serve", "api_server", str(self.model.folder), *self.flags(self.args | own)]
 
     def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
@@ -86,8 +92,6 @@ class LmdeployEngine(ServerEngine):
             body |= {"temperature": 1, "top_k": 1}
         if regex := body.pop("structured_outputs", {}).get("regex"):
             body["response_format"] = {"type": "regex_schema", "regex_schema": regex}
-        if request.sampling.repetition_penalty != 1 and not self.capabilities.penalises_prompt:
-            warn_once(_PENALTY_DIFFERS)
         if request.min_tokens:
             body["min_new_tokens"] = request.min_tokens
         if not request.messages:

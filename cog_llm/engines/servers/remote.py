@@ -34,8 +34,9 @@ from ...weights.model import Kind, Model
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Request
 from ..capabilities import YES, Capabilities, Support
+from ..keys import KEY_VARIABLE, read_key
 from . import bodies
-from .wire import KEY_VARIABLE, Busy, Object, Wire, list_models, read_key
+from .wire import Busy, Object, Wire, list_models
 
 _ARGS = {
     "max_retries": values.number(int, 0, 100),

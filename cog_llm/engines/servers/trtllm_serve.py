@@ -5,6 +5,7 @@ https://github.com/NVIDIA/TensorRT-LLM/blob/main/tensorrt_llm/serve/openai_proto
 
 import contextlib
 import json
+import re
 from pathlib import Path
 from typing import ClassVar
 
@@ -28,6 +29,7 @@ from ..capabilities import THROUGH_TOKEN_IDS, YES, Support
 from ..tensorrt.installation import installed_version, release
 from .bodies import sampling_fields
 from .engine import ServerEngine
+from .launching import KEY_GUARD
 from .wire import Object, Wire
 
 _FILE = "extra_llm_api_options"
@@ -36,11 +38,20 @@ _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 # https://github.com/NVIDIA/TensorRT-LLM/issues/3700
 _WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
-_SAMPLER = Support(needs=f"trtllm-serve 1.3, or sampler_type {_OTHER_SAMPLER}")
+# Its release candidates gained them one by one, in https://github.com/NVIDIA/TensorRT-LLM/pull/16485
+# and https://github.com/NVIDIA/TensorRT-LLM/pull/17172, and --middleware before those.
+_CANDIDATE = re.compile(r"1\.3\.0\.?(rc|dev|a|b)")
+_SAMPLER = Support(
+    needs=f"trtllm-serve 1.3.0 or later and no candidate for it, or sampler_type {_OTHER_SAMPLER}"
+)
 # It sizes the vector of biases by the tokenizer, less its added tokens, and the model must agree.
 # https://github.com/NVIDIA/TensorRT-LLM/pull/13184
 _BIASES = Support(needs="trtllm-serve 1.1, and a model with no tokens beyond its base vocabulary")
 _BACKEND = Support(needs="a guided_decoding_backend")
+
+
+def _is_1_3(version: str) -> bool:
+    return release(version) >= _WHOLE_SAMPLER and not _CANDIDATE.match(version)
 
 
 class TrtllmServeEngine(ServerEngine):
@@ -56,6 +67,7 @@ class TrtllmServeEngine(ServerEngine):
     aliases: ClassVar = {"tensor_parallel_size": "tp_size", "config": _FILE}
     readers: ClassVar = {_FILE: values.path}
     statements = ("guided_decoding_backend", "sampler_type")
+    switches = ("trust_remote_code", "enable_attention_dp")
     sends_end_token = can_be_named = False
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
@@ -67,6 +79,8 @@ class TrtllmServeEngine(ServerEngine):
 
     def __init__(self, model: Model, settings: Settings) -> None:
         super().__init__(model, settings)
+        if not settings.engine_url:
+            self._version = installed_version(self.program.parent.parent) or ""
         self._options = self.args if settings.engine_url else self._take_file_options()
         base = read_model_json(model.tokenizer_folder / "tokenizer.json").get("model") or {}
         self._biases_fit = len(base.get("vocab", ())) == self.capabilities.limits.vocab_size
@@ -79,7 +93,7 @@ class TrtllmServeEngine(ServerEngine):
         args = self.args
         # Without a backend it takes a schema and ignores it. Without chunks, prompts end at 8,192.
         options: Object = {"guided_decoding_backend": "xgrammar", "enable_chunked_prefill": True}
-        if () < release(installed_version(self.program.parent.parent) or "") < _WHOLE_SAMPLER:
+        if () < release(self._version) < _WHOLE_SAMPLER:
             options["sampler_type"] = _OTHER_SAMPLER
         if path := args.pop(_FILE, None):
             listed = parse_yaml(read_text(path), str(path), loader=yaml.SafeLoader) or {}
@@ -93,16 +107,17 @@ class TrtllmServeEngine(ServerEngine):
     def command(self, folder: Path, port: int) -> list[str]:
         (folder / "options.yaml").write_text(yaml.safe_dump(self._options))
         args = self.args | {"host": LOOPBACK, "port": port, _FILE: folder / "options.yaml"}
-        return [str(self.model.folder), *self.flags(args, "_")]
+        guard = [KEY_GUARD] if _is_1_3(self._version) else []
+        return [str(self.model.folder), *self.flags(args, "_"), *guard]
 
     async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
-        version: tuple[int, ...] = ()
+        version = ""
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            version = release((await client.get("/version", timeout=10)).json()["version"])
+            version = str((await client.get("/version", timeout=10)).json()["version"])
         sampler = self._options.get("sampler_type")
         holds = {
-            _SAMPLER: version >= _WHOLE_SAMPLER or sampler == _OTHER_SAMPLER,
-            _BIASES: version >= (1, 1) and self._biases_fit,
+            _SAMPLER: _is_1_3(version) or sampler == _OTHER_SAMPLER,
+            _BIASES: release(version) >= (1, 1) and self._biases_fit,
             _BACKEND: self._options.get("guided_decoding_backend"),
         }
         return {support.needs for support, is_met in holds.items() if is_met}

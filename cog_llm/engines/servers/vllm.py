@@ -20,7 +20,6 @@ from ...errors import (
 )
 from ...request.limits import Limits
 from ...request.options import GRAMMARS
-from ...system.log import logger
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
 from ...weights.model import Model
@@ -29,17 +28,10 @@ from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
 from . import bodies, token_route
 from .engine import ServerConnection, ServerEngine
-from .launching import normalised
+from .launching import KEY_GUARD, normalised
+from .packed_args import packed_args
 from .wire import Object, Wire
 
-# Arguments of the vLLM in cog-vllm that later ones lack, none of which changed the text.
-_RETIRED = frozenset(
-    {"model", "served_model_name", "disable_log_requests", "engine_use_ray", "worker_use_ray"}
-    | {"use_v2_block_manager", "swap_space", "num_lookahead_slots", "preemption_mode", "device"}
-    | {"max_seq_len_to_capture", "max_context_len_to_capture", "scheduler_delay_factor"}
-    | {"guided_decoding_backend", "tokenizer_pool_size", "tokenizer_pool_type"}
-)
-_MOVED_TO_OVERRIDES = ("rope_scaling", "rope_theta")
 # A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
 _BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
@@ -68,6 +60,8 @@ class VllmEngine(ServerEngine):
         "max_model_len": _read_length,
         "max_loras": values.number(int, 1, 2**31 - 1),
     }
+    has_negative_flags = True
+    switches = ("disable_log_stats", "aggregate_engine_logging", "headless", "grpc")
     # Its front process outlives these by seconds.
     vital = ("VLLM::EngineCore", "VLLM::Worker")
     streams_alternatives = True
@@ -92,9 +86,10 @@ class VllmEngine(ServerEngine):
                 f"max_loras must be above {count} on a CPU, or the base gets an adapter's text."
             )
         if "lora_modules" in self.args:
-            if settings.loras:
-                raise UnexpectedEngineArg("lora_modules in engine_args contradicts `loras`.")
-            logger.warning("No request reaches lora_modules in engine_args. Move them to `loras`.")
+            raise UnexpectedEngineArg(
+                "A request for one of the lora_modules in engine_args would get the base's text. "
+                "Move them to `loras`."
+            )
 
     def default_args(self) -> Object:
         # Its own context would fail to start if the KV cache could not hold it.
@@ -109,29 +104,18 @@ class VllmEngine(ServerEngine):
         packed = self.model.predictor_config()
         if packed is None or self.settings.engine_url:
             return args
-        given = {key: value for key, value in packed.engine_args.items() if value is not None}
-        given = normalised(given, self.aliases)
-        if retired := sorted(given.keys() & _RETIRED):
-            logger.warning("predictor_config.json: no longer needed: %s.", ", ".join(retired))
-        if overrides := {key: given.pop(key) for key in _MOVED_TO_OVERRIDES if key in given}:
-            given["hf_overrides"] = overrides
         args[self.world_flag] = max(count_gpus() // self.settings.replicas, 1)  # as under cog-vllm
-        return args | {key: value for key, value in given.items() if key not in retired}
+        own = normalised(self.settings.engine_args, self.aliases)
+        return args | packed_args(packed.engine_args, own, self.aliases)
 
     def command(self, folder: Path, port: int) -> list[str]:
-        # Its switches have a --no- form, but for a few that are off unless given.
-        negated = {
-            f"no_{key}": True
-            for key, value in self.args.items()
-            if value is False and not key.startswith(("disable_", "no_"))
-        }
         own: Object = {"host": LOOPBACK, "port": port, "served_model_name": folder.name}
         if adapters := self.model.adapters.items():
             own["lora_modules"] = [
                 json.dumps({"name": name, "path": str(adapter.folder)})
                 for name, adapter in adapters
             ]
-        return ["serve", str(self.model.folder), *self.flags(self.args | negated | own)]
+        return ["serve", str(self.model.folder), *self.flags(self.args | own), KEY_GUARD]
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         error = super().start_error(detail, log)

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import sys
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
@@ -15,7 +14,6 @@ import httpx
 from ...errors import (
     CogLLMError,
     EngineKeyRejected,
-    InvalidConfig,
     ModelNotFound,
     PromptTooLong,
     RequestRefused,
@@ -27,10 +25,9 @@ from ...system.net import redact
 from ...system.sse import EventDecoder
 from ...system.transport import Incoming, StreamingClient, read_start
 from ..base import Chunk
+from ..keys import KEY_VARIABLE
 
 Object = dict[str, Any]
-
-KEY_VARIABLE = "COG_LLM_ENGINE_API_KEY"
 
 _TOO_LONG = re.compile(
     r"maximum context length|maximum model length|model context length|context_length_exceeded"
@@ -44,16 +41,6 @@ _REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token",
 def without_version(url: httpx.URL) -> httpx.URL:
     """Users give the base URL of their OpenAI client, and a server has routes outside that."""
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
-
-
-def read_key(*variables: str) -> str | None:
-    for variable in variables:
-        if key := os.environ.get(variable, "").strip():
-            # An HTTP library would quote the whole header in its complaint.
-            if not re.fullmatch(r"[!-~]+", key):
-                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")
-            return key
-    return None
 
 
 def signed_seed(seed: int) -> int:

@@ -58,6 +58,7 @@ class TensorRtEngine(TritonEngine):
             self._installation.backends,
             write_repository(folder, self._config),
             port,
+            key=str(self.api_key),
             mpirun=self._installation.mpirun,
             world_size=self._world_size,
         )

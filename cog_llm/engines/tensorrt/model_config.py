@@ -1,5 +1,6 @@
 """The `tensorrt_llm` model's config.pbtxt, from our template and `engine_args`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,33 @@ from ..triton.repository import parameter_lines, render_config
 GRAMMAR_FILE = "xgrammar_tokenizer_info.json"
 
 
-def _plain(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_plain, value))
-    return v.name(value if isinstance(value, str | dict) else str(value))
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return str(value).strip("[] ").split(",")
+
+
+def _numbers(value: Any) -> str:
+    """Read a list of whole numbers, which the backend takes as `1,2`."""
+    return ",".join(str(_COUNT(item)) for item in _items(value))
+
+
+def _lists(value: Any, separator: str) -> list[Any]:
+    """Return the lists in a list of them, or in the backend's own text for one."""
+    if not isinstance(value, list | tuple):
+        return re.split(separator, str(value).strip("{}[] "))
+    is_nested = any(isinstance(item, list | tuple) for item in value)
+    return list(value) if is_nested else [value]
+
+
+def _devices(value: Any) -> str:
+    """Read the GPUs of each instance, which the backend takes as `0,1;2,3`."""
+    return ";".join(map(_numbers, _lists(value, ";")))
+
+
+def _tree(value: Any) -> str:
+    """Read the paths of a tree of draft tokens, which the backend takes as `{0}, {0, 1}`."""
+    return ", ".join(f"{{{_numbers(path)}}}" for path in _lists(value, r"[}\]]\s*,\s*[{\[]"))
 
 
 def _batching(value: Any) -> str:
@@ -51,13 +75,15 @@ _ARGS: dict[str, v.Reader] = {
         ),
         v.flag,
     ),
-    **dict.fromkeys(
-        (
-            *("max_attention_window_size", "gpu_device_ids", "decoding_mode", "medusa_choices"),
-            *("eagle_choices", "xgrammar_tokenizer_info_path"),
-        ),
-        _plain,
+    "max_attention_window_size": _numbers,
+    "gpu_device_ids": _devices,
+    "medusa_choices": _tree,
+    "eagle_choices": _tree,
+    "decoding_mode": v.choice(
+        *("top_k", "top_p", "top_k_top_p", "beam_search"),
+        *("medusa", "redrafter", "lookahead", "eagle"),
     ),
+    "xgrammar_tokenizer_info_path": v.name,
 }
 _TEMPLATE_DEFAULTS = {"max_queue_delay_microseconds": 0, "max_queue_size": 0}
 

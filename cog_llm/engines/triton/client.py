@@ -13,6 +13,7 @@ import httpx
 from ...config import Settings
 from ...errors import (
     CogLLMError,
+    EngineKeyRejected,
     EngineStartFailed,
     InvalidConfig,
     PromptTooLong,
@@ -33,6 +34,7 @@ from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Chunk, Connection, Engine, Logprob, Request
 from ..capabilities import Capabilities
+from ..keys import KEY_VARIABLE, engine_key
 from .tensors import MODEL_NAME, TENSORRT_SUPPORTS, TritonModel
 
 _MODEL_PATH = f"/v2/models/{MODEL_NAME}"
@@ -51,6 +53,7 @@ class TritonEngine(Engine):
     def __init__(self, model: Model, settings: Settings, limits: Limits | None = None) -> None:
         limits = limits or _stated_limits(model, settings)
         self.capabilities = Capabilities(self.name, limits, self.supports)
+        self.api_key = engine_key(settings)
         self._pad_id = settings.pad_id
 
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
@@ -71,7 +74,10 @@ def _stated_limits(model: Model, settings: Settings) -> Limits:
 async def connect_to_triton(
     client: StreamingClient, stated: Capabilities, pad_id: int | None = None
 ) -> Connection | None:
-    if "version" not in await _get_object(client, "/v2"):
+    about = await _get_object(client, "/v2")
+    if "restricted" in str(about.get("error")):
+        raise EngineKeyRejected(f"The Triton at engine_url wants a key. Set {KEY_VARIABLE}.")
+    if "version" not in about:
         raise EngineStartFailed("The server at engine_url is not Triton. Correct engine_url.")
     if (await client.get("/v2/health/ready", timeout=_PROBE_TIMEOUT)).status_code != 200:
         return None

@@ -14,6 +14,10 @@ from ..base import Launch
 from .tensors import MODEL_NAME
 
 _VITAL = ("tritonserver", "triton_python_backend_stub")
+_APIS = (
+    *("health", "metadata", "inference", "shared-memory", "model-config", "model-repository"),
+    *("statistics", "trace", "logging"),
+)
 # Where NVIDIA's images keep Open MPI.
 _MPI_FOLDERS = ("/usr/local/mpi/bin", "/opt/hpcx/ompi/bin")
 
@@ -40,6 +44,7 @@ def triton_launch(
     repository: Path,
     port: int,
     *,
+    key: str,
     mpirun: str | None,
     world_size: int = 1,
     flags: Sequence[str] = (),
@@ -62,6 +67,8 @@ def triton_launch(
         ]
         if rank == 0:
             command += [f"--http-address={LOOPBACK}", f"--http-port={port}"]
+            # It has no variable or file for this.
+            command += [f"--http-restricted-api={','.join(_APIS)}:authorization=Bearer {key}"]
         else:
             command += ["--allow-http=false", "--model-control-mode=explicit"]
             command += [f"--load-model={MODEL_NAME}"]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from ..credentials import scrubbed, secrets_in
 from ..shipped import IMPORT_ROOT
 from . import guardian
 from .run_folder import MARKER_VARIABLE, RunFolder
@@ -100,7 +101,10 @@ class Child:
         env: Mapping[str, str] = os.environ,
         cwd: Path | None = None,
         on_line: Callable[[str], None] = lambda line: None,
+        secrets: Iterable[str] = (),
     ) -> None:
+        """Its output is kept without the `secrets`, and without those in its environment."""
+        self._secrets = [*secrets, *(value for _, value in secrets_in(env))]
         self.exit_code: int | None = None
         self.lines: deque[str] = deque(maxlen=300)
         # With their times. It ends at a death, whose tracebacks would push its cause out.
@@ -200,7 +204,7 @@ class Child:
         *lines, self._partial = (self._partial + (data or b"\n")).split(b"\n")
         self._partial = self._partial[:_MAX_LINE]
         for raw in lines:
-            line = raw[:_MAX_LINE].decode(errors="replace").rstrip()
+            line = scrubbed(raw[:_MAX_LINE].decode(errors="replace").rstrip(), self._secrets)
             if match := re.fullmatch(rf"{guardian.EXIT_MARK}(-?\d+)", line):
                 self.exit_code = int(match[1])
                 self._ended.set()

@@ -25,6 +25,10 @@ class CallParser:
         self._prose = re.compile("" if None in firsts else rf"(?:\s*+[^\s{triggers}]++)*+")
         self._reading = _read(scene, readers, self._prose)
 
+    @property
+    def is_in_arguments(self) -> bool:
+        return self._scene.is_in_arguments
+
     def feed(self, text: str) -> None:
         scene = self._scene
         if scene.has_text and scene.cursor.is_empty and self._prose.fullmatch(text):

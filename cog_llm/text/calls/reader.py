@@ -1,7 +1,7 @@
 """Reading the calls of one format, from where they may begin."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ..marks import Marks, is_mark
@@ -13,7 +13,7 @@ from .types import Parameters, typed
 from .values import ValueReader, as_json, literal
 
 NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
-_OTHER_KEYS = ("id", "type", "function", "tool_call_id", "index")
+_LABEL_KEYS = ("id", "type", "function", "tool_call_id", "index")
 _NAME = re.compile(r"[\w.:-]*")
 _NUMBERED = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")  # as Kimi writes a name
 _MAX_ANYTHING = 100
@@ -94,6 +94,7 @@ class FormatReader:
                 name = match[1]
             self._name(scene, draft, name)
             yield from _expect(scene.cursor, self._middle)
+            scene.is_in_arguments = True
             if isinstance(style, Tags):
                 yield from self._tagged(scene, draft, style)
                 close = close[1:]
@@ -115,29 +116,31 @@ class FormatReader:
 
     def _object(self, scene: Scene, values: ValueReader, draft: Draft) -> Reading[None]:
         cursor, keys = scene.cursor, []
+        labels: dict[str, object] = {}
 
         def member(key: str) -> Reading[None]:
             keys.append(key)
             if key in NAME_KEYS:
                 self._name(scene, draft, (yield from values.parsed()))
             elif key in ARGUMENT_KEYS:
+                scene.is_in_arguments = True
                 yield from _arguments(cursor, values, draft)
             elif key == "function" and keys.count(key) == 1 and (yield from cursor.take_next("{")):
                 yield from values.members(_discard, "}", ":", member)
             elif keys == [key] and self._is_marked and key in scene.offer.allowed:
                 self._name(scene, draft, key)
+                scene.is_in_arguments = True
                 yield from _arguments(cursor, values, draft)
-            elif self._is_marked or key in _OTHER_KEYS or keys[1:]:
-                yield from values.value(_discard)
+            elif self._is_marked or key in _LABEL_KEYS or keys[1:]:
+                labels[key] = yield from values.parsed()
             else:
                 raise Broken  # an answer in JSON, which need not wait
 
         yield from cursor.expect("{")
         yield from values.members(_discard, "}", ":", member)
-        # Arguments under a key that we do not know would be lost.
-        only_named = self._is_marked and set(keys) <= {*NAME_KEYS, *ARGUMENT_KEYS, *_OTHER_KEYS}
-        if not (draft.arguments or only_named):
+        if not (draft.arguments or self._is_marked):
             raise Broken
+        check_only_labels(scene, draft, labels)
 
     def _bracketed(self, scene: Scene, values: ValueReader, draft: Draft) -> Reading[None]:
         if self._form.arguments == "json":
@@ -165,6 +168,8 @@ class FormatReader:
         while (yield from _sees(cursor, self._key_open)):
             yield from _expect(cursor, self._key_open)
             key = yield from self._key(scene)
+            if key in keys:
+                raise Broken  # a client would keep only one of its values
             word = yield from _expect(cursor, self._key_close)
             kinds = parameters.kinds(key)
             if word:
@@ -227,6 +232,17 @@ class _TextValue:
     def finish(self) -> None:
         held = self._held
         self._write('"' if held is None else as_json(typed("".join(held), self._kinds)))
+
+
+def check_only_labels(scene: Scene, draft: Draft, others: Mapping[str, object]) -> None:
+    """Raise `Broken` if a call's object has a value beside its arguments that would be lost."""
+    parameters = Parameters(scene.offer.parameters(draft.name)) if others else None
+    for key, value in others.items():
+        if value in (None, "", {}, []) or (key, value) == ("type", "function"):
+            continue
+        is_misplaced = parameters and key in parameters and f'"{key}": ' not in draft.arguments
+        if key not in _LABEL_KEYS or is_misplaced or isinstance(value, dict | list):
+            raise Broken
 
 
 def _discard(text: str) -> None:

@@ -30,6 +30,7 @@ class Scene:
         self.cursor, self.offer, self.marks = Cursor(), offer, marks
         self.has_text = False  # since the start, or since the last call
         self.has_broken = False  # from then on, special tokens of the format are spelt out
+        self.is_in_arguments = False  # where any special token is a part of a value
         self._send = send
         self._streaming = ""  # the id of a call that has been given in part
 
@@ -41,12 +42,12 @@ class Scene:
         calls = [draft.finished() for draft in drafts]
         if not all(self.offer.accepts(call.name, json.loads(call.arguments)) for call in calls):
             raise Broken
-        self.has_text, self._streaming = False, ""
+        self.has_text, self._streaming, self.is_in_arguments = False, "", False
         for call in calls:
             self._send(call)
 
     def send_text(self, text: str) -> None:
-        self.has_text, self._streaming = True, ""
+        self.has_text, self._streaming, self.is_in_arguments = True, "", False
         if text := self.marks.spell(text) if self.has_broken else self.marks.hide(text):
             self._send(text)
 

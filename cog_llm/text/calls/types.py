@@ -68,6 +68,7 @@ def typed(text: str, kinds: set[str]) -> Any:
     if (
         isinstance(value, float)
         and value.is_integer()
+        and abs(value) < 2**53
         and kinds & {"integer", "number"} == {"integer"}
     ):
         value = int(value)

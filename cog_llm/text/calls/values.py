@@ -12,6 +12,7 @@ from typing import Any
 from .cursor import SPACE, Broken, Cursor, Reading, Write, complete
 
 _MAX_DEPTH = 64
+_EXACT_DIGITS = 16  # a longer number may not survive being a float
 _BARE = re.compile(r"[\w.$@+-]*")
 _BARE_KEY = re.compile("[^:=,(){}\\[\\]\"'\n\ud800-\udfff]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -59,13 +60,15 @@ class ValueReader:
     ) -> Reading[None]:
         """An object whose opening has been read. `read` reads and writes a key's value."""
         write("{")
-        count = 0
-        while (yield from self._has_more(closer, count)):
+        keys: set[str] = set()
+        while (yield from self._has_more(closer, len(keys))):
             key = yield from self._key()
+            if key in keys:
+                raise Broken  # a client would keep only one of its values
             yield from self._cursor.expect(assign)
-            write(f"{', ' if count else ''}{as_json(key)}: ")
+            write(f"{', ' if keys else ''}{as_json(key)}: ")
+            keys.add(key)
             yield from read(key)
-            count += 1
         write("}")
 
     def _items(self, write: Write, closer: str, depth: int) -> Reading[None]:
@@ -144,7 +147,8 @@ class ValueReader:
             raise Broken
         if isinstance(number := json.loads(word), float) and not math.isfinite(number):
             raise Broken
-        return as_json(number)
+        is_exact = len(word) < _EXACT_DIGITS
+        return as_json(number) if is_exact else word
 
 
 def literal(text: str, *, loose: bool = True) -> Any:

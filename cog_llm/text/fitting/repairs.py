@@ -14,6 +14,7 @@ from ..calls.format import CallFormat
 from ..formats.known import HERMES
 from ..tool_calls import CLOSE, OPEN
 from .probes import RESULT_ROLES, Message
+from .shield import ThoughtTags, split_thought
 
 
 @record
@@ -23,6 +24,7 @@ class Chat:
     may_call: bool
     format: CallFormat
     trusted: Callable[[str], str]
+    thought_tags: ThoughtTags
 
     def written(self, calls: Sequence[tuple[str, Any]]) -> str:
         return "".join(self.trusted(markup) + text for markup, text in self.format.written(calls))
@@ -43,6 +45,28 @@ def _joined(messages: Sequence[Message]) -> Message:
 
 def _system_count(chat: Chat) -> int:
     return sum(1 for _ in itertools.takewhile(lambda m: m["role"] == "system", chat.messages))
+
+
+def stated_names(messages: Sequence[Message]) -> list[str]:
+    """Return each message's name, unless it has none or only repeats that of its call."""
+    called: dict[str | None, str] = {}
+    names = []
+    for message in messages:
+        called |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        name = str(message.get("name") or "")
+        names.append("" if name == called.get(message.get("tool_call_id")) else name)
+    return names
+
+
+def names_in_text(chat: Chat) -> Chat:
+    """Begin a participant's text with their name, after any thought."""
+
+    def named(message: Message, name: str) -> Message:
+        thought, text = split_thought(message, chat.thought_tags)
+        return message | {"content": f"{thought}{name}: {text}" if text else f"{thought}{name}:"}
+
+    pairs = zip(chat.messages, stated_names(chat.messages), strict=True)
+    return chat.having([named(message, name) if name else message for message, name in pairs])
 
 
 def one_system(chat: Chat) -> Chat:
@@ -182,6 +206,7 @@ def steps(messages: Sequence[Message]) -> list[list[Message]]:
 
 # In the order in which they are made.
 REPAIRS: Sequence[Repair] = (
+    names_in_text,
     *(one_system, full_tools, tools_in_text, late_system_as_user, system_as_user, named_results),
     *(text_apart_from_calls, one_call_a_turn, calls_in_text, results_as_user),
     *(user_first, alternating),

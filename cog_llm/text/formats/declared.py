@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..calls.cursor import Broken, Reading
-from ..calls.reader import ARGUMENT_KEYS, NAME_KEYS
+from ..calls.reader import ARGUMENT_KEYS, NAME_KEYS, check_only_labels
 from ..calls.scene import Scene
 from ..calls.types import Parameters, typed
 from ..calls.values import as_json, literal
@@ -118,6 +118,7 @@ class _Reader:
         if hit.start:
             raise Broken
         opening, body, closing = cursor.advance(hit.end), [], ""
+        scene.is_in_arguments = True
         while True:
             hit = earliest(self._closes, cursor.ahead(), cursor.ended)
             body.append(cursor.advance(hit.start if hit else len(cursor.ahead())))
@@ -167,4 +168,6 @@ def _draft(scene: Scene, call: Mapping[str, Any], is_typed: bool) -> Draft:
         kinds = Parameters(scene.offer.parameters(draft.name)).kinds
         arguments = {k: typed(v, kinds(k)) if type(v) is str else v for k, v in arguments.items()}
     draft.write(as_json({**arguments}).encode().decode())  # a lone surrogate fails here
+    others = {key: value for key, value in call.items() if key not in NAME_KEYS + ARGUMENT_KEYS}
+    check_only_labels(scene, draft, others)
     return draft

@@ -33,13 +33,18 @@ class ReplyFormat:
         self._source, self._own_calls = source, calls
         every = [*calls, *(form for form in (HERMES, BARE_JSON) if form not in calls)]
         spellings = [*thought.spellings(), *(text for form in every for text in form.spellings())]
-        self.marks = marks = Marks(_specials(tokenizer, [*spellings, sample]))
+        self._spellings = [*spellings, sample]
+        self.marks = marks = Marks(_specials(tokenizer, self._spellings))
         self.markers = ThoughtMarkers(thought, marks)
         self.readers: list[CallReader] = [
             FormatReader(form, marks) if isinstance(form, CallFormat) else form.reader(marks)
             for form in every
         ]
         self.under_grammar: list[CallReader] = [FormatReader(BARE_JSON, marks)]
+
+    def has_markup(self, marker: str) -> bool:
+        """Say whether the marker is a part of a thought's or a call's markup."""
+        return any(marker in spelling for spelling in self._spellings)
 
     @property
     def has_own_calls(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import CorruptWeights, UnsupportedModel
 from ...text.tokenizer import from_transformers
 from .families import FAMILIES, TEXT_PARTS, Family
-from .refusals import refuse_quantised, unsupported
+from .refusals import cannot_cap_attention, refuse_quantised, unsupported
 from .rope import KINDS, Rope, read_rope
 
 Config = dict[str, Any]
@@ -117,6 +117,8 @@ def _read(model: str, family: Family, config: Config, wanted: int | None) -> Arc
 
 
 def _refuse_unimplemented(model: str, config: Config, ropes: dict[str, Config]) -> None:
+    if config.get("attn_logit_softcapping"):
+        raise cannot_cap_attention(model)
     head = (config.get("architectures") or ["ForCausalLM"])[0]
     kinds = {rope["rope_type"] for rope in ropes.values()} - KINDS.keys()
     is_partial = any(

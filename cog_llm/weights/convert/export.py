@@ -12,7 +12,7 @@ from .. import cog_vllm
 from ..cache import require_space
 from ..model import copy_files, tokenizer_files
 from ..progress import ByteProgress
-from ..sources import Source
+from ..source import Source
 from .architecture import Architecture, read_architecture, text_part
 from .checkpoint import Checkpoint
 from .layout import tensor_files

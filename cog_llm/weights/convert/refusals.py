@@ -21,6 +21,12 @@ def unsupported(model: str, reason: str, first_way: str = "") -> UnsupportedMode
     return _refusal(model, reason, first_way, _GGUF, _GPU, export)
 
 
+def cannot_cap_attention(model: str) -> UnsupportedModel:
+    """An export would leave the cap out too, so that is no way."""
+    reason = "OpenVINO's attention has no attn_logit_softcapping, so its text would be wrong"
+    return _refusal(model, reason, _GGUF, _GPU)
+
+
 def refuse_quantised(model: str, config: Mapping[str, Any]) -> None:
     if stated := config.get("quantization_config") or config.get("quantization"):
         method = str(stated.get("quant_method") or "") if isinstance(stated, dict) else ""

@@ -8,7 +8,8 @@ from ...errors import ModelNotFound
 SUFFIX = ".gguf"
 _USUAL = "Q4_K_M"  # as llama.cpp chooses
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.I)
-_NO_MODEL = re.compile(r"(^|/)\.|mmproj|imatrix\.gguf$", re.I)
+# Hidden files, draft heads for speculative decoding, vision projectors and importance matrices.
+_NO_MODEL = re.compile(r"(^|/)(\.|(mtp|eagle3|dflash|dspark)-[^/]*$)|mmproj|imatrix\.gguf$", re.I)
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w./-]+)", re.ASCII)
 
 
@@ -27,6 +28,11 @@ def parts_of(name: str) -> list[str]:
     if not (found := _PART.search(name)):
         return [name]
     return [_PART.sub(f"-{n + 1:05}-of-{found[1]}", name) for n in range(int(found[1]) or 1)]
+
+
+def part_names(count: int) -> list[str]:
+    """The names that a model's parts have in the cache."""
+    return parts_of(f"model-00001-of-{count:05}{SUFFIX}" if count > 1 else f"model{SUFFIX}")
 
 
 def models_among(names: Iterable[str]) -> list[str]:

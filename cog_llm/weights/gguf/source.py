@@ -2,22 +2,32 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...config.files import read_model_json
 from ...errors import CorruptWeights, UnsupportedModel
+from ...request.identity import Identity
+from .. import manifest
 from ..cache import Cache
-from ..sources import Source, open_folder, part_names
+from ..model import copy_files, more_templates
+from ..source import Source, open_folder
 from .header import read_metadata
-from .naming import SUFFIX, choose, parts_of
+from .naming import SUFFIX, choose, models_among, part_names, parts_of
 
 # Raise this whenever what is taken from the file changes.
-_FORMAT = 1
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k"}
+_FORMAT = 2
+_OWN_TOKENIZER_KEYS = {"tokenizer_class", "bos_token", "eos_token", "unk_token", "pad_token"}
+_EDITABLE = ("config.json", "generation_config.json", "chat_template.jinja")
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 _SAMPLING["repetition_penalty"] = "penalty_repeat"
 
 
 def gguf_source(source: Source, wanted: str, cache: Cache, *, with_tokenizer: bool) -> Source:
+    is_packed = not source.file and (source.folder / manifest.NAME).is_file()
+    if is_packed and _has_its_tokenizer(source.folder):
+        return source
     names = parts_of(source.file or choose(source.name, source.names, wanted))
     for name in set(names) - set(source.names):
         raise CorruptWeights(f"{source.name} lacks its part {name!r}. Put all the parts together.")
@@ -34,11 +44,29 @@ def gguf_source(source: Source, wanted: str, cache: Cache, *, with_tokenizer: bo
             from .tokenizer import write_tokenizer
 
             write_tokenizer(source.name, metadata, staging)
+        if is_packed:  # its deployer may have edited these
+            edited = [name for name in _EDITABLE if name in source.names]
+            copy_files(edited + more_templates(source.folder), source.folder, staging)
 
     name = f"{source.name}:{wanted}" if wanted else source.name
-    key = [_FORMAT, source.key, names, with_tokenizer]
+    key = [_FORMAT, source.quick_key(), names, with_tokenizer]
     entry = cache.entry("gguf", Path(names[0]).stem, key, describe, [name])
-    return open_folder(name, entry, entry.name)
+
+    def identity() -> Identity:
+        is_one_of_several = source.is_on_hub or len(models_among(source.names)) > 1
+        shown = f"{source.name}:{names[0]}" if is_one_of_several else source.name
+        return replace(source.identity(), name=shown)
+
+    return replace(open_folder(name, entry, lambda: entry.name, identity), settings=source.settings)
+
+
+def _has_its_tokenizer(folder: Path) -> bool:
+    """Say whether the tokenizer that `pack` wrote beside the file is still the right one."""
+    packed = read_model_json(folder / manifest.NAME)
+    # Release 0.1.0 recorded no `weights`, and its tokenizer may have turn markers in pieces.
+    config = read_model_json(folder / "tokenizer_config.json")
+    is_from_the_file = "tokenizer_class" in config and config.keys() <= _OWN_TOKENIZER_KEYS
+    return "weights" in packed or not is_from_the_file
 
 
 def _refuse_others(name: str, metadata: Mapping[str, Any], parts: int) -> None:

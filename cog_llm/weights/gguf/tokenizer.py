@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary and chat templates, as the files that transformers loads."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ from ...errors import TokenizerNotFound
 from ..model import MORE_TEMPLATES
 from .splitting import SPLITTINGS
 
-_UNKNOWN, _CONTROL, _ADDED, _UNUSED = 2, 3, 4, 5  # of a token's types
+_NORMAL, _UNKNOWN, _CONTROL, _ADDED, _UNUSED = 1, 2, 3, 4, 5  # of a token's types
 _SPACE, _TEMPLATE = "\u2581", "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+_MARKER = re.compile(r"<[^\s<>]{1,60}>|\[/?[A-Z_]{2,60}\]")
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 Fields = Mapping[str, Any]
 
@@ -31,6 +34,7 @@ def write_tokenizer(name: str, metadata: Fields, target: Path) -> None:
     own = {k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()}
     tokens: list[str] = own.get("tokens", [])
     kinds = dict(zip(tokens, own.get("token_type", ()), strict=False))
+    kinds |= _mistyped_markers(tokens, kinds, own)
     ids = {token: n for n, token in enumerate(tokens) if kinds.get(token) != _UNUSED}
     spelt = {
         f"{role}_token": tokens[own[f"{key}_token_id"]]
@@ -67,10 +71,30 @@ def write_tokenizer(name: str, metadata: Fields, target: Path) -> None:
         tokenizer.post_processor = processors.TemplateProcessing("first $A", special_tokens=[first])
     tokenizer.save(str(target / "tokenizer.json"))
     # An old file may name a plain token as its BOS, which transformers would make special.
-    config = {role: token for role, token in spelt.items() if kinds.get(token, _CONTROL) != 1}
+    config = {role: token for role, token in spelt.items() if kinds.get(token, _CONTROL) != _NORMAL}
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
     (target / "tokenizer_config.json").write_text(json.dumps(config))
     _write_templates(metadata, target)
+
+
+def _mistyped_markers(tokens: list[str], kinds: Mapping[str, int], own: Fields) -> dict[str, int]:
+    """Return the right type of each marker that the file's exporter took for ordinary text.
+
+    No merge leads to such a token, so a prompt would get it in pieces that the model never saw.
+    """
+    templates = [text for key, text in own.items() if key.startswith(_TEMPLATE)]
+    written = {marker for text in templates for marker in _MARKER.findall(str(text))}
+    with_a_role = {own.get(f"{role}_token_id") for role in (*_ROLES, "eot", "eom")}
+    found = {}
+    for token_id, token in enumerate(tokens):
+        kind = kinds.get(token, _NORMAL)
+        if kind not in (_NORMAL, _ADDED, _UNUSED) or not _MARKER.fullmatch(token):
+            continue
+        if token_id in with_a_role or (kind == _NORMAL and _BARRED.fullmatch(token)):
+            found[token] = _CONTROL
+        elif token in written:
+            found[token] = _ADDED
+    return found
 
 
 def _write_templates(metadata: Fields, target: Path) -> None:

@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 
 from ...config.files import read_model_json
-from ...errors import UnsupportedModel
-from ...system.log import logger
+from ...errors import AdapterMismatch, UnsupportedModel
 from ..cache import Cache
 from ..convert.layout import INDEX, SINGLE, tensor_files
 from ..model import Model, ServedAdapter, tokenizer_files
-from ..sources import Source
+from ..source import Source
 from .config import CONFIG, TENSORS, AdapterConfig
 from .tuning import MERGE_FORMAT, check_base_name, open_adapter
 
@@ -38,15 +37,18 @@ def served_adapter(adapter: Source, base: Source, model: Model, cache: Cache) ->
         (staging / CONFIG).write_text(json.dumps({"r": 8, "lora_alpha": 8} | dict(config.values)))
         (staging / TENSORS).symlink_to((folder / TENSORS).absolute())
 
-    key = [MERGE_FORMAT, "served", base.key, adapter.key]
+    key = [MERGE_FORMAT, "served", base.quick_key(), adapter.key()]
     checked = cache.entry("adapters", Path(adapter.name).name, key, check_and_link, [adapter.name])
+    return ServedAdapter(checked, int(config.rank("")), adapter.identity())
+
+
+def check_shares_template(adapter: Source, model: Model) -> None:
+    """Refuse an adapter that was trained on other prompts than the base's template makes."""
     if _template(adapter.folder) not in ("", _template(model.tokenizer_folder)):
-        logger.warning(
-            "%s has a chat template of its own, but `loras` share the base's. Set chat_template, "
-            "or merge it with `lora`.",
-            adapter.name,
+        raise AdapterMismatch(
+            f"The adapter {adapter.name} has a chat template of its own, and all of `loras` share "
+            "one. Merge it with `lora`, or set chat_template to the one that suits them all."
         )
-    return ServedAdapter(checked, int(config.rank("")))
 
 
 def _check_tensors(config: AdapterConfig, folder: Path, base: Source, model: Model) -> None:

@@ -1,19 +1,21 @@
 """An adapter and its base, as one source of weights that are merged when they are needed."""
 
-import hashlib
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...config.files import read_model_json
 from ...errors import AdapterMismatch, CorruptWeights, GenericError, UnsupportedModel
+from ...request.identity import Identity
 from ...system.log import logger, phase
 from ...text.tokenizer import has_tokenizer
 from .. import manifest
 from ..cache import Cache, slug, storage_errors
 from ..convert.layout import INDEX, SINGLE, tensor_files
+from ..local import sha256_of
 from ..model import (
     MORE_TEMPLATES,
     TOKENIZER_FILES,
@@ -22,7 +24,8 @@ from ..model import (
     more_templates,
     tokenizer_files,
 )
-from ..sources import Source, is_hub_id
+from ..source import Source
+from ..sources import is_hub_id
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
 # Raise this whenever a merge's output changes, so that cached ones are made again.
@@ -41,9 +44,31 @@ def has_adapter(source: Source) -> bool:
     return any(name in source.names for name in (CONFIG, TENSORS, _PICKLED))
 
 
+def is_merged_in(source: Source) -> bool:
+    """Say whether its config records that cog-llm has merged the adapter that lies beside it."""
+    merged = read_model_json(source.folder / "config.json").get(MERGED_KEY)
+    return bool(merged and _digest(open_adapter(source)[1]) in merged)
+
+
+def without_adapter(source: Source, cache: Cache) -> Source:
+    """Return a checkpoint without the adapter's files beside it, which an engine might load."""
+    own = (CONFIG, TENSORS, _PICKLED)
+
+    def whole() -> Path:
+        def link(staging: Path) -> None:
+            for path in folder.iterdir():
+                if path.name not in own and not path.name.startswith("."):
+                    (staging / path.name).symlink_to(path.absolute())
+
+        folder = source.whole()
+        key = [source.quick_key()]
+        return cache.entry("links", Path(source.name).name, key, link, [source.name])
+
+    return replace(source, names=[name for name in source.names if name not in own], whole=whole)
+
+
 def open_adapter(source: Source) -> tuple[AdapterConfig, Path]:
     """Its config, and the folder that has its tensors."""
-    manifest.verify_manifest(source.folder)
     if CONFIG not in source.names:
         raise CorruptWeights(
             f"{source.name} has no {CONFIG}. Give the folder that peft's save_pretrained() wrote."
@@ -64,7 +89,7 @@ def base_of(adapter: Source) -> tuple[str, str | None]:
     """The base that it names, and its revision."""
     config = open_adapter(adapter)[0]
     base, revision = config.base, config.values.get("revision")
-    if base and not adapter.is_on_hub:  # a stranger's adapter does not choose among our files
+    if base and adapter.is_local:  # a stranger's adapter does not choose among our files
         for place in (adapter.folder / base, adapter.folder.parent / base, Path(base)):
             is_model = any(os.path.isfile(place / name) for name in ("config.json", CONFIG))  # noqa: PTH113
             if is_model and place.resolve() != adapter.folder.resolve():
@@ -73,9 +98,10 @@ def base_of(adapter: Source) -> tuple[str, str | None]:
         return f"{cached[1]}/{cached[2]}", cached[3]
     if is_hub_id(base):
         return base, str(revision) if revision else None
+    lack = "neither here nor on the Hub" if adapter.is_local else "not on the Hub"
     raise GenericError(
-        f"{adapter.name} is a LoRA adapter, and its base, {base!r}, is neither here nor on the "
-        "Hub. Set `model` to the base and `lora` to the adapter."
+        f"{adapter.name} is a LoRA adapter, and its base, {base!r}, is {lack}. Set `model` to the "
+        "base and `lora` to the adapter."
     )
 
 
@@ -100,16 +126,18 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
     if (already := base_config.get(MERGED_KEY) or []) and _digest(folder) in already:
         logger.info("%s is already merged into %s", adapter.name, base.name)
         return base
-    if already and Path(config.base).name != Path(base.name).name:
-        logger.warning(
-            "%s has an adapter merged in, and %s is added to it.", base.name, adapter.name
+    if already and not base.base and Path(config.base).name != Path(base.name).name:
+        raise AdapterMismatch(
+            f"{base.name} has an adapter merged in already, and {adapter.name} was trained on "
+            f"{config.base!r}. Remove `lora`, or set `model` to that base. To apply both, set "
+            f"base_model_name_or_path in its {CONFIG} to {Path(base.name).name!r}."
         )
     _check_mergeable(base, adapter.name, bool(base_config.get("quantization_config")))
-    key = [MERGE_FORMAT, base.key, adapter.key]
+    key = [MERGE_FORMAT, base.key(), adapter.key()]
     label, origins = Path(adapter.name).name, [*base.origins, adapter.name]
 
     def gather(staging: Path) -> None:
-        if base.key != adapter.key:
+        if base.name != adapter.name:
             check_base_name(config, base)
         _gather_small_files(base, adapter, staging)
         stated = base_config | {MERGED_KEY: [*already, _digest(folder)]}
@@ -133,23 +161,32 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
         copy_files(_small_files(small), small, staging)
         merge(staging, for_converter=False)
 
+    def identity() -> Identity:
+        own = base.identity()
+        return replace(own, adapters=(*own.adapters, adapter.identity()))
+
+    settings = dict(base.settings)
+    if any(map(_is_template, tokenizer_files(adapter.folder))) or _inline_template(adapter.folder):
+        settings.pop("chat_template", None)  # the adapter was trained on its own
     tensors = tensor_files(base.name, base.folder, base.names)
     return Source(
         name,
         small,
         [*_small_files(small), *tensors],
-        key=repr(key),
+        key=lambda: repr(key),
+        identity=identity,
         whole=lambda: cache.entry("merged", label, key, merge_whole, origins),
         part=lambda _: small,
         tensors=lambda scratch: merge(scratch, for_converter=True),
         base=base,
         adapter=adapter.name,
+        settings=settings,
     )
 
 
 def _digest(folder: Path) -> str:
-    with storage_errors(folder), (folder / TENSORS).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with storage_errors(folder):
+        return sha256_of(folder / TENSORS)
 
 
 def _check_mergeable(base: Source, adapter: str, is_quantised: bool) -> None:
@@ -184,9 +221,13 @@ def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
     for folder in (adapter.folder, base.folder):
         if templates := [name for name in tokenizer_files(folder) if _is_template(name)]:
             return copy_files(templates, folder, target)
-        if inline := read_model_json(folder / "tokenizer_config.json").get("chat_template"):
+        if inline := _inline_template(folder):
             return _write_templates(inline, target) if folder != vocabulary else None
     return None
+
+
+def _inline_template(folder: Path) -> Any:
+    return read_model_json(folder / "tokenizer_config.json").get("chat_template")
 
 
 def _write_templates(inline: Any, target: Path) -> None:

@@ -1,0 +1,28 @@
+"""The key that an engine's server takes.
+
+Loopback keeps out other machines, but not this one's other users, nor a page in its browser.
+"""
+
+import os
+import re
+import secrets
+
+from ..config import Settings
+from ..errors import InvalidConfig
+
+KEY_VARIABLE = "COG_LLM_ENGINE_API_KEY"
+
+
+def engine_key(settings: Settings) -> str | None:
+    """Return the user's key for a server at `engine_url`, and a new one for a server of ours."""
+    return read_key(KEY_VARIABLE) if settings.engine_url else secrets.token_hex(24)
+
+
+def read_key(*variables: str) -> str | None:
+    for variable in variables:
+        if key := os.environ.get(variable, "").strip():
+            # An HTTP library would quote the whole header in its complaint.
+            if not re.fullmatch(r"[!-~]+", key):
+                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")
+            return key
+    return None

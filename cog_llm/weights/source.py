@@ -1,0 +1,75 @@
+"""A model's files, wherever they come from."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import GenericError
+from ..request.identity import Identity
+from . import digests
+from .cache import INVENTORY
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    name: str  # safe to show
+    folder: Path  # holds at least the config and the tokenizer
+    names: Collection[str]  # of all its files, fetched or not
+    # Differs for different bytes. For a local folder, it reads them.
+    key: Callable[[], str]
+    identity: Callable[[], Identity]
+    # Each returns a folder. `whole` has the weights too, and `part` at least the named files.
+    whole: Callable[[], Path]
+    part: Callable[[Sequence[str]], Path]
+    # For reading the weights once. It may fill the empty folder that it is given.
+    tensors: Callable[[Path], Path]
+    is_on_hub: bool = False
+    is_local: bool = False  # among the user's own files
+    base: "Source | None" = None  # if it is this with an adapter merged in
+    adapter: str = ""  # that adapter's name
+    file: str = ""  # the one GGUF file that was named, among the folder's others
+    stamp: str = ""  # of local files: it changes whenever they are written
+    settings: Mapping[str, Any] = field(default_factory=dict)  # that `cog-llm pack` carried
+
+    def quick_key(self) -> str:
+        """Return a key for an entry that is cheaper to make again than the files are to read."""
+        return self.stamp or self.key()
+
+    @property
+    def merged(self) -> list[str]:
+        return [*self.base.merged, self.adapter] if self.base else []
+
+    @property
+    def origins(self) -> list[str]:
+        return [*self.base.origins, self.adapter] if self.base else [self.name]
+
+
+def open_folder(
+    name: str, folder: Path, key: Callable[[], str], identity: Callable[[], Identity]
+) -> Source:
+    names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, digests.NAME)]
+    if all(item.startswith(".") for item in names):
+        raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
+    return Source(
+        name,
+        folder,
+        names,
+        key,
+        identity,
+        whole=lambda: folder,
+        part=lambda _: folder,
+        tensors=lambda _: folder,
+    )
+
+
+def open_unpacked(name: str, entry: Path, version: str) -> Source:
+    """Open a tarball's entry in the cache, inside any folders that wrap its files."""
+    folder = entry
+    while not any((folder / n).exists() for n in ("config.json", "adapter_config.json")):
+        inside = [p for p in folder.iterdir() if p.is_dir() and not p.is_symlink()]
+        inside = [p for p in inside if not p.name.startswith((".", "__MACOSX"))]
+        if len(inside) != 1:
+            break
+        folder = inside[0]
+    return open_folder(name, folder, lambda: entry.name, lambda: Identity(name, version))
