@@ -244,3 +244,11 @@ async def test_a_gpu_server_answers_only_us(engine, stand_ins, tiny_model):
     async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
         paths = [("POST", "/v1/completions"), ("POST", "/invocations")]
         await assert_answers_only_us(llm, paths, is_on_command_line=engine == "lmdeploy")
+
+
+async def test_the_working_folder_is_not_taken_for_a_secret(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PWD", str(tmp_path))
+    (model / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(errors.CorruptWeights) as caught:
+        await LLM(model).weights()
+    assert str(model) in str(caught.value)

@@ -104,7 +104,9 @@ class Child:
         secrets: Iterable[str] = (),
     ) -> None:
         """Its output is kept without the `secrets`, and without those in its environment."""
-        self._secrets = [*secrets, *(value for _, value in secrets_in(env))]
+        given = [*secrets, *(value for _, value in secrets_in(env))]
+        # PWD, or the name of a file of credentials, is no secret.
+        self._secrets = [value for value in given if not os.path.exists(value)]  # noqa: PTH110
         self.exit_code: int | None = None
         self.lines: deque[str] = deque(maxlen=300)
         # With their times. It ends at a death, whose tracebacks would push its cause out.
