@@ -1,18 +1,24 @@
 """Weights are only data, secrets stay out of sight, and a launched engine answers only us."""
 
+import io
 import json
 import logging
 import shutil
 import tarfile
+import zipfile
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from cog_llm import LLM, errors
+from cog_llm import LLM, Settings, errors
+from cog_llm.scaffold import files as scaffold
+from cog_llm.scaffold.example_config import EXAMPLE_CONFIG
+from cog_llm.system import shipped
 from cog_llm.system.net import public_url, redact
 
+from .support import ROOT
 from .support.file_server import FileServer
 from .support.gguf_files import llama_server, write_gguf
 from .support.gpu_machine import write_program
@@ -252,3 +258,17 @@ async def test_the_working_folder_is_not_taken_for_a_secret(model, tmp_path, mon
     with pytest.raises(errors.CorruptWeights) as caught:
         await LLM(model).weights()
     assert str(model) in str(caught.value)
+
+
+def test_no_project_gets_what_was_written_into_the_repositorys_own_config(tmp_path, monkeypatch):
+    assert (ROOT / "config.yaml").read_text() == EXAMPLE_CONFIG
+    for name in shipped.FILES:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "config.yaml").write_text(f"model: {SIGNED}")
+    for module in (shipped, scaffold):
+        monkeypatch.setattr(module, "TOP", tmp_path)
+    files = scaffold.project_files(Settings(), {})
+    with zipfile.ZipFile(io.BytesIO(files.pop(scaffold.WHEEL))) as wheel:
+        contents = [*files.values(), *map(wheel.read, wheel.namelist())]
+    assert not any(SIGNED.encode() in content for content in contents)

@@ -16,6 +16,7 @@ from ..engines.registry import LAUNCHABLE, engine_of
 from ..request.options import Offered, offered_in
 from ..system.shipped import TOP
 from . import wheel
+from .example_config import EXAMPLE_CONFIG
 
 WHEEL = f"vendor/{wheel.NAME}"
 _LLAMA_CPP = "llama.cpp"
@@ -149,7 +150,7 @@ def _input_names() -> list[str]:
 
 def _config(chosen: Mapping[str, Any]) -> str:
     """Each setting takes the place of its example, if it has one."""
-    text = _top("config.yaml")
+    text = EXAMPLE_CONFIG
     for name, value in chosen.items():
         lines = yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=10**6)
         if example := re.search(rf"^(# )?{name}:.*\n(#   .*\n)*", text, re.MULTILINE):
