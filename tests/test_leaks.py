@@ -92,10 +92,11 @@ async def test_another_engine_does_not_leave_out_the_packed_rope(model):
     ],
     ids=str,
 )
-async def test_a_models_json_cannot_send_a_server_elsewhere(model, stand_ins, name, changes):
+async def test_a_models_json_cannot_send_an_engine_elsewhere(model, stand_ins, name, changes):
     edit(model / name, **changes)
-    with pytest.raises(errors.UnsupportedModel, match="from outside these weights"):
-        await LLM(model, **stand_ins.settings("vllm")).start()
+    for settings in ({}, stand_ins.settings("vllm")):
+        with pytest.raises(errors.UnsupportedModel, match="from outside these weights"):
+            await LLM(model, **settings).start()
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from ..weights.model import (
     Model,
     more_templates,
 )
+from ..weights.only_data import check_holds_only_data
 from ..weights.opening import open_named, open_sources
 from ..weights.source import Source
 from .choice import check_takes_adapters, choose_engine
@@ -82,6 +83,7 @@ def _resolve(settings: Settings, cache: Cache) -> Model:
         holds=cache.holds,
         checks=cache.checks,
     )
+    check_holds_only_data(model)
     if settings.engine_url:
         if source.merged:
             raise InvalidConfig(
@@ -109,6 +111,8 @@ def _for_its_engine(
     model = replace(model, folder=folder, engine=engine, merged=source.merged)
     if source is tokenizer and engine in SERVERS:
         model = replace(model, tokenizer_folder=folder)
+    if source.is_on_hub and not converts:  # only some of its JSON files were here before
+        check_holds_only_data(model)
     if engine == "openvino":
         if not converts:
             _check_export(folder)

@@ -1,4 +1,4 @@
-"""Refusing a checkpoint whose JSON files would send a GPU server to other files, or to code.
+"""Refusing a checkpoint whose JSON files would send what loads it to other files, or to code.
 
 Code that `auto_map` names runs only under `trust_remote_code`. These keys need no such consent.
 """

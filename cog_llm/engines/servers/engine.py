@@ -18,7 +18,6 @@ from ...system.credentials import secrets_in
 from ...system.log import logger
 from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
-from ...weights.only_data import check_holds_only_data
 from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Launch, Request
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
@@ -89,7 +88,6 @@ class ServerEngine(Engine):
         self.wire = replace(self.wire, key=self.api_key)
         if settings.engine_url:
             return
-        check_holds_only_data(model)
         if settings.precision:
             logger.warning("precision is not used: it is for the CPU engine. See engine_args.")
         self.program = find_program(self.name, settings)
