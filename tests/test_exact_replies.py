@@ -7,7 +7,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from cog_llm import LLM
+from cog_llm import LLM, Settings, errors
+from cog_llm.api.cog.defaults import check_defaults_agree
 from cog_llm.api.cog.key_order import with_keys_in_order
 from cog_llm.runtime.free_calls import MAX_PREAMBLE
 
@@ -257,3 +258,12 @@ async def test_the_model_sees_the_description_of_a_response_format(speaking):
         for path, body in {"chat/completions": chat, "responses": response}.items():
             (await http.post(f"{url}/v1/{path}", json=body)).raise_for_status()
             assert "Hi\n\nIn metres.<|eot|>" in speaker.prompt
+
+
+def test_a_default_under_an_inputs_other_name_does_not_hide_the_settings():
+    def run(max_new_tokens: int = 9, stop_sequences: str = "a,b"): ...
+
+    check_defaults_agree(run, Settings(defaults={"max_tokens": 9}, stop_sequences=("a", "b")))
+    for settings in (Settings(defaults={"max_tokens": 8}), Settings(stop_sequences=("a",))):
+        with pytest.raises(errors.InvalidPredictor, match="Make them agree"):
+            check_defaults_agree(run, settings)

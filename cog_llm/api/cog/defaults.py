@@ -7,7 +7,8 @@ from typing import Any
 
 from ...config import Settings
 from ...errors import InvalidPredictor, brief
-from ...request.options import DEFAULTABLE, OPTIONS
+from ...request.options import DEFAULTABLE, OPTIONS, SPELLINGS
+from ...request.values import split_stops
 from .schema import input_fields
 
 _BUILT_IN = {
@@ -15,6 +16,7 @@ _BUILT_IN = {
     for name in DEFAULTABLE
 }
 _LEFT_TO_AN_API = {name: None for name in DEFAULTABLE if OPTIONS[name].default is not None}
+_OTHER_NAMES = {other: name for other, (name, _) in SPELLINGS.items()} | {"stop_sequences": "stop"}
 
 
 def stated_defaults(settings: Settings) -> dict[str, Any]:
@@ -42,12 +44,13 @@ def check_defaults_agree(
     """
     stated = stated_defaults(settings)
     for name, field in input_fields(inspect.signature(run)).items():
-        if field.default in (None, inspect.Parameter.empty) or not (
-            name in stated or name in copied
-        ):
+        if field.default in (None, inspect.Parameter.empty):
             continue
-        if field.default != stated.get(name):
-            there = _shown(stated[name]) if name in stated else "nothing"
+        option, default = _OTHER_NAMES.get(name, name), field.default
+        if name == "stop_sequences" and isinstance(default, str):
+            default = list(split_stops(default))
+        if (option in stated or option in copied) and default != stated.get(option):
+            there = _shown(stated[option]) if option in stated else "nothing"
             file = Path(inspect.getfile(inspect.unwrap(run))).name
             raise InvalidPredictor(
                 f"{name} defaults to {_shown(field.default)} in {file}, and to {there} in the "
