@@ -74,6 +74,7 @@ async def start(settings: Settings) -> Pipeline:
             raise
     finally:
         check.cancel()
+    logger.info("The cached weights may be outdated, so the engine waits for the current ones.")
     with phase("Weights ready"):
         model = await fetch_model(settings)
     return await load(model, settings)

@@ -85,7 +85,7 @@ class _Url(Address):
         kept = [pair for pair in self._query if not _UNKEYED.fullmatch(pair[0])]
         key: list[Any] = [self._checksum] if self._checksum else [self.name, kept]
         made = self.made_at(key)
-        return None if made is None else Version("version unknown", key, {}, made)
+        return None if made is None else Version("an unknown version", key, {}, made)
 
     def fetch(self, version: Version) -> Path:
         """Return the version's entry, and download it if the cache lacks it."""

@@ -87,7 +87,13 @@ def current_version(address: Address) -> Version:
         return cached
     version = address.look_up()
     if cached and cached.label != version.label:
-        logger.info("%s is not known to be the copy from %s any more.", address.name, cached.when)
+        logger.info(
+            "%s now has %s. The cached copy from %s has %s.",
+            address.name,
+            version.label,
+            cached.when,
+            cached.label,
+        )
     cache.on_success.append(partial(_record, address, version))
     return version
 
