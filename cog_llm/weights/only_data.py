@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..config.files import read_model_json
 from ..errors import UnsupportedModel, brief
+from . import cog_vllm
 from .model import Model, leads_outside
 
 _NAME_FILES = {
@@ -24,6 +25,7 @@ _NAME_MODELS = {"speculators_config"}  # vLLM serves the model that this names i
 
 def check_holds_only_data(model: Model) -> None:
     paths = [*model.folder.glob("*config.json"), *model.folder.glob("*.index.json")]
+    paths = [path for path in paths if path.name != cog_vllm.NAME]  # which has a check of its own
     for path in [*paths, model.tokenizer_folder / "tokenizer_config.json"]:
         for key, value in _references(read_model_json(path)):
             raise UnsupportedModel(
