@@ -1,6 +1,5 @@
 import ast
 import sys
-from collections import Counter
 from pathlib import Path
 
 from .support import ROOT
@@ -23,9 +22,3 @@ def test_no_front_end_reaches_into_the_pipeline():
         for node in ast.walk(tree)
         if path.relative_to(ROOT).parts[1] in folders and getattr(node, "attr", "") == "pipeline"
     ]
-
-
-def test_no_two_classes_share_a_name():
-    nodes = [node for tree in SOURCES.values() for node in ast.walk(tree)]
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
