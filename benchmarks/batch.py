@@ -94,7 +94,7 @@ def run_scripted(rows, model):
     """The whole command. Returns its seconds, and the peak bytes of this process."""
     flags = ("--model", model, "--engine-url", "127.0.0.1:1", "--log-level", "warning")
     flags += ("-i", "prompt_template={prompt}", "-i", "max_tokens=4")
-    with mock.patch("cog_llm.runtime.loading.create_engine", ScriptedEngine):
+    with mock.patch("cog_llm.loading.start.create_engine", ScriptedEngine):
         # One row first, or the imports would flatter the ratio.
         assert cli.main(command(write_rows(rows.with_stem(f"{rows.stem}-1"), "a"), *flags)) == 0
         started = time.monotonic()

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from cog_llm.request import limits
+from cog_llm import limits
 from tests.support import SMOLLM2
 from tests.support.processes import Server
 
@@ -78,7 +78,7 @@ CASES = {
 def serve():
     """`cog-llm serve`, with a task that logs how late the loop wakes it."""
     from cog_llm import cli
-    from cog_llm.api import server
+    from cog_llm.server import running as server
 
     async def watch():
         while True:

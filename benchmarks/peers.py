@@ -8,16 +8,16 @@ import sys
 from pathlib import Path
 
 from cog_llm import LLM, errors
-from cog_llm.api.cog.server import start_cog
 from cog_llm.bench.connect import connect
 from cog_llm.bench.load import Level
 from cog_llm.bench.report import summarise
 from cog_llm.bench.targets import TargetOptions
 from cog_llm.bench.workload import Workload
+from cog_llm.cog.server import start_cog
 from cog_llm.config import load_settings
 from cog_llm.engines.keys import KEY_VARIABLE
 from cog_llm.engines.openvino.runtime import worker_variables
-from cog_llm.runtime.prepare import prepare_model
+from cog_llm.loading.prepare import prepare_model
 from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
 from tests.support.processes import COMMAND

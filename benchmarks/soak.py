@@ -15,7 +15,7 @@ import httpx
 import openai
 import psutil
 
-from cog_llm.system.shortages import raise_descriptor_limit
+from cog_llm.system.resource_errors import raise_descriptor_limit
 from tests.support import SMOLLM2
 from tests.support.processes import COMMAND, STUB, Server, descendants, is_alive, run_files
 from tests.support.schemas import GENERATED

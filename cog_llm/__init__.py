@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import CogLLMError, EngineError, TritonError, UserError
 
 if TYPE_CHECKING:
-    from .api.cog.predictor import BasePredictor
+    from .cog.predictor import BasePredictor
     from .config import Settings
     from .llm import LLM, Stream
     from .request.events import (
@@ -49,7 +49,7 @@ __all__ = [
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
 _LAZY = {
-    ".api.cog.predictor": ("BasePredictor",),
+    ".cog.predictor": ("BasePredictor",),
     ".config": ("Settings",),
     ".llm": ("LLM", "Stream"),
     ".request.events": (
@@ -76,4 +76,4 @@ def __dir__() -> list[str]:
 
 # In Cog's worker, a predictor that has its own `LLM` must stream too.
 if getattr(getattr(sys.modules.get("coglet"), "server", None), "active", False):
-    importlib.import_module(".api.cog.streaming", __name__).stream_every_predictor()
+    importlib.import_module(".cog.streaming", __name__).stream_every_predictor()

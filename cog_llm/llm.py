@@ -10,18 +10,18 @@ from typing import Any, Literal, Self, Unpack, overload
 from .config import Settings, load_settings
 from .config.load import ConfigFile, with_changes
 from .errors import CogLLMError, EngineStopped, InvalidArgument, InvalidConfig
+from .generation.generation import Observer
+from .generation.many import Item, generate_many, listed
+from .generation.pipeline import Pipeline, Submission
+from .generation.streams import Replies, Stream
+from .limits import MAX_PROMPT_IDS, is_small
+from .loading import start as loading
+from .loading.engine_choice import check_machine, with_model
+from .loading.prepare import current_cached_model, prepare_model
 from .request.keywords import InputArguments
-from .request.limits import MAX_PROMPT_IDS, is_small
 from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
-from .runtime import loading
-from .runtime.choice import check_machine, with_model
-from .runtime.generation import Observer
-from .runtime.many import Item, generate_many, listed
-from .runtime.pipeline import Pipeline, Submission
-from .runtime.prepare import current_cached_model, prepare_model
-from .runtime.streams import Replies, Stream
 from .system.log import phase
-from .system.shortages import raise_descriptor_limit
+from .system.resource_errors import raise_descriptor_limit
 from .system.tasks import in_turn
 from .weights.model import Model
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from cog_llm.api.cog.signature import parameters
+from cog_llm.cog.signature import parameters
 from cog_llm.engines.capabilities import CHOSEN_TOKENS_ONLY, YES, Support
 from cog_llm.engines.registry import ENGINES
 from cog_llm.request.options import (

@@ -20,7 +20,7 @@ from cog_llm.cli.chat.screen import Flow, escape_logs
 from cog_llm.system.log import logger
 from cog_llm.system.net import free_port
 
-from .api.test_openai_edges import serve  # noqa: F401 - a fixture
+from .server.test_openai_edges import serve  # noqa: F401 - a fixture
 from .support.processes import COMMAND, STUB, descendants, eventually, is_alive, run_cli
 from .support.scripted_triton import HANG, event
 from .support.speaker import Speaker

@@ -16,7 +16,7 @@ import utils
 from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.errors import GenericError
-from cog_llm.runtime.choice import with_model
+from cog_llm.loading.engine_choice import with_model
 
 from .support import ROOT
 from .support.file_server import FileServer

@@ -5,12 +5,11 @@ import sys
 
 import pytest
 
-from cog_llm import errors
-from cog_llm.api.openai.bodies import ChatBody, CompletionBody
-from cog_llm.api.ruler import RulerBody
+from cog_llm import errors, limits
 from cog_llm.config import cog_triton
 from cog_llm.config.settings import SETTINGS
-from cog_llm.request import limits
+from cog_llm.server.openai.bodies import ChatBody, CompletionBody
+from cog_llm.server.ruler import RulerBody
 
 from .support import ROOT
 from .support.processes import run_cli

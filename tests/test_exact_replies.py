@@ -8,11 +8,11 @@ import httpx
 import pytest
 
 from cog_llm import LLM, Settings, errors
-from cog_llm.api.cog.defaults import check_defaults_agree
-from cog_llm.api.cog.key_order import with_keys_in_order
-from cog_llm.runtime.free_calls import MAX_PREAMBLE
+from cog_llm.cog.defaults import check_defaults_agree
+from cog_llm.cog.key_order import with_keys_in_order
+from cog_llm.generation.free_calls import MAX_PREAMBLE
 
-from .api.dialects import NUMBER, PORT, THOUGHT, Speaker, call
+from .server.dialects import NUMBER, PORT, THOUGHT, Speaker, call
 from .support import ROOT
 from .support.cog_client import CogClient
 from .support.gguf_files import write_gguf

@@ -14,8 +14,8 @@ from cog_llm.beam import ChatModelHandler
 from cog_llm.config.settings import ENGINES as ENGINE_NAMES
 from cog_llm.engines.capabilities import Capabilities
 from cog_llm.engines.registry import ENGINES
+from cog_llm.limits import Limits
 from cog_llm.request.inputs import Inputs
-from cog_llm.request.limits import Limits
 from cog_llm.request.options import OPTIONS, SAMPLING
 
 from .batch.support import Batch, write

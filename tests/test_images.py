@@ -6,8 +6,7 @@ import base64
 import openai
 import pytest
 
-from cog_llm import LLM, errors
-from cog_llm.request import limits
+from cog_llm import LLM, errors, limits
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer
 from tests.support.gpu_server import IMAGE_TOKENS

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from cog_llm import LLM, errors
-from cog_llm.api.cog.project import Project
-from cog_llm.api.cog.schema import input_schemas
-from cog_llm.api.cog.signature import literal
+from cog_llm.cog.project import Project
+from cog_llm.cog.schema import input_schemas
+from cog_llm.cog.signature import literal
 from cog_llm.config import load_settings
 from cog_llm.engines.registry import LAUNCHABLE
 from cog_llm.request.options import Offered, offered_in

@@ -3,8 +3,7 @@ import math
 
 import pytest
 
-from cog_llm import errors
-from cog_llm.request import limits
+from cog_llm import errors, limits
 from cog_llm.request.inputs import Inputs
 from cog_llm.request.merging import merged
 

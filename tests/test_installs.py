@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cog_llm.api.cog.server import _wait_until_ready
-from cog_llm.api.cog.streaming import KNOWN_VERSION
+from cog_llm.cog.scaffold.files import WHEEL
+from cog_llm.cog.scaffold.wheel import wheel_bytes
+from cog_llm.cog.server import _wait_until_ready
+from cog_llm.cog.streaming import KNOWN_VERSION
 from cog_llm.engines.registry import LAUNCHABLE
-from cog_llm.scaffold.files import WHEEL
-from cog_llm.scaffold.wheel import wheel_bytes
-from cog_llm.system import shipped
+from cog_llm.system import package_data
 from cog_llm.system.net import free_port
 from cog_llm.system.process import Child, RunFolder
 
@@ -90,7 +90,9 @@ def test_the_wheel_ships_the_files_that_the_code_expects():
     targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"][
         "targets"
     ]
-    assert targets["wheel"]["force-include"] == {n: f"cog_llm/_shipped/{n}" for n in shipped.FILES}
+    assert targets["wheel"]["force-include"] == {
+        n: f"cog_llm/_shipped/{n}" for n in package_data.FILES
+    }
 
 
 async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):

@@ -15,7 +15,7 @@ def test_each_folder_imports_only_those_below_it():
 
 
 def test_no_front_end_reaches_into_the_pipeline():
-    folders = {"api", "batch", "beam", "bench", "cli"}
+    folders = {"batch", "beam", "bench", "cli", "cog", "server"}
     assert not [
         f"{path}:{node.lineno}"
         for path, tree in SOURCES.items()

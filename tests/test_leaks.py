@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from cog_llm import LLM, Settings, errors
-from cog_llm.scaffold import files as scaffold
-from cog_llm.scaffold.example_config import EXAMPLE_CONFIG
-from cog_llm.system import shipped
+from cog_llm.cog.scaffold import files as scaffold
+from cog_llm.cog.scaffold.example_config import EXAMPLE_CONFIG
+from cog_llm.system import package_data
 from cog_llm.system.net import public_url, redact
 
 from .support import ROOT
@@ -263,7 +263,7 @@ async def test_the_working_folder_is_not_taken_for_a_secret(model, tmp_path, mon
 
 def test_no_project_gets_what_was_written_into_the_repositorys_own_config(tmp_path, monkeypatch):
     assert (ROOT / "config.yaml").read_text() == EXAMPLE_CONFIG
-    for name in shipped.FILES:
+    for name in package_data.FILES:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "config.yaml").write_text(f"model: {SIGNED}")

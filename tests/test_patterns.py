@@ -5,7 +5,7 @@ import re
 import pytest
 
 from cog_llm import errors
-from cog_llm.request.patterns import choices_regex, plain_regex
+from cog_llm.structured_output.patterns import choices_regex, plain_regex
 
 ALPHABET = "a1 \n.é-"
 TEXTS = ["".join(chars) for n in range(4) for chars in itertools.product(ALPHABET, repeat=n)]

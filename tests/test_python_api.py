@@ -15,8 +15,8 @@ import pandas
 import pytest
 
 from cog_llm import LLM, EndEvent, StartEvent, SyncLLM, TextEvent, ToolCallEvent, errors
-from cog_llm.runtime import loading
-from cog_llm.runtime.supervisor import Supervisor
+from cog_llm.loading import start as loading
+from cog_llm.supervisor.supervisor import Supervisor
 from cog_llm.text.tokenizer import Tokenizer
 
 from . import reference

@@ -8,8 +8,8 @@ import pytest
 
 from cog_llm import LLM, ReasoningEvent, TextEvent, errors
 
-from .api.test_openai_edges import HI, serve  # noqa: F401 - a fixture
 from .batch.support import Batch, write
+from .server.test_openai_edges import HI, serve  # noqa: F401 - a fixture
 from .support.cog_client import CogClient
 from .support.families import TIDE
 from .support.processes import Server

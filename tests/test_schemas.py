@@ -8,7 +8,7 @@ import pytest
 from cog_llm import errors
 from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
-from cog_llm.text.drafts import subschemas
+from cog_llm.structured_output.schema_versions import subschemas
 
 from .support.schemas import GENERATED
 

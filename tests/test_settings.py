@@ -7,7 +7,7 @@ import pytest
 from cog_llm import errors
 from cog_llm.config import DEFAULT_MODEL, load_settings
 from cog_llm.errors import GenericError, InvalidConfig
-from cog_llm.runtime.choice import with_model
+from cog_llm.loading.engine_choice import with_model
 
 from .support import ROOT
 

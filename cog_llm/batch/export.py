@@ -9,7 +9,7 @@ from ..config import Settings
 from ..errors import ForeignOutput, JobChanged, brief
 from ..system.log import logger
 from ..system.net import public_url
-from .durable import disk_errors, replace_file
+from .atomic_write import disk_errors, replace_file
 from .index import Index
 from .output import Output
 from .presets import PROMPT_COLUMN, Preset

@@ -5,17 +5,17 @@ Each gets exactly the checks, the defaults and the reply that the OpenAI server 
 
 from collections.abc import Mapping
 
-from ..api.openai.bodies import ChatBody, CompletionBody, SamplingBody
-from ..api.openai.service import prepare
-from ..api.responses.bodies import ResponseBody
-from ..api.responses.service import prepare_response
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
 from ..request.merging import is_only_shared, merged
 from ..request.options import SAMPLES
 from ..request.results import usage
+from ..server.openai.bodies import ChatBody, CompletionBody, SamplingBody
+from ..server.openai.service import prepare
+from ..server.responses.bodies import ResponseBody
+from ..server.responses.service import prepare_response
 from ..system.log import logger
-from .copied import listed
+from .column_hints import listed
 from .layouts import Outcome
 from .reading.records import Object
 from .reading.source import RowSource

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from ..errors import CannotResume, InvalidArgument, OutputBusy
 from ..system.log import logger
-from .durable import disk_errors, replace_file
+from .atomic_write import disk_errors, replace_file
 from .layouts import JsonLines, Layout, Outcome, cut_replies
 from .reading.records import Object
 from .table_layout import TableLayout

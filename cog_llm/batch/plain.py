@@ -20,7 +20,7 @@ from ..request.options import SAMPLES
 from ..request.results import TokenLogprob
 from ..system.log import logger
 from ..text.tokenizer import Tokenizer
-from .copied import advice, listed
+from .column_hints import advice, listed
 from .layouts import Outcome
 from .overrides import PROMPTS, read_cell, read_value
 from .reading.records import Object, is_blank, loose, no_such_column

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CannotResume, ForeignOutput, JobChanged, brief
-from .durable import disk_errors, replace_file
+from .atomic_write import disk_errors, replace_file
 from .identity import differences
 from .index import Index
 from .output import Output

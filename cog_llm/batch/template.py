@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
 from ..errors import BadRow, InvalidArgument
-from ..request.limits import MAX_PROMPT_BYTES, check_limit
+from ..limits import MAX_PROMPT_BYTES, check_limit
 from .fields import NAME, Field
 from .reading.records import is_blank, loose
 

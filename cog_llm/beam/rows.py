@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..api.openai.bodies import ChatBody, CompletionBody
 from ..errors import (
     InvalidArgument,
     InvalidMessages,
@@ -13,10 +12,11 @@ from ..errors import (
     brief,
     suggest,
 )
+from ..limits import json_size
 from ..request.inputs import Inputs, check_names
-from ..request.limits import json_size
 from ..request.merging import without_rival_grammar
 from ..request.options import TYPES
+from ..server.openai.bodies import ChatBody, CompletionBody
 
 Object = dict[str, Any]
 

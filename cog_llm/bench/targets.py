@@ -15,7 +15,7 @@ from ..engines.base import Connection, Request
 from ..engines.capabilities import Capabilities
 from ..engines.triton.client import connect_to_triton
 from ..errors import CogLLMError, NothingToLoad
-from ..request.limits import Limits
+from ..limits import Limits
 from ..system.net import redact
 from ..system.sse import receive_sse
 from ..system.transport import StreamingClient

@@ -89,8 +89,8 @@ def _report_engines(settings: Settings) -> None:
 
 
 def _report_predictor(settings: Settings) -> None:
-    from ..api.cog.project import Project
-    from ..scaffold.checks import image_problems
+    from ..cog.project import Project
+    from ..cog.scaffold.checks import image_problems
 
     project = Project.load(Path.cwd())
     _line("predictor", project)

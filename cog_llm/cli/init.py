@@ -7,12 +7,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from ..cog.scaffold.secrets import secrets_in_config
 from ..config import DEFAULT_MODEL, Settings, load_settings
 from ..config.files import read_model_json
 from ..config.load import config_in
 from ..config.settings import DEFAULT_GGUF, SETTINGS
 from ..errors import InvalidArgument
-from ..scaffold.secrets import secrets_in_config
 from ..system.log import logger
 from ..system.net import public_url
 from ..weights.cache import storage_errors
@@ -51,9 +51,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from ..cog.scaffold.checks import image_problems
+    from ..cog.scaffold.files import docker_commands, needs_gpu, project_files
     from ..llm import LLM
-    from ..scaffold.checks import image_problems
-    from ..scaffold.files import docker_commands, needs_gpu, project_files
 
     folder: Path = arguments.folder
     if settings.engine_url or settings.engine == "remote" or settings.loras:
@@ -129,7 +129,7 @@ def _within(folder: Path, place: str) -> str:
 
 
 def _reached(folder: Path, path: Path) -> str:
-    from ..scaffold.files import is_left_out_of_image
+    from ..cog.scaffold.files import is_left_out_of_image
 
     path, root = path.resolve(), folder.resolve()
     is_inside = path.is_relative_to(root)

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..api.cog.direct import outputs, set_up
-    from ..api.cog.schema import input_schemas
+    from ..cog.direct import outputs, set_up
+    from ..cog.schema import input_schemas
     from .predictor_inputs import check_inputs, is_ours, read_inputs
 
     project = open_project(arguments)

@@ -7,7 +7,7 @@ from typing import Any
 import cog
 import jsonschema
 
-from ..api.cog.schema import Schema, is_required
+from ..cog.schema import Schema, is_required
 from ..config.values import as_number, flag
 from ..errors import InvalidArgument, brief, suggest
 from ..request.inputs import respelt

@@ -10,11 +10,11 @@ from ..config.variables import PREFIX
 from ..system.log import logger
 
 if TYPE_CHECKING:
-    from ..api.cog.project import Project
+    from ..cog.project import Project
 
 
 def open_project(arguments: argparse.Namespace) -> "Project":
-    from ..api.cog.project import Project
+    from ..cog.project import Project
 
     project = Project.load(Path.cwd())
     logger.info("Predictor: %s", project)

@@ -28,7 +28,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.api == "cog":
-        from ..api.cog.server import serve_cog
+        from ..cog.server import serve_cog
 
         for name in ("api_key", "cors_origins"):
             if getattr(settings, name):
@@ -37,7 +37,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
                 )
         serve = partial(serve_cog, project=open_project(arguments))
     else:
-        from ..api.server import serve_http
+        from ..server.running import serve_http
 
         serve = partial(serve_http)
     if not (settings.api_key or is_loopback(arguments.host)):

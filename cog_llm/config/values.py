@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidArgument, brief, suggest
-from ..request.limits import text_size
+from ..limits import text_size
 from ..request.options import DEFAULTABLE, SAMPLES, TYPES
 from ..request.values import CHOICES, Range, check_stops, split_stops
 from ..text.formats.known import NAMES as FORMAT_NAMES

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from ..config import Settings
 from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
 from ..request.options import Sampling
-from ..request.schemas import Grammar
 from ..request.tools import Tools
+from ..structured_output.schemas import Grammar
 from ..system.records import record
 from ..text.tool_calls import CallPiece, ToolCall
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
-from .shares import Share
+from .placement import Share
 
 if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use for httpx
     import httpx

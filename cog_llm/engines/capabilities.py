@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import UnknownAdapter, UnsupportedOption, brief, suggest
+from ..limits import Limits
 from ..request.inputs import Inputs
-from ..request.limits import Limits
 
 # Some front ends ask for these under other names.
 _ALSO_ASKED_BY = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..request.limits import Limits
+from ..limits import Limits
 from .base import Request
 
 

@@ -8,14 +8,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ..errors import InvalidSchema, LimitExceeded
+from ..structured_output.patterns import choices_regex, plain_regex
+from ..structured_output.portable import portable
+from ..structured_output.schema_versions import Schema, modern
+from ..structured_output.schemas import ANY_OBJECT, Grammar, as_text, check_valid
+from ..structured_output.simplifying import simplified
+from ..structured_output.validation import check_reply, json_problem, mismatch, violation
 from ..system.log import logger
-from ..text.drafts import Schema, modern
-from ..text.validation import check_reply, json_problem, mismatch, violation
 from .inputs import Inputs
-from .patterns import choices_regex, plain_regex
-from .portable import portable
-from .schemas import ANY_OBJECT, Grammar, as_text, check_valid
-from .simplifying import simplified
 from .tools import Tools
 
 

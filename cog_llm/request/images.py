@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidImage, LimitExceeded, brief
+from ..limits import MAX_IMAGE_BYTES
 from ..system.net import public_url
-from .limits import MAX_IMAGE_BYTES
 
 if TYPE_CHECKING:
     import httpx

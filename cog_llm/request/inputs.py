@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from .. import limits
 from ..errors import (
     ChatTemplateError,
     ConflictingInputs,
@@ -13,9 +14,9 @@ from ..errors import (
     brief,
     suggest,
 )
+from ..structured_output.schemas import ANY_OBJECT, read_schema
 from ..system.records import record
-from ..text.chat import check_variables
-from . import limits
+from ..text.chat_template.encoder import check_variables
 from .images import image_part, images_in
 from .messages import clean_messages
 from .options import (
@@ -28,7 +29,6 @@ from .options import (
     Options,
     Sampling,
 )
-from .schemas import ANY_OBJECT, read_schema
 from .tools import Tools
 from .values import check_stops
 

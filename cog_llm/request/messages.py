@@ -5,9 +5,9 @@ import json
 from typing import Any
 
 from ..errors import InvalidMessages, UnsupportedOption, brief, suggest
-from ..text.fitting.probes import RESULT_ROLES
+from ..limits import MAX_MESSAGES, check_limit, json_size
+from ..text.chat_template.probes import RESULT_ROLES
 from .images import image_part
-from .limits import MAX_MESSAGES, check_limit, json_size
 from .tool_results import with_results_in_order
 
 # A closed list, since some templates build their special tokens from the role.

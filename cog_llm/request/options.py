@@ -10,9 +10,9 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
+from .. import limits
 from ..system.records import record
-from ..text.fitting.traits import EFFORTS
-from . import limits
+from ..text.chat_template.capabilities import EFFORTS
 from . import values as v
 from .tools import Tools
 

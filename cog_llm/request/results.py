@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..text.thoughts import Start
+from ..text.reasoning import Start
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCall
 from .identity import Identity

@@ -7,7 +7,7 @@ import itertools
 from collections import deque
 from typing import Any
 
-from ..text.fitting.probes import RESULT_ROLES
+from ..text.chat_template.probes import RESULT_ROLES
 
 Message = dict[str, Any]
 

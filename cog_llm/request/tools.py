@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InvalidArgument, brief
-from ..text.validation import violation
-from .limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size, text_size
+from ..limits import MAX_SCHEMA_BYTES, MAX_TOOLS, check_limit, json_size, text_size
+from ..structured_output.validation import violation
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import limits
 from ..errors import InvalidArgument, brief, suggest
-from . import limits
 
 FLOAT32_MAX = 3.4e38
 

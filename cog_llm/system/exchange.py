@@ -13,7 +13,7 @@ import httptools
 import httpx
 
 from .keep_alive import IdleConnections
-from .shortages import Shortage
+from .resource_errors import Shortage
 
 _PAUSES = (0.05, 0.2, 0.75, 2.0)  # for another connection to end and free a descriptor
 _MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20

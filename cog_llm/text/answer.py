@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ..system.records import record
-from .calls.parser import CallParser
-from .calls.reader import CallReader
-from .calls.scene import Offer, Output
-from .marks import Marks
+from .reasoning import Thought
+from .special_tokens import Marks
 from .stops import StopMatcher
-from .thoughts import Thought
 from .tool_calls import ToolCall
+from .tool_parser.parser import CallParser
+from .tool_parser.reader import CallReader
+from .tool_parser.state import Offer, Output
 
 Part = Output | Thought
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import TokenizerNotFound
 from ..system.tasks import IMPORTING
-from .decoding import TokenBytes
-from .pieces import PieceEncoder, safe_cuts
+from .detokenizer import TokenBytes
+from .tokenizer_cache import PieceEncoder, safe_cuts
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..errors import StorageError
 from ..system.log import logger, size_text
-from ..system.shortages import naming_shortages, shortage_behind
+from ..system.resource_errors import naming_shortages, shortage_behind
 from . import digests
 
 # Part of every entry's path. A change to the layout of entries needs a new one.

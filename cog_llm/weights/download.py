@@ -21,7 +21,7 @@ from ..errors import DownloadFailed, StorageError
 from ..system.log import logger, phase, size_text
 from ..system.net import is_loopback, public_url, redact
 from ..system.rate_limits import retry_after
-from ..system.shortages import Shortage, shortage_behind
+from ..system.resource_errors import Shortage, shortage_behind
 from .archive import check_start
 from .cache import require_space
 from .gguf.naming import names_gguf

@@ -13,7 +13,7 @@ from ..errors import DownloadFailed, ModelGated, ModelNotFound
 from ..system.log import logger
 from ..system.net import redact
 from ..system.rate_limits import retry_after
-from ..system.shortages import shortage_behind
+from ..system.resource_errors import shortage_behind
 from ..system.tasks import IMPORTING
 from .cache import require_space
 from .digests import looks_zeroed

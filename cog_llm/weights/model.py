@@ -9,8 +9,8 @@ from typing import Any
 
 from ..config.files import read_model_json
 from ..errors import CorruptWeights, InvalidConfig
+from ..limits import Limits
 from ..request.identity import Identity
-from ..request.limits import Limits
 from .cache import Hold
 from .cog_vllm import PredictorConfig, read_predictor_config
 

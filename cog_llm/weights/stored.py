@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..system.shortages import shortage_behind
+from ..system.resource_errors import shortage_behind
 from .cache import FORMAT, INVENTORY, LOCK, ORIGINS, slug, storage_errors
 
 _KINDS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CorruptWeights, WorldSizeMismatch
-from ..request.limits import Limits
+from ..limits import Limits
 from .model import Model
 
 

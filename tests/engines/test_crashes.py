@@ -9,9 +9,9 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.engines import resume
 from cog_llm.engines.base import Request
-from cog_llm.request.limits import Limits
+from cog_llm.limits import Limits
 from cog_llm.request.options import Sampling
-from cog_llm.request.schemas import Grammar
+from cog_llm.structured_output.schemas import Grammar
 from cog_llm.system.process import Child, RunFolder
 from tests import reference
 from tests.support import SMOLLM2
@@ -40,7 +40,7 @@ async def llm():
 
 @pytest.fixture(autouse=True)
 def _no_backoff(monkeypatch):
-    monkeypatch.setattr("cog_llm.runtime.replica._MAX_BACKOFF", 0.1)
+    monkeypatch.setattr("cog_llm.supervisor.replica._MAX_BACKOFF", 0.1)
 
 
 def greedy(row):

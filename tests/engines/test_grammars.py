@@ -11,14 +11,14 @@ import pytest
 import regex
 
 from cog_llm import errors
-from cog_llm.engines.grammar import ebnf_of
 from cog_llm.engines.openvino.worker import grammars
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
 from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
 from cog_llm.request.options import Sampling
-from cog_llm.request.schemas import Grammar
-from cog_llm.text.decoding import Decoder
+from cog_llm.structured_output.grammar import ebnf_of
+from cog_llm.structured_output.schemas import Grammar
+from cog_llm.text.detokenizer import Decoder
 from cog_llm.text.tokenizer import Tokenizer
 from tests.support.schemas import GENERATED
 from tests.test_patterns import TEXTS, random_pattern

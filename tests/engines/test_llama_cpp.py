@@ -8,9 +8,9 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines.llama_cpp import bodies
-from cog_llm.engines.llama_cpp.gaps import Speller
 from cog_llm.engines.llama_cpp.sizing import slots_and_context
-from cog_llm.text.decoding import Decoder
+from cog_llm.engines.llama_cpp.token_recovery import Speller
+from cog_llm.text.detokenizer import Decoder
 from tests import reference
 from tests.support.gguf_files import EXACT, llama_server, write_gguf
 from tests.support.processes import reach_engine

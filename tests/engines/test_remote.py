@@ -13,11 +13,11 @@ import pytest
 from cog import Input
 
 from cog_llm import LLM, ToolCallDeltaEvent, cli, errors
-from cog_llm.api.cog.predictor import BasePredictor, predict
 from cog_llm.batch import runner
 from cog_llm.batch.job import run_job
 from cog_llm.cli import doctor
 from cog_llm.cli.batch import read_options
+from cog_llm.cog.predictor import BasePredictor, predict
 from cog_llm.engines.servers import remote
 from cog_llm.system.rate_limits import retry_after
 from tests.batch.support import OUT, numbered, results, said, write

@@ -10,8 +10,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines import shares
-from cog_llm.engines.shares import Share, gpu_shares
+from cog_llm.engines import placement
+from cog_llm.engines.placement import Share, gpu_shares
 from tests import reference
 from tests.support import SMOLLM2
 from tests.support.processes import descendants, eventually, is_alive
@@ -178,5 +178,5 @@ async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
     ],
 )
 def test_replicas_divide_a_containers_quota_or_else_the_cores(monkeypatch, quota, parts, threads):
-    monkeypatch.setattr(shares, "cpu_quota", lambda: quota)
-    assert shares.threads_each(parts) == threads
+    monkeypatch.setattr(placement, "cpu_quota", lambda: quota)
+    assert placement.threads_each(parts) == threads

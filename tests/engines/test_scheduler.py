@@ -13,9 +13,9 @@ from cog_llm.engines.openvino.worker import scheduler, scorer
 from cog_llm.engines.openvino.worker.job import Job
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pacing import Pacer
+from cog_llm.loading.prepare import prepare_model
 from cog_llm.request.options import Sampling
-from cog_llm.request.schemas import Grammar
-from cog_llm.runtime.prepare import prepare_model
+from cog_llm.structured_output.schemas import Grammar
 from tests.support.tiny_models import VOCAB
 
 ROUNDS = 1000

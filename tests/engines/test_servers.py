@@ -14,8 +14,8 @@ from cog_llm import LLM, errors
 from cog_llm.cli.checks import a_stream_survives_a_crash
 from cog_llm.config import load_settings
 from cog_llm.engines.servers.engine import _only_model
-from cog_llm.runtime.choice import choose_engine
-from cog_llm.runtime.gathering import Pace
+from cog_llm.loading.engine_choice import choose_engine
+from cog_llm.supervisor.gathering import Pace
 from cog_llm.weights.model import Kind
 from cog_llm.weights.stored import list_stored
 from tests.support.gpu_machine import write_program
@@ -134,7 +134,7 @@ async def test_a_context_that_does_not_fit_is_cut_unless_it_was_asked_for(
 
 
 async def test_a_long_start_reports_its_progress(tiny_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("cog_llm.runtime.instance._REPORT_INTERVAL", 0.1)
+    monkeypatch.setattr("cog_llm.supervisor.engine_process._REPORT_INTERVAL", 0.1)
     program = write_program(
         tmp_path / "vllm", "#!/bin/sh\nprintf '1%%\\rLoading 40%%\\n'; sleep 99"
     )

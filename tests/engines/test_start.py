@@ -13,10 +13,10 @@ from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.engines.base import Launch
 from cog_llm.engines.triton.client import TritonEngine
-from cog_llm.request.limits import Limits
-from cog_llm.runtime import instance
-from cog_llm.runtime.prepare import prepare_model
-from cog_llm.runtime.supervisor import Supervisor
+from cog_llm.limits import Limits
+from cog_llm.loading.prepare import prepare_model
+from cog_llm.supervisor import engine_process as instance
+from cog_llm.supervisor.supervisor import Supervisor
 from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
 from tests.support.processes import STUB, descendants, eventually

@@ -6,8 +6,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines.base import Request
-from cog_llm.runtime.replica import TRANSITIONS, State
-from cog_llm.runtime.supervisor import Supervisor
+from cog_llm.supervisor.replica import TRANSITIONS, State
+from cog_llm.supervisor.supervisor import Supervisor
 from tests.support.clock import StallClock
 from tests.support.processes import descendants, eventually, is_alive
 from tests.support.scripted_triton import HANG, event, tokens

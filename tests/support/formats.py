@@ -8,16 +8,16 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from cog_llm.engines.capabilities import YES, Capabilities
+from cog_llm.generation.planning import Planner
+from cog_llm.generation.prompts import PromptBuilder
+from cog_llm.limits import Limits
 from cog_llm.request.inputs import Inputs
-from cog_llm.request.limits import Limits
 from cog_llm.request.options import OPTIONS
-from cog_llm.runtime.planning import Planner
-from cog_llm.runtime.prompts import PromptBuilder
-from cog_llm.text.chat import ChatEncoder
-from cog_llm.text.fitting.fitter import Fitter
-from cog_llm.text.fitting.traits import probe
+from cog_llm.text.chat_template.capabilities import probe
+from cog_llm.text.chat_template.encoder import ChatEncoder
+from cog_llm.text.chat_template.fitter import Fitter
 from cog_llm.text.formats.recognition import recognise
-from cog_llm.text.thoughts import Thought
+from cog_llm.text.reasoning import Thought
 from cog_llm.text.tokenizer import Tokenizer, load_pretrained
 from cog_llm.text.tool_calls import CallPiece, ToolCall
 

@@ -6,7 +6,7 @@ import json
 import shlex
 import sys
 
-from cog_llm.api.server import HttpServer
+from cog_llm.server.running import HttpServer
 from cog_llm.system.net import LOOPBACK, listen, url_of
 
 from . import ROOT

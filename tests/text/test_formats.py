@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from cog_llm.text.reply import Reply
+from cog_llm.text.output_processor import Reply
 from cog_llm.text.tool_calls import STREAMS_FROM, ToolCall
 from tests.support.families import ARGUMENTS, FAMILIES, OBJECT, PARAMETERS, TIDE, template
 from tests.support.formats import Parsed, TextModel

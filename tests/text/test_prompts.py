@@ -3,8 +3,8 @@ import random
 import pytest
 
 from cog_llm import errors
+from cog_llm.generation.prompts import PromptBuilder
 from cog_llm.request.inputs import Inputs
-from cog_llm.runtime.prompts import PromptBuilder
 from tests.support.formats import fitter_for
 
 T5_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"

@@ -7,9 +7,9 @@ import pytest
 from cog_llm import errors
 from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
-from cog_llm.text.calls.parser import CallParser
 from cog_llm.text.formats.reply_format import ReplyFormat
 from cog_llm.text.tool_calls import ToolCall
+from cog_llm.text.tool_parser.parser import CallParser
 
 from .test_prompts import builder, specials, user
 

@@ -6,12 +6,12 @@ import random
 import pytest
 
 from cog_llm import errors
-from cog_llm.api.anthropic.turns import as_chat
-from cog_llm.api.responses.items import as_messages
 from cog_llm.request.messages import clean_messages
 from cog_llm.request.tool_results import NO_RESULT
+from cog_llm.server.anthropic.turns import as_chat
+from cog_llm.server.responses.items import as_messages
 from cog_llm.text import windows
-from cog_llm.text.turns import turn_end
+from cog_llm.text.chat_template.turns import turn_end
 from tests.support.families import FAMILIES, TIDE
 from tests.support.formats import EOS, TextModel
 

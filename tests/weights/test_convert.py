@@ -13,7 +13,7 @@ from cog_llm.config import load_settings
 from cog_llm.engines.base import Request
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
-from cog_llm.runtime import resolve
+from cog_llm.loading import resolve
 from cog_llm.weights.cache import Cache, NotCached, file_sizes
 from tests import reference
 from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB

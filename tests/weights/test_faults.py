@@ -15,8 +15,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.runtime import prepare
-from cog_llm.runtime.resolve import resolve_model
+from cog_llm.loading import prepare
+from cog_llm.loading.resolve import resolve_model
 from cog_llm.text import tokenizer
 from cog_llm.weights import digests
 from cog_llm.weights.cache import Cache, NotCached, storage_errors

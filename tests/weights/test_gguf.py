@@ -10,8 +10,8 @@ from huggingface_hub import snapshot_download
 
 from cog_llm import errors
 from cog_llm.config import load_settings
-from cog_llm.runtime.prepare import prepare_model
-from cog_llm.runtime.resolve import resolve_model
+from cog_llm.loading.prepare import prepare_model
+from cog_llm.loading.resolve import resolve_model
 from cog_llm.text.tokenizer import Tokenizer
 from cog_llm.weights.cache import Cache
 from cog_llm.weights.gguf.header import read_metadata

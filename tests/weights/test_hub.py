@@ -9,7 +9,7 @@ import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
-from cog_llm.runtime.prepare import prepare_model
+from cog_llm.loading.prepare import prepare_model
 from tests.support.hub import COMMITS, TOKEN, publish
 from tests.support.processes import eventually
 from tests.support.tiny_tokenizer import write_model

@@ -16,8 +16,8 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.runtime import prepare
-from cog_llm.runtime.resolve import resolve_model
+from cog_llm.loading import prepare
+from cog_llm.loading.resolve import resolve_model
 from cog_llm.weights import local, versions
 from cog_llm.weights.cache import Cache
 from cog_llm.weights.gguf.naming import choose

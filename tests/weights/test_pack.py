@@ -7,7 +7,7 @@ import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
-from cog_llm.runtime.prepare import prepare_model
+from cog_llm.loading.prepare import prepare_model
 from cog_llm.weights.manifest import verify_manifest
 from cog_llm.weights.model import Kind
 from tests import reference

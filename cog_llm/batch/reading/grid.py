@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...errors import InvalidArgument, UnreadableInput, brief
 from .headers import TableRow
 from .records import Record, loose
-from .remarks import Remark, blank
+from .warnings import Remark, blank
 
 _SKIPPED = "the header again, so skipped. If that is a row, give --repeated-header keep."
 _KEPT = "the same as the header, and taken as a row. To leave it out, give --repeated-header skip."

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from ...errors import UnreadableInput, brief
 from .records import MAX_ROW_CHARS, Object, Record, as_json
-from .remarks import Remark, blank
 from .text import TextFile, encoding_problem
+from .warnings import Remark, blank
 
 _CHUNK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import MissingColumn, brief
-from ...request.limits import MAX_BODY_BYTES
+from ...limits import MAX_BODY_BYTES
 
 Object = dict[str, Any]
 

@@ -14,7 +14,7 @@ from .arrow import library_errors
 from .grid import TableHints, above_header, check_names, table_records, unnamed_header
 from .headers import SAMPLE_LINES, TableRow, find_header
 from .records import Record, loose
-from .remarks import Remark
+from .warnings import Remark
 from .workbooks import Workbook
 
 _SAMPLE_CHARS = 4 << 20

@@ -18,9 +18,9 @@ from .first_tables import read_first_table
 from .grid import TableHints
 from .json_rows import read_json
 from .records import Record
-from .remarks import Remark, Remarks
 from .tables import Table
 from .text import TextFile, read_plain
+from .warnings import Remark, Remarks
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "txt", "xlsx", "parquet")
 _BY_SUFFIX = {name: name for name in FORMATS} | {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet"}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ...errors import UnreadableInput
 from .records import MAX_ROW_CHARS
-from .remarks import Remark
 from .text import Line
+from .warnings import Remark
 
 _MAX_ROW_LINES = 250_000
 _REREADS_PER_LINE = 4

@@ -9,9 +9,9 @@ from ...errors import UnreadableInput
 from .grid import TableHints, above_header, check_names, table_records, unnamed_header
 from .headers import SAMPLE_LINES, TableRow, find_header
 from .records import MAX_ROW_CHARS, Record, loose
-from .remarks import Remark, blank
 from .splitting import Punctuation, Splitter, fits, tsv_quoting
 from .text import Line, TextFile, encoding_problem
+from .warnings import Remark, blank
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # with one column, a spreadsheet leaves other locales' delimiters unquoted

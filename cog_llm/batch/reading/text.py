@@ -12,7 +12,7 @@ from ...config.files import guess_encoding
 from ...errors import InvalidArgument, UnreadableInput, brief
 from ...system.log import logger
 from .records import MAX_ROW_CHARS, Record
-from .remarks import Remark, blank
+from .warnings import Remark, blank
 
 _CHUNK = 1 << 20
 # Bytes that the encoding lacks are read as these, so that they spoil only their own row.

@@ -27,7 +27,7 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
 from ...errors import UnreadableInput
 from .headers import TableRow
-from .remarks import Remark
+from .warnings import Remark
 
 # Real workbooks unpack to some 10 times their size.
 _MAX_RATIO = 100

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from .backends import connect, start
     from .conversation import Conversation
     from .keyboard import open_keyboard
-    from .partners import connect, start
     from .screen import escape_logs
     from .session import ChatSession
 

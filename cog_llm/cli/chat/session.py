@@ -7,9 +7,9 @@ import signal
 from contextlib import aclosing
 
 from ...errors import CogLLMError, InvalidArgument, brief, suggest
+from .backends import Partner
 from .conversation import INPUTS, ChatTurn, Conversation
 from .keyboard import Keyboard
-from .partners import Partner
 from .reply import ShownReply
 from .screen import RED, note
 

@@ -1,7 +1,7 @@
 """The body of a request to /completion. Every option is stated, since its defaults are not ours."""
 
 from ..base import Request
-from ..servers.wire import Object
+from ..servers.upstream import Object
 
 _RANDOM_SEED = 2**32 - 1  # to the server
 # Some builds parse even this route's text as a chat, and fail on a stray byte. Others ignore this.

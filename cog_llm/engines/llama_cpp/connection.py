@@ -5,14 +5,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
+from ...structured_output.grammar import ebnf_of
 from ...system.tasks import in_turn
 from ..base import Chunk, Connection, Request
-from ..grammar import ebnf_of
 from ..resume import remainder
-from ..servers.wire import Wire
+from ..servers.upstream import Wire
 from .bodies import completion_body
-from .gaps import Speller
 from .reading import Reading
+from .token_recovery import Speller
 
 _ebnf_of = lru_cache(maxsize=64)(ebnf_of)
 

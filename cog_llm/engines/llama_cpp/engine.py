@@ -36,13 +36,13 @@ from ..args import read_engine_args
 from ..base import Connection, Engine, Launch
 from ..capabilities import THROUGH_TOKEN_IDS, YES, Capabilities
 from ..keys import engine_key
+from ..placement import gpu_shares, threads_each
 from ..servers.launching import environment, find_program, normalised, read_devices
-from ..servers.wire import Wire, without_version
-from ..shares import gpu_shares, threads_each
+from ..servers.upstream import Wire, without_version
 from .connection import LlamaCppConnection
 from .flags import flag_words, with_switches_spelt
-from .gaps import Speller
 from .sizing import slots_and_context
+from .token_recovery import Speller
 
 PROGRAM = "llama-server"
 _COUNT = values.number(int, 1, 4096)

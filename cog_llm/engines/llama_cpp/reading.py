@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from ...system.fast_json import loads
 from ..base import Chunk, Connection, Logprob, Request
-from ..servers.wire import Object, Wire
-from .gaps import Speller
+from ..servers.upstream import Object, Wire
+from .token_recovery import Speller
 
 _PATH = "/completion"
 _LIKELY = 256  # a token is nearly always among this many of the likeliest

@@ -9,12 +9,12 @@ from ...config import Settings, values
 from ...errors import CorruptWeights, WorldSizeMismatch
 from ...system.log import logger, size_text
 from ...system.machine import available_memory
-from ...system.shipped import TRITON_MODELS
+from ...system.package_data import TRITON_MODELS
 from ...weights.convert.refusals import cannot_cap_attention
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
 from ..base import Launch
-from ..shares import core_shares, threads_each
+from ..placement import core_shares, threads_each
 from ..triton.client import TritonEngine
 from ..triton.command import find_mpirun, triton_launch
 from ..triton.repository import parameter_lines, render_config, write_repository

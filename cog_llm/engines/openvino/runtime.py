@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import EngineUnavailable
 from ...system.machine import with_huge_pages
-from ...system.shipped import IMPORT_ROOT
+from ...system.package_data import IMPORT_ROOT
 from ...system.telemetry import NO_TELEMETRY
 from ..triton.command import pytriton_folder
 

@@ -8,7 +8,7 @@ from ...request.inputs import SWITCHES
 from ...request.options import SAMPLING
 from ..base import Request
 from ..capabilities import Support
-from .wire import Object, signed_seed
+from .upstream import Object, signed_seed
 
 OPENAI_TEMPERATURE, OPENAI_PENALTY = Support((0, 2)), Support((-2, 2))
 

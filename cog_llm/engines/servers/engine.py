@@ -13,7 +13,7 @@ import httpx
 
 from ...config import Settings, values
 from ...errors import CogLLMError, EngineStartFailed, ModelNotFound, UnexpectedEngineArg, brief
-from ...request.limits import Limits
+from ...limits import Limits
 from ...system.credentials import secrets_in
 from ...system.log import logger
 from ...system.transport import StreamingClient
@@ -22,7 +22,7 @@ from ..args import read_engine_args
 from ..base import Chunk, Connection, Engine, Launch, Request
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
 from ..keys import KEY_VARIABLE, engine_key
-from ..shares import gpu_shares
+from ..placement import gpu_shares
 from .launching import (
     environment,
     find_program,
@@ -31,7 +31,7 @@ from .launching import (
     normalised,
     read_devices,
 )
-from .wire import Object, Wire, list_models, without_version
+from .upstream import Object, Wire, list_models, without_version
 
 _COUNT = values.number(int, 1, 2**31 - 1)
 _OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")

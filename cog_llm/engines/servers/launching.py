@@ -13,7 +13,7 @@ from ...config import Settings
 from ...config.values import typed
 from ...errors import EngineUnavailable, UnexpectedEngineArg, brief
 from ...system.net import LOOPBACK
-from ...system.shipped import IMPORT_ROOT
+from ...system.package_data import IMPORT_ROOT
 from . import key_guard
 
 _GUARD_MODULE = "cog_llm_key_guard"

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from ...config import Settings, values
 from ...errors import LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
-from ...request.limits import Limits
+from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
@@ -17,7 +17,7 @@ from ..base import Chunk, Logprob, Request
 from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from . import bodies
 from .engine import ServerEngine
-from .wire import Object, Wire
+from .upstream import Object, Wire
 
 # Left to itself, it takes the PyTorch backend for a model that TurboMind lacks.
 # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/strategies/ar/sampling.py

@@ -23,7 +23,7 @@ from ...errors import (
     RemoteTimeout,
     RequestRefused,
 )
-from ...request.limits import Limits
+from ...limits import Limits
 from ...request.options import OPTIONS, SAMPLING
 from ...system.log import logger
 from ...system.net import is_loopback
@@ -36,7 +36,7 @@ from ..base import Chunk, Connection, Engine, Request
 from ..capabilities import YES, Capabilities, Support
 from ..keys import KEY_VARIABLE, read_key
 from . import bodies
-from .wire import Busy, Object, Wire, list_models
+from .upstream import Busy, Object, Wire, list_models
 
 _ARGS = {
     "max_retries": values.number(int, 0, 100),

@@ -13,7 +13,7 @@ from ...errors import CogLLMError
 from ..base import Request
 from . import bodies
 from .engine import ServerConnection
-from .wire import Object
+from .upstream import Object
 
 _VERSION = "0.26."
 

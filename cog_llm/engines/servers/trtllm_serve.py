@@ -20,7 +20,7 @@ from ...errors import (
     TrtllmServeTimeout,
     UnexpectedEngineArg,
 )
-from ...request.limits import Limits
+from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
@@ -30,7 +30,7 @@ from ..tensorrt.installation import installed_version, release
 from .bodies import sampling_fields
 from .engine import ServerEngine
 from .launching import KEY_GUARD
-from .wire import Object, Wire
+from .upstream import Object, Wire
 
 _FILE = "extra_llm_api_options"
 # WorkerOptions that are no flags. These go into that file, and so does any that holds a mapping.

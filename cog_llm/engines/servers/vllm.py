@@ -18,7 +18,7 @@ from ...errors import (
     VLLMTimeout,
     VLLMUnknownError,
 )
-from ...request.limits import Limits
+from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
@@ -30,7 +30,7 @@ from . import bodies, token_route
 from .engine import ServerConnection, ServerEngine
 from .launching import KEY_GUARD, normalised
 from .packed_args import packed_args
-from .wire import Object, Wire
+from .upstream import Object, Wire
 
 # A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
 _BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}

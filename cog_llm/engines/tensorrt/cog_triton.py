@@ -9,7 +9,7 @@ from ...config import cog_triton
 from ...config.files import read_text
 from ...errors import InvalidConfig
 from ...system.log import logger
-from ...system.shipped import TRITON_MODELS
+from ...system.package_data import TRITON_MODELS
 from ...weights.cache import storage_errors
 from .model_config import model_config, read_args
 

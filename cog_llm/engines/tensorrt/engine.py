@@ -9,7 +9,7 @@ from ...system.log import logger
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Launch
-from ..shares import gpu_shares
+from ..placement import gpu_shares
 from ..triton.client import TritonEngine
 from ..triton.command import triton_launch
 from ..triton.repository import write_repository

@@ -26,7 +26,7 @@ from ...errors import (
     brief,
     find_error,
 )
-from ...request.limits import Limits
+from ...limits import Limits
 from ...system.fast_json import loads
 from ...system.sse import EventDecoder
 from ...system.transport import StreamingClient, read_start

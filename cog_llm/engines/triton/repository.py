@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from ...errors import InvalidConfig
-from ...system.shipped import TRITON_MODELS
+from ...system.package_data import TRITON_MODELS
 from .tensors import MODEL_NAME
 
 

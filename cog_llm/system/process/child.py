@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from ..credentials import scrubbed, secrets_in
-from ..shipped import IMPORT_ROOT
+from ..package_data import IMPORT_ROOT
 from . import guardian
 from .run_folder import MARKER_VARIABLE, RunFolder
 

@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..calls.cursor import Broken, Reading
-from ..calls.reader import ARGUMENT_KEYS, NAME_KEYS, check_only_labels
-from ..calls.scene import Scene
-from ..calls.types import Parameters, typed
-from ..calls.values import as_json, literal
-from ..marks import Marks, Pattern, earliest, marker
-from ..thoughts import Spelling, ThoughtFormat
+from ..reasoning import Spelling, ThoughtFormat
+from ..special_tokens import Marks, Pattern, earliest, marker
 from ..tokenizer import from_transformers
 from ..tool_calls import Draft
+from ..tool_parser.cursor import Broken, Reading
+from ..tool_parser.reader import ARGUMENT_KEYS, NAME_KEYS, check_only_labels
+from ..tool_parser.state import Scene
+from ..tool_parser.types import Parameters, typed
+from ..tool_parser.values import as_json, literal
 
 NAME = "declared"
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")

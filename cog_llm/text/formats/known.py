@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ..calls.format import ANYTHING, WORD, CallFormat, Tags
-from ..marks import Pattern
-from ..thoughts import ThoughtFormat
+from ..reasoning import ThoughtFormat
+from ..special_tokens import Pattern
+from ..tool_parser.format import ANYTHING, WORD, CallFormat, Tags
 
 
 def _tags(name: str, opener: str, closer: str, lead: str = "", *hints: str) -> ThoughtFormat:

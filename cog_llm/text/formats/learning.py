@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..calls.cursor import Broken, Cursor, complete
-from ..calls.format import ATOM, WORD, CallFormat, Tags
-from ..calls.values import ValueReader
-from ..fitting.probes import ANSWER, ARGUMENTS, CALL_IDS, THOUGHT, TOOL_NAMES
-from ..thoughts import ThoughtFormat
+from ..chat_template.probes import ANSWER, ARGUMENTS, CALL_IDS, THOUGHT, TOOL_NAMES
+from ..reasoning import ThoughtFormat
+from ..tool_parser.cursor import Broken, Cursor, complete
+from ..tool_parser.format import ATOM, WORD, CallFormat, Tags
+from ..tool_parser.values import ValueReader
 
 NAME = "learnt"
 _IN_MARKUP = re.compile("|".join([*CALL_IDS, *TOOL_NAMES, r'(?<=["=:])\d+\b']))

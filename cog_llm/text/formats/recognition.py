@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..calls.format import ATOM, CallFormat
-from ..calls.parser import CallParser
-from ..calls.scene import Output
-from ..calls.values import literal
-from ..chat import ChatEncoder
-from ..fitting import probes
-from ..fitting.probes import ANSWER, ARGUMENTS, THOUGHT, TOOL_NAMES
-from ..fitting.traits import Traits
-from ..marks import Marks
-from ..thoughts import Thought, ThoughtFormat, ThoughtMarkers, ThoughtSplitter
+from ..chat_template import probes
+from ..chat_template.capabilities import Traits
+from ..chat_template.encoder import ChatEncoder
+from ..chat_template.probes import ANSWER, ARGUMENTS, THOUGHT, TOOL_NAMES
+from ..reasoning import Thought, ThoughtFormat, ThoughtMarkers, ThoughtSplitter
+from ..special_tokens import Marks
 from ..tool_calls import ToolCall
+from ..tool_parser.format import ATOM, CallFormat
+from ..tool_parser.parser import CallParser
+from ..tool_parser.state import Output
+from ..tool_parser.values import literal
 from . import known
 from .declared import DeclaredCalls, read_template
 from .learning import common_start, learn_calls, learn_thought, without_common_end

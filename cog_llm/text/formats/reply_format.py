@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..calls.format import CallFormat
-from ..calls.reader import CallReader, FormatReader
-from ..marks import Marks
-from ..thoughts import ThoughtFormat, ThoughtMarkers
+from ..reasoning import ThoughtFormat, ThoughtMarkers
+from ..special_tokens import Marks
 from ..tokenizer import Tokenizer
+from ..tool_parser.format import CallFormat
+from ..tool_parser.reader import CallReader, FormatReader
 from .declared import DeclaredCalls
 from .known import BARE_JSON, HERMES, THINK
 

@@ -21,10 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....errors import CogLLMError, EngineUnavailable, InvalidSchema
-from ....request.schemas import Grammar
+from ....structured_output.grammar import ebnf_of
+from ....structured_output.schemas import Grammar
 from ....weights.convert.architecture import Architecture, Layer
 from ....weights.convert.graph import write_graph
-from ...grammar import ebnf_of
 from .job import Job
 from .options import WorkerOptions
 from .pipeline import GenAiPipeline

@@ -26,11 +26,11 @@ from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .cached_blocks import CachedBlocks
 from .grammars import Grammars
 from .job import Job
+from .kv_budget import Room
 from .options import WorkerOptions
 from .pacing import Pacer
 from .pipeline import GenAiPipeline
 from .prefixes import Prefixes
-from .room import Room
 from .scorer import Scorer
 
 # Triton notices that a client has left only when it has something to send it.

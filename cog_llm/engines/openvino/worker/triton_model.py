@@ -13,7 +13,7 @@ import triton_python_backend_utils as backend
 
 from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
 from ....request.options import SAMPLING, Sampling
-from ....request.schemas import Grammar
+from ....structured_output.schemas import Grammar
 from ...base import Logprob, Request
 from ...triton.tensors import TENSORS
 from .job import Job

@@ -1,1 +1,0 @@
-"""The pipeline behind each protocol that clients speak."""

@@ -1,1 +1,0 @@
-"""What every HTTP dialect shares: the server, its key, limits, errors and metrics."""

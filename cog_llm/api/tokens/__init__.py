@@ -1,1 +1,0 @@
-"""The tokenizer over HTTP, in vLLM's form."""

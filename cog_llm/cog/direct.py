@@ -1,0 +1,54 @@
+"""Running a predictor in this process, as Cog's worker would."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
+
+from ..config import Settings
+from ..llm import LLM
+from .project import Project
+from .schema import with_defaults
+
+_END = object()
+
+
+@contextlib.asynccontextmanager
+async def set_up(project: Project, settings: Settings) -> AsyncIterator[None]:
+    predictor = project.predictor
+    if project.takes_settings:
+        predictor.settings = settings
+    try:
+        if setup := getattr(predictor, "setup", None):
+            takes_weights = "weights" in inspect.signature(setup).parameters
+            await _call(
+                setup, {"weights": os.environ.get("COG_WEIGHTS") or None} if takes_weights else {}
+            )
+        yield
+    finally:
+        for value in list(vars(predictor).values()):
+            if isinstance(value, LLM):
+                await value.close()
+
+
+async def outputs(project: Project, inputs: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
+    """What the predictor yields, or the one thing that it returns."""
+    result = await _call(project.run, with_defaults(inspect.signature(project.run), inputs))
+    if inspect.isasyncgen(result):
+        async with contextlib.aclosing(result):
+            async for chunk in result:
+                yield chunk
+    elif isinstance(result, Iterator):
+        while (chunk := await asyncio.to_thread(next, result, _END)) is not _END:
+            yield chunk
+    else:
+        yield result
+
+
+async def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """A blocking function gets a thread, where it may run an event loop of its own."""
+    if inspect.iscoroutinefunction(function):
+        return await function(**arguments)
+    return await asyncio.to_thread(function, **arguments)

@@ -1,0 +1,154 @@
+"""The base of every predictor: all that `predict.py` does, apart from its signature."""
+
+import inspect
+import os
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from typing import Any, Unpack
+
+from cog import BaseRunner
+from cog.input import FieldInfo
+
+from ..config import Settings, load_settings
+from ..errors import InvalidPredictor
+from ..llm import LLM
+from ..request.keywords import InputArguments
+from ..request.options import TYPES
+from ..request.results import Completion
+from ..system.log import logger, show_logs
+from .defaults import check_defaults_agree, deployed_defaults
+from .key_order import with_keys_in_order
+from .schema import input_fields
+from .streaming import send_chunks_as_they_come
+
+# How `cog-llm serve` passes its flags to the process that Cog starts.
+SETTINGS_VARIABLE = "COG_LLM_HANDOVER"
+
+# What a web form sends for these when they are left alone.
+_UNTOUCHED: list[tuple[str, Any]] = [("choices", []), ("continue_final_message", False)]
+_REPLACED_BY = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+_REPLACED_BY |= {"prompt_template": "messages"}
+_METRICS = (
+    *("input_token_count", "output_token_count", "finish_reason"),
+    *("time_to_first_token", "tokens_per_second"),
+)
+
+RecordMetric = Callable[[str, Any], None]
+
+
+class BasePredictor(BaseRunner):
+    """Starts the model as `self.llm`, and reports its health. Write an async `run` for it.
+
+    What `run` yields is sent at once, and a cancelled prediction stops its request to the engine.
+    """
+
+    llm: LLM
+    settings: Settings | None = None  # None reads the environment and config.yaml
+    # The inputs whose defaults in the signature repeat the settings', for Replicate's form.
+    defaults_from_config: Collection[str] = ()
+
+    def __init__(self) -> None:
+        send_chunks_as_they_come(self)
+
+    async def setup(self, weights: str | None = None) -> None:  # type: ignore[override]
+        settings = _read_settings(weights, self.settings)
+        check_defaults_agree(self.run, settings, self.defaults_from_config)
+        self.llm = await start_model(weights, settings)
+
+    async def healthcheck(self) -> bool:
+        return self._llm.healthy
+
+    def stream(
+        self, prompt: str | None = None, **inputs: Unpack[InputArguments]
+    ) -> AsyncGenerator[str, None]:
+        """As `self.llm.stream`, with tool calls as text, and the reply's metrics recorded."""
+        return predict(self._llm, {"prompt": prompt, **inputs}, self._record)
+
+    async def generate(
+        self, prompt: str | None = None, **inputs: Unpack[InputArguments]
+    ) -> Completion:
+        """As `self.llm.generate`, with the reply's metrics recorded."""
+        given = _given({"prompt": prompt, **inputs})
+        result = await self._llm.generate(**given)
+        _report(result, self._record, _uses_seed(self._llm.settings, given))
+        return result
+
+    def model_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `run`'s `locals()` that the model takes.
+
+        A default of the signature is left out if it only repeats the deployment's, or if the
+        caller has sent the input that takes its place, as messages do a prompt template's.
+        """
+        fields = input_fields(inspect.signature(self.run))
+        deployed = deployed_defaults(self._llm.settings, self._llm.info.sampling_defaults)
+        inputs = {name: arguments[name] for name in arguments.keys() & TYPES.keys()}
+        given = _given(inputs)
+        for name in fields.keys() & deployed.keys() & given.keys():
+            is_replaced = given.get(_REPLACED_BY.get(name, "")) not in (None, [], "")
+            if fields[name].default == given[name] and (
+                is_replaced or given[name] == deployed[name]
+            ):
+                del inputs[name]
+        return with_keys_in_order(inputs)
+
+    @property
+    def _llm(self) -> LLM:
+        if not hasattr(self, "llm"):
+            raise InvalidPredictor("The model has not started. In setup, `await super().setup()`.")
+        return self.llm
+
+    def _record(self, name: str, value: Any) -> None:
+        """One prediction may ask the model several times."""
+        self.record_metric(name, value, "incr" if name.endswith("_token_count") else "replace")
+
+
+def _read_settings(weights: object, settings: Settings | None) -> Settings:
+    show_logs()
+    if settings is None and (path := os.environ.get(SETTINGS_VARIABLE)):
+        settings = Settings.take_over(path)
+    return settings or load_settings(weights=str(weights) if weights else None)
+
+
+async def start_model(weights: object, settings: Settings | None) -> LLM:
+    settings = _read_settings(weights, settings)
+    show_logs(settings.log_level)
+    llm = LLM(settings)
+    await llm.start()
+    return llm
+
+
+async def predict(
+    llm: LLM, arguments: Mapping[str, Any], record_metric: RecordMetric
+) -> AsyncGenerator[str, None]:
+    given = _given(arguments)
+    async with llm.stream(**given) as stream:
+        async for text in stream:
+            yield text
+    # Cog's output is text, so calls come in one format whichever the model wrote.
+    for call in stream.result.tool_calls:
+        yield call.as_text()
+    _report(stream.result, record_metric, _uses_seed(llm.settings, given))
+
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
+    inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
+    return {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
+
+
+def _uses_seed(settings: Settings, given: Mapping[str, Any]) -> bool:
+    """A hosted API gets no seed that we drew."""
+    is_set = given.get("seed") is not None or "seed" in settings.defaults
+    return is_set or settings.engine != "remote"
+
+
+def _report(result: Completion, record_metric: RecordMetric, uses_seed: bool) -> None:
+    if result.tool_calls:
+        record_metric("tool_calls", [call.as_openai() for call in result.tool_calls])
+    if result.reasoning_token_count:
+        record_metric("reasoning_token_count", result.reasoning_token_count)
+    for name in _METRICS:
+        record_metric(name, getattr(result, name))
+    # Replicate shows custom metrics only for some models.
+    if uses_seed:
+        logger.info("Random seed used: `%d`", result.seed)
+    logger.info("Finish reason: %s", result.finish_reason)

@@ -1,0 +1,248 @@
+"""The OpenAPI document that `cog build` would write, made from the predictor's signature.
+
+Cog's server validates inputs and streams only if it finds this document, and the program that
+normally writes it needs Docker.
+"""
+
+import ast
+import collections.abc
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+
+import cog
+from cog.input import FieldInfo
+
+from ..errors import InvalidPredictor
+
+Schema = dict[str, Any]
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_SECRET = {"type": "string", "format": "password", "writeOnly": True, "x-cog-secret": True}
+_KEYWORDS = {
+    "description": "description",
+    "ge": "minimum",
+    "le": "maximum",
+    "regex": "pattern",
+    "min_length": "minLength",
+    "max_length": "maxLength",
+    "accept": "x-cog-accept",
+    "deprecated": "deprecated",
+}
+_ITERATORS = (collections.abc.Iterator, collections.abc.AsyncIterator)
+_JOINED = (cog.ConcatenateIterator, cog.AsyncConcatenateIterator)
+
+
+def input_fields(signature: inspect.Signature) -> dict[str, FieldInfo]:
+    """An input without a default has `inspect.Parameter.empty` as one."""
+    return {
+        name: given.default if isinstance(given.default, FieldInfo) else FieldInfo(given.default)
+        for name, given in signature.parameters.items()
+        if name != "self" and given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD)
+    }
+
+
+def with_defaults(signature: inspect.Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    left_out = {n: f.default for n, f in input_fields(signature).items() if n not in inputs}
+    for name, default in left_out.items():
+        default = None if default is inspect.Parameter.empty else default
+        left_out[name] = default.copy() if isinstance(default, list | dict) else default
+    return {**inputs, **left_out}
+
+
+def annotations(run: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(run)
+    except (NameError, TypeError) as error:
+        raise InvalidPredictor(f"The types of {run.__qualname__} are invalid: {error}.") from None
+
+
+def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
+    """An input with choices has them here as `enum`."""
+    hints, schemas = annotations(run), {}
+    for order, (name, field) in enumerate(input_fields(inspect.signature(run)).items()):
+        if name not in hints:
+            raise InvalidPredictor(f"{name} of {run.__qualname__} has no type. Give it one.")
+        if any(get_origin(hint) is Literal for hint in (hints[name], *get_args(hints[name]))):
+            raise InvalidPredictor(f"Cog takes no Literal for {name}. Use `Input(choices=[...])`.")
+        schema = _titled(name, _type_schema(hints[name])) | {"x-order": order}
+        for attribute, keyword in (_KEYWORDS | {"choices": "enum"}).items():
+            if getattr(field, attribute) is not None:
+                schema[keyword] = getattr(field, attribute)
+        if field.default is None and schema.get("x-cog-secret"):
+            schema["nullable"] = True
+        has_default = field.default is not None or schema.get("nullable")
+        if has_default and field.default is not inspect.Parameter.empty:
+            schema["default"] = field.default
+        schemas[name] = schema
+    return schemas
+
+
+def is_required(schema: Schema) -> bool:
+    return "default" not in schema and not schema.get("nullable")
+
+
+def _definition(run: Callable[..., Any]) -> tuple[ast.FunctionDef, ast.Module, str] | None:
+    """Its syntax tree, that of its file, and that file's text."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        function = inspect.unwrap(run)
+        source = "".join(inspect.findsource(function)[0])
+        module, line = ast.parse(source), function.__code__.co_firstlineno
+        for node in ast.walk(module):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and line in (
+                first.lineno for first in (node, *node.decorator_list)
+            ):
+                return cast("ast.FunctionDef", node), module, source
+    return None
+
+
+def can_stream(run: Callable[..., Any]) -> bool:
+    """`@cog.streaming` leaves no mark, so like Cog we look for it in the source."""
+    found = _definition(run)
+    for decorator in found[0].decorator_list if found else ():
+        first, *rest = ast.unparse(getattr(decorator, "func", decorator)).split(".")
+        if rest == ["streaming"] or inspect.unwrap(run).__globals__.get(first) is cog.streaming:
+            return True
+    return False
+
+
+def misread_defaults(run: Callable[..., Any]) -> Iterator[str]:
+    """The inputs whose defaults Cog would not read as Python does."""
+    if not (found := _definition(run)):
+        return
+    function, module, source = found
+    constants = {
+        ast.unparse(n.targets[0]): n.value for n in module.body if isinstance(n, ast.Assign)
+    }
+    for parameter, node in zip(
+        function.args.args[::-1], function.args.defaults[::-1], strict=False
+    ):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Input"):
+            stated = [*node.args, *(k.value for k in node.keywords if k.arg == "default")]
+            node = stated[0] if stated else ast.Constant(None)
+        elif isinstance(node, ast.Attribute | ast.Call):
+            continue  # an `Input` that a class of the file keeps
+        node = constants.get(ast.unparse(node), node)
+        try:
+            value = ast.literal_eval(node)
+        except (ValueError, TypeError):
+            yield parameter.arg
+        else:
+            if isinstance(value, str) and value not in str(ast.get_source_segment(source, node)):
+                yield parameter.arg
+
+
+def _type_schema(annotation: Any) -> Schema:
+    origin, members = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Annotated:
+        return _type_schema(members[0])
+    if origin in (Union, UnionType):
+        nullable = {"nullable": True} if NoneType in members else {}
+        either = [_type_schema(member) | nullable for member in members if member is not NoneType]
+        return either[0] if len(either) == 1 else {"anyOf": either} | nullable
+    if origin is list or origin in _ITERATORS + _JOINED:
+        schema = {"type": "array", "items": _type_schema(members[0] if members else Any)}
+        schema |= {} if origin is list else {"x-cog-array-type": "iterator"}
+        return schema | ({"x-cog-array-display": "concatenate"} if origin in _JOINED else {})
+    if origin is cog.Secret:
+        return dict(_SECRET)
+    if origin is cog.File or (isinstance(origin, type) and issubclass(origin, os.PathLike)):
+        return {"type": "string", "format": "uri"}
+    return {"type": _TYPES.get(origin, "object")}
+
+
+def _input_components(run: Callable[..., Any]) -> dict[str, Schema]:
+    schemas, enumerations = input_schemas(run), {}
+    required = [name for name, schema in schemas.items() if is_required(schema)]
+    for name, schema in schemas.items():
+        if "enum" in schema:
+            moved = {key: schema.pop(key) for key in ("enum", "type", "title") if key in schema}
+            enumerations[name] = moved | {"title": name, "description": "An enumeration."}
+            schema["allOf"] = [_ref(name)]
+    whole = {"title": "Input", "type": "object", "properties": schemas}
+    return {"Input": whole | ({"required": required} if required else {})} | enumerations
+
+
+def _titled(name: str, schema: Schema) -> Schema:
+    return schema | {"title": name.replace("_", " ").title()}
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _object(title: str, **properties: Schema) -> Schema:
+    named = {k: v if "$ref" in v or "title" in v else _titled(k, v) for k, v in properties.items()}
+    return {"title": title, "type": "object", "properties": named}
+
+
+def _json(schema: Schema) -> Schema:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _operation(name: str, summary: str, reply: Schema, *, validates: bool = False) -> Schema:
+    responses = {"200": {"description": "Successful Response", **_json(reply)}}
+    if validates:
+        responses["422"] = {"description": "Validation Error", **_json(_ref("HTTPValidationError"))}
+    return {"operationId": name, "summary": summary, "responses": responses}
+
+
+def _components(run: Callable[..., Any]) -> dict[str, Schema]:
+    text, time = {"type": "string"}, {"type": "string", "format": "date-time"}
+    location = {"anyOf": [text, {"type": "integer"}]}
+    problem = _object(
+        "ValidationError",
+        loc={"title": "Location", "type": "array", "items": location},
+        msg=text | {"title": "Message"},
+        type=text | {"title": "Error Type"},
+    )
+    return _input_components(run) | {
+        "Output": _type_schema(annotations(run).get("return", Any)) | {"title": "Output"},
+        "PredictionRequest": _object("PredictionRequest", id=text, input=_ref("Input")),
+        "PredictionResponse": _object(
+            "PredictionResponse",
+            **dict.fromkeys(("id", "version", "status", "error", "logs"), text),
+            **dict.fromkeys(("created_at", "started_at", "completed_at"), time),
+            input=_ref("Input"),
+            output=_ref("Output"),
+            metrics={"type": "object"},
+        ),
+        "Status": {
+            "title": "Status",
+            "description": "An enumeration.",
+            "type": "string",
+            "enum": ["starting", "processing", "succeeded", "canceled", "failed"],
+        },
+        "HTTPValidationError": _object(
+            "HTTPValidationError", detail={"type": "array", "items": _ref("ValidationError")}
+        ),
+        "ValidationError": problem | {"required": ["loc", "msg", "type"]},
+    }
+
+
+def openapi_document(run: Callable[..., Any]) -> Schema:
+    predict = _operation(
+        "predict_predictions_post", "Predict", _ref("PredictionResponse"), validates=True
+    ) | {
+        "description": "Run a single prediction on the model",
+        "requestBody": _json(_ref("PredictionRequest")),
+    }
+    predict |= {"x-cog-streaming": True} if can_stream(run) else {}
+    prediction_id = {"name": "prediction_id", "in": "path", "required": True}
+    cancel = _operation(
+        "cancel_predictions__prediction_id__cancel_post", "Cancel", {}, validates=True
+    ) | {"parameters": [prediction_id | {"schema": _titled("prediction_id", {"type": "string"})}]}
+    return {
+        "openapi": "3.0.2",
+        "info": {"title": "Cog", "version": "dev"},
+        "components": {"schemas": _components(run)},
+        "paths": {
+            "/": {"get": _operation("root__get", "Root", {})},
+            "/health-check": {"get": _operation("healthcheck_health_check_get", "Healthcheck", {})},
+            "/predictions": {"post": predict},
+            "/predictions/{prediction_id}/cancel": {"post": cancel},
+        },
+    }

@@ -1,0 +1,1 @@
+"""A request's way through a running model: planning, admission, generating and reading."""

@@ -1,0 +1,90 @@
+"""The running parts of a model, and a prompt's way into them."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..config import Settings
+from ..limits import is_small
+from ..request.images import load_images
+from ..request.inputs import Inputs
+from ..request.results import ModelInfo
+from ..supervisor.gathering import MAX_INTERVALS
+from ..supervisor.replica import Replica, State
+from ..supervisor.supervisor import Supervisor
+from ..system.log import logger
+from ..system.tasks import in_turn
+from ..weights.model import Model
+from .limiter import Gate
+from .planning import Plan, Planner
+
+# Tokenising more than this takes milliseconds, which other streams should not wait for.
+_INLINE_BYTES = 2048
+_HEAVY_BYTES = 64 << 10
+
+
+@dataclass(slots=True)
+class Pipeline:
+    """A reload replaces every part but the gate, all at once."""
+
+    settings: Settings
+    model: Model
+    info: ModelInfo
+    planner: Planner
+    supervisor: Supervisor
+    gate: Gate
+    outgoing: Supervisor | None = None  # of the old weights, while a reload goes through replicas
+
+    @property
+    def interval(self) -> float:
+        """The least seconds between a stream's chunks. In a burst, first tokens come first."""
+        return self.settings.stream_interval * (MAX_INTERVALS if self.gate.is_rushed else 1)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """In each place of the machine, the one that is there now."""
+        now, before = self.supervisor.replicas, (self.outgoing or self.supervisor).replicas
+        pairs = zip(now, before, strict=True)
+        return [new if old.state is State.STOPPED else old for new, old in pairs]
+
+    def take_over(self, new: "Pipeline") -> None:
+        self.settings, self.model, self.info = new.settings, new.model, new.info
+        self.planner, self.supervisor = new.planner, new.supervisor
+
+    def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
+        """Check a request's inputs.
+
+        What it leaves out is the deployment's, or else the model's, or else from `defaults`.
+        """
+        deployed = {"stop": self.settings.stop_sequences, **self.settings.defaults}
+        return Inputs.parse(given, {**(defaults or {}), **self.planner.defaults, **deployed})
+
+
+class Submission:
+    """One prompt. It is rendered and tokenised once, however many replies it gets."""
+
+    def __init__(self, pipeline: Pipeline, inputs: Inputs) -> None:
+        self.pipeline, self.inputs = pipeline, inputs
+        self._planned: tuple[Planner, Plan] | None = None
+
+    async def plan(self) -> Plan:
+        """This is where a bad prompt is refused. After a reload it is planned again."""
+        inputs, planner, settings = self.inputs, self.pipeline.planner, self.pipeline.settings
+        if self._planned and self._planned[0] is planner:
+            return self._planned[1]
+        size = inputs.text_bytes + len(inputs.regex) + sum(map(len, inputs.stop + inputs.choices))
+        schemas = [inputs.json_schema, inputs.tools and dict(inputs.tools.functions)]
+        if size > _HEAVY_BYTES or (any(schemas) and not is_small(schemas)):
+            plan = await in_turn(partial(planner.plan, inputs))
+        elif size > _INLINE_BYTES or inputs.json_schema or inputs.tools or inputs.image:
+            plan = await asyncio.to_thread(planner.plan, inputs)
+        else:
+            plan = planner.plan(inputs)
+        if inputs.image:
+            await load_images(plan.prompt.messages or (), settings.image_hosts)
+        if settings.log_prompts and plan.prompt.text:
+            logger.info("Formatted prompt: %r", plan.prompt.text)
+        self._planned = planner, plan
+        return plan

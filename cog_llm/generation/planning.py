@@ -1,0 +1,258 @@
+"""From a caller's inputs to the request that an engine gets."""
+
+import asyncio
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ..engines.base import Request
+from ..engines.capabilities import Capabilities
+from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
+from ..request.constraints import Constraint, constraint_of
+from ..request.inputs import Inputs
+from ..request.options import SEED_BITS
+from ..request.results import Prompt, TokenLogprob
+from ..system.records import record
+from ..text.answer import AnswerRules
+from ..text.formats.reply_format import ReplyFormat
+from ..text.output_processor import Reply, Rules, TokenReply
+from ..text.reasoning import OPEN, Start
+from ..text.special_tokens import Marks
+from ..text.stops import StopMatcher
+from ..text.tokenizer import Tokenizer
+from .prompts import PromptBuilder
+from .reasoning_budget import GRACE_TOKENS, Steering
+
+_MAX_TOP_K = 2**31 - 1
+_HOSTED = ReplyFormat(None)
+
+
+@dataclass(slots=True)
+class ScoredPrompt:
+    tokens: Sequence[TokenLogprob] = ()
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+@record
+class Plan:
+    """All that the replies to one prompt share."""
+
+    inputs: Inputs
+    prompt: Prompt
+    request: Request  # less its seed
+    new_reply: Callable[[], Reply]
+    steering: Steering | None
+    scores_afterwards: bool  # the log-probs asked for need a second pass
+    constraint: Constraint | None
+    # Set if the model may first make calls in its own way, and gets the grammar only otherwise.
+    new_free_reply: Callable[[], Reply] | None = None
+    ends_at_text: bool = False  # the template ends a turn with text that is no token
+    scored_prompt: ScoredPrompt = field(default_factory=ScoredPrompt)
+
+    @property
+    def shows_thought(self) -> bool:
+        """A thought that is closed as soon as it opens is only tags."""
+        return self.inputs.include_reasoning and not (self.steering and not self.steering.budget)
+
+    @property
+    def ends_with_its_stream(self) -> bool:
+        """Nothing that we find in the reply can end it or steer it."""
+        inputs = self.inputs
+        has_stops = inputs.stop or inputs.stop_token_ids or self.ends_at_text
+        return not (has_stops or inputs.tools or self.steering)
+
+    def seed(self, sample: int) -> int:
+        """As the caller gave it, or would have to in order to get this sample again."""
+        if (seed := self.inputs.seed) is None:
+            return secrets.randbits(SEED_BITS)
+        return (seed + sample) % 2**64 if sample else seed
+
+    def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> Request:
+        ids = [*self.prompt.ids, *reply_ids]
+        count = len(ids) - 1 if with_prompt else len(reply_ids)
+        logprobs, lora = self.inputs.logprobs or 0, self.inputs.lora
+        return Request(ids, count, logprobs=logprobs, scores=True, lora=lora)
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    engine: Capabilities
+    prompts: PromptBuilder
+    end_ids: Sequence[int]
+    turn_end: str | None = None  # the template's marker, if it is none of the end tokens
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the model's own
+
+    @property
+    def chat_end_ids(self) -> Sequence[int]:
+        """Those that end a reply to a chat."""
+        turn_end = self.tokenizer.special_ids.get(self.turn_end or "") if self.tokenizer else None
+        return self.end_ids if turn_end is None else [*self.end_ids, turn_end]
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a hosted API, which takes text and gives text."""
+        return self.prompts.chat.tokenizer if self.prompts.chat else None
+
+    @property
+    def format(self) -> ReplyFormat:
+        return self.prompts.fitter.format if self.prompts.fitter else _HOSTED
+
+    def plan(self, inputs: Inputs) -> Plan:
+        self.engine.check(inputs)
+        calls_freely = self._may_call_freely(inputs)
+        constraint = constraint_of(
+            inputs,
+            is_hosted=self.tokenizer is None,
+            takes_all=self.engine.writes_grammars,
+            calls_apart=calls_freely,
+        )
+        prompt = self.prompts.build(inputs)
+        self._check_ids("prompt", prompt.ids)
+        self._check_ids("logit_bias", inputs.logit_bias or ())
+        limits, sampling = self.engine.limits, inputs.sampling
+        if sampling.top_k >= (limits.vocab_size or _MAX_TOP_K):
+            sampling = replace(sampling, top_k=0)
+        scores = inputs.prompt_logprobs
+        scores |= bool(inputs.logprobs) and not self.engine.streams_alternatives
+        logprobs = inputs.logprobs
+        if scores:  # an engine that can give the reply's as it goes is asked only for the prompt's
+            logprobs = (logprobs or 0) if self.engine.streams_alternatives else None
+        end_ids = self.chat_end_ids if prompt.is_chat else self.end_ids
+        max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
+        request = Request(
+            prompt.ids,
+            max_tokens,
+            min_tokens=min(inputs.min_tokens, max_tokens),
+            end_ids=() if inputs.ignore_eos else end_ids,
+            sampling=sampling,
+            seed_is_callers=inputs.seed is not None,
+            chosen=inputs.chosen,
+            grammar=constraint.grammar if constraint else None,
+            logprobs=logprobs,
+            messages=prompt.messages,
+            template_variables=self.prompts.template_variables(inputs) if prompt.messages else {},
+            reasoning_effort=inputs.reasoning_effort,
+            tools=None if self.tokenizer else inputs.tools,
+            prompt_text=prompt.text,
+            lora=inputs.lora,
+        )
+        steering = self._steering(inputs, prompt, request)
+        new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))
+        new_free_reply = None
+        if calls_freely:
+            free = replace(request, grammar=None)
+            new_free_reply = self._new_reply(inputs, free, self._rules(inputs, prompt, free, None))
+        ends_at_text = self._text_that_ends(inputs, prompt) is not None
+        return Plan(
+            inputs,
+            prompt,
+            request,
+            new_reply,
+            steering,
+            scores,
+            constraint,
+            new_free_reply,
+            ends_at_text,
+        )
+
+    def _may_call_freely(self, inputs: Inputs) -> bool:
+        """Say whether a grammar would keep the model from calling as it was trained to.
+
+        Under one, a model cannot tell a call from an answer, nor make a second call.
+        """
+        tools = inputs.tools
+        if not (self.tokenizer and tools and tools.allowed and self.format.reads_calls):
+            return False
+        if tools.forced:
+            return tools.parallel and not tools.is_named
+        return inputs.json_schema is not None
+
+    def _text_that_ends(self, inputs: Inputs, prompt: Prompt) -> str | None:
+        if not (prompt.is_chat and self.tokenizer and self.turn_end) or inputs.ignore_eos:
+            return None
+        return None if self.turn_end in self.tokenizer.special_ids else self.turn_end
+
+    def _steering(self, inputs: Inputs, prompt: Prompt, request: Request) -> Steering | None:
+        form, budget, tokenizer = self.format, inputs.thought_budget, self.tokenizer
+        if not (tokenizer and prompt.ids and prompt.start):
+            return None
+        may_think = prompt.start is Start.IN_THOUGHT or (
+            prompt.start is Start.BEFORE and form.thinks
+        )
+        holds_grammar = bool(request.grammar) and may_think
+        if not holds_grammar and (budget is None or request.grammar):
+            return None
+        if budget is not None and not form.thought.closing:
+            raise UnsupportedOption(
+                "A thought cannot be cut short, since the response_template gives its end only as "
+                "a pattern. Give it a `close` text.",
+                "max_reasoning_tokens",
+            )
+        budget, limits = sys.maxsize if budget is None else budget, self.engine.limits
+        # The thought goes back to the engine as prompt, of which it may take less than its context.
+        if limits.max_prompt < limits.context_length - 1:
+            closing = tokenizer.encode(form.thought.closing + form.thought.lead)
+            room = limits.max_prompt - len(prompt.ids) - len(closing) - 2 * GRACE_TOKENS - 2
+            if room < 0:
+                raise PromptTooLong(
+                    f"The prompt has {len(prompt.ids)} of the engine's {limits.max_prompt} input "
+                    "tokens, which leaves no room to go on after a thought. Shorten it.",
+                    "prompt",
+                )
+            budget = min(budget, room)
+        may_call = bool(inputs.tools and inputs.tools.allowed)
+        return Steering(tokenizer, form.markers, budget, holds_grammar, may_call)
+
+    def _rules(
+        self, inputs: Inputs, prompt: Prompt, request: Request, steering: Steering | None
+    ) -> Rules:
+        form, tokenizer, stops = self.format, self.tokenizer, inputs.stop
+        marks, tools = form.marks, inputs.tools if tokenizer else None
+        if tokenizer and stops:
+            marks = marks.plus(text for s in stops for text in tokenizer.special_text.findall(s))
+        if not inputs.skip_special_tokens:
+            marks = Marks(marks.of, are_shown=True)
+        if request.grammar and self._may_call_freely(inputs) and tools and not tools.forced:
+            tools = None  # what the grammar gives is the answer, even if it looks like a call
+        turn_end = self._text_that_ends(inputs, prompt)
+        answer = AnswerRules(
+            marks,
+            StopMatcher([*stops, *map(marks.mark, stops), turn_end or ""]),
+            turn_end=None if turn_end in stops else turn_end,
+            keep_stop=inputs.include_stop_str_in_output,
+            offer=tools,
+            readers=form.under_grammar if request.grammar else form.readers,
+            one_call=not inputs.parallel_tool_calls,
+        )
+        if prompt.start is None or (tokenizer and request.grammar and not steering):
+            return Rules(answer)
+        space = prompt.text[len(prompt.text.rstrip()) :]
+        return Rules(answer, form.markers, prompt.start, OPEN + space)
+
+    def _new_reply(self, inputs: Inputs, request: Request, rules: Rules) -> Callable[[], Reply]:
+        if self.tokenizer is None:
+            return partial(Reply, rules)
+        return partial(
+            TokenReply,
+            rules,
+            self.tokenizer,
+            request.prompt_ids,
+            max_tokens=request.max_tokens,
+            min_tokens=request.min_tokens,
+            end_ids=request.end_ids,
+            stop_ids=inputs.stop_token_ids,
+            # A pattern asks for its first space, even where decoding would drop it.
+            keep_space=bool(inputs.regex or inputs.choices),
+        )
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        size = self.engine.limits.vocab_size
+        if size and (largest := max(ids, default=0)) >= size:
+            raise InvalidArgument(
+                f"{name} has the token id {largest}, and this model's ids end at {size - 1}. Use "
+                "its own tokenizer.",
+                name,
+            )

@@ -1,0 +1,49 @@
+"""Stepping into a reply: to close a thought that is too long, or to switch its grammar on.
+
+Either way the engine's request is dropped, a few tokens are added, and another request goes on from
+the ids so far. That needs nothing of the engine, and its prefix cache makes it cheap.
+"""
+
+from dataclasses import dataclass
+
+from ..text.output_processor import TokenReply
+from ..text.reasoning import ThoughtMarkers
+from ..text.tokenizer import Tokenizer
+
+# A thought may run this far over its budget to finish a character.
+GRACE_TOKENS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Steering:
+    tokenizer: Tokenizer
+    markers: ThoughtMarkers
+    budget: int  # tokens of thought
+    holds_grammar: bool  # it applies from the end of the thought
+    may_call: bool
+
+    def stops_before(self, reply: TokenReply, token_id: int) -> bool:
+        return self.holds_grammar and reply.would_leave_the_thought(token_id)
+
+    def stops_after(self, reply: TokenReply) -> bool:
+        if not reply.is_thinking:
+            return self.holds_grammar and reply.splitter is not None and reply.splitter.has_thought
+        over = len(reply.thought_tokens) - self.budget
+        return over >= (GRACE_TOKENS if reply.is_inside_character else 0)
+
+    def insertion(self, reply: TokenReply, is_first: bool) -> list[int]:
+        """The tokens that take the reply to where its answer begins."""
+        form, splitter = self.markers.form, reply.splitter
+        assert splitter
+        closing, lead = form.closing if splitter.thinking else "", form.lead
+        # The markup before an answer would rule out a call. A model that thinks again gets it.
+        if lead.strip() and self.may_call and is_first and not self.holds_grammar:
+            lead = ""
+        if not splitter.thinking and splitter.has_thought:
+            closing = form.closing.partition(str(form.closes[0]))[2]
+        elif not splitter.thinking:
+            lead = lead if lead.strip() else ""
+        text, begun = closing + lead, self.markers.marks.spell(splitter.held)
+        if begun and text.lstrip().startswith(begun):
+            text = text.lstrip().removeprefix(begun)
+        return self.tokenizer.encode_further(text)

@@ -1,0 +1,1 @@
+"""From settings to a running model: choosing the engine, preparing the weights, starting."""

@@ -1,1 +1,0 @@
-"""Runs requests on an engine. Front ends reach it only through `LLM`."""

@@ -1,0 +1,307 @@
+"""Replies in OpenAI's JSON: whole, or as the chunks of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cache, partial
+
+from ...llm import Replies
+from ...request.events import (
+    EndEvent,
+    Event,
+    ReasoningEvent,
+    StartEvent,
+    TextEvent,
+    ToolCallDeltaEvent,
+    ToolCallEvent,
+)
+from ...request.results import Completion, TokenLogprob, usage
+from ...system.fast_json import Bulky
+from ...system.tasks import in_turn
+from ...text.detokenizer import Decoder
+from ...text.tokenizer import Tokenizer
+from ...text.tool_calls import ToolCall
+from ..bodies import Object
+from ..streaming import Stencil
+from .bodies import CompletionBody, StreamOptions
+
+FEW_LOGPROBS = 64
+
+Words = TextEvent | ReasoningEvent
+
+
+class Renderer(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, replies: Replies, model: str, tokenizer: Tokenizer | None) -> None:
+        """With a tokenizer, choices have log-probs."""
+        self._replies, self._tokenizer = replies, tokenizer
+        reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+
+    async def whole(self) -> Object:
+        results = await self._replies.results()
+
+        def render() -> Object:
+            kind = Bulky if self._tokenizer else dict
+            listed = [kind(index=n, **self._whole_choice(n, one)) for n, one in enumerate(results)]
+            return kind(self._head, object=self.whole_object, choices=listed, usage=self._usage())
+
+        return await in_turn(render) if self._tokenizer else render()
+
+    async def chunks(
+        self, options: StreamOptions, stencil: Stencil | None = None
+    ) -> AsyncGenerator[list[Object], None]:
+        """With a `stencil`, most plain text is sent through that and not yielded."""
+        head: Object = self._head | {"object": self.chunk_object}
+        head |= {"usage": None} if options.include_usage else {}
+        counts_as_it_goes = options.include_usage and options.continuous_usage_stats
+        is_plain = not (counts_as_it_goes or self._tokenizer)
+        bypass = self._bypass(head, stencil) if stencil and is_plain else None
+        async with aclosing(self._replies.batches(bypass)) as batches:
+            async for batch in batches:
+                if counts_as_it_goes:
+                    head["usage"] = self._usage()
+                if self._tokenizer and sum(map(count_logprobs, batch)) > FEW_LOGPROBS:
+                    chunks = await in_turn(partial(self._chunks, head, batch, is_bulky=True))
+                else:
+                    chunks = self._chunks(head, batch)
+                if chunks:
+                    yield chunks
+        if options.include_usage:
+            yield [head | {"choices": [], "usage": self._usage()}]
+
+    def _bypass(self, head: Object, stencil: Stencil) -> Callable[[Words], bool]:
+        senders: dict[tuple[type, int], Callable[[str], bool]] = {}
+
+        def bypass(event: Words) -> bool:
+            if (send := senders.get(key := (type(event), event.index))) is None:
+                send = senders[key] = stencil(lambda text: self._chunks(head, [_like(event, text)]))
+            return event.text == event.inline != "" and send(event.text)
+
+        return bypass
+
+    def _chunks(self, head: Object, batch: list[Event], *, is_bulky: bool = False) -> list[Object]:
+        choices = [_whole(e, choice) for e in batch if (choice := self._chunk_choice(e))]
+        if is_bulky:
+            return [Bulky(head, choices=[Bulky(choice)]) for choice in choices]
+        return [{**head, "choices": [choice]} for choice in choices]
+
+    def _usage(self) -> Object:
+        return self._replies.usage()
+
+    @abstractmethod
+    def _whole_choice(self, index: int, result: Completion) -> Object: ...
+
+    @abstractmethod
+    def _chunk_choice(self, event: Event) -> Object | None: ...
+
+
+class ChatRenderer(Renderer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self,
+        replies: Replies,
+        model: str,
+        tokenizer: Tokenizer | None,
+        *,
+        inline: bool,
+        thinks: bool,
+    ) -> None:
+        super().__init__(replies, model, tokenizer)
+        self._inline, self._thinks = inline, thinks
+        self._lister = LogprobLister(tokenizer) if tokenizer else None
+        self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
+        self._sent: defaultdict[str, int] = defaultdict(int)  # characters of each call's arguments
+
+    def _usage(self) -> Object:
+        counts, thought = super()._usage(), self._replies.reasoning_tokens()
+        details = {"completion_tokens_details": {"reasoning_tokens": thought}}
+        return counts | details if thought or self._thinks else counts
+
+    def _whole_choice(self, index: int, result: Completion) -> Object:
+        content = result.text if self._inline else result.answer
+        message: Object = {"role": "assistant", "content": content, "refusal": None}
+        if result.reasoning and not self._inline:
+            message |= _reasoning(result.reasoning)
+        if result.tool_calls:
+            message["content"] = content or None
+            message["tool_calls"] = [call.as_openai() for call in result.tool_calls]
+        has_all = self._inline and result.text != result.answer
+        logprobs = self._listed(result.logprobs if has_all else result.answer_logprobs)
+        return {"message": message, "logprobs": logprobs, "finish_reason": result.finish_reason}
+
+    def _chunk_choice(self, event: Event) -> Object | None:
+        if type(event) is TextEvent and not event.logprobs:  # nearly every one
+            return {"delta": {"content": event.text}}
+        match event:
+            case ReasoningEvent(_, text) if not self._inline:
+                return {"delta": _reasoning(text)} if text else None
+            case TextEvent() | ReasoningEvent():
+                listed = self._listed(event.logprobs) if event.logprobs else None
+                return {"delta": {"content": event.inline}, "logprobs": listed}
+            case StartEvent():
+                return {"delta": {"role": "assistant", "content": ""}}
+            case ToolCallDeltaEvent(index, call_id, name, arguments):
+                return self._call_delta(index, ToolCall(name, arguments, call_id))
+            case ToolCallEvent(index, call):
+                rest = replace(call, arguments=call.arguments[self._sent[call.id] :])
+                delta = self._call_delta(index, rest)
+                # An API may give a later call the same id.
+                self._places[index][secrets.token_hex()] = self._places[index].pop(call.id)
+                del self._sent[call.id]
+                return delta
+            case EndEvent(_, result):
+                return {"delta": {}, "finish_reason": result.finish_reason}
+
+    def _call_delta(self, index: int, piece: ToolCall) -> Object:
+        """A client joins every field of a call's pieces, so only the first has its id and name."""
+        places = self._places[index]
+        more = {"function": {"arguments": piece.arguments}}
+        fields = more if piece.id in places else piece.as_openai()
+        self._sent[piece.id] += len(piece.arguments)
+        place = places.setdefault(piece.id, len(places))
+        return {"delta": {"tool_calls": [{"index": place, **fields}]}}
+
+    def _listed(self, tokens: Sequence[TokenLogprob]) -> Object | None:
+        return {"content": self._lister(tokens), "refusal": None} if self._lister else None
+
+
+class LogprobLister:
+    """Log-probs in the form of a chat's."""
+
+    def __init__(self, tokenizer: Tokenizer, no_bytes: list[int] | None = None) -> None:
+        self._bytes = data = tokenizer.token_bytes
+        self._spelt = cache(lambda n: (tokenizer.spell(n), [*data[n]] or no_bytes))
+
+    def __call__(self, tokens: Sequence[TokenLogprob]) -> list[Object]:
+        def entry(token_id: int, logprob: float | None) -> Object:
+            text, data = self._spelt(token_id)
+            return {"token": text, "logprob": logprob, "bytes": data}
+
+        return [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
+            for token in tokens
+            if self._bytes[token.id]  # the end token is no part of the content
+        ]
+
+
+class TextRenderer(Renderer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, replies: Replies, model: str, tokenizer: Tokenizer | None, body: CompletionBody
+    ) -> None:
+        super().__init__(replies, model, tokenizer)
+        self._echo, self._echoes_only = body.echo, body.echoes_only
+        self._shows_specials = body.given_options().get("skip_special_tokens") is False
+        # Offsets count from the start of the prompt, echoed or not.
+        self._offsets = [len(prompt.text) for prompt in replies.prompts]
+        self._echoes: dict[int, Object] = {}  # by prompt, which its choices share
+        self._decoders = [
+            Decoder(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
+        ]
+
+    def _usage(self) -> Object:
+        counts = self._replies.usage()
+        return usage(counts["prompt_tokens"], 0) if self._echoes_only else counts
+
+    def _whole_choice(self, index: int, result: Completion) -> Object:
+        echoed = result.prompt_logprobs if self._echo else None
+        return self._choice(index, result.text, result.logprobs, echoed) | self._ending(result)
+
+    def _chunk_choice(self, event: Event) -> Object | None:
+        match event:
+            case TextEvent() | ReasoningEvent() if not self._echoes_only:
+                return self._choice(event.index, event.inline, event.logprobs)
+            case StartEvent(index, prompt_logprobs) if self._echo:
+                return self._choice(index, "", (), prompt_logprobs)
+            case EndEvent(_, result):
+                return {"text": ""} | self._ending(result)
+        return None
+
+    def _ending(self, result: Completion) -> Object:
+        return {"finish_reason": "length" if self._echoes_only else result.finish_reason}
+
+    def _choice(
+        self,
+        index: int,
+        text: str,
+        tokens: Sequence[TokenLogprob],
+        echoed: Sequence[TokenLogprob] | None = None,
+    ) -> Object:
+        """Unless `echoed` is None the prompt comes first, with those log-probs."""
+        prompt = "" if echoed is None else self._replies.prompts[index].text
+        if self._echoes_only:
+            text, tokens = "", ()
+        if (tokenizer := self._tokenizer) is None:
+            return {"text": prompt + text, "logprobs": None}
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self._decoders[index].feed(token.id))
+            if self._shows_specials:
+                self._offsets[index] += len(tokenizer.special_spellings.get(token.id, ""))
+        logprobs = _columns(tokenizer, tokens, offsets)
+        if echoed:
+            if (key := id(self._replies.prompts[index])) not in self._echoes:
+                offsets = list(_prompt_offsets(tokenizer, prompt, echoed))
+                self._echoes[key] = _columns(tokenizer, echoed, offsets)
+            logprobs = {name: self._echoes[key][name] + own for name, own in logprobs.items()}
+        return {"text": prompt + text, "logprobs": logprobs}
+
+
+def _like(event: Words, text: str) -> Words:
+    is_answer = isinstance(event, TextEvent)
+    return TextEvent(event.index, text) if is_answer else ReasoningEvent(event.index, text, text)
+
+
+def _whole(event: Event, choice: Object) -> Object:
+    return {"index": event.index, "logprobs": None, "finish_reason": None, **choice}
+
+
+def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list[int]) -> Object:
+    return {
+        "tokens": [tokenizer.spell(token.id) for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [_alternatives(tokenizer, token) for token in tokens],
+        "text_offset": offsets,
+    }
+
+
+def count_logprobs(event: Event) -> int:
+    return len(getattr(event, "logprobs", ())) + len(getattr(event, "prompt_logprobs", ()))
+
+
+def _reasoning(text: str) -> Object:
+    """Under both names that clients look for."""
+    return {"reasoning_content": text, "reasoning": text}
+
+
+def _prompt_offsets(
+    tokenizer: Tokenizer, prompt: str, tokens: Sequence[TokenLogprob]
+) -> Iterator[int]:
+    decoder, offset = Decoder(tokenizer.token_bytes), 0
+    for token in tokens:
+        yield min(offset, len(prompt))
+        offset += len(decoder.feed(token.id))
+        # A special token takes room only if the prompt spelt it out.
+        is_special = not tokenizer.token_bytes[token.id]
+        if is_special and prompt.startswith(name := tokenizer.spell(token.id), offset):
+            offset += len(name)
+
+
+def _alternatives(tokenizer: Tokenizer, token: TokenLogprob) -> dict[str, float] | None:
+    if token.logprob is None:
+        return None
+    found: dict[str, float] = {}
+    for token_id, logprob in (*token.top, (token.id, token.logprob)):
+        found.setdefault(tokenizer.spell(token_id), logprob)  # two ids can spell alike
+    return found

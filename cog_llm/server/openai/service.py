@@ -1,0 +1,116 @@
+"""From a request's body to its replies, the same over HTTP and in a batch file."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+from ...errors import CogLLMError, ConflictingInputs, ModelNotFound, UnsupportedOption, brief
+from ...llm import LLM, Observer, Replies
+from ...request.inputs import MIN_TOP_P
+from ...text.tokenizer import Tokenizer
+from ..bodies import Object
+from .bodies import ChatBody, CompletionBody
+from .rendering import ChatRenderer, Renderer, TextRenderer
+
+_OPENAIS_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
+_COMPLETION_TOKENS = 16
+
+
+def model_name(llm: LLM) -> str:
+    return llm.settings.served_model_name or llm.info.name
+
+
+def model_names(llm: LLM) -> list[str]:
+    return [model_name(llm), *llm.info.loras]
+
+
+def no_such_model(llm: LLM, name: str | None) -> ModelNotFound:
+    names = ", ".join(map(repr, model_names(llm)))
+    return ModelNotFound(f"This server has {names}, not {brief(name)}.", "model")
+
+
+def chosen_adapter(llm: LLM, model: str | None, lora: object) -> object:
+    """Where there are adapters, a misspelt name must not get the base's text."""
+    is_strict = llm.settings.served_model_name or llm.settings.loras
+    if is_strict and model not in (None, *model_names(llm)):
+        raise no_such_model(llm, model)
+    if model not in llm.settings.loras:
+        return lora
+    if lora and lora != model:
+        raise ConflictingInputs("model and lora name two adapters. Send one.", "lora")
+    return model
+
+
+def own_tokenizer(llm: LLM) -> Tokenizer:
+    if (tokenizer := llm.info.tokenizer) is None:
+        raise UnsupportedOption(
+            "A hosted API keeps its tokenizer to itself. Read the usage of a reply instead."
+        )
+    return tokenizer
+
+
+async def prompt_ids(llm: LLM, model: str | None, inputs: Object) -> list[int]:
+    """Those of a request's prompt, which need not fit the context."""
+    chosen_adapter(llm, model, inputs.get("lora"))
+    own_tokenizer(llm)
+    if not (ids := (await llm.measure(inputs)).ids):
+        raise UnsupportedOption(
+            "Only the engine can tokenise a prompt with images. Read the usage of a reply instead.",
+            "image",
+        )
+    return ids
+
+
+async def submit(
+    llm: LLM,
+    model: str | None,
+    requests: Sequence[Object],
+    n: int = 1,
+    *,
+    max_tokens: int = sys.maxsize,
+    names: Mapping[str, str],
+    observer: Observer | None = None,
+    wait: bool = False,
+) -> tuple[Replies, str]:
+    """The replies and their model's name. `names` are the dialect's for our inputs."""
+    lora = chosen_adapter(llm, model, requests[0].get("lora"))
+    defaults = _OPENAIS_DEFAULTS | {"max_tokens": max_tokens}
+    requests = [_with_openais_top_p(request) | {"lora": lora} for request in requests]
+    try:
+        replies = await llm.prepare(requests, n, defaults=defaults, observer=observer, wait=wait)
+    except CogLLMError as error:
+        error.param = names.get(error.param or "", error.param)
+        raise
+    return replies, str(lora or model_name(llm))
+
+
+async def prepare(
+    llm: LLM,
+    body: ChatBody | CompletionBody,
+    *,
+    observer: Observer | None = None,
+    wait: bool = False,
+) -> Renderer:
+    requests = body.requests()
+    replies, name = await submit(
+        llm,
+        body.model,
+        requests,
+        body.n,
+        max_tokens=sys.maxsize if isinstance(body, ChatBody) else _COMPLETION_TOKENS,
+        names={"prompt_logprobs": "logprobs"},  # with echo
+        observer=observer,
+        wait=wait,
+    )
+    # Only a request for log-probs needs it, and an engine without one refuses those.
+    tokenizer = None if requests[0].get("logprobs") is None else llm.info.tokenizer
+    if isinstance(body, ChatBody):
+        inline, thinks = llm.settings.reasoning_format == "inline", llm.info.thinks
+        return ChatRenderer(replies, name, tokenizer, inline=inline, thinks=thinks)
+    return TextRenderer(replies, name, tokenizer, body)
+
+
+def _with_openais_top_p(request: Object) -> Object:
+    """In these dialects 0 keeps only the likeliest token. Our own input takes it for off."""
+    top_p = request.get("top_p")
+    is_zero = top_p == 0 and not isinstance(top_p, bool)
+    return request | {"top_p": MIN_TOP_P} if is_zero else request

@@ -1,0 +1,180 @@
+"""The JSON of a request for a response, turned into our inputs."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from ...errors import InvalidArgument
+from ...limits import (
+    MAX_MESSAGES,
+    MAX_SCHEMA_BYTES,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    check_limit,
+    json_size,
+)
+from ...structured_output.schemas import ANY_OBJECT
+from ..blocks.reading import CHAT_OPTIONS, function_tool, refused_type
+from ..bodies import Body, Object, Objects, Texts
+from ..openai.bodies import OpenAiBody, Verbosity, note_verbosity
+
+_LOGPROBS, _SEALS = "message.output_text.logprobs", "reasoning.encrypted_content"
+# The others ask for more about items that we never give.
+_INCLUDABLE = {
+    *(_LOGPROBS, _SEALS, "message.input_image.image_url", "file_search_call.results"),
+    *("web_search_call.results", "web_search_call.action.sources"),
+    *("computer_call_output.output.image_url", "code_interpreter_call.outputs"),
+}
+Summary = Literal["auto", "concise", "detailed"]
+
+
+class FunctionTool(Body):
+    unsupported: ClassVar = {
+        "defer_loading": (False,),
+        "async": (False,),
+        "allowed_callers": (["direct"],),
+    }
+
+    type: str
+    name: str
+    description: str | None = None
+    parameters: Object | None = None
+    strict: bool = False
+    output_schema: Object | None = None
+
+
+class ReasoningOptions(Body):
+    unsupported: ClassVar = {"context": ("auto",), "mode": ("standard",), "experimental": ({},)}
+
+    effort: str | None = None
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+
+
+class TextOptions(Body):
+    format: Object = Field(default_factory=lambda: {"type": "text"})
+    verbosity: Verbosity = "medium"
+
+
+class TextFormat(Body):
+    harmless = frozenset({"name", "strict"})  # every schema is enforced
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Object | None = Field(None, alias="schema")
+    description: str = ""
+
+    @classmethod
+    def names(cls) -> frozenset[str]:  # type: ignore[override]
+        return frozenset({"type", "schema", "description"})
+
+    def wanted_schema(self) -> Object | None:
+        if (self.type == "json_schema") != (self.schema_ is not None):
+            raise InvalidArgument(
+                "text.format needs a schema if its type is json_schema, and takes none otherwise.",
+                "text.format",
+            )
+        return ANY_OBJECT if self.type == "json_object" else self.schema_
+
+
+class ResponseBody(Body):
+    options = CHAT_OPTIONS - {"max_tokens"}
+    # `max_tool_calls` counts only the calls of hosted tools.
+    harmless = OpenAiBody.harmless | {"max_tool_calls", "stream_options", "storage_routing"}
+    unsupported: ClassVar = {
+        "background": (False,),
+        "context_management": ([],),
+        **dict.fromkeys(("conversation", "prompt", "moderation", "background_options"), ()),
+        **dict.fromkeys(("access_programs", "image", "personality"), ()),
+    }
+
+    model: str | None = None
+    input: str | Objects = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: Objects = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | Object = "auto"
+    text: Object = Field(default_factory=dict)
+    reasoning: Object = Field(default_factory=dict)
+    max_output_tokens: int | None = Field(None, ge=1)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    include: Texts = Field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: Object = Field(default_factory=dict)
+    store: bool = True
+    stream: bool = False
+
+    @property
+    def items(self) -> list[Object]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        check_limit("input", len(self.input), MAX_MESSAGES, "items")
+        return self.input
+
+    @property
+    def wants_seals(self) -> bool:
+        return _SEALS in self.include
+
+    @property
+    def wants_summary(self) -> bool:
+        return bool(self.reasoning.get("summary") or self.reasoning.get("generate_summary"))
+
+    def inputs(self) -> Object:
+        """All but the messages."""
+        for name in ("tools", "tool_choice", "text", "metadata"):  # a response repeats these
+            check_limit(name, json_size(name, getattr(self, name)), MAX_SCHEMA_BYTES, "bytes")
+        check_limit("tools", len(self.tools), MAX_TOOLS, "items")
+        if not _INCLUDABLE.issuperset(self.include):
+            known = ", ".join(sorted(_INCLUDABLE))
+            raise InvalidArgument(f"include takes only these: {known}.", "include")
+        text = TextOptions.read_in("text", self.text)
+        note_verbosity(text.verbosity)
+        wants_logprobs = self.top_logprobs or _LOGPROBS in self.include
+        return self.given_options() | {
+            "tools": [_tool(tool, f"tools[{n}]") for n, tool in enumerate(self.tools)],
+            "tool_choice": _choice(self.tool_choice),
+            "json_schema": TextFormat.read_in("text.format", text.format).wanted_schema(),
+            "reasoning_effort": ReasoningOptions.read_in("reasoning", self.reasoning).effort,
+            "max_tokens": self.max_output_tokens,
+            "logprobs": self.top_logprobs if wants_logprobs else None,
+        }
+
+    def format_description(self) -> str | None:
+        text = TextOptions.read_in("text", self.text)
+        return TextFormat.read_in("text.format", text.format).description
+
+    def repeated(self) -> Object:
+        """What a response says of its request."""
+        options = self.given_options()
+        same = ("instructions", "previous_response_id", "max_output_tokens", "top_logprobs")
+        return {
+            **{name: getattr(self, name) for name in (*same, "tool_choice", "metadata", "store")},
+            **{name: options.get(name) for name in ("temperature", "top_p")},
+            "tools": self.tools,
+            "parallel_tool_calls": options.get("parallel_tool_calls", True),
+            "text": self.text | {"format": self.text.get("format") or {"type": "text"}},
+            "reasoning": {"effort": None, "summary": None} | self.reasoning,
+            "truncation": "disabled",
+            "background": False,
+        }
+
+
+def _tool(given: Object, where: str) -> Object:
+    if given.get("type") != "function":
+        raise refused_type(given.get("type"), where, "only function tools, which the client runs")
+    if "function" in given:
+        raise InvalidArgument(
+            f"{where} has the form of a chat's tool. Put its name and parameters beside its type.",
+            where,
+        )
+    tool = FunctionTool.read_in(where, given)
+    return function_tool(
+        tool.name, tool.description, tool.parameters, tool.strict, Returns=tool.output_schema
+    )
+
+
+def _choice(choice: str | Object) -> object:
+    if isinstance(choice, str) or choice.get("type") == "allowed_tools":
+        return choice
+    if choice.get("type") != "function":
+        raise refused_type(choice.get("type"), "tool_choice", "function and allowed_tools")
+    return {"type": "function", "function": {"name": choice.get("name")}}

@@ -1,0 +1,99 @@
+"""A conversation's items as the messages of a chat."""
+
+from collections.abc import Sequence
+
+from ...errors import InvalidMessages, UnsupportedOption, brief
+from ..blocks.reading import (
+    add_call,
+    add_thought,
+    blocks_in,
+    join_thoughts,
+    needed,
+    refused_type,
+    text_part,
+)
+from ..blocks.sealing import unsealed
+from ..bodies import Object
+
+_ROLES = ("user", "assistant", "system", "developer")
+_TAKEN = "message, function_call, function_call_output, reasoning and item_reference"
+
+
+def as_messages(
+    instructions: str | None, earlier: Sequence[Object], items: Sequence[Object]
+) -> list[Object]:
+    messages = [{"role": "system", "content": instructions}] if instructions else []
+    everything = [*earlier, *items]
+    answered = {
+        str(i.get("call_id")) for i in everything if i.get("type") == "function_call_output"
+    }
+    for index, item in enumerate(everything, -len(earlier)):
+        # The markup of a call that broke follows it as text.
+        is_broken = item.get("type") == "function_call" and item.get("status") == "incomplete"
+        if not is_broken or str(item.get("call_id")) in answered:
+            _add(messages, item, f"input[{index}]")
+    join_thoughts(messages)
+    if not messages:
+        raise InvalidMessages("input is empty. Send text, or a list of items.", "input")
+    return messages
+
+
+def _add(messages: list[Object], item: Object, where: str) -> None:
+    match item.get("type") or "message":
+        case "message":
+            if (role := item.get("role")) not in _ROLES:
+                raise InvalidMessages(
+                    f"{where} has the role {brief(role)}. Use one of: {', '.join(_ROLES)}.", where
+                )
+            parts = _parts(item.get("content"), f"{where}.content")
+            if role == "assistant":
+                _turn(messages)["content"] += parts
+            else:
+                messages.append({"role": role, "content": parts})
+        case "reasoning":
+            if thought := _thought(item, where):
+                add_thought(_turn(messages), thought)
+        case "function_call":
+            call = (needed(item, key, str, where) for key in ("call_id", "name", "arguments"))
+            add_call(_turn(messages, for_call=True), *call)
+        case "function_call_output":
+            parts = _parts(item.get("output"), f"{where}.output")
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": parts})
+        case other:
+            raise refused_type(other, where, _TAKEN)
+
+
+def _turn(messages: list[Object], *, for_call: bool = False) -> Object:
+    """A reply's items make one turn, which is over if it has text and makes no call."""
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or (
+        last["content"] and not (for_call or "tool_calls" in last)
+    ):
+        messages.append({"role": "assistant", "content": []})
+    return messages[-1]
+
+
+def _parts(content: object, where: str) -> list[Object]:
+    parts = []
+    for kind, part, place in blocks_in(content, where, "input_text"):
+        if kind in ("input_text", "output_text", "text", "refusal"):
+            key = "refusal" if kind == "refusal" else "text"
+            parts.append(text_part(needed(part, key, str, place)))
+        elif kind != "input_image":
+            raise refused_type(kind, place, "input_text, output_text and input_image")
+        elif part.get("file_id"):
+            raise UnsupportedOption(
+                f"{place} has a file_id, and this server keeps no files. Send image_url.", place
+            )
+        else:
+            image = {"url": needed(part, "image_url", str, place), "detail": part.get("detail")}
+            parts.append({"type": "image_url", "image_url": image})
+    return parts
+
+
+def _thought(item: Object, where: str) -> str:
+    for key in ("content", "summary"):
+        parts = blocks_in(item.get(key) or [], f"{where}.{key}", "text")
+        if text := "\n\n".join(needed(part, "text", str, place) for _, part, place in parts):
+            return text
+    return unsealed(item.get("encrypted_content"))

@@ -1,0 +1,172 @@
+"""A reply as a response with its items, and as the events that build it."""
+
+import itertools
+import secrets
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+
+from ...llm import Replies
+from ...request.results import Completion, TokenLogprob
+from ...system.fast_json import Bulky
+from ...text.tokenizer import Tokenizer
+from ..blocks.sealing import sealed
+from ..blocks.writing import Block, BlockWriter
+from ..bodies import Object
+from ..dialect import openai_error
+from ..failures import coded
+from ..openai.rendering import LogprobLister
+from .bodies import ResponseBody
+
+_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+
+
+def _new_id(prefix: str) -> str:
+    """Whoever knows an id can read what is stored under it, so it cannot be guessed."""
+    return f"{prefix}_{secrets.token_hex(24)}"
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(
+        self,
+        replies: Replies,
+        model: str,
+        body: ResponseBody,
+        tokenizer: Tokenizer | None,
+        keep: Callable[[Object], Awaitable[None]] | None,
+    ) -> None:
+        """With a tokenizer, texts have log-probs. `keep` gets the response before the client."""
+        super().__init__(replies)
+        self._keep, self._seals, self._as_summary = keep, body.wants_seals, body.wants_summary
+        self._lister = LogprobLister(tokenizer, no_bytes=[]) if tokenizer else None
+        self._kind = Bulky if tokenizer else dict
+        self._numbers = itertools.count()
+        self._output: list[Object] = []  # the items that are done
+        self._item_id, self._logprobs = "", list[Object]()  # of the open one
+        self._fields: Object = {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+            **body.repeated(),
+            "store": keep is not None,
+        }
+
+    def content(self) -> Object:
+        return self._kind(self._fields, output=[*self._output])
+
+    async def events_or_failure(self) -> AsyncGenerator[list[Object], None]:
+        """A failure after the first event ends the response, in the same numbering."""
+        has_begun = False
+        try:
+            async with aclosing(self.stream()) as stream:
+                async for events in stream:
+                    has_begun = True
+                    yield events
+        except Exception as cause:
+            if not has_begun:
+                raise
+            error = openai_error(coded(cause))["error"]
+            # The specification has the fields at the top, and the SDK raises only for `error`.
+            flat = {key: error[key] for key in ("code", "message", "param")}
+            self._emit("error", **flat, error=error)
+            failure = {"code": "server_error", "message": error["message"]}
+            self._fields |= {"status": "failed", "error": failure}
+            self._emit("response.failed", response=self.content())
+            yield self.events
+
+    def begin(self) -> None:
+        self._emit("response.created", response=self.content())
+        self._emit("response.in_progress", response=self.content())
+
+    def open(self, block: Block) -> None:
+        self._item_id, self._logprobs = _new_id(_ID_PREFIXES[block.kind]), []
+        item = self._item(block, "in_progress", [])
+        self._emit("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            self._emit_in(block, "part", "added", part=self._part(block))
+
+    def add(self, block: Block, text: str, logprobs: Sequence[TokenLogprob]) -> None:
+        if block.kind != "text":
+            self._emit_in(block, "text", "delta", delta=text)
+            return
+        listed = self._lister(logprobs) if self._lister else []
+        self._logprobs += listed
+        if text or listed:
+            self._emit_in(block, "text", "delta", delta=text, logprobs=listed)
+
+    def close(self, block: Block) -> None:
+        parts = []
+        if block.kind == "call":
+            self._emit_in(block, "text", "done", name=block.name, arguments=block.text)
+        else:
+            parts.append(part := self._part(block))
+            self._emit_in(
+                block, "text", "done", **{k: part[k] for k in ("text", "logprobs") if k in part}
+            )
+            self._emit_in(block, "part", "done", part=part)
+        item = self._item(block, "completed" if block.is_whole else "incomplete", parts)
+        if block.kind == "thought" and self._seals:
+            item["encrypted_content"] = sealed(block.text)
+        self._output.append(item)
+        self._emit("response.output_item.done", output_index=block.index, item=item)
+
+    async def end(self, result: Completion) -> None:
+        tokens_in, tokens_out = result.input_token_count, result.output_token_count
+        self._fields["usage"] = {
+            "input_tokens": tokens_in,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": tokens_out,
+            "output_tokens_details": {"reasoning_tokens": result.reasoning_token_count},
+            "total_tokens": tokens_in + tokens_out,
+        }
+        if result.finish_reason == "length":
+            details = {"reason": "max_output_tokens"}
+            self._fields |= {"status": "incomplete", "incomplete_details": details}
+        else:
+            self._fields |= {"status": "completed", "completed_at": int(time.time())}
+        response = self.content()
+        if self._keep:
+            await self._keep(response)
+        self._emit(f"response.{response['status']}", response=response)
+
+    def _item(self, block: Block, status: str, parts: list[Object]) -> Object:
+        item: Object = self._kind(id=self._item_id, status=status)
+        if block.kind == "call":
+            item.update(type="function_call", call_id=block.call_id, name=block.name)
+            item.update(arguments=block.text)
+        elif block.kind == "text":
+            item.update(type="message", role="assistant", content=parts)
+        elif self._as_summary:
+            item.update(type="reasoning", summary=parts)
+        else:
+            item.update(type="reasoning", summary=[], content=parts)
+        return item
+
+    def _part(self, block: Block) -> Object:
+        if block.kind == "text":
+            logprobs = [*self._logprobs]
+            return self._kind(
+                type="output_text", text=block.text, annotations=[], logprobs=logprobs
+            )
+        return {
+            "type": "summary_text" if self._as_summary else "reasoning_text",
+            "text": block.text,
+        }
+
+    def _emit_in(self, block: Block, level: str, step: str, **fields: object) -> None:
+        """An event about a block's `part`, or about the `text` inside that."""
+        place: Object = {"item_id": self._item_id, "output_index": block.index}
+        if block.kind == "call":
+            name = "function_call_arguments"
+        elif block.kind == "thought" and self._as_summary:
+            name, place["summary_index"] = f"reasoning_summary_{level}", 0
+        else:
+            text = "output_text" if block.kind == "text" else "reasoning_text"
+            name, place["content_index"] = text if level == "text" else "content_part", 0
+        self._emit(f"response.{name}.{step}", **place, **fields)
+
+    def _emit(self, kind: str, **fields: object) -> None:
+        self.events.append(self._kind(type=kind, sequence_number=next(self._numbers), **fields))

@@ -1,0 +1,1 @@
+"""JSON schemas, regular expressions and choices: checked, simplified and written as grammars."""

@@ -1,0 +1,164 @@
+"""Regular languages with `and` and `not`, whose automata come from Brzozowski's derivatives.
+
+A term is a number, and equal terms have the same one, so a term is also a state.
+"""
+
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..patterns import Ranges, complement
+
+Term = int
+Edges = list[tuple[int, int, Term]]  # ranges of code points in order, and what may follow each
+
+NOTHING, EMPTY, CHARACTER, ANYTHING = range(4)
+UNBOUNDED = sys.maxsize
+_END = sys.maxunicode + 1
+
+
+class TooCostly(Exception):
+    pass
+
+
+class Terms:
+    def __init__(self) -> None:
+        self.work_left = UNBOUNDED
+        self.may_end: list[bool] = []  # by term
+        self._nodes: list[tuple[Any, ...]] = []
+        self._numbers: dict[tuple[Any, ...], Term] = {}
+        self._edges: dict[Term, Edges] = {NOTHING: [], EMPTY: []}
+        self._make(False, "nothing")
+        self._make(True, "empty")
+        self._make(False, "set", ((0, sys.maxunicode),))
+        self._make(True, "repeat", CHARACTER, 0, UNBOUNDED)
+
+    def _make(self, may_end: bool, *node: Any) -> Term:
+        self._spend(1)
+        if (term := self._numbers.setdefault(node, len(self._nodes))) == len(self._nodes):
+            self._nodes.append(node)
+            self.may_end.append(may_end)
+        return term
+
+    def _spend(self, work: int) -> None:
+        self.work_left -= work
+        if self.work_left < 0:
+            raise TooCostly
+
+    def one_of(self, ranges: Ranges) -> Term:
+        return self._make(False, "set", tuple(complement(complement(ranges))))
+
+    def text(self, text: str) -> Term:
+        return self.chain(*(self._make(False, "set", ((ord(c), ord(c)),)) for c in text))
+
+    def chain(self, *terms: Term) -> Term:
+        if NOTHING in terms:
+            return NOTHING
+        rest = EMPTY
+        for term in reversed(terms):
+            firsts = []
+            while rest != EMPTY and self._nodes[term][0] == "chain":
+                _, first, term = self._nodes[term]
+                firsts.append(first)
+            for first in (term, *reversed(firsts)):
+                if EMPTY in (first, rest):
+                    rest = first if rest == EMPTY else rest
+                else:
+                    rest = self._make(
+                        self.may_end[first] & self.may_end[rest], "chain", first, rest
+                    )
+        return rest
+
+    def either(self, *terms: Term) -> Term:
+        return self._joined("either", terms, any, neutral=NOTHING, decisive=ANYTHING)
+
+    def both(self, *terms: Term) -> Term:
+        return self._joined("both", terms, all, neutral=ANYTHING, decisive=NOTHING)
+
+    def _joined(
+        self,
+        kind: str,
+        terms: Iterable[Term],
+        verdict: Callable[[Iterable[bool]], bool],
+        *,
+        neutral: Term,
+        decisive: Term,
+    ) -> Term:
+        parts: set[Term] = set()
+        for term in terms:
+            parts.update(self._nodes[term][1] if self._nodes[term][0] == kind else [term])
+        self._spend(len(parts))
+        parts.discard(neutral)
+        if decisive in parts or len(parts) < 2:
+            return decisive if decisive in parts else next(iter(parts), neutral)
+        return self._make(verdict(self.may_end[part] for part in parts), kind, frozenset(parts))
+
+    def all_but(self, term: Term) -> Term:
+        if term in (NOTHING, ANYTHING):
+            return ANYTHING if term == NOTHING else NOTHING
+        return self._make(not self.may_end[term], "not", term)
+
+    def repeat(self, term: Term, low: int = 0, high: int = UNBOUNDED) -> Term:
+        if low > high:
+            return NOTHING
+        if not high or term in (EMPTY, NOTHING):
+            return NOTHING if term == NOTHING and low else EMPTY
+        low = 0 if self.may_end[term] else low
+        return self._make(not low, "repeat", term, low, high)
+
+    def multiple_of(self, divisor: int, remainder: int = 0) -> Term:
+        """In decimal digits."""
+        return self._make(not remainder, "multiple", divisor, remainder)
+
+    def edges(self, term: Term) -> Edges:
+        if term not in self._edges:
+            self._edges[term] = [edge for edge in self._derive(term) if edge[2] != NOTHING]
+        return self._edges[term]
+
+    def _derive(self, term: Term) -> Edges:
+        match self._nodes[term]:
+            case ("set", ranges):
+                return [(low, high, EMPTY) for low, high in ranges]
+            case ("chain", first, rest):
+                onward = self._followed(first, rest)
+                if not self.may_end[first]:
+                    return onward
+                return self._overlaid([onward, self.edges(rest)], self.either)
+            case ("repeat", inner, low, high):
+                fewer = high if high == UNBOUNDED else high - 1
+                return self._followed(inner, self.repeat(inner, max(low - 1, 0), fewer))
+            case ("either", parts):
+                return self._overlaid([*map(self.edges, parts)], self.either)
+            case ("both", parts):
+                return self._overlaid(
+                    [*map(self.edges, parts)],
+                    lambda *found: self.both(*found) if len(found) == len(parts) else NOTHING,
+                )
+            case ("not", inner):
+                return self._overlaid(
+                    [self.edges(inner)], lambda found=NOTHING: self.all_but(found)
+                )
+            case node:
+                _, divisor, remainder = node
+                return [
+                    (48 + n, 48 + n, self.multiple_of(divisor, (remainder * 10 + n) % divisor))
+                    for n in range(10)
+                ]
+
+    def _followed(self, first: Term, rest: Term) -> Edges:
+        return [(low, high, self.chain(term, rest)) for low, high, term in self.edges(first)]
+
+    def _overlaid(self, layers: Sequence[Edges], combine: Callable[..., Term]) -> Edges:
+        """Each range on which no layer changes, with the combined terms of those that have it."""
+        edges = [edge for layer in layers for edge in layer]
+        cuts = sorted({0, _END}.union(*((low, high + 1) for low, high, _ in edges)))
+        places = {cut: place for place, cut in enumerate(cuts)}
+        found: defaultdict[int, list[Term]] = defaultdict(list)
+        for low, high, term in edges:
+            self._spend(places[high + 1] - places[low])
+            for place in range(places[low], places[high + 1]):
+                found[place].append(term)
+        spans = enumerate(itertools.pairwise(cuts))
+        return [(low, end - 1, combine(*found[place])) for place, (low, end) in spans]

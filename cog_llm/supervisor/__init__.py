@@ -1,0 +1,1 @@
+"""Keeping an engine's servers running, and routing requests among them."""
