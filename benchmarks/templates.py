@@ -111,7 +111,7 @@ def call_fault(model, count):
     return "" if is_right and not MARKER.sub("", parsed.answer).strip() else parsed.whole
 
 
-def thought_fault(model):
+def reasoning_fault(model):
     """None if the template shows no thought."""
     text, parsed = replied(model, {"role": "assistant", "content": "ANSWER"})
     if "THOUGHT" not in text:
@@ -130,7 +130,7 @@ def judge(source):
                 "call": partial(call_fault, model, 1),
                 "two calls": partial(call_fault, model, 2),
             }
-        for name, check in (checks | {"thought": partial(thought_fault, model)}).items():
+        for name, check in (checks | {"thought": partial(reasoning_fault, model)}).items():
             try:
                 fault = check()
             except CogLLMError as error:

@@ -236,7 +236,7 @@ class LLM:
         if not requests or n < 1:
             raise InvalidArgument("prepare needs at least one request, and an n of at least 1.")
         if not wait:
-            self.pipeline.gate.check_room(len(requests) * n)
+            self.pipeline.limiter.check_room(len(requests) * n)
         submissions: list[Submission] = []
         for given in requests:
             submit = partial(self._submit, given, defaults)
@@ -260,7 +260,7 @@ class LLM:
     def healthy(self) -> bool:
         """True during a restart or a reload too, since requests then wait and are served."""
         pipeline = self._pipeline
-        return pipeline is not None and (pipeline.gate.is_shut or pipeline.supervisor.healthy)
+        return pipeline is not None and (pipeline.limiter.is_shut or pipeline.supervisor.healthy)
 
     @property
     def info(self) -> ModelInfo:
@@ -277,12 +277,12 @@ class LLM:
 
     @property
     def status(self) -> Status:
-        gate, restarts = self.pipeline.gate, self.pipeline.supervisor.restarts
+        limiter, restarts = self.pipeline.limiter, self.pipeline.supervisor.restarts
         each = [
             ReplicaStatus(replica.state.name.lower(), replica.streams, replica.restarts)
             for replica in self.pipeline.replicas
         ]
-        return Status(gate.running, gate.admitted - gate.running, restarts, tuple(each))
+        return Status(limiter.running, limiter.admitted - limiter.running, restarts, tuple(each))
 
     def engine_pids(self) -> list[int]:
         """The processes that run the engine, if we launched it."""

@@ -14,8 +14,8 @@ from cog_llm.cog.signature import parameters
 from cog_llm.engines.capabilities import CHOSEN_TOKENS_ONLY, YES, Support
 from cog_llm.engines.registry import ENGINES
 from cog_llm.request.options import (
+    ALIASES,
     OPTIONS,
-    SPELLINGS,
     STRUCTURED_OUTPUTS,
     TYPES,
     Offered,
@@ -76,7 +76,7 @@ def inputs_page(old: str) -> str:
         shown = f"{default:g}" if type(default) in (int, float) else "true" * (default is True)
         meaning = re.sub(r"'([<{].*?)'|(<\w+>|\{\w+\})", r"`\1\2`", option.help)
         rows.append([f"`{name}`", shown, bounds, _places(option.offered), meaning])
-    for other, (name, offered) in SPELLINGS.items():
+    for other, (name, offered) in ALIASES.items():
         keys = ", ".join(f"`{key}`" for key in STRUCTURED_OUTPUTS)
         meaning = f"Another name for `{name}`." if name else f"vLLM's object with one of {keys}."
         rows.append([f"`{other}`", "", "", _places(offered), meaning])

@@ -38,12 +38,12 @@ async def test_it_thinks_before_a_call_and_a_schema_through_the_openai_sdk():
         assert "think>" not in f"{called.content}{answered.content}"
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="x") as client:
 
-            async def thought_tokens(**more):
+            async def reasoning_tokens(**more):
                 parse = client.chat.completions.parse
                 reply = await parse(**SUM, response_format=Sum, temperature=0, extra_body=more)
                 assert reply.choices[0].message.parsed == Sum(total=42)
                 return reply.usage.completion_tokens_details.reasoning_tokens
 
-            assert await thought_tokens() > 30
-            assert 20 <= await thought_tokens(max_reasoning_tokens=20) < 26
-            assert await thought_tokens(reasoning_effort="none") == 0
+            assert await reasoning_tokens() > 30
+            assert 20 <= await reasoning_tokens(max_reasoning_tokens=20) < 26
+            assert await reasoning_tokens(reasoning_effort="none") == 0

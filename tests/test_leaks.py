@@ -267,7 +267,7 @@ def test_no_project_gets_what_was_written_into_the_repositorys_own_config(tmp_pa
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "config.yaml").write_text(f"model: {SIGNED}")
-    for module in (shipped, scaffold):
+    for module in (package_data, scaffold):
         monkeypatch.setattr(module, "TOP", tmp_path)
     files = scaffold.project_files(Settings(), {})
     with zipfile.ZipFile(io.BytesIO(files.pop(scaffold.WHEEL))) as wheel:

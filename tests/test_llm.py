@@ -161,11 +161,14 @@ async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, inte
     async with LLM(tiny_model, engine_url=triton.url, stream_interval=interval) as llm:
         letter = llm.pipeline.planner.tokenizer.encode("d")[-1]
         gates = [asyncio.Event() for _ in range(3)]
-        triton.script = [*tokens(letter), *(x for gate in gates for x in (gate, *tokens(letter)))]
+        triton.script = [
+            *tokens(letter),
+            *(x for limiter in gates for x in (limiter, *tokens(letter))),
+        ]
         stream = llm.stream("Hi", max_tokens=4)
         chunks = [await anext(stream)]
-        for gate in gates:
-            gate.set()
+        for limiter in gates:
+            limiter.set()
             chunks += [] if interval else [await anext(stream)]
         chunks += [chunk async for chunk in stream]
     assert [chunk.count("d") for chunk in chunks] == [1, *rest]
@@ -173,11 +176,11 @@ async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, inte
 
 async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tiny_model):
     async with LLM(tiny_model, engine_url=triton.url, stream_interval=0.2) as llm:
-        letter, gate = llm.pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
-        triton.script = [*tokens(letter), gate, *tokens(letter), HANG]
+        letter, limiter = llm.pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
+        triton.script = [*tokens(letter), limiter, *tokens(letter), HANG]
         async with llm.stream("Hi") as stream:
             await anext(stream)
-            gate.set()
+            limiter.set()
             assert "d" in await anext(stream)
 
 

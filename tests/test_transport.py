@@ -10,7 +10,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.system import fast_json, keep_alive
 from cog_llm.system.records import changed
 from cog_llm.system.sse import EventDecoder
@@ -154,7 +154,7 @@ async def test_a_group_has_its_turns_before_the_next_one_enters():
 
 
 def test_a_changed_record_is_a_copy():
-    request = Request([1], 5, seed=3)
+    request = EngineRequest([1], 5, seed=3)
     assert changed(request, seed=4) == replace(request, seed=4)
     assert request.seed == 3
 

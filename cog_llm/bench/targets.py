@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from ..engines.base import Connection, Request
+from ..engines.base import Connection, EngineRequest
 from ..engines.capabilities import Capabilities
 from ..engines.triton.client import connect_to_triton
 from ..errors import CogLLMError, NothingToLoad
@@ -223,7 +223,7 @@ class TritonTarget(Target):
         return True
 
     async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
-        request = Request(prompt.ids, max_tokens=tokens)
+        request = EngineRequest(prompt.ids, max_tokens=tokens)
         async with contextlib.aclosing(self._connection.generate(request)) as chunks:
             async for chunk in chunks:
                 sample.add(len(chunk.ids))

@@ -10,8 +10,8 @@ import jsonschema
 from ..cog.schema import Schema, is_required
 from ..config.values import as_number, flag
 from ..errors import InvalidArgument, brief, suggest
-from ..request.inputs import respelt
-from ..request.options import SPELLINGS, TYPES
+from ..request.inputs import resolve_aliases
+from ..request.options import ALIASES, TYPES
 from .input_flags import expand, read_input_flags, split_pairs
 
 _SHAPE = (
@@ -29,8 +29,8 @@ _SHAPE = (
 
 def is_ours(name: str, schemas: Mapping[str, Schema]) -> bool:
     """Whether the predictor declares the input as the built-in one does."""
-    if name in SPELLINGS and name not in schemas:
-        target = SPELLINGS[name][0] or "json_schema"
+    if name in ALIASES and name not in schemas:
+        target = ALIASES[name][0] or "json_schema"
         return target in schemas and is_ours(target, schemas)
     if name not in schemas or name not in TYPES:
         return False
@@ -55,7 +55,7 @@ def read_inputs(pairs: Sequence[str], schemas: Mapping[str, Schema]) -> dict[str
             value = _typed(name, text, schemas[name])
             own[name] = own[name] + value if name in own else value
     given = read_input_flags(ours, TYPES)
-    checked = respelt(given)  # so that a bad value is refused before the model loads
+    checked = resolve_aliases(given)  # so that a bad value is refused before the model loads
     if given.keys() - schemas.keys():  # vLLM's names, which no signature has
         given = {name: v for name, v in checked.items() if name in schemas}
     return own | given

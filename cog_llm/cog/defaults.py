@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config import Settings
 from ..errors import InvalidPredictor, brief
-from ..request.options import DEFAULTABLE, OPTIONS, SPELLINGS
+from ..request.options import ALIASES, DEFAULTABLE, OPTIONS
 from ..request.values import split_stops
 from .schema import input_fields
 
@@ -16,7 +16,7 @@ _BUILT_IN = {
     for name in DEFAULTABLE
 }
 _LEFT_TO_AN_API = {name: None for name in DEFAULTABLE if OPTIONS[name].default is not None}
-_OTHER_NAMES = {other: name for other, (name, _) in SPELLINGS.items()} | {"stop_sequences": "stop"}
+_OTHER_NAMES = {other: name for other, (name, _) in ALIASES.items()} | {"stop_sequences": "stop"}
 
 
 def stated_defaults(settings: Settings) -> dict[str, Any]:

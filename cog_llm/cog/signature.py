@@ -7,7 +7,7 @@ https://github.com/replicate/cog/blob/main/pkg/schema/python/literals.go
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..request.options import OPTIONS, SPELLINGS, TYPES
+from ..request.options import ALIASES, OPTIONS, TYPES
 
 _PYTHON_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
 _DEFERS = " Defaults to the deployment's."
@@ -46,7 +46,7 @@ def _annotation(schema: Mapping[str, Any]) -> str:
 
 def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
     schema, option = TYPES[name].schema, OPTIONS.get(name)
-    words = option.help if option else f"The old name of {SPELLINGS[name][0]}."
+    words = option.help if option else f"The old name of {ALIASES[name][0]}."
     annotation, default = _annotation(schema), None
     if TYPES[name].takes_json_text:
         annotation = f"str | {annotation}"

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ..config import Settings
 from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
-from ..request.options import Sampling
+from ..request.options import SamplingParams
 from ..request.tools import Tools
 from ..structured_output.schemas import Grammar
 from ..system.records import record
-from ..text.tool_calls import CallPiece, ToolCall
+from ..text.tool_calls import ToolCall, ToolCallDelta
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
 from .placement import Share
@@ -25,14 +25,14 @@ if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use
 
 
 @record
-class Request:
+class EngineRequest:
     """Holds ids, or else messages or text for an engine that tokenises them itself."""
 
     prompt_ids: Sequence[int]
     max_tokens: int
     min_tokens: int = 0
     end_ids: Sequence[int] = ()  # the first is the main one; none means go on to max_tokens
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0  # unsigned, 64 bits
     seed_is_callers: bool = False
     chosen: Collection[str] = ()  # the options that the caller or the deployment set
@@ -75,7 +75,7 @@ class Chunk:
     usage: tuple[int, int, int] | None = None  # tokens in, out, and of those in the thought
     # From a hosted API, which parses its model's reply itself.
     reasoning: str = ""
-    call_pieces: Sequence[CallPiece] = ()
+    call_pieces: Sequence[ToolCallDelta] = ()
     tool_calls: Sequence[ToolCall] = ()  # in the last chunk
 
 
@@ -85,7 +85,7 @@ class Launch:
     env: Mapping[str, str] = field(default_factory=lambda: os.environ)
     # Prefixes of the names of programs that the engine cannot lose, besides the command itself.
     # The last that is running does the model's work.
-    vital: Sequence[str] = ()
+    required_processes: Sequence[str] = ()
     secrets: Sequence[str] = ()  # among its arguments, which its log may repeat
 
 
@@ -97,7 +97,7 @@ class Connection(ABC):
     capabilities: Capabilities
 
     @abstractmethod
-    def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         """Stream one reply to its end token or `max_tokens`. Closing it cancels the request."""
 
 

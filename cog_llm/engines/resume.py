@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..limits import Limits
-from .base import Request
+from .base import EngineRequest
 
 
-def lost_state(request: Request) -> str | None:
+def lost_state(request: EngineRequest) -> str | None:
     """What an engine would forget about a reply whose start comes back to it as prompt."""
     if request.sampling.presence_penalty or request.sampling.frequency_penalty:
         return "its presence and frequency penalties would forget the text so far"
@@ -16,7 +16,7 @@ def lost_state(request: Request) -> str | None:
     return None
 
 
-def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None:
+def obstacle(request: EngineRequest, ids: Sequence[int], limits: Limits) -> str | None:
     """Why the reply cannot go on after `ids`, if there is a reason."""
     if not ids or request.scores:
         return None
@@ -29,7 +29,7 @@ def obstacle(request: Request, ids: Sequence[int], limits: Limits) -> str | None
     return lost_state(request)
 
 
-def remainder(request: Request, ids: Sequence[int]) -> Request:
+def remainder(request: EngineRequest, ids: Sequence[int]) -> EngineRequest:
     """The request for what comes after `ids`."""
     if not ids:
         return request

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from ..engines.base import Chunk, Logprob
 from ..request.constraints import Constraint
 from ..request.results import TokenLogprob
-from ..text.output_processor import TokenReply
-from ..text.tool_calls import CallPiece, ToolCall
+from ..text.output_processor import TokenOutputProcessor
+from ..text.tool_calls import ToolCall, ToolCallDelta
 
 # Many models announce a call in a sentence. Past this many characters, it is an answer.
 MAX_PREAMBLE = 200
@@ -20,7 +20,7 @@ MAX_PREAMBLE = 200
 
 @dataclass(slots=True)
 class FreeCalls:
-    reply: TokenReply
+    reply: TokenOutputProcessor
     ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
 
@@ -64,7 +64,9 @@ class FreeCalls:
             self.reply.feed(token_id)
 
     def _first_call(self) -> int | None:
-        places = (n for n, p in enumerate(self.reply.parts) if isinstance(p, CallPiece | ToolCall))
+        places = (
+            n for n, p in enumerate(self.reply.parts) if isinstance(p, ToolCallDelta | ToolCall)
+        )
         return next(places, None)
 
     def _is_answering(self) -> bool:

@@ -13,18 +13,18 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Protocol
 
-from ..engines.base import Chunk, Request
+from ..engines.base import Chunk, EngineRequest
 from ..engines.resume import remainder
 from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, TokenLogprob
 from ..supervisor.supervisor import Supervisor
 from ..system.log import has_own_log, logger
 from ..system.records import changed
-from ..text.output_processor import Reply, TokenReply
+from ..text.output_processor import OutputProcessor, TokenOutputProcessor
 from .free_calls import FreeCalls
 from .pipeline import Submission
 from .planning import Plan
-from .reasoning_budget import Steering
+from .reasoning_budget import ReasoningBudget
 from .transcript import Transcript
 
 _TEXTS = (TextEvent, ReasoningEvent)
@@ -39,7 +39,7 @@ class Observer(Protocol):
 
 
 class Generation:
-    _reply: Reply
+    _reply: OutputProcessor
     _supervisor: Supervisor
 
     def __init__(
@@ -50,9 +50,9 @@ class Generation:
         self._submission, self._pipeline = submission, submission.pipeline
         self._index, self._sample, self._observer = index, sample, observer
         self._engine_counts = False  # as it must, if it tokenised the prompt
-        self._engines_thought_count = 0
+        self._engines_reasoning_count = 0
         self._ids: list[int] = []
-        self._steering: Steering | None = None
+        self._reasoning_budget: ReasoningBudget | None = None
         self._transcript = Transcript(index)
         self._has_called_freely = False
         self._taken = 0
@@ -61,9 +61,9 @@ class Generation:
         self._started = self._first_token = self._last_token = time.monotonic()
 
     @property
-    def thought_tokens(self) -> int:
-        counted = len(self._reply.thought_tokens) if self.tokens_out else 0
-        return self._engines_thought_count or min(counted, self.tokens_out)
+    def reasoning_tokens(self) -> int:
+        counted = len(self._reply.reasoning_tokens) if self.tokens_out else 0
+        return self._engines_reasoning_count or min(counted, self.tokens_out)
 
     def take(self) -> list[Event]:
         """The events that the reader has not had."""
@@ -84,11 +84,11 @@ class Generation:
         return False
 
     async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
-        self._wake_reader, gate, ending = wake_reader, self._pipeline.gate, "cancelled"
+        self._wake_reader, limiter, ending = wake_reader, self._pipeline.limiter, "cancelled"
         try:
-            await gate.until_open()
+            await limiter.until_open()
             self.tokens_in = len((await self._submission.plan()).prompt.ids)
-            async with gate.slot():
+            async with limiter.slot():
                 self._supervisor = self._pipeline.supervisor
                 with self._supervisor.in_use():
                     plan = await self._submission.plan()  # the model may have changed meanwhile
@@ -120,14 +120,17 @@ class Generation:
     def _quiet_time(self) -> float:
         return self._quiet_until
 
-    async def _generate(self, plan: Plan, request: Request) -> None:
-        self._reply, self._steering = plan.new_reply(), plan.steering
-        self.tokens_in, self._transcript.shows_thought = len(plan.prompt.ids), plan.shows_thought
+    async def _generate(self, plan: Plan, request: EngineRequest) -> None:
+        self._reply, self._reasoning_budget = plan.new_reply(), plan.reasoning_budget
+        self.tokens_in, self._transcript.shows_reasoning = (
+            len(plan.prompt.ids),
+            plan.shows_reasoning,
+        )
         is_first = True
-        if not self._steering:
+        if not self._reasoning_budget:
             await self._try_free_calls(plan, request)
         while not self._reply.finish_reason:
-            waits = self._steering and self._steering.holds_grammar
+            waits = self._reasoning_budget and self._reasoning_budget.holds_grammar
             leg = remainder(changed(request, grammar=None) if waits else request, self._ids)
             await self._read(plan, leg)
             if waits and not self._reply.finish_reason:
@@ -138,19 +141,19 @@ class Generation:
         if plan.scores_afterwards:
             await self._score(plan)
 
-    async def _try_free_calls(self, plan: Plan, request: Request) -> None:
+    async def _try_free_calls(self, plan: Plan, request: EngineRequest) -> None:
         """End the reply with the calls that the model makes without a grammar, if they serve."""
         if plan.new_free_reply is None:
             return
         reply, so_far = plan.new_free_reply(), self._reply
-        assert isinstance(reply, TokenReply)
-        assert isinstance(so_far, TokenReply)
+        assert isinstance(reply, TokenOutputProcessor)
+        assert isinstance(so_far, TokenOutputProcessor)
         for token_id in self._ids:  # the thought, which the reader gets from the other reply
             reply.feed(token_id)
         reply.parts.clear()
         attempt = FreeCalls(reply)
-        if self._steering and so_far.is_thinking:
-            closing = replace(self._steering, holds_grammar=False).insertion(so_far, True)
+        if self._reasoning_budget and so_far.is_thinking:
+            closing = replace(self._reasoning_budget, holds_grammar=False).insertion(so_far, True)
             attempt.insert(closing, with_logprobs=request.logprobs is not None)
         if not reply.finish_reason:
             rest = remainder(changed(request, grammar=None), self._ids + attempt.ids)
@@ -164,7 +167,7 @@ class Generation:
         self._transcript.logprobs += attempt.logprobs
         self._count_tokens(len(attempt.ids), time.monotonic())
 
-    async def _read(self, plan: Plan, request: Request) -> None:
+    async def _read(self, plan: Plan, request: EngineRequest) -> None:
         """Until the reply ends, or needs steering."""
         reply, chunk = self._reply, Chunk()
         async with aclosing(self._supervisor.generate(request)) as chunks:
@@ -179,7 +182,7 @@ class Generation:
                 # An engine that tokenised the prompt may tell its length only at the end.
                 if reply.finish_reason and (self.tokens_in or reply.answer.met_stop):
                     break
-        is_held_back = self._steering and self._steering.holds_grammar
+        is_held_back = self._reasoning_budget and self._reasoning_budget.holds_grammar
         if not (reply.finish_reason or (is_held_back and chunk.finish_reason != "length")):
             reply.ended_by_model = chunk.finish_reason == "stop" and not chunk.tool_calls
             reply.finish(chunk.finish_reason or "stop")
@@ -188,36 +191,38 @@ class Generation:
             reply.parts += [call.as_cut_text() for call in chunk.tool_calls[-1:] if is_cut]
 
     def _steer(self, plan: Plan, is_first: bool) -> None:
-        steering, reply = self._steering, self._reply
-        assert steering
-        assert isinstance(reply, TokenReply)
-        if not (reply.splitter and reply.splitter.has_thought):
+        reasoning_budget, reply = self._reasoning_budget, self._reply
+        assert reasoning_budget
+        assert isinstance(reply, TokenOutputProcessor)
+        if not (reply.splitter and reply.splitter.has_reasoned):
             # It went straight to an answer, which must be written again under the grammar.
             self._reply = reply = plan.new_reply()
             self._ids, self._transcript.logprobs = [], []
-            assert isinstance(reply, TokenReply)
-        for token_id in steering.insertion(reply, is_first):
+            assert isinstance(reply, TokenOutputProcessor)
+        for token_id in reasoning_budget.insertion(reply, is_first):
             if not reply.finish_reason:
                 self._ids.append(token_id)
                 if plan.request.logprobs is not None:
                     self._transcript.logprobs.append(TokenLogprob(token_id, 0.0))
                 reply.feed(token_id)
         self.tokens_out = reply.token_count
-        if steering.holds_grammar:
-            self._steering = None
+        if reasoning_budget.holds_grammar:
+            self._reasoning_budget = None
             reply.begin_answer()
 
     def _take_usage(self, plan: Plan, tokens_in: int, tokens_out: int, thought: int) -> None:
         self.tokens_in = len(plan.prompt.ids) or tokens_in
-        if tokens_out and not isinstance(self._reply, TokenReply):  # we only count its chunks
+        if tokens_out and not isinstance(
+            self._reply, TokenOutputProcessor
+        ):  # we only count its chunks
             self.tokens_out, self._engine_counts = tokens_out, True
-            self._engines_thought_count = thought
+            self._engines_reasoning_count = thought
 
     def _take(self, plan: Plan, chunk: Chunk) -> bool:
         """Returns False if the reply needs steering."""
         reply, transcript, now = self._reply, self._transcript, time.monotonic()
         before, goes_on = reply.token_count, True
-        if isinstance(reply, TokenReply):
+        if isinstance(reply, TokenOutputProcessor):
             goes_on = self._take_ids(reply, chunk)
         else:
             reply.feed_text(chunk.text, chunk.reasoning)
@@ -246,13 +251,13 @@ class Generation:
             self._observer.count_tokens(count, seconds, is_first)
         return is_first
 
-    def _take_ids(self, reply: TokenReply, chunk: Chunk) -> bool:
-        steering = self._steering
-        if not (steering or chunk.logprobs) and reply.feed_if_plain(chunk.ids):
+    def _take_ids(self, reply: TokenOutputProcessor, chunk: Chunk) -> bool:
+        reasoning_budget = self._reasoning_budget
+        if not (reasoning_budget or chunk.logprobs) and reply.feed_if_plain(chunk.ids):
             self._ids += chunk.ids
             return True
         for place, token_id in enumerate(chunk.ids):
-            if steering and steering.stops_before(reply, token_id):
+            if reasoning_budget and reasoning_budget.stops_before(reply, token_id):
                 return False
             self._ids.append(token_id)
             if chunk.logprobs:
@@ -261,7 +266,7 @@ class Generation:
             reply.feed(token_id)
             if reply.finish_reason:
                 break
-            if steering and steering.stops_after(reply):
+            if reasoning_budget and reasoning_budget.stops_after(reply):
                 return False
         return True
 
@@ -287,7 +292,7 @@ class Generation:
         self._transcript.start.prompt_logprobs = shared.tokens
         self._transcript.logprobs += scored[len(scored) - len(ids) :]
 
-    async def _scores(self, request: Request) -> list[TokenLogprob]:
+    async def _scores(self, request: EngineRequest) -> list[TokenLogprob]:
         scored: list[TokenLogprob] = []
         if not request.max_tokens:
             return scored
@@ -307,7 +312,7 @@ class Generation:
             finish_reason="tool_calls" if summary["tool_calls"] and reason == "stop" else reason,
             input_token_count=self.tokens_in,
             output_token_count=self.tokens_out,
-            reasoning_token_count=self.thought_tokens,
+            reasoning_token_count=self.reasoning_tokens,
             stop_sequence=self._reply.answer.stop,
             seed=seed,
             time_to_first_token=self._first_token - self._started,

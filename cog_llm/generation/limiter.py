@@ -11,7 +11,7 @@ from ..errors import LimitExceeded, QueueFull
 _RUSH_REQUESTS, _RUSH_SECONDS = 16, 0.08
 
 
-class Gate:
+class ConcurrencyLimiter:
     def __init__(self, slots: int, queue_length: int) -> None:
         self.admitted = 0  # preparing, waiting or running
         self.running = 0

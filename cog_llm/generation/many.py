@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..errors import CogLLMError, EngineCrashed, InvalidArgument
-from ..request.inputs import Inputs, respelt
+from ..request.inputs import Inputs, resolve_aliases
 from ..request.merging import merged
 from ..request.results import Completion
 from ..system.tasks import task_group
@@ -26,7 +26,7 @@ async def generate_many(
 ) -> list[Outcome]:
     from tqdm import tqdm
 
-    respelt(shared)  # a mistake in one of these is no item's own
+    resolve_aliases(shared)  # a mistake in one of these is no item's own
     outcomes: list[Any] = []
     waiting: list[tuple[int, Inputs]] = []
 

@@ -17,7 +17,7 @@ from ..supervisor.supervisor import Supervisor
 from ..system.log import logger
 from ..system.tasks import in_turn
 from ..weights.model import Model
-from .limiter import Gate
+from .limiter import ConcurrencyLimiter
 from .planning import Plan, Planner
 
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
@@ -34,13 +34,13 @@ class Pipeline:
     info: ModelInfo
     planner: Planner
     supervisor: Supervisor
-    gate: Gate
+    limiter: ConcurrencyLimiter
     outgoing: Supervisor | None = None  # of the old weights, while a reload goes through replicas
 
     @property
     def interval(self) -> float:
         """The least seconds between a stream's chunks. In a burst, first tokens come first."""
-        return self.settings.stream_interval * (MAX_INTERVALS if self.gate.is_rushed else 1)
+        return self.settings.stream_interval * (MAX_INTERVALS if self.limiter.is_rushed else 1)
 
     @property
     def replicas(self) -> list[Replica]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..engines.base import Request
+from ..engines.base import EngineRequest
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
 from ..request.constraints import Constraint, constraint_of
@@ -18,13 +18,13 @@ from ..request.results import Prompt, TokenLogprob
 from ..system.records import record
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
-from ..text.output_processor import Reply, Rules, TokenReply
+from ..text.output_processor import OutputProcessor, Rules, TokenOutputProcessor
 from ..text.reasoning import OPEN, Start
 from ..text.special_tokens import Marks
 from ..text.stops import StopMatcher
 from ..text.tokenizer import Tokenizer
 from .prompts import PromptBuilder
-from .reasoning_budget import GRACE_TOKENS, Steering
+from .reasoning_budget import GRACE_TOKENS, ReasoningBudget
 
 _MAX_TOP_K = 2**31 - 1
 _HOSTED = ReplyFormat(None)
@@ -42,27 +42,29 @@ class Plan:
 
     inputs: Inputs
     prompt: Prompt
-    request: Request  # less its seed
-    new_reply: Callable[[], Reply]
-    steering: Steering | None
+    request: EngineRequest  # less its seed
+    new_reply: Callable[[], OutputProcessor]
+    reasoning_budget: ReasoningBudget | None
     scores_afterwards: bool  # the log-probs asked for need a second pass
     constraint: Constraint | None
     # Set if the model may first make calls in its own way, and gets the grammar only otherwise.
-    new_free_reply: Callable[[], Reply] | None = None
+    new_free_reply: Callable[[], OutputProcessor] | None = None
     ends_at_text: bool = False  # the template ends a turn with text that is no token
     scored_prompt: ScoredPrompt = field(default_factory=ScoredPrompt)
 
     @property
-    def shows_thought(self) -> bool:
+    def shows_reasoning(self) -> bool:
         """A thought that is closed as soon as it opens is only tags."""
-        return self.inputs.include_reasoning and not (self.steering and not self.steering.budget)
+        return self.inputs.include_reasoning and not (
+            self.reasoning_budget and not self.reasoning_budget.budget
+        )
 
     @property
     def ends_with_its_stream(self) -> bool:
         """Nothing that we find in the reply can end it or steer it."""
         inputs = self.inputs
         has_stops = inputs.stop or inputs.stop_token_ids or self.ends_at_text
-        return not (has_stops or inputs.tools or self.steering)
+        return not (has_stops or inputs.tools or self.reasoning_budget)
 
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
@@ -70,11 +72,11 @@ class Plan:
             return secrets.randbits(SEED_BITS)
         return (seed + sample) % 2**64 if sample else seed
 
-    def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> Request:
+    def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> EngineRequest:
         ids = [*self.prompt.ids, *reply_ids]
         count = len(ids) - 1 if with_prompt else len(reply_ids)
         logprobs, lora = self.inputs.logprobs or 0, self.inputs.lora
-        return Request(ids, count, logprobs=logprobs, scores=True, lora=lora)
+        return EngineRequest(ids, count, logprobs=logprobs, scores=True, lora=lora)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +124,7 @@ class Planner:
             logprobs = (logprobs or 0) if self.engine.streams_alternatives else None
         end_ids = self.chat_end_ids if prompt.is_chat else self.end_ids
         max_tokens = min(inputs.max_tokens, limits.context_length - len(prompt.ids))
-        request = Request(
+        request = EngineRequest(
             prompt.ids,
             max_tokens,
             min_tokens=min(inputs.min_tokens, max_tokens),
@@ -139,8 +141,10 @@ class Planner:
             prompt_text=prompt.text,
             lora=inputs.lora,
         )
-        steering = self._steering(inputs, prompt, request)
-        new_reply = self._new_reply(inputs, request, self._rules(inputs, prompt, request, steering))
+        reasoning_budget = self._reasoning_budget(inputs, prompt, request)
+        new_reply = self._new_reply(
+            inputs, request, self._rules(inputs, prompt, request, reasoning_budget)
+        )
         new_free_reply = None
         if calls_freely:
             free = replace(request, grammar=None)
@@ -151,7 +155,7 @@ class Planner:
             prompt,
             request,
             new_reply,
-            steering,
+            reasoning_budget,
             scores,
             constraint,
             new_free_reply,
@@ -175,11 +179,13 @@ class Planner:
             return None
         return None if self.turn_end in self.tokenizer.special_ids else self.turn_end
 
-    def _steering(self, inputs: Inputs, prompt: Prompt, request: Request) -> Steering | None:
-        form, budget, tokenizer = self.format, inputs.thought_budget, self.tokenizer
+    def _reasoning_budget(
+        self, inputs: Inputs, prompt: Prompt, request: EngineRequest
+    ) -> ReasoningBudget | None:
+        form, budget, tokenizer = self.format, inputs.reasoning_budget, self.tokenizer
         if not (tokenizer and prompt.ids and prompt.start):
             return None
-        may_think = prompt.start is Start.IN_THOUGHT or (
+        may_think = prompt.start is Start.IN_REASONING or (
             prompt.start is Start.BEFORE and form.thinks
         )
         holds_grammar = bool(request.grammar) and may_think
@@ -204,10 +210,14 @@ class Planner:
                 )
             budget = min(budget, room)
         may_call = bool(inputs.tools and inputs.tools.allowed)
-        return Steering(tokenizer, form.markers, budget, holds_grammar, may_call)
+        return ReasoningBudget(tokenizer, form.markers, budget, holds_grammar, may_call)
 
     def _rules(
-        self, inputs: Inputs, prompt: Prompt, request: Request, steering: Steering | None
+        self,
+        inputs: Inputs,
+        prompt: Prompt,
+        request: EngineRequest,
+        reasoning_budget: ReasoningBudget | None,
     ) -> Rules:
         form, tokenizer, stops = self.format, self.tokenizer, inputs.stop
         marks, tools = form.marks, inputs.tools if tokenizer else None
@@ -227,16 +237,18 @@ class Planner:
             readers=form.under_grammar if request.grammar else form.readers,
             one_call=not inputs.parallel_tool_calls,
         )
-        if prompt.start is None or (tokenizer and request.grammar and not steering):
+        if prompt.start is None or (tokenizer and request.grammar and not reasoning_budget):
             return Rules(answer)
         space = prompt.text[len(prompt.text.rstrip()) :]
         return Rules(answer, form.markers, prompt.start, OPEN + space)
 
-    def _new_reply(self, inputs: Inputs, request: Request, rules: Rules) -> Callable[[], Reply]:
+    def _new_reply(
+        self, inputs: Inputs, request: EngineRequest, rules: Rules
+    ) -> Callable[[], OutputProcessor]:
         if self.tokenizer is None:
-            return partial(Reply, rules)
+            return partial(OutputProcessor, rules)
         return partial(
-            TokenReply,
+            TokenOutputProcessor,
             rules,
             self.tokenizer,
             request.prompt_ids,

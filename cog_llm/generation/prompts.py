@@ -17,7 +17,7 @@ from ..request.results import Prompt
 from ..system.log import logger
 from ..text.chat_template.encoder import ChatEncoder, RenderedChat
 from ..text.chat_template.fitter import Fitter
-from ..text.detokenizer import Decoder
+from ..text.detokenizer import Detokenizer
 from ..text.reasoning import Start
 from ..text.templates import fields_of, format_prompt
 
@@ -103,7 +103,7 @@ class PromptBuilder:
         if fitter and inputs.prompt_ids is not None:
             _refuse_for_a_raw_prompt(inputs, ("reasoning_effort",), "send `messages`")
             ids, tokenizer = self._checked(list(inputs.prompt_ids)), fitter.chat.tokenizer
-            text = "".join(map(Decoder(tokenizer.token_bytes).feed, ids))
+            text = "".join(map(Detokenizer(tokenizer.token_bytes).feed, ids))
             ending = "".join(map(tokenizer.spell, ids[-32:]))  # with its special tokens
             return self._raw(inputs, text, ids, ending)
         form = _choose_form(inputs, self.template, self.system_prompt, self.has_chat)
@@ -173,10 +173,10 @@ class PromptBuilder:
         """A thought that the template opens whatever it is told is closed in the prompt."""
         assert self.fitter
         form = self.fitter.format.thought
-        if start is Start.IN_THOUGHT and inputs.thought_budget == 0 and form.closing:
+        if start is Start.IN_REASONING and inputs.reasoning_budget == 0 and form.closing:
             closing = form.closing + ("" if form.lead.strip() else form.lead)
             text, ids = text + closing, ids + self.fitter.chat.tokenizer.encode_further(closing)
-            start = Start.AFTER_THOUGHT
+            start = Start.AFTER_REASONING
         return Prompt(text, self._checked(ids), None, start)
 
     def _start_with_images(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> Start:

@@ -6,8 +6,8 @@ the ids so far. That needs nothing of the engine, and its prefix cache makes it 
 
 from dataclasses import dataclass
 
-from ..text.output_processor import TokenReply
-from ..text.reasoning import ThoughtMarkers
+from ..text.output_processor import TokenOutputProcessor
+from ..text.reasoning import ReasoningMarkers
 from ..text.tokenizer import Tokenizer
 
 # A thought may run this far over its budget to finish a character.
@@ -15,23 +15,23 @@ GRACE_TOKENS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Steering:
+class ReasoningBudget:
     tokenizer: Tokenizer
-    markers: ThoughtMarkers
+    markers: ReasoningMarkers
     budget: int  # tokens of thought
     holds_grammar: bool  # it applies from the end of the thought
     may_call: bool
 
-    def stops_before(self, reply: TokenReply, token_id: int) -> bool:
-        return self.holds_grammar and reply.would_leave_the_thought(token_id)
+    def stops_before(self, reply: TokenOutputProcessor, token_id: int) -> bool:
+        return self.holds_grammar and reply.would_end_reasoning(token_id)
 
-    def stops_after(self, reply: TokenReply) -> bool:
+    def stops_after(self, reply: TokenOutputProcessor) -> bool:
         if not reply.is_thinking:
-            return self.holds_grammar and reply.splitter is not None and reply.splitter.has_thought
-        over = len(reply.thought_tokens) - self.budget
+            return self.holds_grammar and reply.splitter is not None and reply.splitter.has_reasoned
+        over = len(reply.reasoning_tokens) - self.budget
         return over >= (GRACE_TOKENS if reply.is_inside_character else 0)
 
-    def insertion(self, reply: TokenReply, is_first: bool) -> list[int]:
+    def insertion(self, reply: TokenOutputProcessor, is_first: bool) -> list[int]:
         """The tokens that take the reply to where its answer begins."""
         form, splitter = self.markers.form, reply.splitter
         assert splitter
@@ -39,7 +39,7 @@ class Steering:
         # The markup before an answer would rule out a call. A model that thinks again gets it.
         if lead.strip() and self.may_call and is_first and not self.holds_grammar:
             lead = ""
-        if not splitter.thinking and splitter.has_thought:
+        if not splitter.thinking and splitter.has_reasoned:
             closing = form.closing.partition(str(form.closes[0]))[2]
         elif not splitter.thinking:
             lead = lead if lead.strip() else ""

@@ -28,7 +28,7 @@ class Replies:
     ) -> None:
         self.prompts: list[Prompt] = []  # of each reply, once they are planned
         self._submissions, self._n, self._wait = submissions, n, wait
-        self._gate = submissions[0].pipeline.gate
+        self._limiter = submissions[0].pipeline.limiter
         self._generations = [
             Generation(submissions[index // n], index, index % n, observer)
             for index in range(len(submissions) * n)
@@ -42,7 +42,7 @@ class Replies:
         """
         for submission in self._submissions:
             await asyncio.sleep(0)
-            await self._gate.until_open()
+            await self._limiter.until_open()
             self.prompts += [(await submission.plan()).prompt] * self._n
         await asyncio.sleep(0)
 
@@ -74,13 +74,13 @@ class Replies:
                 wake(generation)
 
         def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
-            self._gate.leave()
+            self._limiter.leave()
             ended.add(generation)
             wake(generation)
             if not task.cancelled():
                 task.exception()  # a reader that has left will not ask for it
 
-        self._gate.enter(len(self._generations), wait=self._wait)
+        self._limiter.enter(len(self._generations), wait=self._wait)
         tasks = {g: asyncio.create_task(g.run(tell)) for g in self._generations}
         for generation, task in tasks.items():
             task.add_done_callback(partial(on_done, generation))
@@ -116,7 +116,7 @@ class Replies:
         return usage(tokens_in, sum(generation.tokens_out for generation in self._generations))
 
     def reasoning_tokens(self) -> int:
-        return sum(generation.thought_tokens for generation in self._generations)
+        return sum(generation.reasoning_tokens for generation in self._generations)
 
 
 class Stream:

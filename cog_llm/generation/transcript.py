@@ -13,9 +13,9 @@ from ..request.events import (
     ToolCallEvent,
 )
 from ..request.results import TokenLogprob
-from ..text.output_processor import Reply
-from ..text.reasoning import Thought
-from ..text.tool_calls import CallPiece, ToolCall
+from ..text.output_processor import OutputProcessor
+from ..text.reasoning import Reasoning
+from ..text.tool_calls import ToolCall, ToolCallDelta
 
 
 class Transcript:
@@ -23,7 +23,7 @@ class Transcript:
         self.start = StartEvent(index)
         self.events: list[Event] = []
         self.logprobs: list[TokenLogprob] = []
-        self.shows_thought = True
+        self.shows_reasoning = True
         self._index = index
         self._placed = 0  # how many of the log-probs are in events
 
@@ -31,10 +31,10 @@ class Transcript:
         if not self.events:
             self.events.append(self.start)
 
-    def lags(self, reply: Reply) -> bool:
+    def lags(self, reply: OutputProcessor) -> bool:
         return bool(reply.parts) or self._placed < len(self.logprobs)
 
-    def catch_up(self, reply: Reply) -> None:
+    def catch_up(self, reply: OutputProcessor) -> None:
         """Neighbouring parts of one kind become one event."""
         parts = reply.parts
         if len(parts) == 1 and type(parts[0]) is str and self.events and not self.logprobs:
@@ -50,16 +50,16 @@ class Transcript:
         reply.parts.clear()
         if self.logprobs:
             self._place_logprobs(reply, new)
-        self.events += [e for e in new if self.shows_thought or type(e) is not ReasoningEvent]
+        self.events += [e for e in new if self.shows_reasoning or type(e) is not ReasoningEvent]
 
     def _events(self, kind: type, run: Sequence[Any]) -> list[Event]:
         index = self._index
         if kind is str:
             return [TextEvent(index, "".join(run))]
-        if kind is Thought:
+        if kind is Reasoning:
             text, inline = "".join(p.text for p in run), "".join(p.inline for p in run)
             return [ReasoningEvent(index, text, inline)]
-        if kind is CallPiece:
+        if kind is ToolCallDelta:
             calls = itertools.groupby(run, lambda piece: (piece.id, piece.name))
             return [
                 ToolCallDeltaEvent(index, *call, "".join(piece.arguments for piece in pieces))
@@ -67,14 +67,14 @@ class Transcript:
             ]
         return [ToolCallEvent(index, call) for call in run]
 
-    def _place_logprobs(self, reply: Reply, new: list[Event]) -> None:
+    def _place_logprobs(self, reply: OutputProcessor, new: list[Event]) -> None:
         places = range(self._placed, min(reply.settled, len(self.logprobs)))
         self._placed = places.stop
-        if thought := [self.logprobs[n] for n in places if n in reply.thought_tokens]:
+        if thought := [self.logprobs[n] for n in places if n in reply.reasoning_tokens]:
             if not (events := [event for event in new if isinstance(event, ReasoningEvent)]):
                 new.insert(0, (events := [ReasoningEvent(self._index, "", "")])[0])
             events[0].logprobs = thought
-        if answer := [self.logprobs[n] for n in places if n not in reply.thought_tokens]:
+        if answer := [self.logprobs[n] for n in places if n not in reply.reasoning_tokens]:
             if not (texts := [event for event in new if isinstance(event, TextEvent)]):
                 new.append((texts := [TextEvent(self._index, "")])[0])
             texts[-1].logprobs = answer

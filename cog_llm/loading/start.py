@@ -15,7 +15,7 @@ from ..errors import (
     PromptTooLong,
     TokenizerNotFound,
 )
-from ..generation.limiter import Gate
+from ..generation.limiter import ConcurrencyLimiter
 from ..generation.pipeline import Pipeline, Submission
 from ..generation.planning import Planner
 from ..generation.prompts import UNKNOWN_CALLS, PromptBuilder
@@ -26,7 +26,7 @@ from ..supervisor.supervisor import Supervisor
 from ..system.log import logger, phase
 from ..system.resource_errors import naming_shortages
 from ..system.tasks import task_group
-from ..text.chat_template.capabilities import Traits, probe
+from ..text.chat_template.capabilities import TemplateCapabilities, probe
 from ..text.chat_template.encoder import ChatEncoder
 from ..text.chat_template.fitter import Fitter
 from ..text.chat_template.turns import plain_turn_markers, turn_end
@@ -115,8 +115,8 @@ async def load(
         ]
         capabilities = Capabilities.common_to(found)
         planner = _make_planner(capabilities, chat.result(), model, settings)
-        gate = Gate(settings.max_concurrency, settings.max_queue)
-        pipeline = Pipeline(settings, model, _info(planner, model), planner, supervisor, gate)
+        limiter = ConcurrencyLimiter(settings.max_concurrency, settings.max_queue)
+        pipeline = Pipeline(settings, model, _info(planner, model), planner, supervisor, limiter)
         with phase("Warmed up"), contextlib.suppress(PromptTooLong):
             await _warm_up(pipeline, len(found))
     except BaseException:
@@ -158,7 +158,7 @@ async def _stop(supervisor: Supervisor) -> None:
 
 def drained(pipeline: Pipeline) -> AbstractAsyncContextManager[None]:
     """Lets the requests on a lone engine finish, and holds back new ones, for a `swap`."""
-    return pipeline.gate.shut() if len(pipeline.replicas) == 1 else contextlib.nullcontext()
+    return pipeline.limiter.shut() if len(pipeline.replicas) == 1 else contextlib.nullcontext()
 
 
 async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
@@ -237,7 +237,9 @@ def _fitter(chat: ChatEncoder, settings: Settings) -> Fitter:
     return Fitter(chat, traits, _reply_format(chat, traits, settings))
 
 
-def _reply_format(chat: ChatEncoder, traits: Traits, settings: Settings) -> ReplyFormat:
+def _reply_format(
+    chat: ChatEncoder, traits: TemplateCapabilities, settings: Settings
+) -> ReplyFormat:
     form = None
     if (declared := settings.response_template) is not None:
         try:

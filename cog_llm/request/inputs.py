@@ -20,14 +20,14 @@ from ..text.chat_template.encoder import check_variables
 from .images import image_part, images_in
 from .messages import clean_messages
 from .options import (
+    ALIASES,
     GRAMMARS,
     OPTIONS,
     SAMPLING,
-    SPELLINGS,
     STRUCTURED_OUTPUTS,
     TYPES,
     Options,
-    Sampling,
+    SamplingParams,
 )
 from .tools import Tools
 from .values import check_stops
@@ -58,7 +58,7 @@ class Inputs(Options):
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> "Inputs":
         """Check a caller's inputs. One that is missing or None takes its default."""
-        values = respelt(given)
+        values = resolve_aliases(given)
         if "stop_sequences" in values:
             stops = values.get("stop", ()) + values.pop("stop_sequences")
             values["stop"] = check_stops("stop", stops)
@@ -72,8 +72,8 @@ class Inputs(Options):
         return cls(**values, asked=tuple(asked), defaulted=defaulted, chosen=chosen)
 
     @property
-    def sampling(self) -> Sampling:
-        return Sampling(**{name: getattr(self, name) for name in SAMPLING})
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(**{name: getattr(self, name) for name in SAMPLING})
 
     @property
     def template_variables(self) -> Values:
@@ -85,7 +85,7 @@ class Inputs(Options):
         return variables
 
     @property
-    def thought_budget(self) -> int | None:
+    def reasoning_budget(self) -> int | None:
         return 0 if self.reasoning_effort == "none" else self.max_reasoning_tokens
 
     def demands(self) -> Iterator[tuple[str, Any]]:
@@ -102,11 +102,11 @@ def check_names(given: Mapping[str, Any]) -> None:
         raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, TYPES)}", str(name))
 
 
-def respelt(given: Mapping[str, Any]) -> Values:
+def resolve_aliases(given: Mapping[str, Any]) -> Values:
     """Each value checked alone, under its option's own name."""
     check_names(given)
     values = {n: TYPES[n].check(n, value) for n, value in given.items() if value is not None}
-    spelt = [(SPELLINGS[other][0], other, values.pop(other)) for other in SPELLINGS.keys() & values]
+    spelt = [(ALIASES[other][0], other, values.pop(other)) for other in ALIASES.keys() & values]
     for name, other, value in sorted(spelt):
         if not name:
             if (inner := _structured_output(value)) is None:

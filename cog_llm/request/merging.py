@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .options import GRAMMARS, SPELLINGS
+from .options import ALIASES, GRAMMARS
 
-_OWN_NAMES = {other: name for other, (name, _) in SPELLINGS.items() if name}
+_OWN_NAMES = {other: name for other, (name, _) in ALIASES.items() if name}
 
 
 def _with_spellings(*names: str) -> set[str]:

@@ -13,7 +13,7 @@ from .tool_results import with_results_in_order
 # A closed list, since some templates build their special tokens from the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def clean_messages(messages: object) -> list[dict[str, Any]]:
@@ -66,8 +66,8 @@ def _read_reply(message: dict[str, Any]) -> object:
     content = message.get("content", message.get("refusal", ""))
     thoughts = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
     if isinstance(content, list | tuple):
-        thoughts.append(_texts([part for part in content if _is_thought(part)]))
-        content = [part for part in content if not _is_thought(part)]
+        thoughts.append(_texts([part for part in content if _is_reasoning(part)]))
+        content = [part for part in content if not _is_reasoning(part)]
     thoughts += [_texts(message.get(key)) for key in ("reasoning_details", "thinking_blocks")]
     message.pop("reasoning_content", None)
     if thought := next((text for text in thoughts if text and isinstance(text, str)), None):
@@ -77,8 +77,8 @@ def _read_reply(message: dict[str, Any]) -> object:
     return content
 
 
-def _is_thought(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS
+def _is_reasoning(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _REASONING_PARTS
 
 
 def _texts(value: object) -> str:

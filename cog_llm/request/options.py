@@ -52,7 +52,7 @@ _PENALTY = v.number(float, -v.FLOAT32_MAX, v.FLOAT32_MAX)
 
 # fmt: off
 @record
-class Sampling:
+class SamplingParams:
     """The options that go to the engine as they are."""
 
     temperature: float = _option(
@@ -94,7 +94,7 @@ class Sampling:
 
 
 @record
-class Options(Sampling):
+class Options(SamplingParams):
     prompt: str = _option(
         "", v.TEXT, "Prompt to send to the model.", offered=Offered.COG, any_engine=True
     )
@@ -228,11 +228,11 @@ class Options(Sampling):
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Options)}
-SAMPLING = tuple(item.name for item in fields(Sampling))
+SAMPLING = tuple(item.name for item in fields(SamplingParams))
 DEFAULTABLE = {name: option.type for name, option in OPTIONS.items() if option.defaultable}
 
 # Other names for an option, each with where it is offered.
-SPELLINGS = {
+ALIASES = {
     "max_new_tokens": ("max_tokens", Offered.COG),
     "min_new_tokens": ("min_tokens", Offered.COG),
     "guided_json": ("json_schema", Offered.HTTP),
@@ -243,11 +243,11 @@ SPELLINGS = {
 STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 GRAMMARS = tuple(STRUCTURED_OUTPUTS.values())
 TYPES = {name: option.type for name, option in OPTIONS.items()}
-TYPES |= {other: TYPES.get(name, v.OBJECT) for other, (name, _) in SPELLINGS.items()}
+TYPES |= {other: TYPES.get(name, v.OBJECT) for other, (name, _) in ALIASES.items()}
 # `n`, the number of replies to a request, is for the front ends that can return several.
 SAMPLES = v.number(int, 1, limits.MAX_CHOICES)
 
 
 def offered_in(place: Offered) -> list[str]:
     names = [name for name, option in OPTIONS.items() if place in option.offered]
-    return names + [other for other, (_, offered) in SPELLINGS.items() if place in offered]
+    return names + [other for other, (_, offered) in ALIASES.items() if place in offered]

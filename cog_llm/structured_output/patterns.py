@@ -51,7 +51,7 @@ def parse(pattern: str) -> Any:
     """Takes JavaScript's named groups and Unicode's properties too."""
     in_set = False
 
-    def respelt(found: re.Match[str]) -> str:
+    def resolve_aliases(found: re.Match[str]) -> str:
         nonlocal in_set
         if (piece := found[0])[:3] in ("\\p{", "\\P{"):
             return _property(piece) if in_set else f"[{_property(piece)}]"
@@ -64,7 +64,7 @@ def parse(pattern: str) -> Any:
     if pattern.lower().count("\\p{") > _MAX_PROPERTIES:
         raise OverflowError("it has too many Unicode properties")
     with warnings.catch_warnings(action="ignore"):
-        return _parser.parse(_PIECES.sub(respelt, pattern))
+        return _parser.parse(_PIECES.sub(resolve_aliases, pattern))
 
 
 @lru_cache(maxsize=_MAX_PROPERTIES)

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from ..engines.base import Connection, Engine, Request
+from ..engines.base import Connection, Engine, EngineRequest
 from ..engines.placement import Share
 from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
 from ..system.log import logger
@@ -44,7 +44,7 @@ class PortTaken(EngineStartFailed):
         return str(EngineStartFailed(self.detail))
 
 
-class Instance:
+class EngineProcess:
     connection: Connection  # once it is ready
 
     def __init__(self, engine: Engine, url: str | None, share: Share | None = None) -> None:
@@ -66,9 +66,9 @@ class Instance:
         address = engine.address(httpx.URL(self.url))
         self.client = StreamingClient(address, engine.api_key, keeps_alive=engine.keeps_alive)
 
-    def reconnected(self) -> "Instance":
+    def reconnected(self) -> "EngineProcess":
         """A new client for the same server, so that the streams of this one can be ended."""
-        other = Instance(self._engine, self.url)
+        other = EngineProcess(self._engine, self.url)
         other.connection = replace(self.connection, client=other.client)
         return other
 
@@ -91,7 +91,7 @@ class Instance:
             if isinstance(error, OSError):
                 raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
             raise
-        self._folder, self._vital_names = folder.path, tuple(launch.vital)
+        self._folder, self._vital_names = folder.path, tuple(launch.required_processes)
         return f"http://{LOOPBACK}:{port}"
 
     async def wait_until_ready(self, seconds: float) -> None:
@@ -182,7 +182,7 @@ class Instance:
         detail += f" Its log says:{child.cause()}"
         return PortTaken(detail) if lost_port else self._engine.start_error(detail, child.lines)
 
-    async def examine(self, patience: float) -> str | None:
+    async def health_check(self, patience: float) -> str | None:
         """After a stream's error, find whether the server has failed, or only that request.
 
         A server can outlive its workers, and then fails every request while it says it is healthy.
@@ -248,7 +248,7 @@ class Instance:
             await asyncio.gather(canary, return_exceptions=True)
 
     async def _canary(self) -> None:
-        request = Request(prompt_ids=[0], max_tokens=1)
+        request = EngineRequest(prompt_ids=[0], max_tokens=1)
         async with contextlib.aclosing(self.connection.generate(request)) as chunks:
             async for _ in chunks:
                 self.note_work()

@@ -22,7 +22,7 @@ from ..engines.base import Engine
 from ..errors import CogLLMError, EngineStopped, EngineUnhealthy
 from ..system.log import logger, phase
 from ..system.resource_errors import shortage_behind
-from .engine_process import Instance, PortTaken
+from .engine_process import EngineProcess, PortTaken
 from .routing import SentPrefixes
 
 _PORT_RETRIES = 3
@@ -54,7 +54,7 @@ TRANSITIONS = {
 
 
 class Replica:
-    instance: Instance  # from its first READY on
+    instance: EngineProcess  # from its first READY on
 
     def __init__(
         self, engine: Engine, settings: Settings, index: int, on_change: Callable[[], None]
@@ -77,9 +77,9 @@ class Replica:
     def takes_requests(self) -> bool:
         return self.state in (State.READY, State.UNREACHABLE)
 
-    async def examine(self, instance: Instance) -> str | None:
+    async def health_check(self, instance: EngineProcess) -> str | None:
         """After a stream's error: how its server has failed, if it has."""
-        failure = await instance.examine(self._settings.stall_timeout)
+        failure = await instance.health_check(self._settings.stall_timeout)
         if failure and instance is self.instance and self._url and self.state is State.READY:
             self._become_unreachable(failure)
         return failure
@@ -127,12 +127,12 @@ class Replica:
         with phase(f"Engine {self._engine.name}{self._label} ready"):
             for _ in range(_PORT_RETRIES):
                 with contextlib.suppress(PortTaken):
-                    return await self._start_instance()
+                    return await self._start_process()
                 logger.warning("Another program took the engine's port. Trying a new one.")
-            return await self._start_instance()
+            return await self._start_process()
 
-    async def _start_instance(self) -> None:
-        instance = Instance(self._engine, self._url, self._share)
+    async def _start_process(self) -> None:
+        instance = EngineProcess(self._engine, self._url, self._share)
         try:
             await instance.wait_until_ready(self._settings.start_timeout)
         except BaseException:
@@ -192,7 +192,7 @@ class Replica:
                 failure = getattr(error, "detail", str(error)).partition(". ")[0]
         return 0 if may_pass else attempts
 
-    def _report_crash(self, instance: Instance, failure: str, streams: int) -> None:
+    def _report_crash(self, instance: EngineProcess, failure: str, streams: int) -> None:
         assert instance.child
         said = instance.child.recent_cause(instance.clock() - instance.last_sign + _LAST_WORDS)
         broken = f" It had {streams} running streams, which resume if they can." * bool(streams)

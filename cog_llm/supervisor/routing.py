@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..engines.base import Request
+from ..engines.base import EngineRequest
 
 _BLOCK_TOKENS = 64
 _MAX_BLOCKS = 1 << 14  # a million tokens, which is more than most KV caches hold
 
 
-def prefix_keys(request: Request) -> list[int]:
+def prefix_keys(request: EngineRequest) -> list[int]:
     """One for each whole block, which stands for all of the prompt up to its end."""
     ids, keys = request.prompt_ids, [hash(request.lora)]
     for end in range(_BLOCK_TOKENS, len(ids) + 1, _BLOCK_TOKENS):

@@ -8,12 +8,12 @@ from contextlib import aclosing, contextmanager
 
 from ..config import Settings
 from ..engines import resume
-from ..engines.base import Chunk, Engine, Request
+from ..engines.base import Chunk, Engine, EngineRequest
 from ..errors import EngineCrashed, EngineError, KVCacheTooSmall
 from ..system.log import has_own_log, logger
 from ..system.records import changed
 from ..system.tasks import task_group
-from .engine_process import Instance
+from .engine_process import EngineProcess
 from .gathering import Pace
 from .replica import Replica, State
 from .routing import prefix_keys
@@ -35,7 +35,7 @@ class Supervisor:
         return Replica(self.engine, self._settings, index, self._changed.set)
 
     @property
-    def instance(self) -> Instance:
+    def instance(self) -> EngineProcess:
         return self.replicas[0].instance
 
     @property
@@ -85,7 +85,7 @@ class Supervisor:
         self.replicas[index] = self._new_replica(index)
         await self.replicas[index].start()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         ids: list[int] = []
         crashes = 0
         keys = prefix_keys(request) if len(self.replicas) > 1 else ()
@@ -130,10 +130,12 @@ class Supervisor:
             logger.log(level, "The engine crashed. Resuming after %d tokens.", len(ids))
 
     async def _failure_behind(
-        self, error: EngineError, replica: Replica, instance: Instance, crashes: int
+        self, error: EngineError, replica: Replica, instance: EngineProcess, crashes: int
     ) -> str:
         """How the server has failed. Raises if it has not, or if the stream has nowhere to go."""
-        failure = None if isinstance(error, KVCacheTooSmall) else await replica.examine(instance)
+        failure = (
+            None if isinstance(error, KVCacheTooSmall) else await replica.health_check(instance)
+        )
         self._raise_if_all_have_ended()
         if failure is None:
             raise error

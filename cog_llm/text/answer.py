@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from ..system.records import record
-from .reasoning import Thought
+from .reasoning import Reasoning
 from .special_tokens import Marks
 from .stops import StopMatcher
 from .tool_calls import ToolCall
-from .tool_parser.parser import CallParser
+from .tool_parser.parser import ToolCallParser
 from .tool_parser.reader import CallReader
-from .tool_parser.state import Offer, Output
+from .tool_parser.state import Output, ToolSet
 
-Part = Output | Thought
+Part = Output | Reasoning
 
 
 @record
@@ -19,7 +19,7 @@ class AnswerRules:
     marks: Marks
     stops: StopMatcher  # unused, for each answer to copy
     keep_stop: bool = False
-    offer: Offer | None = None
+    offer: ToolSet | None = None
     readers: Sequence[CallReader] = ()
     one_call: bool = False
     turn_end: str | None = None  # one of the stops, which stands for an end token
@@ -88,10 +88,10 @@ class AnswerStage:
             self._found[:] = [x for x in self._found[last_text + 1 :] if type(x) is ToolCall]
             self._take_found()
 
-    def _new_parser(self) -> CallParser | None:
+    def _new_parser(self) -> ToolCallParser | None:
         if (rules := self._rules).offer is None:
             return None
-        return CallParser(rules.readers, rules.offer, rules.marks, self._found.append)
+        return ToolCallParser(rules.readers, rules.offer, rules.marks, self._found.append)
 
     def _pass_on(self, text: str) -> None:
         self.written.append(shown := self._rules.marks.hide(text))

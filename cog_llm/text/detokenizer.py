@@ -73,7 +73,7 @@ class TokenBytes(dict[int, bytes]):
         return None
 
 
-class Decoder:
+class Detokenizer:
     """Decodes one reply, with its prompt as context."""
 
     __slots__ = ("_pending", "_started", "_token_bytes")

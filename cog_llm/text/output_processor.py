@@ -5,8 +5,8 @@ from typing import Literal
 
 from ..system.records import record
 from .answer import AnswerRules, AnswerStage, Part
-from .detokenizer import Decoder
-from .reasoning import OPEN, Start, Thought, ThoughtMarkers, ThoughtSplitter
+from .detokenizer import Detokenizer
+from .reasoning import OPEN, Reasoning, ReasoningMarkers, ReasoningParser, Start
 from .tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -15,12 +15,12 @@ FinishReason = Literal["stop", "length"]
 @record
 class Rules:
     answer: AnswerRules
-    thought: ThoughtMarkers | None = None  # without them, all is the answer
+    thought: ReasoningMarkers | None = None  # without them, all is the answer
     start: Start = Start.BEFORE
     opening: str = OPEN  # how to show a thought that the prompt opened
 
 
-class Reply:
+class OutputProcessor:
     """A reply that the engine sends as text. Each piece counts as a token."""
 
     def __init__(self, rules: Rules) -> None:
@@ -28,11 +28,11 @@ class Reply:
         self.finish_reason: FinishReason | None = None
         self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
         self.token_count = 0  # includes the token that ended the reply
-        self.thought_tokens: set[int] = set()  # their places, with those of a thought's markup
+        self.reasoning_tokens: set[int] = set()  # their places, with those of a thought's markup
         self.answer = AnswerStage(rules.answer, self.parts)
-        self.splitter: ThoughtSplitter | None = None
+        self.splitter: ReasoningParser | None = None
         if rules.thought:
-            self.splitter = ThoughtSplitter(rules.thought, rules.start, rules.opening)
+            self.splitter = ReasoningParser(rules.thought, rules.start, rules.opening)
         self._splits = self.splitter is not None  # false while it has nothing to look for
         self._settled = 0
         self._is_told = False  # the engine tells the thought from the answer itself
@@ -55,7 +55,7 @@ class Reply:
             self._is_told = True
             self._route(self.splitter.think(thought))
         if text and self.splitter and self._is_told:
-            self.splitter.end_thought()
+            self.splitter.end_reasoning()
         self._add(text)
         if self.answer.is_over:
             self.finish("stop")
@@ -87,7 +87,7 @@ class Reply:
             self._route(splitter.feed(text))
             self._splits = not splitter.is_idle
 
-    def _route(self, parts: Sequence[str | Thought]) -> None:
+    def _route(self, parts: Sequence[str | Reasoning]) -> None:
         splitter, has_answer = self.splitter, False
         assert splitter
         for part in parts:
@@ -97,16 +97,16 @@ class Reply:
             elif not self.answer.is_over:
                 self._thought.append(part.text)
                 if not part.inline.isascii():
-                    part = Thought(self._hide(part.text), self._hide(part.inline))
+                    part = Reasoning(self._hide(part.text), self._hide(part.inline))
                 self.parts.append(part)
-        if splitter.thinking or (splitter.is_after_thought and not (has_answer or splitter.held)):
-            self.thought_tokens.update(range(self._settled, self.token_count))
+        if splitter.thinking or (splitter.is_after_reasoning and not (has_answer or splitter.held)):
+            self.reasoning_tokens.update(range(self._settled, self.token_count))
         elif not has_answer:
             return
         self._settled = self.token_count
 
 
-class TokenReply(Reply):
+class TokenOutputProcessor(OutputProcessor):
     def __init__(
         self,
         rules: Rules,
@@ -127,13 +127,13 @@ class TokenReply(Reply):
         may_spell = self._shows_specials or rules.answer.offer
         self._spellings = tokenizer.special_spellings if may_spell else {}
         self._notable = frozenset((*end_ids, *stop_ids, *self._marks, *self._spellings))
-        self._decoder = Decoder(tokenizer.token_bytes, prompt_ids, keep_space=keep_space)
+        self._decoder = Detokenizer(tokenizer.token_bytes, prompt_ids, keep_space=keep_space)
 
     @property
     def is_inside_character(self) -> bool:
         return self._decoder.is_inside_character
 
-    def would_leave_the_thought(self, token_id: int) -> bool:
+    def would_end_reasoning(self, token_id: int) -> bool:
         """Whether this token would end the reply, or be the first of its answer."""
         assert self.splitter
         text = self._marks.get(token_id) or self._decoder.peek(token_id)

@@ -17,7 +17,7 @@ Spelling = str | Pattern
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtFormat:
+class ReasoningFormat:
     name: str
     opens: Sequence[Spelling]  # with none, every reply starts as a thought
     closes: Sequence[Spelling]
@@ -35,7 +35,7 @@ class ThoughtFormat:
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class Reasoning:
     text: str  # without the space around the whole thought
     inline: str  # all that the reply as one text has in its place
 
@@ -44,15 +44,15 @@ class Start(Enum):
     """Where the prompt leaves off."""
 
     BEFORE = auto()
-    IN_THOUGHT = auto()
-    AFTER_THOUGHT = auto()
+    IN_REASONING = auto()
+    AFTER_REASONING = auto()
     IN_ANSWER = auto()
 
 
-class ThoughtMarkers:
+class ReasoningMarkers:
     """A format, ready for one tokenizer."""
 
-    def __init__(self, form: ThoughtFormat, marks: Marks) -> None:
+    def __init__(self, form: ReasoningFormat, marks: Marks) -> None:
         def prepared(given: Sequence[Spelling]) -> list[Marker]:
             return [marker(item, marks) for item in given]
 
@@ -60,22 +60,25 @@ class ThoughtMarkers:
         self.opens, self.closes = prepared(form.opens), prepared(form.closes)
         self.footers, self.wrapper = prepared(form.footers), prepared(form.wrapper or ())
         self.at_start = self.opens + prepared(form.headers) + self.footers
-        self.after_thought = self.at_start + self.closes + self.wrapper[:1]
+        self.after_reasoning = self.at_start + self.closes + self.wrapper[:1]
         self.in_answer = [m for m in self.at_start if m.is_token or m in self.footers]
 
     def start_after(self, prompt: str, begun: str = "") -> Start:
         """`begun` is the part of the reply that the caller has written at the prompt's end."""
         if begun := begun.strip():
-            splitter = ThoughtSplitter(self, self.start_after(prompt.rpartition(begun)[0]))
+            splitter = ReasoningParser(self, self.start_after(prompt.rpartition(begun)[0]))
             splitter.feed(begun)
             if splitter.thinking:
-                return Start.IN_THOUGHT
-            return Start.AFTER_THOUGHT if splitter.is_after_thought else Start.IN_ANSWER
+                return Start.IN_REASONING
+            return Start.AFTER_REASONING if splitter.is_after_reasoning else Start.IN_ANSWER
         tail = self.marks.mark(prompt[-200:])
-        for start, markers in ((Start.AFTER_THOUGHT, self.closes), (Start.IN_THOUGHT, self.opens)):
+        for start, markers in (
+            (Start.AFTER_REASONING, self.closes),
+            (Start.IN_REASONING, self.opens),
+        ):
             if any(_ends_with(tail, item) for item in markers):
                 return start
-        return Start.BEFORE if self.opens else Start.IN_THOUGHT
+        return Start.BEFORE if self.opens else Start.IN_REASONING
 
 
 def _ends_with(text: str, item: Marker) -> bool:
@@ -85,20 +88,20 @@ def _ends_with(text: str, item: Marker) -> bool:
     return False
 
 
-class ThoughtSplitter:
-    def __init__(self, markers: ThoughtMarkers, start: Start, opening: str = OPEN) -> None:
+class ReasoningParser:
+    def __init__(self, markers: ReasoningMarkers, start: Start, opening: str = OPEN) -> None:
         """`opening` is how the reply as one text shows a thought that the prompt opened."""
-        self.thinking = self.has_thought = self.has_answered = False
+        self.thinking = self.has_reasoned = self.has_answered = False
         self.held = ""  # it may be the start of a marker
         self._markers = markers
-        self._out: list[str | Thought] = []
+        self._out: list[str | Reasoning] = []
         self._space = ""  # before a thought's next word, or before the answer
         self._is_blank = True  # the thought so far
-        self._follows_thought = start is Start.AFTER_THOUGHT
+        self._follows_reasoning = start is Start.AFTER_REASONING
         self._follows_footer = self._ended = False
         self._in_answer = markers.in_answer
-        self._state: Callable[[ThoughtSplitter, str], str] = ThoughtSplitter._between
-        if start is Start.IN_THOUGHT:
+        self._state: Callable[[ReasoningParser, str], str] = ReasoningParser._between
+        if start is Start.IN_REASONING:
             self._open(opening)
         elif start is Start.IN_ANSWER:
             self._begin_answer()
@@ -106,15 +109,15 @@ class ThoughtSplitter:
     @property
     def is_idle(self) -> bool:
         """Whether all that comes before the next special token is the answer's."""
-        is_free = self._state is ThoughtSplitter._answer and not self.held
+        is_free = self._state is ReasoningParser._answer and not self.held
         return is_free and all(item.is_token for item in self._in_answer)
 
     @property
-    def is_after_thought(self) -> bool:
+    def is_after_reasoning(self) -> bool:
         """Between a thought and its answer."""
-        return self.has_thought and self._follows_thought and not self.thinking
+        return self.has_reasoned and self._follows_reasoning and not self.thinking
 
-    def feed(self, text: str) -> list[str | Thought]:
+    def feed(self, text: str) -> list[str | Reasoning]:
         text, self.held = self.held + text, ""
         while text:
             text = self._state(self, text)
@@ -123,29 +126,29 @@ class ThoughtSplitter:
 
     def would_answer(self, text: str) -> bool:
         """Whether this text would begin the answer."""
-        trial = object.__new__(ThoughtSplitter)
+        trial = object.__new__(ReasoningParser)
         vars(trial).update(vars(self), _out=[])
         trial.feed(text)
         return trial.has_answered
 
-    def think(self, text: str) -> list[str | Thought]:
+    def think(self, text: str) -> list[str | Reasoning]:
         """Take a piece of a thought that an engine has told from the answer itself."""
         if not self.thinking:
             self._open(OPEN)
-        self._add_thought(text)
+        self._add_reasoning(text)
         return self.feed("")
 
-    def end_thought(self) -> None:
+    def end_reasoning(self) -> None:
         if self.thinking:
-            self._out.append(Thought("", CLOSE))
-            self.thinking, self._follows_thought, self._space = False, True, ""
-            self._state = ThoughtSplitter._between
+            self._out.append(Reasoning("", CLOSE))
+            self.thinking, self._follows_reasoning, self._space = False, True, ""
+            self._state = ReasoningParser._between
 
-    def finish(self) -> list[str | Thought]:
+    def finish(self) -> list[str | Reasoning]:
         self._ended = True
         out = self.feed("")
-        self.end_thought()
-        if self._follows_thought:
+        self.end_reasoning()
+        if self._follows_reasoning:
             self._skip_space()
         elif self._space and not self._follows_footer:
             self._out.append(self._space)
@@ -155,12 +158,12 @@ class ThoughtSplitter:
         """Before a thought or an answer, where markup may come."""
         rest, markers = text.lstrip(), self._markers
         self._space += text[: len(text) - len(rest)]
-        if len(self._space) > _MAX_SPACE and not (self._follows_thought or self._follows_footer):
+        if len(self._space) > _MAX_SPACE and not (self._follows_reasoning or self._follows_footer):
             self._begin_answer()
             return rest
         if not rest:
             return ""
-        expected = markers.after_thought if self._follows_thought else markers.at_start
+        expected = markers.after_reasoning if self._follows_reasoning else markers.at_start
         hit = self._find_markup(expected, rest)
         if hit is None or hit.start:
             self._begin_answer()
@@ -184,50 +187,50 @@ class ThoughtSplitter:
         return hit
 
     def _skip_space(self) -> None:
-        if self._space and self._follows_thought:
-            self._out.append(Thought("", self._space))
+        if self._space and self._follows_reasoning:
+            self._out.append(Reasoning("", self._space))
         self._space = ""
 
     def _open(self, inline: str) -> None:
-        self._out.append(Thought("", inline))
-        self.thinking = self.has_thought = self._is_blank = True
-        self._state, self._space = ThoughtSplitter._thought, ""
+        self._out.append(Reasoning("", inline))
+        self.thinking = self.has_reasoned = self._is_blank = True
+        self._state, self._space = ReasoningParser._thought, ""
 
     def _thought(self, text: str) -> str:
         if self._is_blank:  # some models open the thought that the prompt has opened
             rest = text.lstrip()
-            self._add_thought(text[: len(text) - len(rest)])
+            self._add_reasoning(text[: len(text) - len(rest)])
             text, hit = rest, earliest(self._markers.opens, rest, self._ended)
             if hit and not hit.start:
                 self.held = "" if hit.end else text
                 return text[hit.end :] if hit.end else ""
         hit = earliest(self._markers.closes, text, self._ended)
-        self._add_thought(text[: hit.start] if hit else text)
+        self._add_reasoning(text[: hit.start] if hit else text)
         if hit is None or hit.end is None:
             self.held = text[hit.start :] if hit else ""
             return ""
-        self.end_thought()
+        self.end_reasoning()
         return text[hit.end :]
 
-    def _add_thought(self, text: str) -> None:
+    def _add_reasoning(self, text: str) -> None:
         if words := text.rstrip():
             shown = words.lstrip() if self._is_blank else self._space + words
-            self._out.append(Thought(shown, text))
+            self._out.append(Reasoning(shown, text))
             self._space, self._is_blank = text[len(words) :], False
         elif text:
-            self._out.append(Thought("", text))
+            self._out.append(Reasoning("", text))
             self._space += text
 
     def _begin_answer(self) -> None:
         kept = self._space
-        if self._follows_thought and not self.has_answered:
+        if self._follows_reasoning and not self.has_answered:
             # The blank lines after a thought go, and the first line's indentation stays.
             self._space, newline, kept = kept.rpartition("\n")
             self._space, kept = (self._space + newline, kept) if newline else (kept, "")
             self._skip_space()
         self._out += [kept] if kept else []
-        self._space, self._state = "", ThoughtSplitter._answer
-        self.has_answered, self._follows_thought, self._follows_footer = True, False, False
+        self._space, self._state = "", ReasoningParser._answer
+        self.has_answered, self._follows_reasoning, self._follows_footer = True, False, False
 
     def _answer(self, text: str) -> str:
         hit = self._find_markup(self._in_answer, text)
@@ -239,6 +242,6 @@ class ThoughtSplitter:
         if hit.marker in self._markers.opens:
             self._open(OPEN)
         else:
-            self._state, self._follows_footer = ThoughtSplitter._between, True
+            self._state, self._follows_footer = ReasoningParser._between, True
             self._in_answer = self._markers.in_answer
         return text[hit.end :]

@@ -33,7 +33,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
-class CallPiece:
+class ToolCallDelta:
     """More of the arguments of the call with this id."""
 
     id: str
@@ -41,13 +41,13 @@ class CallPiece:
     arguments: str
 
 
-class Draft:
+class PartialToolCall:
     """A call that is being written.
 
     Its pieces lack the last brace, so those of a call that breaks never add up to valid JSON.
     """
 
-    def __init__(self, send: Callable[[CallPiece], object]) -> None:
+    def __init__(self, send: Callable[[ToolCallDelta], object]) -> None:
         self.id, self.name = new_id(), ""
         self.may_stream = False
         self._send = send
@@ -63,7 +63,7 @@ class Draft:
         self._size += len(text)
         if self.may_stream and self._size > STREAMS_FROM and text.rstrip()[-1:] not in "}":
             piece, self._sent = "".join(self._parts[self._sent :]), len(self._parts)
-            self._send(CallPiece(self.id, self.name, piece))
+            self._send(ToolCallDelta(self.id, self.name, piece))
 
     def finished(self) -> ToolCall:
         return ToolCall(self.name, self.arguments or "{}", self.id)

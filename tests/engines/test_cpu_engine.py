@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from cog_llm import LLM, errors
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.engines.openvino import capacity
 from cog_llm.engines.triton.client import parse_chunk
 from cog_llm.system import machine
@@ -56,7 +56,7 @@ async def test_a_request_that_cannot_fit_is_an_error_and_harms_no_other(small):
     with pytest.raises(errors.PromptTooLong, match=str(CACHE - 1)):
         await small.generate("🦜" * CACHE)
     too_large, fine = await asyncio.gather(
-        direct(small, Request([5], max_tokens=2 * CACHE)),
+        direct(small, EngineRequest([5], max_tokens=2 * CACHE)),
         small.generate("red", max_tokens=50, **FIXED),
         return_exceptions=True,
     )
@@ -70,7 +70,7 @@ async def test_a_choice_keeps_its_first_space_even_at_the_start_of_a_text(small)
 
 async def test_ids_outside_the_vocabulary_are_refused(small):
     with pytest.raises(errors.InvalidArgument, match="Token ids"):
-        await direct(small, Request([VOCAB], max_tokens=1))
+        await direct(small, EngineRequest([VOCAB], max_tokens=1))
 
 
 async def test_a_request_waiting_in_the_engine_can_be_cancelled():

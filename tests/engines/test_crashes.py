@@ -8,9 +8,9 @@ import pytest
 
 from cog_llm import LLM, errors
 from cog_llm.engines import resume
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.limits import Limits
-from cog_llm.request.options import Sampling
+from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.schemas import Grammar
 from cog_llm.system.process import Child, RunFolder
 from tests import reference
@@ -152,19 +152,23 @@ async def test_through_cog_a_stream_survives_and_a_crash_loop_shows_in_the_healt
 
 
 def test_the_budgets_shrink_by_what_was_generated():
-    rest = resume.remainder(Request([1, 2], max_tokens=9, min_tokens=4), [7, 8, 9])
+    rest = resume.remainder(EngineRequest([1, 2], max_tokens=9, min_tokens=4), [7, 8, 9])
     assert (rest.prompt_ids, rest.max_tokens, rest.min_tokens) == ([1, 2, 7, 8, 9], 6, 1)
 
 
 def test_the_engines_input_limit_can_forbid_a_resume():
-    request = Request([1, 2], max_tokens=9)
+    request = EngineRequest([1, 2], max_tokens=9)
     assert resume.obstacle(request, [7, 8], Limits(99, 4)) is None
     assert "input limit" in resume.obstacle(request, [7, 8, 9], Limits(99, 4))
 
 
 def test_a_request_without_a_token_yet_can_always_start_over():
-    request = Request(
-        [1], 9, sampling=Sampling(1.0), seed_is_callers=True, grammar=Grammar("json_schema", "{}")
+    request = EngineRequest(
+        [1],
+        9,
+        sampling=SamplingParams(1.0),
+        seed_is_callers=True,
+        grammar=Grammar("json_schema", "{}"),
     )
     assert resume.obstacle(request, [], Limits(99, 4)) is None
 

@@ -15,10 +15,10 @@ from cog_llm.engines.openvino.worker import grammars
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
 from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
-from cog_llm.request.options import Sampling
+from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.grammar import ebnf_of
 from cog_llm.structured_output.schemas import Grammar
-from cog_llm.text.detokenizer import Decoder
+from cog_llm.text.detokenizer import Detokenizer
 from cog_llm.text.tokenizer import Tokenizer
 from tests.support.schemas import GENERATED
 from tests.test_patterns import TEXTS, random_pattern
@@ -68,14 +68,14 @@ LOOSE = {"frozenset", "set", "old-optional"}
 def test_whatever_a_random_model_writes_under_the_real_grammar_is_valid(worker, tiny_model):  # noqa: F811
     engine, finished = worker(2000), set()
     token_bytes = Tokenizer.load(tiny_model).token_bytes
-    options = {"sampling": Sampling(temperature=5.0, top_p=1.0), "end_ids": [2]}
+    options = {"sampling": SamplingParams(temperature=5.0, top_p=1.0), "end_ids": [2]}
     for name, (schema, _) in GENERATED.items():
         held = constraint(json_schema=schema)
         asked = [engine.ask([1], 400, grammar=held.grammar, seed=n, **options) for n in range(6)]
         for client in asked:
             engine.turns_until(client)
             if client.ids[-1] == 2 and name not in LOOSE:
-                text = "".join(map(Decoder(token_bytes).feed, client.ids))
+                text = "".join(map(Detokenizer(token_bytes).feed, client.ids))
                 # XGrammar counts a surrogate's or an overlong form's bytes as one character.
                 text = re.sub("\ufffd{2,4}", "\ufffd", text)
                 assert held.problem(text) is None, (name, text)

@@ -9,8 +9,8 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.engines.llama_cpp import bodies
 from cog_llm.engines.llama_cpp.sizing import slots_and_context
-from cog_llm.engines.llama_cpp.token_recovery import Speller
-from cog_llm.text.detokenizer import Decoder
+from cog_llm.engines.llama_cpp.token_recovery import TokenRecovery
+from cog_llm.text.detokenizer import Detokenizer
 from tests import reference
 from tests.support.gguf_files import EXACT, llama_server, write_gguf
 from tests.support.processes import reach_engine
@@ -53,7 +53,7 @@ async def test_the_stream_is_put_back_to_the_ids_that_a_whole_reply_lists(tiny):
         body = {"prompt": [1, first], "n_predict": 30, "temperature": 0, "return_tokens": True}
         body |= {"chat_parser": bodies._NO_PARSER, "logit_bias": [*banned.items()]}
         ids = (await client.post("/completion", json=body)).json()["tokens"]
-        decoder = Decoder(token_bytes, body["prompt"])
+        decoder = Detokenizer(token_bytes, body["prompt"])
         text = "".join(map(decoder.feed, ids)) + decoder.flush()
         asked = {
             "prompt_ids": body["prompt"],
@@ -90,9 +90,9 @@ async def test_tokens_inside_characters_get_their_ids_and_log_probs(tiny, tiny_m
 def test_tokens_that_straddle_characters_are_found_by_their_count(tokenizers, monkeypatch):
     tokenizer = tokenizers["byte-level"]
     monkeypatch.setattr("cog_llm.text.tokenizer.Tokenizer.load", lambda _: tokenizer)
-    speller, checked = Speller(None), 0
+    speller, checked = TokenRecovery(None), 0
     ids = tokenizer.encode("ok 🦜 鬱 한국어 ภาษาไทย नमस्ते 👩‍🚀")
-    decoder, text, run = Decoder(tokenizer.token_bytes), "", []
+    decoder, text, run = Detokenizer(tokenizer.token_bytes), "", []
     for token_id in ids:
         text, run = text + decoder.feed(token_id), [*run, token_id]
         if not decoder.is_inside_character:

@@ -8,13 +8,13 @@ import pytest
 
 from cog_llm import errors
 from cog_llm.config import load_settings
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.engines.openvino.worker import scheduler, scorer
 from cog_llm.engines.openvino.worker.job import Job
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pacing import Pacer
 from cog_llm.loading.prepare import prepare_model
-from cog_llm.request.options import Sampling
+from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.schemas import Grammar
 from tests.support.tiny_models import VOCAB
 
@@ -50,7 +50,7 @@ class Worker(scheduler.Scheduler):
 
     def ask(self, prompt, max_tokens=1, **options):
         client = Client(self.failures)
-        self.submit(Job(Request(prompt, max_tokens, logprobs=0, **options), client))
+        self.submit(Job(EngineRequest(prompt, max_tokens, logprobs=0, **options), client))
         return client
 
     def turn(self):
@@ -124,7 +124,7 @@ def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worke
         (shared + prompt_of(rng.choice([1, 24, 30, 170, 900]), rng), rng.choice([5, 40, 300]))
         for _ in range(16)
     ]
-    samplings = [Sampling(presence_penalty=0.1 * (n % 4 == 0)) for n in range(len(pool))]
+    samplings = [SamplingParams(presence_penalty=0.1 * (n % 4 == 0)) for n in range(len(pool))]
     expected = [alone.logprobs(*ask, sampling=s) for ask, s in zip(pool, samplings, strict=True)]
     engine, live, started, complete = worker(48, enable_prefix_caching=caching), {}, 0, 0
     while started < 150 or live:
@@ -243,7 +243,7 @@ def ended(engine, *arguments, **options):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_a_sampled_reply_that_is_set_aside_is_still_that_of_its_seed(worker, caching, capsys):
-    asks = [{"sampling": Sampling(temperature=1.0), "seed": seed} for seed in range(4)]
+    asks = [{"sampling": SamplingParams(temperature=1.0), "seed": seed} for seed in range(4)]
     roomy = worker()
     expected = [ended(roomy, prompt_of(5), 300, **ask) for ask in asks]
     engine = worker(24, enable_prefix_caching=caching, logs_requests=True)
@@ -256,7 +256,7 @@ def test_a_sampled_reply_that_is_set_aside_is_still_that_of_its_seed(worker, cac
 
 
 DIGITS = {"grammar": Grammar("regex", "([0-9][a-z]){1,}x{900}"), "end_ids": [2]}
-STATEFUL = [DIGITS, {"sampling": Sampling(presence_penalty=0.5)}]
+STATEFUL = [DIGITS, {"sampling": SamplingParams(presence_penalty=0.5)}]
 
 
 @pytest.mark.parametrize("options", STATEFUL)
@@ -276,7 +276,7 @@ def test_replies_with_state_and_no_limit_run_together_and_survive_being_set_asid
         assert len(wanted) > room / 2
 
 
-@pytest.mark.parametrize("options", [{"sampling": Sampling(temperature=1.0)}, STATEFUL[1]])
+@pytest.mark.parametrize("options", [{"sampling": SamplingParams(temperature=1.0)}, STATEFUL[1]])
 def test_a_replay_that_goes_another_way_never_changes_what_was_sent(worker, options):
     engine = worker(24)
     first, second = (engine.ask(prompt_of(5 + n), 600, **options) for n in range(2))
@@ -323,9 +323,14 @@ def test_guessing_from_the_prompt_saves_steps_and_changes_no_reply(worker, cachi
     rng, plain = random.Random(14), worker(enable_prefix_caching=False)
     engine = worker(60, prompt_lookup=True, enable_prefix_caching=caching)
     # Penalties of this sign make a random model repeat itself.
-    kinds = [{}, {"sampling": Sampling(frequency_penalty=-0.3)}, DIGITS, {"end_ids": range(30)}]
-    kinds += [{"sampling": Sampling(repetition_penalty=0.4)}]
-    kinds += [{"sampling": Sampling(temperature=0.3, top_k=3), "seed": 3}]
+    kinds = [
+        {},
+        {"sampling": SamplingParams(frequency_penalty=-0.3)},
+        DIGITS,
+        {"end_ids": range(30)},
+    ]
+    kinds += [{"sampling": SamplingParams(repetition_penalty=0.4)}]
+    kinds += [{"sampling": SamplingParams(temperature=0.3, top_k=3), "seed": 3}]
     known, live = [[5]], {}
     for _ in range(ROUNDS):
         if len(live) < 8 and (rng.random() < 0.3 or not live):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from cog_llm import LLM, errors
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.supervisor.replica import TRANSITIONS, State
 from cog_llm.supervisor.supervisor import Supervisor
 from tests.support.clock import StallClock
@@ -73,7 +73,7 @@ async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
         assert len(names) == 2
         go = asyncio.Event()
         triton.script = lambda body: [*for_stand_ins(body)[:1], go, *for_stand_ins(body)[1:]]
-        streams = [supervisor.generate(Request([5], max_tokens=4)) for _ in range(2)]
+        streams = [supervisor.generate(EngineRequest([5], max_tokens=4)) for _ in range(2)]
         for stream in streams:
             assert (await anext(stream)).ids == [400]
         assert (first.streams, second.streams) == (1, 1)
@@ -90,4 +90,4 @@ async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
     finally:
         await supervisor.stop()
     with pytest.raises(errors.EngineStopped):
-        await anext(supervisor.generate(Request([5], max_tokens=1)))
+        await anext(supervisor.generate(EngineRequest([5], max_tokens=1)))

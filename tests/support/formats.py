@@ -17,9 +17,9 @@ from cog_llm.text.chat_template.capabilities import probe
 from cog_llm.text.chat_template.encoder import ChatEncoder
 from cog_llm.text.chat_template.fitter import Fitter
 from cog_llm.text.formats.recognition import recognise
-from cog_llm.text.reasoning import Thought
+from cog_llm.text.reasoning import Reasoning
 from cog_llm.text.tokenizer import Tokenizer, load_pretrained
-from cog_llm.text.tool_calls import CallPiece, ToolCall
+from cog_llm.text.tool_calls import ToolCall, ToolCallDelta
 
 from . import SMOLLM2
 
@@ -63,7 +63,7 @@ class Parsed:
 
     @property
     def reasoning(self):
-        return "".join(part.text for part in self._of(Thought))
+        return "".join(part.text for part in self._of(Reasoning))
 
     @property
     def answer(self):
@@ -71,7 +71,7 @@ class Parsed:
 
     @property
     def text(self):
-        return "".join(getattr(part, "inline", part) for part in self._of(str | Thought))
+        return "".join(getattr(part, "inline", part) for part in self._of(str | Reasoning))
 
     @property
     def calls(self):
@@ -79,7 +79,7 @@ class Parsed:
 
     @property
     def pieces(self):
-        return self._of(CallPiece)
+        return self._of(ToolCallDelta)
 
     @property
     def whole(self):

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from cog_llm.errors import UnsupportedModel
-from cog_llm.text.detokenizer import Decoder, TokenBytes
+from cog_llm.text.detokenizer import Detokenizer, TokenBytes
 
 SAMPLES = [
     "ok 🦜 鬱",
@@ -18,7 +18,7 @@ SAMPLES = [
 
 
 def stream(tokenizer, ids, prompt_ids=()):
-    decoder = Decoder(tokenizer.token_bytes, prompt_ids)
+    decoder = Detokenizer(tokenizer.token_bytes, prompt_ids)
     return [decoder.feed(token_id) for token_id in ids] + [decoder.flush()]
 
 

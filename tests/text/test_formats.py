@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from cog_llm.text.output_processor import Reply
+from cog_llm.text.output_processor import OutputProcessor
 from cog_llm.text.tool_calls import STREAMS_FROM, ToolCall
 from tests.support.families import ARGUMENTS, FAMILIES, OBJECT, PARAMETERS, TIDE, template
 from tests.support.formats import Parsed, TextModel
@@ -125,7 +125,7 @@ def test_a_marker_that_is_only_spelt_out_stays_text(model, family):
 
 def in_pieces(model, text, rng):
     """As an engine would give it that could cut text anywhere but inside a special token."""
-    reply = Reply(model.plan(tools=TIDE, stop=["STOP"]).new_reply.args[0])
+    reply = OutputProcessor(model.plan(tools=TIDE, stop=["STOP"]).new_reply.args[0])
     reply.answer.has_marks = True
     text = model.fitter.format.marks.mark(text)
     while text and not reply.finish_reason:

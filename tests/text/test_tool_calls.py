@@ -9,7 +9,7 @@ from cog_llm.request.constraints import constraint_of
 from cog_llm.request.inputs import Inputs
 from cog_llm.text.formats.reply_format import ReplyFormat
 from cog_llm.text.tool_calls import ToolCall
-from cog_llm.text.tool_parser.parser import CallParser
+from cog_llm.text.tool_parser.parser import ToolCallParser
 
 from .test_prompts import builder, specials, user
 
@@ -33,7 +33,7 @@ def tools(**inputs):
 
 
 def new_parser(items, offered=None):
-    return CallParser(ANY_MODEL.readers, offered or tools(), ANY_MODEL.marks, items.append)
+    return ToolCallParser(ANY_MODEL.readers, offered or tools(), ANY_MODEL.marks, items.append)
 
 
 def parse(pieces, offered=None):

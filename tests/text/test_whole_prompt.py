@@ -216,16 +216,16 @@ def test_the_tokenizer_never_gets_much_of_a_long_text_at_once(tokenizers, monkey
 
 
 def test_the_thoughts_of_a_turn_are_copied_once_and_not_for_each_block():
-    class Thought(str):
+    class Reasoning(str):
         copies = 0
 
         def __format__(self, spec):
-            Thought.copies += 1
+            Reasoning.copies += 1
             return str(self)
 
-    thoughts = [Thought(n) for n in range(50)]
+    thoughts = [Reasoning(n) for n in range(50)]
     turn = {"role": "assistant", "content": [{"type": "thinking", "thinking": t} for t in thoughts]}
     items = [{"type": "reasoning", "content": [{"type": "text", "text": t}]} for t in thoughts]
     for chat in (as_chat("", [turn, user("Hi")])[0], as_messages(None, [], items)):
         assert chat[0]["reasoning_content"] == "\n\n".join(thoughts)
-    assert Thought.copies == 0
+    assert Reasoning.copies == 0

@@ -37,13 +37,13 @@ _POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Partner:
+class ChatBackend:
     name: str
     stream: Callable[[Object], AsyncGenerator[Object, None]]
 
 
 @asynccontextmanager
-async def start(settings: Settings) -> AsyncIterator[Partner]:
+async def start(settings: Settings) -> AsyncIterator[ChatBackend]:
     from ...llm import LLM
     from ...server.openai.bodies import ChatBody
     from ...server.openai.service import model_name, prepare
@@ -56,13 +56,13 @@ async def start(settings: Settings) -> AsyncIterator[Partner]:
                     yield chunk
 
     async with LLM(replace(settings, reasoning_format="separate")) as llm:
-        yield Partner(model_name(llm), stream)
+        yield ChatBackend(model_name(llm), stream)
 
 
 @asynccontextmanager
 async def connect(
     url: str, model: str | None, key: str | None, keyboard: Keyboard
-) -> AsyncIterator[Partner]:
+) -> AsyncIterator[ChatBackend]:
     given = httpx.URL(url)
     path = given.path.rstrip("/").removesuffix("/chat/completions")
     address = given.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1")
@@ -73,7 +73,7 @@ async def connect(
             hint = printable(suggest(model, names))
             raise ModelNotFound(f"The server has no model {brief(model)}. {hint}")
         name = model or names[0]
-        yield Partner(name, lambda request: server.stream(request | {"model": name}))
+        yield ChatBackend(name, lambda request: server.stream(request | {"model": name}))
 
 
 class _ChatServer:

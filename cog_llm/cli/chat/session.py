@@ -7,7 +7,7 @@ import signal
 from contextlib import aclosing
 
 from ...errors import CogLLMError, InvalidArgument, brief, suggest
-from .backends import Partner
+from .backends import ChatBackend
 from .conversation import INPUTS, ChatTurn, Conversation
 from .keyboard import Keyboard
 from .reply import ShownReply
@@ -28,7 +28,9 @@ To send a message that looks like a command, start it with a space."""
 
 
 class ChatSession:
-    def __init__(self, partner: Partner, conversation: Conversation, keyboard: Keyboard) -> None:
+    def __init__(
+        self, partner: ChatBackend, conversation: Conversation, keyboard: Keyboard
+    ) -> None:
         self._partner, self._chat, self._keyboard = partner, conversation, keyboard
         self._replying: asyncio.Task[None] | None = None
         self._is_over = False

@@ -1,6 +1,6 @@
 """The body of a request to /completion. Every option is stated, since its defaults are not ours."""
 
-from ..base import Request
+from ..base import EngineRequest
 from ..servers.upstream import Object
 
 _RANDOM_SEED = 2**32 - 1  # to the server
@@ -9,7 +9,7 @@ _NO_PARSER = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _FIELDS = ["tokens", "content", "stop", "stop_type", "tokens_predicted", "completion_probabilities"]
 
 
-def completion_body(request: Request, ebnf: str, context: int) -> Object:
+def completion_body(request: EngineRequest, ebnf: str, context: int) -> Object:
     sampling, banned = request.sampling, request.end_ids if request.min_tokens else ()
     biases: list[list[object]] = [[*pair] for pair in (sampling.logit_bias or {}).items()]
     # Each that is listed costs a pass over the vocabulary. The order is that of transformers.

@@ -38,11 +38,11 @@ from ..capabilities import THROUGH_TOKEN_IDS, YES, Capabilities
 from ..keys import engine_key
 from ..placement import gpu_shares, threads_each
 from ..servers.launching import environment, find_program, normalised, read_devices
-from ..servers.upstream import Wire, without_version
+from ..servers.upstream import UpstreamClient, without_version
 from .connection import LlamaCppConnection
 from .flags import flag_words, with_switches_spelt
 from .sizing import slots_and_context
-from .token_recovery import Speller
+from .token_recovery import TokenRecovery
 
 PROGRAM = "llama-server"
 _COUNT = values.number(int, 1, 4096)
@@ -71,11 +71,11 @@ class LlamaCppEngine(Engine):
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._speller = Speller(model.tokenizer_folder)
+        self._recovery = TokenRecovery(model.tokenizer_folder)
         self._args = _read_args(settings)
         limits = model.limits(settings.context_length)
         key = self.api_key = engine_key(settings)
-        self._wire = Wire(
+        self._upstream = UpstreamClient(
             PROGRAM, LlamaCppRequestFailed, LlamaCppStreamBroken, LlamaCppTimeout, key
         )
         if not settings.engine_url:
@@ -154,7 +154,7 @@ class LlamaCppEngine(Engine):
         if (response := await client.get("/props", timeout=10)).status_code >= 500:
             return None
         if response.status_code in (401, 403) and not folder:
-            raise self._wire.error(response.status_code, response.text)
+            raise self._upstream.error(response.status_code, response.text)
         try:
             properties = response.json()
             length = int(properties["default_generation_settings"]["n_ctx"])
@@ -165,7 +165,7 @@ class LlamaCppEngine(Engine):
         if folder and properties.get("model_alias") != folder.name:
             return None  # someone else's server has the port, and ours is about to say so
         found = replace(self.capabilities, limits=self.capabilities.limits.within(length))
-        return LlamaCppConnection(client, found, self._wire, self._speller)
+        return LlamaCppConnection(client, found, self._upstream, self._recovery)
 
 
 def _find_server(settings: Settings) -> Path:

@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from ...system.fast_json import loads
-from ..base import Chunk, Connection, Logprob, Request
-from ..servers.upstream import Object, Wire
-from .token_recovery import Speller
+from ..base import Chunk, Connection, EngineRequest, Logprob
+from ..servers.upstream import Object, UpstreamClient
+from .token_recovery import TokenRecovery
 
 _PATH = "/completion"
 _LIKELY = 256  # a token is nearly always among this many of the likeliest
@@ -18,22 +18,24 @@ _NEVER = -9999.0  # OpenAI's log-prob for a token that has no chance
 @dataclass(slots=True)
 class Reading:
     connection: Connection
-    wire: Wire
-    speller: Speller
-    request: Request
+    upstream: UpstreamClient
+    recovery: TokenRecovery
+    request: EngineRequest
     body: Object
     ids: list[int] = field(default_factory=list)
     _counted: int = 0  # by the server
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         body = self.body | {"stream": True, "return_progress": True}
-        stream = self.wire.objects(self.connection.client, _PATH, body, self.request.quiet_until)
+        stream = self.upstream.objects(
+            self.connection.client, _PATH, body, self.request.quiet_until
+        )
         async with aclosing(stream) as batches:
             async for events in batches:
                 ids: list[int] = []
                 logprobs: list[Logprob] = []
                 for event in events:
-                    with self.wire.expecting(event):
+                    with self.upstream.expecting(event):
                         if event["stop"]:
                             yield Chunk(ids, logprobs=logprobs)
                             yield await self._ending(event)
@@ -45,7 +47,7 @@ class Reading:
                             self.ids += new
                 if events:  # its pings go on while it is stuck, and are no sign of work
                     yield Chunk(ids, logprobs=logprobs)
-        raise self.wire.cut_short()
+        raise self.upstream.cut_short()
 
     async def _with_gap(self, event: Object) -> list[int]:
         (last,), before, self._counted = event["tokens"], self._counted, event["tokens_predicted"]
@@ -53,7 +55,7 @@ class Reading:
             return [int(last)]
         rows = event.get("completion_probabilities")
         text = bytes(rows[0]["bytes"]) if rows else event["content"]
-        return await asyncio.to_thread(self.speller.fill, text, missing, last)
+        return await asyncio.to_thread(self.recovery.fill, text, missing, last)
 
     async def _ending(self, event: Object) -> Chunk:
         """Tokens that it ended in have no text either. A whole reply does list them."""
@@ -61,7 +63,7 @@ class Reading:
         ids: list[int] = []
         if (missing := event["tokens_predicted"] - self._counted) > 0:
             if self.body["grammar"]:  # which would start over
-                ids = await asyncio.to_thread(self.speller.unfinished, missing - has_ended)
+                ids = await asyncio.to_thread(self.recovery.unfinished, missing - has_ended)
                 ids = [*ids, *self.request.end_ids[:has_ended]]
             else:
                 again = await self._whole(self.ids, {"n_predict": missing, "n_probs": 0})
@@ -96,7 +98,7 @@ class Reading:
     async def _whole(self, ids: list[int], changes: Object) -> Object:
         body: Object = self.body | changes | {"prompt": [*self.request.prompt_ids, *ids]}
         body["seed"] = (body["seed"] + len(ids)) % 2**31
-        data = await self.wire.whole(self.connection.client, _PATH, body)
+        data = await self.upstream.whole(self.connection.client, _PATH, body)
         found: Object = await asyncio.to_thread(loads, data)
         return found
 

@@ -20,7 +20,7 @@ _BEHIND = (_LOST.encode(), b"\xf0", b"\xf0\x9f", b"\xf0\x9f\x98", b"\x80")
 _GUESSES, _LONGEST_TOKEN = 625, 64
 
 
-class Speller:
+class TokenRecovery:
     def __init__(self, tokenizer_folder: Path) -> None:
         self._folder = tokenizer_folder
 

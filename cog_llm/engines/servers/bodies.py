@@ -6,7 +6,7 @@ from typing import Any
 
 from ...request.inputs import SWITCHES
 from ...request.options import SAMPLING
-from ..base import Request
+from ..base import EngineRequest
 from ..capabilities import Support
 from .upstream import Object, signed_seed
 
@@ -15,7 +15,7 @@ OPENAI_TEMPERATURE, OPENAI_PENALTY = Support((0, 2)), Support((-2, 2))
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 
 
-def sampling_fields(request: Request, supports: Mapping[str, Support]) -> Object:
+def sampling_fields(request: EngineRequest, supports: Mapping[str, Support]) -> Object:
     """Neutral values too, since a server fills in what is missing from the model's own files."""
     values = {name: getattr(request.sampling, name) for name in SAMPLING if name in supports}
     return {name: value for name, value in values.items() if value is not None} | {
@@ -25,7 +25,7 @@ def sampling_fields(request: Request, supports: Mapping[str, Support]) -> Object
     }
 
 
-def grammar_fields(request: Request) -> Object:
+def grammar_fields(request: EngineRequest) -> Object:
     if request.grammar is None:
         return {}
     if request.grammar.kind == "regex":  # in vLLM's form, since OpenAI has none
@@ -34,7 +34,7 @@ def grammar_fields(request: Request) -> Object:
     return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
-def chat_fields(request: Request) -> Object:
+def chat_fields(request: EngineRequest) -> Object:
     variables = dict(request.template_variables)
     fields: Object = {"messages": [_message(message) for message in request.messages or ()]}
     if variables.get("continue_final_message"):
@@ -43,7 +43,7 @@ def chat_fields(request: Request) -> Object:
     return fields | ({"chat_template_kwargs": variables} if variables else {})
 
 
-def room(request: Request, field: str, context_length: int) -> Object:
+def room(request: EngineRequest, field: str, context_length: int) -> Object:
     """Only the server knows the length of a prompt with images, and it refuses a `max_tokens`
     that does not fit. So a large one is not sent, and we end the reply ourselves."""
     may_not_fit = request.messages and request.max_tokens > context_length // 2

@@ -19,7 +19,7 @@ from ...system.log import logger
 from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
-from ..base import Chunk, Connection, Engine, Launch, Request
+from ..base import Chunk, Connection, Engine, EngineRequest, Launch
 from ..capabilities import ADAPTERS, IMAGES, Capabilities
 from ..keys import KEY_VARIABLE, engine_key
 from ..placement import gpu_shares
@@ -31,7 +31,7 @@ from .launching import (
     normalised,
     read_devices,
 )
-from .upstream import Object, Wire, list_models, without_version
+from .upstream import Object, UpstreamClient, list_models, without_version
 
 _COUNT = values.number(int, 1, 2**31 - 1)
 _OURS = re.compile(r"host|port|uds|server_(name|port)|(served_)?model(_name)?|api_keys?|ssl.*")
@@ -43,7 +43,7 @@ _BAD_FLAG = re.compile(
 
 class ServerEngine(Engine):
     loads = (Kind.CHECKPOINT,)
-    wire: Wire
+    upstream: UpstreamClient
     # Its flags for world_size, context_length and max_concurrency.
     world_flag: ClassVar[str]
     more_world_flags: ClassVar[Sequence[str]] = ()  # each multiplies the GPUs that it takes
@@ -54,7 +54,7 @@ class ServerEngine(Engine):
     switches: ClassVar[Sequence[str]] = ()  # flags that are off unless they are given
     has_negative_flags: ClassVar[bool] = False  # any other switch has a --no- form
     statements: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
-    vital: ClassVar[Sequence[str]] = ()
+    required_processes: ClassVar[Sequence[str]] = ()
     keeps_alive = True
     sends_end_token = True
     can_be_named = True
@@ -85,7 +85,7 @@ class ServerEngine(Engine):
             adapters=(*settings.loras,),
         )
         self.api_key = engine_key(settings)
-        self.wire = replace(self.wire, key=self.api_key)
+        self.upstream = replace(self.upstream, key=self.api_key)
         if settings.engine_url:
             return
         if settings.precision:
@@ -132,11 +132,11 @@ class ServerEngine(Engine):
         """What follows the program's name. A server that can be named gets the folder's."""
 
     @abstractmethod
-    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         """The path and the body, less the model's name."""
 
     @abstractmethod
-    def read(self, choice: Object, request: Request) -> Chunk:
+    def read(self, choice: Object, request: EngineRequest) -> Chunk:
         """The ids and log-probs in one chunk."""
 
     def flags(self, args: Mapping[str, Any], joiner: str = "-") -> list[str]:
@@ -150,7 +150,7 @@ class ServerEngine(Engine):
     def _opposite(self, key: str) -> str:
         if not self.has_negative_flags:
             raise UnexpectedEngineArg(
-                f"{self.wire.title} has no way to be told `{key}: false`. If that is a switch, "
+                f"{self.upstream.title} has no way to be told `{key}: false`. If that is a switch, "
                 "remove it from engine_args, which leaves it off."
             )
         return key.removeprefix("no_") if key.startswith("no_") else f"no_{key}"
@@ -161,7 +161,7 @@ class ServerEngine(Engine):
         return Launch(
             [str(self.program), *self.command(folder, port)],
             install_key_guard(folder, self.api_key, env),
-            self.vital,
+            self.required_processes,
             secrets=[value for _, value in secrets_in(self.args)],
         )
 
@@ -170,7 +170,7 @@ class ServerEngine(Engine):
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         if line := next(filter(_BAD_FLAG.search, log), None):
-            return UnexpectedEngineArg(f"Fix engine_args. {self.wire.title} says: {line[:500]}")
+            return UnexpectedEngineArg(f"Fix engine_args. {self.upstream.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
     async def connect(
@@ -184,7 +184,7 @@ class ServerEngine(Engine):
             return None  # someone else's server has the port, and ours is about to say so
         if not cards:
             raise EngineStartFailed(
-                f"The server at engine_url lists no model. Check that it is {self.wire.title}, and "
+                f"The server at engine_url lists no model. Check that it is {self.upstream.title}, and "
                 f"set {KEY_VARIABLE} if it needs a key."
             )
         for name in self.settings.loras.keys() - cards.keys():
@@ -223,17 +223,17 @@ class ServerConnection(Connection):
     engine: ServerEngine
     served_name: str
 
-    def request_for(self, request: Request) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest) -> tuple[str, Object]:
         path, body = self.engine.request_for(request, self.capabilities.limits)
         if self.engine.can_gather and request.tokens_a_chunk > 1:
             body["stream_interval"] = request.tokens_a_chunk
         return path, body
 
-    def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         engine = self.engine
         path, body = self.request_for(request)
         body["model"] = request.lora or self.served_name
-        chunks = engine.wire.chunks(
+        chunks = engine.upstream.chunks(
             self.client,
             path,
             body,

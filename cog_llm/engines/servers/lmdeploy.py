@@ -13,11 +13,11 @@ from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
-from ..base import Chunk, Logprob, Request
+from ..base import Chunk, EngineRequest, Logprob
 from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from . import bodies
 from .engine import ServerEngine
-from .upstream import Object, Wire
+from .upstream import Object, UpstreamClient
 
 # Left to itself, it takes the PyTorch backend for a model that TurboMind lacks.
 # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/strategies/ar/sampling.py
@@ -28,7 +28,9 @@ _TURBOMIND = Support(
 
 class LmdeployEngine(ServerEngine):
     name = "lmdeploy"
-    wire = Wire("LMDeploy", LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout)
+    upstream = UpstreamClient(
+        "LMDeploy", LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
+    )
     timeout_error = LMDeployTimeout
     world_flag, context_flag, batch_flag = "tp", "session_len", "max_batch_size"
     aliases: ClassVar = {"tensor_parallel_size": "tp"}
@@ -49,7 +51,7 @@ class LmdeployEngine(ServerEngine):
     )
     # Its PyTorch backend runs in these, and its server outlives them. TurboMind runs in the server.
     # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/engine/mp_engine/zmq_engine.py
-    vital = ("ZMQMPEngine", "ray::RayWorkerWrapper")
+    required_processes = ("ZMQMPEngine", "ray::RayWorkerWrapper")
     # It takes presence and frequency penalties, and ignores them. TurboMind ignores logit_bias
     # too, and the PyTorch backend fails on it, since it cannot pickle it for its engine's process.
     supports = THROUGH_TOKEN_IDS | {
@@ -77,7 +79,7 @@ class LmdeployEngine(ServerEngine):
         own["api_keys"] = self.api_key  # it has no variable for this
         return ["serve", "api_server", str(self.model.folder), *self.flags(self.args | own)]
 
-    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         # Its /generate takes ids too, but has no seed and no minimum length.
         body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
         body |= bodies.room(request, "max_completion_tokens", limits.context_length)
@@ -98,7 +100,7 @@ class LmdeployEngine(ServerEngine):
             body["input_ids"] = list(request.prompt_ids)
         return "/v1/chat/completions", body
 
-    def read(self, choice: Object, request: Request) -> Chunk:
+    def read(self, choice: Object, request: EngineRequest) -> Chunk:
         ids = choice.get("output_ids") or []
         if request.logprobs is None or not ids:
             return Chunk(ids)

@@ -29,14 +29,14 @@ from ...system.log import logger
 from ...system.net import is_loopback
 from ...system.rate_limits import retry_after
 from ...system.transport import StreamingClient
-from ...text.tool_calls import CallPiece, Draft, ToolCall
+from ...text.tool_calls import PartialToolCall, ToolCall, ToolCallDelta
 from ...weights.model import Kind, Model
 from ..args import read_engine_args
-from ..base import Chunk, Connection, Engine, Request
+from ..base import Chunk, Connection, Engine, EngineRequest
 from ..capabilities import YES, Capabilities, Support
 from ..keys import KEY_VARIABLE, read_key
 from . import bodies
-from .upstream import Busy, Object, Wire, list_models
+from .upstream import Busy, Object, UpstreamClient, list_models
 
 _ARGS = {
     "max_retries": values.number(int, 0, 100),
@@ -69,9 +69,9 @@ _NO_CREDIT = re.compile(
 )
 
 
-class _HostedWire(Wire):
+class _HostedClient(UpstreamClient):
     def error(self, status: int | None, content: Any) -> CogLLMError:
-        error, named = Wire.error(self, status, content), _NO_CREDIT.search(str(content))
+        error, named = UpstreamClient.error(self, status, content), _NO_CREDIT.search(str(content))
         if not (named or status == 402):
             return error
         _, says, words = error.detail.partition(f"{self.title} says: ")
@@ -112,8 +112,8 @@ class RemoteEngine(Engine):
         self.api_key = read_key(KEY_VARIABLE, *["OPENAI_API_KEY"] * is_openai)
         if self.api_key and url.scheme == "http" and not is_loopback(url.host):
             logger.warning("engine_url is not https, so its key travels unencrypted.")
-        wire = _HostedWire("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
-        self._wire = replace(wire, key=self.api_key)
+        upstream = _HostedClient("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
+        self._upstream = replace(upstream, key=self.api_key)
         self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
         if is_openai:
             self._args.setdefault("max_tokens_field", "max_completion_tokens")
@@ -138,18 +138,18 @@ class RemoteEngine(Engine):
                 limits = limits.within(length)
         met = frozenset([_EXTENSION.needs] if args.get("vllm_extensions") else [])
         found = replace(self.capabilities, limits=limits, met=met)
-        return RemoteConnection(client, found, self._wire, self._model, args, self._patience)
+        return RemoteConnection(client, found, self._upstream, self._model, args, self._patience)
 
 
 @dataclass(frozen=True, slots=True)
 class RemoteConnection(Connection):
-    wire: Wire
+    upstream: UpstreamClient
     served_name: str
     args: Object
     patience: float
     refused: set[str] = field(default_factory=set)  # of _DISPENSABLE, by this API
 
-    def _sampling(self, request: Request) -> Object:
+    def _sampling(self, request: EngineRequest) -> Object:
         """Only what the caller or the deployment set, since an API may refuse our defaults."""
         fields = bodies.sampling_fields(request, self.capabilities.supports)
         fields["min_tokens"] = request.min_tokens
@@ -160,7 +160,7 @@ class RemoteConnection(Connection):
             chosen = {n for n in chosen if n not in _NEUTRAL or _NEUTRAL[n] != fields.get(n)}
         return {n: value for n, value in fields.items() if n in chosen or n not in _OPTIONAL}
 
-    def _body(self, request: Request) -> Object:
+    def _body(self, request: EngineRequest) -> Object:
         body, extended = self._sampling(request), self.args.get("vllm_extensions")
         body["model"] = self.served_name
         if "stream_options" not in self.refused:
@@ -180,12 +180,12 @@ class RemoteConnection(Connection):
         body |= bodies.grammar_fields(request) | self.args.get("extra_body", {})
         return {key: value for key, value in body.items() if value is not None}
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         path = "/completions" if request.messages is None else "/chat/completions"
         deadline = time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
             body, calls, has_begun = self._body(request), _Calls(), False
-            chunks = self.wire.chunks(
+            chunks = self.upstream.chunks(
                 self.client, path, body, calls.read, self.patience, is_retried=True
             )
             try:
@@ -229,8 +229,8 @@ class _Calls:
     """Reads a reply's chunks, and gathers its tool calls, which come in pieces."""
 
     def __init__(self) -> None:
-        self._drafts: dict[object, Draft] = {}
-        self._pieces: list[CallPiece] = []
+        self._drafts: dict[object, PartialToolCall] = {}
+        self._pieces: list[ToolCallDelta] = []
 
     def read(self, choice: Object) -> Chunk:
         delta = choice.get("delta") or {}
@@ -239,7 +239,7 @@ class _Calls:
             place = piece.get("index", piece.get("id"))
             if place is None and self._drafts:
                 place = next(reversed(self._drafts))
-            draft = self._drafts.setdefault(place, Draft(self._pieces.append))
+            draft = self._drafts.setdefault(place, PartialToolCall(self._pieces.append))
             if not draft.may_stream:  # once pieces have gone out, their id and name stand
                 draft.id = str(piece.get("id") or draft.id)
                 draft.name = str(function.get("name") or draft.name)

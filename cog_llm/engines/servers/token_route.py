@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import httpx
 
 from ...errors import CogLLMError
-from ..base import Request
+from ..base import EngineRequest
 from . import bodies
 from .engine import ServerConnection
 from .upstream import Object
@@ -20,7 +20,7 @@ _VERSION = "0.26."
 
 @dataclass(frozen=True, slots=True)
 class _TokenConnection(ServerConnection):
-    def request_for(self, request: Request) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest) -> tuple[str, Object]:
         # These have another form there, or none.
         has_more = request.messages or request.grammar or request.sampling.logit_bias
         if has_more or request.logprobs is not None:
@@ -38,7 +38,9 @@ async def if_faster(usual: ServerConnection) -> ServerConnection:
     try:
         version = (await usual.client.get("/version", timeout=10)).json()["version"]
         if version.startswith(_VERSION):
-            async with aclosing(other.generate(Request(prompt_ids=[0], max_tokens=1))) as chunks:
+            async with aclosing(
+                other.generate(EngineRequest(prompt_ids=[0], max_tokens=1))
+            ) as chunks:
                 return other if [chunk async for chunk in chunks if chunk.ids] else usual
     except (httpx.HTTPError, CogLLMError, ValueError, LookupError, TypeError, AttributeError):
         pass

@@ -24,13 +24,13 @@ from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
-from ..base import Chunk, Request
+from ..base import Chunk, EngineRequest
 from ..capabilities import THROUGH_TOKEN_IDS, YES, Support
 from ..tensorrt.installation import installed_version, release
 from .bodies import sampling_fields
 from .engine import ServerEngine
 from .launching import KEY_GUARD
-from .upstream import Object, Wire
+from .upstream import Object, UpstreamClient
 
 _FILE = "extra_llm_api_options"
 # WorkerOptions that are no flags. These go into that file, and so does any that holds a mapping.
@@ -56,7 +56,9 @@ def _is_1_3(version: str) -> bool:
 
 class TrtllmServeEngine(ServerEngine):
     name = "trtllm-serve"
-    wire = Wire(name, TrtllmServeRequestFailed, TrtllmServeStreamBroken, TrtllmServeTimeout)
+    upstream = UpstreamClient(
+        name, TrtllmServeRequestFailed, TrtllmServeStreamBroken, TrtllmServeTimeout
+    )
     timeout_error = TrtllmServeTimeout
     world_flag, context_flag, batch_flag = "tp_size", "max_seq_len", "max_batch_size"
     more_world_flags = ("pp_size",)
@@ -122,7 +124,7 @@ class TrtllmServeEngine(ServerEngine):
         }
         return {support.needs for support, is_met in holds.items() if is_met}
 
-    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         body = sampling_fields(request, self.supports) | {
             "prompt": list(request.prompt_ids),
             "max_tokens": request.max_tokens,
@@ -141,5 +143,5 @@ class TrtllmServeEngine(ServerEngine):
             body["response_format"] = {"type": "json", "schema": json.loads(request.grammar.text)}
         return "/v1/completions", body
 
-    def read(self, choice: Object, request: Request) -> Chunk:
+    def read(self, choice: Object, request: EngineRequest) -> Chunk:
         return Chunk(choice["token_ids"] if choice.get("text") else choice.get("token_ids") or [])

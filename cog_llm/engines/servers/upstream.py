@@ -60,7 +60,7 @@ class Busy(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Wire:
+class UpstreamClient:
     """One server's name and error codes."""
 
     title: str
@@ -70,7 +70,7 @@ class Wire:
     key: str | None = None
 
     def __repr__(self) -> str:
-        return f"Wire({self.title!r})"  # not the key
+        return f"UpstreamClient({self.title!r})"  # not the key
 
     async def chunks(
         self,

@@ -23,14 +23,14 @@ from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
 from ...weights.model import Model
-from ..base import Chunk, Logprob, Request
+from ..base import Chunk, EngineRequest, Logprob
 from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
 from . import bodies, token_route
 from .engine import ServerConnection, ServerEngine
 from .launching import KEY_GUARD, normalised
 from .packed_args import packed_args
-from .upstream import Object, Wire
+from .upstream import Object, UpstreamClient
 
 # A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
 _BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}
@@ -45,7 +45,7 @@ def _read_length(value: Any) -> Any:
 
 class VllmEngine(ServerEngine):
     name = "vllm"
-    wire = Wire("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
+    upstream = UpstreamClient("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
     timeout_error = VLLMTimeout
     world_flag, context_flag, batch_flag = "tensor_parallel_size", "max_model_len", "max_num_seqs"
     more_world_flags = ("pipeline_parallel_size", "data_parallel_size")
@@ -63,7 +63,7 @@ class VllmEngine(ServerEngine):
     has_negative_flags = True
     switches = ("disable_log_stats", "aggregate_engine_logging", "headless", "grpc")
     # Its front process outlives these by seconds.
-    vital = ("VLLM::EngineCore", "VLLM::Worker")
+    required_processes = ("VLLM::EngineCore", "VLLM::Worker")
     streams_alternatives = True
     can_gather = True  # a version without the field ignores it
     supports = THROUGH_TOKEN_IDS | {
@@ -127,7 +127,7 @@ class VllmEngine(ServerEngine):
         connection = await super().connect(client, folder)
         return await token_route.if_faster(connection) if connection else None
 
-    def request_for(self, request: Request, limits: Limits) -> tuple[str, Object]:
+    def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         body |= {"min_tokens": request.min_tokens, "stop_token_ids": list(request.end_ids)}
@@ -145,7 +145,7 @@ class VllmEngine(ServerEngine):
             body |= {"echo": True, "max_tokens": 0, "return_token_ids": False}
         return "/v1/completions", body
 
-    def read(self, choice: Object, request: Request) -> Chunk:
+    def read(self, choice: Object, request: EngineRequest) -> Chunk:
         if request.scores:  # the whole prompt comes in one chunk
             ids = list(request.prompt_ids[-request.max_tokens :])
         else:

@@ -32,7 +32,7 @@ from ...system.sse import EventDecoder
 from ...system.transport import StreamingClient, read_start
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
-from ..base import Chunk, Connection, Engine, Logprob, Request
+from ..base import Chunk, Connection, Engine, EngineRequest, Logprob
 from ..capabilities import Capabilities
 from ..keys import KEY_VARIABLE, engine_key
 from .tensors import MODEL_NAME, TENSORRT_SUPPORTS, TritonModel
@@ -91,7 +91,7 @@ class TritonConnection(Connection):
     model: TritonModel
     pad_id: int | None
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         path = f"{_MODEL_PATH}/generate_stream"
         body = self.model.body(request, self.pad_id, self.capabilities.limits.vocab_size)
         heard, count, last_id = False, 0, -1

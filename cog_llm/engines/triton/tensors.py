@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import EngineStartFailed
 from ...request.options import GRAMMARS, OPTIONS, SAMPLING
-from ..base import Request
+from ..base import EngineRequest
 from ..capabilities import CHOSEN_TOKENS_ONLY, THROUGH_TOKEN_IDS, YES, Capabilities, Support
 
 MODEL_NAME = "tensorrt_llm"
@@ -89,7 +89,9 @@ class TritonModel:
             stated, limits=limits, supports=supports, met=met, writes_grammars=self.is_openvino
         )
 
-    def body(self, request: Request, pad_id: int | None, vocab_size: int | None) -> dict[str, Any]:
+    def body(
+        self, request: EngineRequest, pad_id: int | None, vocab_size: int | None
+    ) -> dict[str, Any]:
         tensors = _sampling(request) | {
             "input_ids": list(request.prompt_ids),
             "input_lengths": len(request.prompt_ids),
@@ -122,7 +124,7 @@ class TritonModel:
         return self.inputs & {name, _OLDER_NAMES.get(name, name)}
 
 
-def _sampling(request: Request) -> dict[str, Any]:
+def _sampling(request: EngineRequest) -> dict[str, Any]:
     values: Mapping[str, Any] = {name: getattr(request.sampling, name) for name in SAMPLING}
     tensors = {TENSORS[n]: value for n, value in values.items() if value != OPTIONS[n].neutral}
     if request.sampling.greedy:

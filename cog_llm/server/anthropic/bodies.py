@@ -94,7 +94,7 @@ class MessageBody(Body):
     stream: bool = False
 
     @property
-    def hides_thought(self) -> bool:
+    def hides_reasoning(self) -> bool:
         return (self.thinking or {}).get("display") == "omitted"
 
     @property

@@ -24,7 +24,7 @@ class MessageWriter(BlockWriter):
         super().__init__(replies)
         self._context, self._max_tokens = context, body.given_options().get("max_tokens")
         self._stops, self._eager = body.stop_sequences or (), body.eager_tools
-        self._hides_thought = body.hides_thought
+        self._hides_reasoning = body.hides_reasoning
         self._message: Object = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -57,7 +57,7 @@ class MessageWriter(BlockWriter):
         self._emit("start", block, content_block=self._shown(block, ""))
 
     def add(self, block: Block, text: str, logprobs: Sequence[TokenLogprob]) -> None:
-        if not (block.kind == "thought" and self._hides_thought):
+        if not (block.kind == "thought" and self._hides_reasoning):
             kind, key = _DELTAS[block.kind]
             self._emit("delta", block, delta={"type": kind, key: text})
 
@@ -98,7 +98,7 @@ class MessageWriter(BlockWriter):
             call = {"type": "tool_use", "id": block.call_id, "name": block.name}
             return call | {"input": json.loads(text or "{}")}
         # Clients send a thought back only if it has a signature.
-        shown, hidden = ("", text) if self._hides_thought else (text, "")
+        shown, hidden = ("", text) if self._hides_reasoning else (text, "")
         return {"type": "thinking", "thinking": shown, "signature": text and sealed(hidden)}
 
     def _emit(self, step: str, block: Block, **fields: object) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ...errors import InvalidMessages, UnsupportedOption, brief
 from ..blocks.reading import (
     add_call,
-    add_thought,
+    add_reasoning,
     blocks_in,
-    join_thoughts,
+    join_reasoning,
     needed,
     refused_type,
     text_part,
@@ -35,7 +35,7 @@ def as_chat(system: object, turns: Sequence[Object]) -> tuple[list[Object], bool
             raise InvalidMessages(
                 f"messages[{index}] has the role {brief(role)}. Use user or assistant.", "messages"
             )
-    join_thoughts(messages)
+    join_reasoning(messages)
     if messages[-1:] == [{"role": "assistant", "content": []}]:  # an empty prefill
         messages.pop()
     if len(messages) == opening:
@@ -64,9 +64,9 @@ def _add_reply(turn: Object, content: object, where: str) -> None:
                 turn["content"].append(text_part(text))
         elif kind == "thinking":
             thought = needed(block, "thinking", str, place)
-            add_thought(turn, thought or unsealed(block.get("signature")))
+            add_reasoning(turn, thought or unsealed(block.get("signature")))
         elif kind == "redacted_thinking":
-            add_thought(turn, unsealed(block.get("data")))
+            add_reasoning(turn, unsealed(block.get("data")))
         elif kind == "tool_use":
             call_id, name = needed(block, "id", str, place), needed(block, "name", str, place)
             add_call(turn, call_id, name, needed(block, "input", dict, place))

@@ -56,13 +56,13 @@ def text_part(text: str) -> Object:
     return {"type": "text", "text": text}
 
 
-def add_thought(turn: Object, thought: str) -> None:
+def add_reasoning(turn: Object, thought: str) -> None:
     """Keep a thought with its turn's others, until `join_thoughts`."""
     if thought:
         turn.setdefault("reasoning_content", []).append(thought)
 
 
-def join_thoughts(messages: Iterable[Object]) -> None:
+def join_reasoning(messages: Iterable[Object]) -> None:
     for turn in messages:
         if "reasoning_content" in turn:
             turn["reasoning_content"] = "\n\n".join(turn["reasoning_content"]).lstrip("\n")

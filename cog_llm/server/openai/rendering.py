@@ -22,7 +22,7 @@ from ...request.events import (
 from ...request.results import Completion, TokenLogprob, usage
 from ...system.fast_json import Bulky
 from ...system.tasks import in_turn
-from ...text.detokenizer import Decoder
+from ...text.detokenizer import Detokenizer
 from ...text.tokenizer import Tokenizer
 from ...text.tool_calls import ToolCall
 from ..bodies import Object
@@ -206,7 +206,7 @@ class TextRenderer(Renderer):
         self._offsets = [len(prompt.text) for prompt in replies.prompts]
         self._echoes: dict[int, Object] = {}  # by prompt, which its choices share
         self._decoders = [
-            Decoder(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
+            Detokenizer(tokenizer.token_bytes, p.ids) for p in replies.prompts if tokenizer
         ]
 
     def _usage(self) -> Object:
@@ -288,7 +288,7 @@ def _reasoning(text: str) -> Object:
 def _prompt_offsets(
     tokenizer: Tokenizer, prompt: str, tokens: Sequence[TokenLogprob]
 ) -> Iterator[int]:
-    decoder, offset = Decoder(tokenizer.token_bytes), 0
+    decoder, offset = Detokenizer(tokenizer.token_bytes), 0
     for token in tokens:
         yield min(offset, len(prompt))
         offset += len(decoder.feed(token.id))

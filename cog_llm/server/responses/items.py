@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ...errors import InvalidMessages, UnsupportedOption, brief
 from ..blocks.reading import (
     add_call,
-    add_thought,
+    add_reasoning,
     blocks_in,
-    join_thoughts,
+    join_reasoning,
     needed,
     refused_type,
     text_part,
@@ -32,7 +32,7 @@ def as_messages(
         is_broken = item.get("type") == "function_call" and item.get("status") == "incomplete"
         if not is_broken or str(item.get("call_id")) in answered:
             _add(messages, item, f"input[{index}]")
-    join_thoughts(messages)
+    join_reasoning(messages)
     if not messages:
         raise InvalidMessages("input is empty. Send text, or a list of items.", "input")
     return messages
@@ -52,7 +52,7 @@ def _add(messages: list[Object], item: Object, where: str) -> None:
                 messages.append({"role": role, "content": parts})
         case "reasoning":
             if thought := _thought(item, where):
-                add_thought(_turn(messages), thought)
+                add_reasoning(_turn(messages), thought)
         case "function_call":
             call = (needed(item, key, str, where) for key in ("call_id", "name", "arguments"))
             add_call(_turn(messages, for_call=True), *call)

@@ -17,7 +17,7 @@ from .probes import Message
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _TOOL_PLACES = ("tools", "xml_tools", "functions", "system")
-_THOUGHT_PLACES = ("reasoning_content", "thinking", "reasoning", "tool_plan", "parts")
+_REASONING_PLACES = ("reasoning_content", "thinking", "reasoning", "tool_plan", "parts")
 _ID_FORMS = {"nine": re.compile(r"[A-Za-z0-9]{9}"), "named": re.compile(r"functions\..+:\d+")}
 # The variables with which templates switch thinking, and their values for off and for on.
 _SWITCHES: dict[str, tuple[Any, Any]] = {
@@ -28,7 +28,7 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class TemplateCapabilities:
     needs_blanks: bool = False  # it fails unless some variables are set, if only to nothing
     roles_with_parts: frozenset[str] = frozenset()
     tool_place: str = ""  # none if it shows no tools
@@ -36,8 +36,8 @@ class Traits:
     arguments_as_text: bool = False
     ids: Literal["any", "nine", "named"] = "any"
     calls_need_null: bool = False  # as their content
-    thought_place: str = ""
-    needs_thought: bool = False  # in every past reply, if only an empty one
+    reasoning_place: str = ""
+    needs_reasoning: bool = False  # in every past reply, if only an empty one
     switches: tuple[str, ...] = ()
     uses_effort: bool = False
     efforts: tuple[str, ...] = EFFORTS  # those that it does not refuse
@@ -53,7 +53,7 @@ class Traits:
     def thinking(self, on: bool) -> dict[str, Any]:
         return {name: _SWITCHES[name][on] for name in self.switches}
 
-    def dress(
+    def normalize(
         self, messages: Sequence[Message], tools: Sequence[Message]
     ) -> tuple[list[Message], dict[str, Any]]:
         """The messages in these forms, and the variables that go with them."""
@@ -78,12 +78,12 @@ class Traits:
         content, thought = message["content"], message.get("reasoning_content")
         if message["role"] in self.roles_with_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
-        if thought and self.thought_place == "parts":
+        if thought and self.reasoning_place == "parts":
             said = [{"type": "text", "text": content}] if content else []
             message["content"] = [{"type": "thinking", "thinking": thought}, *said]
-        elif thought and self.thought_place:
-            message[self.thought_place] = thought
-        if self.needs_thought and message["role"] == "assistant":
+        elif thought and self.reasoning_place:
+            message[self.reasoning_place] = thought
+        if self.needs_reasoning and message["role"] == "assistant":
             message.setdefault("reasoning_content", "")
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [self._call(call, ids, next(numbers)) for call in calls]
@@ -115,15 +115,15 @@ class Traits:
         variables: Mapping[str, Any] | None = None,
     ) -> str | None:
         """What the template renders, or None if it refuses."""
-        messages, needed = self.dress(messages, tools)
+        messages, needed = self.normalize(messages, tools)
         try:
             return chat.render(messages, needed | dict(variables or {})).text
         except ChatTemplateError:
             return None
 
 
-def probe(chat: ChatEncoder) -> Traits:
-    traits = Traits()
+def probe(chat: ChatEncoder) -> TemplateCapabilities:
+    traits = TemplateCapabilities()
     if chat.available:
         for find in (_content, _tools, _calls, _thoughts, _switches):
             traits = find(chat, traits)
@@ -134,7 +134,7 @@ def _has(text: str | None, *words: str) -> bool:
     return text is not None and all(word in text.lower() for word in words)
 
 
-def _content(chat: ChatEncoder, traits: Traits) -> Traits:
+def _content(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
     question = probes.question()
     chats = {
         "user": [question | {"content": probes.VALUE}],
@@ -145,12 +145,12 @@ def _content(chat: ChatEncoder, traits: Traits) -> Traits:
     for role, messages in chats.items():
         in_parts = replace(traits, roles_with_parts=traits.roles_with_parts | {role})
         forms = [traits, in_parts, replace(traits, needs_blanks=True)]
-        forms.append(replace(traits, needs_thought=True))
+        forms.append(replace(traits, needs_reasoning=True))
         traits = next((t for t in forms if _has(t.shown(chat, messages), probes.VALUE)), traits)
     return traits
 
 
-def _tools(chat: ChatEncoder, traits: Traits) -> Traits:
+def _tools(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
     chats = [probes.question()], [{"role": "system", "content": "Hi"}, probes.question()]
     for place, messages in itertools.product(_TOOL_PLACES, chats):
         tried = replace(traits, tool_place=place)
@@ -159,7 +159,7 @@ def _tools(chat: ChatEncoder, traits: Traits) -> Traits:
     return traits
 
 
-def _calls(chat: ChatEncoder, traits: Traits) -> Traits:
+def _calls(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
     call_id, name, arguments = "call_0123456789abcdef01234567", "zqcalled", {"zqa": probes.VALUE}
     messages = [
         probes.question(),
@@ -181,11 +181,11 @@ def _calls(chat: ChatEncoder, traits: Traits) -> Traits:
     return found[0] if found else traits
 
 
-def _thoughts(chat: ChatEncoder, traits: Traits) -> Traits:
+def _thoughts(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
     replies = [probes.answer(probes.THOUGHT), probes.calling(1, probes.THOUGHT)]
     variables = {"add_generation_prompt": False, "enable_thinking": True}
-    for place, reply in itertools.product(_THOUGHT_PLACES, replies):
-        tried = replace(traits, thought_place=place)
+    for place, reply in itertools.product(_REASONING_PLACES, replies):
+        tried = replace(traits, reasoning_place=place)
         text = tried.shown(chat, [probes.question(), reply], traits.probe_tools, variables)
         if (
             _has(text, probes.THOUGHT)
@@ -196,7 +196,7 @@ def _thoughts(chat: ChatEncoder, traits: Traits) -> Traits:
     return traits
 
 
-def _switches(chat: ChatEncoder, traits: Traits) -> Traits:
+def _switches(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
     def shown(**variables: Any) -> str | None:
         return traits.shown(chat, [probes.question()], (), variables)
 

@@ -18,7 +18,7 @@ from ..formats.reply_format import ReplyFormat
 from ..reasoning import CLOSE, OPEN
 from . import probes
 from . import repairs as r
-from .capabilities import Traits
+from .capabilities import TemplateCapabilities
 from .encoder import ChatEncoder, RenderedChat
 from .probes import Message
 from .shield import Shield
@@ -41,7 +41,7 @@ _TO_SPARE: Sequence[Sequence[r.Repair]] = [
 class _Turn(NamedTuple):
     role: str
     has_content: bool
-    has_thought: bool
+    has_reasoned: bool
     has_name: bool
     states_name: bool  # one that is not only that of its call
     calls: int
@@ -69,13 +69,13 @@ class _Choice(NamedTuple):
 
 
 class Fitter:
-    def __init__(self, chat: ChatEncoder, traits: Traits, form: ReplyFormat) -> None:
+    def __init__(self, chat: ChatEncoder, traits: TemplateCapabilities, form: ReplyFormat) -> None:
         self.chat, self.traits, self.format = chat, traits, form
         opens, closes = form.thought.opens, form.thought.closes
         pairs = itertools.product(opens, closes)
         own_tags = [(a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str)]
-        self._thought_tags = [(OPEN, CLOSE), *own_tags]
-        self._shield = Shield(chat, self._thought_tags)
+        self._reasoning_tags = [(OPEN, CLOSE), *own_tags]
+        self._shield = Shield(chat, self._reasoning_tags)
         self._repairs_for = lru_cache(maxsize=256)(self._choose)
 
     def render(
@@ -86,8 +86,8 @@ class Fitter:
         may_call: bool = True,
     ) -> Fitted:
         is_native = OPEN in self.format.thought.opens and OPEN not in self.format.marks.of
-        if self.traits.thought_place and not is_native:
-            messages = [*map(_with_thought_apart, messages[:-1]), messages[-1]]
+        if self.traits.reasoning_place and not is_native:
+            messages = [*map(_with_reasoning_apart, messages[:-1]), messages[-1]]
         switches = tuple((k, v) for k, v in variables.items() if isinstance(v, bool))
         shape = _Shape(_turns(messages), bool(tools), may_call, switches)
         is_small = len(shape.turns) + len(switches) <= _MAX_KEPT_TURNS
@@ -106,14 +106,14 @@ class Fitter:
         self, messages: Sequence[Message], tools: Sequence[Message], may_call: bool
     ) -> r.Chat:
         written, trusted = self.format.written, self.chat.trusted
-        return r.Chat(messages, tools, may_call, written, trusted, self._thought_tags)
+        return r.Chat(messages, tools, may_call, written, trusted, self._reasoning_tags)
 
     def _render(
         self, chat: r.Chat, chosen: frozenset[r.Repair], variables: Mapping[str, Any]
     ) -> RenderedChat:
         has_markers = self._shield.is_needed(chat.messages)
         chat = r.repaired(chat, chosen) if chosen else chat
-        messages, needed = self.traits.dress(chat.messages, chat.tools)
+        messages, needed = self.traits.normalize(chat.messages, chat.tools)
         rendered = self.chat.render(messages, needed | dict(variables))
         if has_markers:
             shielded = self.chat.render(messages, needed | dict(variables), self._shield.apply)
@@ -152,7 +152,7 @@ class Fitter:
         return _Choice(chosen, not least, is_refused)
 
 
-def _with_thought_apart(message: Message) -> Message:
+def _with_reasoning_apart(message: Message) -> Message:
     """A reply that we gave as one text has its thought in tags that the model would not know."""
     if message["role"] == "assistant" and message["content"].startswith(OPEN):
         thought, found, answer = message["content"].removeprefix(OPEN).partition(CLOSE)
@@ -192,7 +192,7 @@ def _probe(turns: Sequence[_Turn]) -> tuple[list[Message], set[str]]:
     called: dict[str, str] = {}
     for turn in turns:
         message: Message = {"role": turn.role, "content": word() if turn.has_content else ""}
-        message |= {"reasoning_content": probes.THOUGHT} if turn.has_thought else {}
+        message |= {"reasoning_content": probes.THOUGHT} if turn.has_reasoned else {}
         message |= {"name": word()} if turn.states_name else {}
         if turn.calls:
             unanswered = [f"call_{len(words)}_{number}" for number in range(turn.calls)]

@@ -14,7 +14,7 @@ from ..formats.known import HERMES
 from ..tool_calls import CLOSE, OPEN
 from ..tool_parser.format import CallFormat
 from .probes import RESULT_ROLES, Message
-from .shield import ThoughtTags, split_thought
+from .shield import ReasoningTags, split_reasoning
 
 
 @record
@@ -24,7 +24,7 @@ class Chat:
     may_call: bool
     format: CallFormat
     trusted: Callable[[str], str]
-    thought_tags: ThoughtTags
+    reasoning_tags: ReasoningTags
 
     def written(self, calls: Sequence[tuple[str, Any]]) -> str:
         return "".join(self.trusted(markup) + text for markup, text in self.format.written(calls))
@@ -62,7 +62,7 @@ def names_in_text(chat: Chat) -> Chat:
     """Begin a participant's text with their name, after any thought."""
 
     def named(message: Message, name: str) -> Message:
-        thought, text = split_thought(message, chat.thought_tags)
+        thought, text = split_reasoning(message, chat.reasoning_tags)
         return message | {"content": f"{thought}{name}: {text}" if text else f"{thought}{name}:"}
 
     pairs = zip(chat.messages, stated_names(chat.messages), strict=True)

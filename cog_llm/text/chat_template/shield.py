@@ -12,13 +12,13 @@ from .encoder import ChatEncoder
 from .probes import Message
 
 # The opening and the closing of each way to write a thought into a past reply.
-ThoughtTags = Sequence[tuple[str, str]]
+ReasoningTags = Sequence[tuple[str, str]]
 
 # A string in the template's source. Switches such as /no_think are meant to be read, and so stay.
 _MARKER = re.compile(r"""(['"])(?:\\n|\s)*([<\[#\u25c1][^'"\\\n]{2,40}?)(?:\\n|\s)*\1""")
 
 
-def split_thought(message: Message, tags: ThoughtTags) -> tuple[str, str]:
+def split_reasoning(message: Message, tags: ReasoningTags) -> tuple[str, str]:
     """Return the thought that a reply's content opens with, tags and all, and the rest."""
     content: str = message["content"]
     for opening, closing in tags if message["role"] == "assistant" else ():
@@ -29,7 +29,7 @@ def split_thought(message: Message, tags: ThoughtTags) -> tuple[str, str]:
 
 
 class Shield:
-    def __init__(self, chat: ChatEncoder, tags: ThoughtTags) -> None:
+    def __init__(self, chat: ChatEncoder, tags: ReasoningTags) -> None:
         found = {match[2] for source in chat.sources for match in _MARKER.finditer(source)}
         self._markers = any_of(text for text in found if chat.find_special(text) is None)
         self._filler = chat.filler
@@ -47,7 +47,7 @@ class Shield:
             return message | {"content": parts}
         if not content:
             return message
-        thought, text = split_thought(message, self._tags)
+        thought, text = split_reasoning(message, self._tags)
         return message | {"content": thought + self._hidden(text)}
 
     def _hidden(self, text: str) -> str:

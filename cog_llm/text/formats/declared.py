@@ -10,22 +10,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..reasoning import Spelling, ThoughtFormat
+from ..reasoning import ReasoningFormat, Spelling
 from ..special_tokens import Marks, Pattern, earliest, marker
 from ..tokenizer import from_transformers
-from ..tool_calls import Draft
+from ..tool_calls import PartialToolCall
 from ..tool_parser.cursor import Broken, Reading
 from ..tool_parser.reader import ARGUMENT_KEYS, NAME_KEYS, check_only_labels
-from ..tool_parser.state import Scene
+from ..tool_parser.state import ParserState
 from ..tool_parser.types import Parameters, typed
 from ..tool_parser.values import as_json, literal
 
 NAME = "declared"
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _SPACE_AROUND = re.compile(r"^(?:(?:\\[sn]|\s)[*+?]?)+|(?:(?<!\\)\\s\*)+$")
 
 
-def read_template(template: Any) -> "tuple[ThoughtFormat | None, DeclaredCalls | None]":
+def read_template(template: Any) -> "tuple[ReasoningFormat | None, DeclaredCalls | None]":
     """Raises ValueError if it is invalid."""
     from_transformers("utils")
     from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -36,7 +36,7 @@ def read_template(template: Any) -> "tuple[ThoughtFormat | None, DeclaredCalls |
         loaded = load_response_template(template).fields
     except (TypeError, AttributeError) as error:
         raise ValueError(f"it has a value of the wrong type ({error})") from None
-    if unknown := loaded.keys() - {*_THOUGHT_FIELDS, "content", "tool_calls"}:
+    if unknown := loaded.keys() - {*_REASONING_FIELDS, "content", "tool_calls"}:
         raise ValueError(f"its field {min(unknown)!r} is not reasoning, content or tool_calls")
     fields, calls = template["fields"], None
     if field := fields.get("tool_calls"):
@@ -45,7 +45,7 @@ def read_template(template: Any) -> "tuple[ThoughtFormat | None, DeclaredCalls |
         if field.get("content", "text") == "text" and "transform" not in field:
             raise ValueError("its tool_calls need a `content` that gives an object, such as json")
         calls = DeclaredCalls(opens, _spellings(field, "close"), loaded["tool_calls"])
-    return _thought_format(fields), calls
+    return _reasoning_format(fields), calls
 
 
 def _spellings(field: Mapping[str, Any], side: str) -> list[Spelling]:
@@ -63,18 +63,18 @@ def _written(spellings: Sequence[Spelling]) -> str:
     return first.text if first.compiled(Marks()).fullmatch(first.text) else ""
 
 
-def _thought_format(fields: Mapping[str, Any]) -> ThoughtFormat | None:
-    thought = next((fields[name] for name in _THOUGHT_FIELDS if name in fields), None)
+def _reasoning_format(fields: Mapping[str, Any]) -> ReasoningFormat | None:
+    thought = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
     headers = _spellings(fields.get("content", {}), "open")
     footers = _spellings(fields.get("content", {}), "close")
     if thought is None:
-        plain = ThoughtFormat("", ["<think>"], ["</think>"], "</think>", "", headers, footers)
+        plain = ReasoningFormat("", ["<think>"], ["</think>"], "</think>", "", headers, footers)
         return plain if headers else None
     closes = _spellings(thought, "close")
     lead = _written(headers) if closes else ""
     closes = closes or headers
     opens = _spellings(thought, "open")
-    return ThoughtFormat(NAME, opens, closes, _written(closes), lead, headers, footers)
+    return ReasoningFormat(NAME, opens, closes, _written(closes), lead, headers, footers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +109,7 @@ class _Reader:
         self._opens = [marker(given, marks) for given in form.opens]
         self._closes = [marker(given, marks) for given in form.closes]
 
-    def read(self, scene: Scene) -> Reading[None]:
+    def read(self, scene: ParserState) -> Reading[None]:
         cursor, spell = scene.cursor, scene.marks.spell
         while not (hit := earliest(self._opens, cursor.ahead(), cursor.ended)) or not hit.end:
             if not hit or hit.start:
@@ -135,7 +135,9 @@ class _Reader:
             raise
         cursor.cut()
 
-    def _drafts(self, scene: Scene, opening: str, body: str, closing: str) -> list[Draft]:
+    def _drafts(
+        self, scene: ParserState, opening: str, body: str, closing: str
+    ) -> list[PartialToolCall]:
         from transformers.utils.chat_parsing import content_parsers
 
         field = self._field
@@ -159,7 +161,7 @@ class _Reader:
         return drafts
 
 
-def _draft(scene: Scene, call: Mapping[str, Any], is_typed: bool) -> Draft:
+def _draft(scene: ParserState, call: Mapping[str, Any], is_typed: bool) -> PartialToolCall:
     draft = scene.new_draft()
     draft.name = next((call[key] for key in NAME_KEYS if key in call), "")
     arguments: Any = next((call[key] for key in ARGUMENT_KEYS if key in call), {})

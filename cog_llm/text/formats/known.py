@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ..reasoning import ThoughtFormat
+from ..reasoning import ReasoningFormat
 from ..special_tokens import Pattern
 from ..tool_parser.format import ANYTHING, WORD, CallFormat, Tags
 
 
-def _tags(name: str, opener: str, closer: str, lead: str = "", *hints: str) -> ThoughtFormat:
-    return ThoughtFormat(name, [opener], [closer], closer, lead, hints=(opener, *hints))
+def _tags(name: str, opener: str, closer: str, lead: str = "", *hints: str) -> ReasoningFormat:
+    return ReasoningFormat(name, [opener], [closer], closer, lead, hints=(opener, *hints))
 
 
 THINK = replace(_tags("think", "<think>", "</think>", "\n\n", "</think>"), closing="\n</think>")
@@ -21,7 +21,7 @@ _COHERE = replace(
 
 # The first whose hint is in a chat template is taken.
 THOUGHTS = [
-    ThoughtFormat(
+    ReasoningFormat(
         "gpt-oss",
         ["<|channel|>analysis<|message|>"],
         ["<|end|>"],
@@ -34,7 +34,7 @@ THOUGHTS = [
         footers=["<|end|>", "<|return|>"],
         hints=["<|channel|>analysis", "<|channel|>final"],
     ),
-    ThoughtFormat(
+    ReasoningFormat(
         "muse",
         ["to=self<|message|>"],
         ["<|eom|>"],
@@ -51,7 +51,7 @@ THOUGHTS = [
     _tags("apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
     _tags("kimi-vl", "◁think▷", "◁/think▷"),
     _tags("exaone", "<thought>", "</thought>", "\n\n"),
-    ThoughtFormat(
+    ReasoningFormat(
         "apriel",
         ["Here are my reasoning steps:"],
         ["[BEGIN FINAL RESPONSE]"],

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..chat_template.probes import ANSWER, ARGUMENTS, CALL_IDS, THOUGHT, TOOL_NAMES
-from ..reasoning import ThoughtFormat
+from ..reasoning import ReasoningFormat
 from ..tool_parser.cursor import Broken, Cursor, complete
 from ..tool_parser.format import ATOM, WORD, CallFormat, Tags
 from ..tool_parser.values import ValueReader
@@ -39,7 +39,7 @@ def without_common_end(text: str, other: str) -> str:
     return text[:end].rstrip()
 
 
-def learn_thought(opening: str, answered: str, called: str) -> ThoughtFormat | None:
+def learn_reasoning(opening: str, answered: str, called: str) -> ReasoningFormat | None:
     """From the generation prompt, and from a thought before an answer and before a call."""
     before, found, after = answered.partition(THOUGHT)
     between, found, tail = after.partition(ANSWER)
@@ -58,7 +58,7 @@ def learn_thought(opening: str, answered: str, called: str) -> ThoughtFormat | N
     # An answer's closing markup matters only if it has more than special tokens.
     has_words = any(atom.isalpha() for atom in ATOM.findall(tail))
     footers = [tail.strip()] if has_words and tail.lstrip().startswith("<|") else []
-    return ThoughtFormat(NAME, [opener], [closing.strip()], closing, lead, headers, footers)
+    return ReasoningFormat(NAME, [opener], [closing.strip()], closing, lead, headers, footers)
 
 
 def learn_calls(one: str, two: str | None) -> CallFormat | None:

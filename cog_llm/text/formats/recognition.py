@@ -5,24 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..chat_template import probes
-from ..chat_template.capabilities import Traits
+from ..chat_template.capabilities import TemplateCapabilities
 from ..chat_template.encoder import ChatEncoder
 from ..chat_template.probes import ANSWER, ARGUMENTS, THOUGHT, TOOL_NAMES
-from ..reasoning import Thought, ThoughtFormat, ThoughtMarkers, ThoughtSplitter
+from ..reasoning import Reasoning, ReasoningFormat, ReasoningMarkers, ReasoningParser
 from ..special_tokens import Marks
 from ..tool_calls import ToolCall
 from ..tool_parser.format import ATOM, CallFormat
-from ..tool_parser.parser import CallParser
+from ..tool_parser.parser import ToolCallParser
 from ..tool_parser.state import Output
 from ..tool_parser.values import literal
 from . import known
 from .declared import DeclaredCalls, read_template
-from .learning import common_start, learn_calls, learn_thought, without_common_end
+from .learning import common_start, learn_calls, learn_reasoning, without_common_end
 from .reply_format import ReplyFormat
 
 
 def recognise(
-    chat: ChatEncoder, traits: Traits, declared: Any = None, source: str = ""
+    chat: ChatEncoder, traits: TemplateCapabilities, declared: Any = None, source: str = ""
 ) -> ReplyFormat:
     """`declared` is a known format's name or a response template, and `source` says whose.
 
@@ -36,7 +36,7 @@ def recognise(
         calls += known.family(declared)
     elif declared is not None:
         thought, declared_calls = read_template(declared)
-    thought = thought if thought and thought.name else _find_thought(samples) or thought
+    thought = thought if thought and thought.name else _find_reasoning(samples) or thought
     thinks, thought = bool(thought and thought.name), thought or known.THINK
     one, two = samples.calls(thought)
     if declared_calls:
@@ -66,7 +66,7 @@ class _Samples:
     """What a template renders after a user's question."""
 
     chat: ChatEncoder
-    traits: Traits
+    traits: TemplateCapabilities
 
     def turn(self, *messages: dict[str, Any]) -> str:
         variables = {"add_generation_prompt": not messages, **self.traits.thinking(True)}
@@ -74,18 +74,18 @@ class _Samples:
         text = self.traits.shown(self.chat, chat, self.traits.probe_tools, variables)
         return (text or "").rpartition(probes.QUESTION)[2]
 
-    def reply(self, thought: ThoughtFormat, message: dict[str, Any]) -> str:
+    def reply(self, thought: ReasoningFormat, message: dict[str, Any]) -> str:
         """Only the part that the model would write, less its thought."""
-        text, markers = self.turn(message), ThoughtMarkers(thought, Marks())
+        text, markers = self.turn(message), ReasoningMarkers(thought, Marks())
         start = common_start(text, self.turn())[0]
-        splitter = ThoughtSplitter(markers, markers.start_after(text[:start]))
+        splitter = ReasoningParser(markers, markers.start_after(text[:start]))
         parts = splitter.feed(text[start:]) + splitter.finish()
-        answer = "".join(part for part in parts if not isinstance(part, Thought))
+        answer = "".join(part for part in parts if not isinstance(part, Reasoning))
         # Some templates close a thought that they leave out, opening and all.
         closes = [close for close in thought.closes if answer.lstrip().startswith(str(close))]
         return (answer.partition(str(closes[0]))[2] if closes else answer) or text[start:]
 
-    def calls(self, thought: ThoughtFormat) -> tuple[str | None, str | None]:
+    def calls(self, thought: ReasoningFormat) -> tuple[str | None, str | None]:
         """The markup of one call, and of two."""
         head, _, tail = self.reply(thought, probes.answer()).partition(ANSWER)
 
@@ -99,12 +99,12 @@ class _Samples:
         return markup(1), markup(2)
 
 
-def _find_thought(samples: _Samples) -> ThoughtFormat | None:
+def _find_reasoning(samples: _Samples) -> ReasoningFormat | None:
     answered = samples.turn(probes.answer(THOUGHT))
     source = samples.chat.source + answered
     form = next((f for f in known.THOUGHTS if any(hint in source for hint in f.hints)), None)
     called = samples.turn(probes.calling(1, THOUGHT))
-    learnt = learn_thought(samples.turn(), answered, called)
+    learnt = learn_reasoning(samples.turn(), answered, called)
     if form is None or (learnt and not _is_in(form, answered)):
         return learnt
     if learnt and learnt.closing.strip() == form.closing.strip() and not learnt.headers:
@@ -113,7 +113,7 @@ def _find_thought(samples: _Samples) -> ThoughtFormat | None:
     return replace(form, wrapper=wrapper)
 
 
-def _is_in(form: ThoughtFormat, text: str) -> bool:
+def _is_in(form: ReasoningFormat, text: str) -> bool:
     return any(isinstance(close, str) and close in text for close in form.closes)
 
 
@@ -131,7 +131,7 @@ def _rendered_calls(one: str, two: str | None) -> list[CallFormat]:
     return known.family("python") if one.startswith(f"[{TOOL_NAMES[0]}(") else []
 
 
-def _hinted_calls(chat: ChatEncoder, traits: Traits) -> list[CallFormat]:
+def _hinted_calls(chat: ChatEncoder, traits: TemplateCapabilities) -> list[CallFormat]:
     """For a template that shows no past calls, and so at most mentions their markers."""
     vocabulary = chat.tokenizer.pretrained.get_added_vocab() if traits.shows_tools else {}
     for place in (chat.source, vocabulary):
@@ -169,7 +169,7 @@ def _reads(forms: Sequence[CallFormat | DeclaredCalls], text: str, count: int) -
     """Whether they find the probe's calls, and leave at most a token that ends the turn."""
     found: list[Output] = []
     readers = ReplyFormat(None, calls=forms).readers[: len(forms)]
-    parser = CallParser(readers, _ProbeTools(), Marks(), found.append)
+    parser = ToolCallParser(readers, _ProbeTools(), Marks(), found.append)
     parser.feed(text)
     parser.finish()
     calls = [(c.name, literal(c.arguments)) for c in found[:count] if isinstance(c, ToolCall)]

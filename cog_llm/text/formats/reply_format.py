@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..reasoning import ThoughtFormat, ThoughtMarkers
+from ..reasoning import ReasoningFormat, ReasoningMarkers
 from ..special_tokens import Marks
 from ..tokenizer import Tokenizer
 from ..tool_parser.format import CallFormat
@@ -15,7 +15,7 @@ class ReplyFormat:
     def __init__(
         self,
         tokenizer: Tokenizer | None,
-        thought: ThoughtFormat = THINK,
+        thought: ReasoningFormat = THINK,
         calls: Sequence[CallFormat | DeclaredCalls] = (),
         *,
         thinks: bool = False,
@@ -35,7 +35,7 @@ class ReplyFormat:
         spellings = [*thought.spellings(), *(text for form in every for text in form.spellings())]
         self._spellings = [*spellings, sample]
         self.marks = marks = Marks(_specials(tokenizer, self._spellings))
-        self.markers = ThoughtMarkers(thought, marks)
+        self.markers = ReasoningMarkers(thought, marks)
         self.readers: list[CallReader] = [
             FormatReader(form, marks) if isinstance(form, CallFormat) else form.reader(marks)
             for form in every

@@ -6,20 +6,20 @@ from collections.abc import Callable, Sequence
 from ..special_tokens import Marks
 from .cursor import SPACE, Broken, Reading
 from .reader import CallReader
-from .state import Offer, Output, Scene
+from .state import Output, ParserState, ToolSet
 
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
-class CallParser:
+class ToolCallParser:
     def __init__(
         self,
         readers: Sequence[CallReader],
-        offer: Offer,
+        offer: ToolSet,
         marks: Marks,
         send: Callable[[Output], None],
     ) -> None:
-        self._scene = scene = Scene(offer, marks, send)
+        self._scene = scene = ParserState(offer, marks, send)
         firsts = [reader.first for reader in readers if reader.anywhere]
         triggers = re.escape("".join(filter(None, firsts)))
         self._prose = re.compile("" if None in firsts else rf"(?:\s*+[^\s{triggers}]++)*+")
@@ -42,7 +42,9 @@ class CallParser:
         next(self._reading, None)
 
 
-def _read(scene: Scene, readers: Sequence[CallReader], prose: re.Pattern[str]) -> Reading[None]:
+def _read(
+    scene: ParserState, readers: Sequence[CallReader], prose: re.Pattern[str]
+) -> Reading[None]:
     cursor, follows_call = scene.cursor, False
     while True:
         # The space around calls belongs to their markup.

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ..special_tokens import Marks, is_mark
-from ..tool_calls import Draft
+from ..tool_calls import PartialToolCall
 from .cursor import SPACE, Broken, Cursor, Reading, Write
 from .format import ANYTHING, ATOM, WORD, CallFormat, Tags
-from .state import Scene
+from .state import ParserState
 from .types import Parameters, typed
 from .values import ValueReader, as_json, literal
 
@@ -26,7 +26,7 @@ class CallReader(Protocol):
     first: str | None  # the character that begins it, or None for any
     anywhere: bool  # or else only before any other text
 
-    def read(self, scene: Scene) -> Reading[None]:
+    def read(self, scene: ParserState) -> Reading[None]:
         """Raises `Broken` if not even one call could be read."""
 
 
@@ -50,7 +50,7 @@ class FormatReader:
         self._is_marked = len("".join(self._begin)) > 2 or any(map(is_mark, "".join(self._begin)))
         self.anywhere = self._is_marked and self.first is not None
 
-    def read(self, scene: Scene) -> Reading[None]:
+    def read(self, scene: ParserState) -> Reading[None]:
         cursor = scene.cursor
         is_markup = self.first is not None and is_mark(self.first)
         try:
@@ -81,7 +81,7 @@ class FormatReader:
         cursor.seek(here)
         return not has_more or (bool(self._end) and (yield from _sees(cursor, self._end)))
 
-    def _call(self, scene: Scene) -> Reading[None]:
+    def _call(self, scene: ParserState) -> Reading[None]:
         draft, style, close = scene.new_draft(), self._form.arguments, self._close
         loose = style not in ("object", "json")
         values = ValueReader(scene.cursor, scene.marks.spell, loose=loose, quote=self._quote)
@@ -103,7 +103,7 @@ class FormatReader:
         scene.deliver([draft])
         yield from _pass_over(scene.cursor, close)
 
-    def _name(self, scene: Scene, draft: Draft, name: object) -> None:
+    def _name(self, scene: ParserState, draft: PartialToolCall, name: object) -> None:
         is_offered = name in scene.offer.allowed
         # A marked call is read to its end, so that nothing in its arguments passes for a call.
         if (
@@ -114,7 +114,9 @@ class FormatReader:
             raise Broken
         draft.name, draft.may_stream = name, is_offered and not scene.offer.is_checked(name)
 
-    def _object(self, scene: Scene, values: ValueReader, draft: Draft) -> Reading[None]:
+    def _object(
+        self, scene: ParserState, values: ValueReader, draft: PartialToolCall
+    ) -> Reading[None]:
         cursor, keys = scene.cursor, []
         labels: dict[str, object] = {}
 
@@ -142,7 +144,9 @@ class FormatReader:
             raise Broken
         check_only_labels(scene, draft, labels)
 
-    def _bracketed(self, scene: Scene, values: ValueReader, draft: Draft) -> Reading[None]:
+    def _bracketed(
+        self, scene: ParserState, values: ValueReader, draft: PartialToolCall
+    ) -> Reading[None]:
         if self._form.arguments == "json":
             yield from _arguments(scene.cursor, values, draft)
             return
@@ -161,7 +165,7 @@ class FormatReader:
         yield from scene.cursor.expect(opener)
         yield from values.members(draft.write, closer, assign, member)
 
-    def _tagged(self, scene: Scene, draft: Draft, tags: Tags) -> Reading[None]:
+    def _tagged(self, scene: ParserState, draft: PartialToolCall, tags: Tags) -> Reading[None]:
         cursor, parameters = scene.cursor, Parameters(scene.offer.parameters(draft.name))
         keys: set[str] = set()
         draft.write("{")
@@ -182,13 +186,15 @@ class FormatReader:
         yield from _expect(cursor, self._close[:1])  # without it, more arguments may have been cut
         draft.write("}")
 
-    def _key(self, scene: Scene) -> Reading[str]:
+    def _key(self, scene: ParserState) -> Reading[str]:
         run = re.compile(f"[^\n\ud800-\udfff{re.escape(self._key_close[0][0])}]*")
         if key := (yield from scene.cursor.run(run)).strip():
             return key
         raise Broken
 
-    def _value(self, scene: Scene, write: Write, is_due: Callable[[str], bool]) -> Reading[None]:
+    def _value(
+        self, scene: ParserState, write: Write, is_due: Callable[[str], bool]
+    ) -> Reading[None]:
         """A value may hold its own closing tag, so that counts only before what can follow it."""
         cursor = scene.cursor
         if self._on_own_lines:
@@ -234,7 +240,9 @@ class _TextValue:
         self._write('"' if held is None else as_json(typed("".join(held), self._kinds)))
 
 
-def check_only_labels(scene: Scene, draft: Draft, others: Mapping[str, object]) -> None:
+def check_only_labels(
+    scene: ParserState, draft: PartialToolCall, others: Mapping[str, object]
+) -> None:
     """Raise `Broken` if a call's object has a value beside its arguments that would be lost."""
     parameters = Parameters(scene.offer.parameters(draft.name)) if others else None
     for key, value in others.items():
@@ -249,7 +257,7 @@ def _discard(text: str) -> None:
     """For the parts of a call's object that we have no use for."""
 
 
-def _arguments(cursor: Cursor, values: ValueReader, draft: Draft) -> Reading[None]:
+def _arguments(cursor: Cursor, values: ValueReader, draft: PartialToolCall) -> Reading[None]:
     """An object, or one that the model has put in a string."""
     yield from cursor.run(SPACE)
     if draft.arguments:

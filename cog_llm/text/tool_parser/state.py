@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..special_tokens import Marks
-from ..tool_calls import CallPiece, Draft, ToolCall
+from ..tool_calls import PartialToolCall, ToolCall, ToolCallDelta
 from .cursor import Broken, Cursor
 
-Output = str | CallPiece | ToolCall
+Output = str | ToolCallDelta | ToolCall
 
 
-class Offer(Protocol):
+class ToolSet(Protocol):
     """The tools of a request."""
 
     @property
@@ -25,8 +25,8 @@ class Offer(Protocol):
     def accepts(self, name: str, arguments: dict[str, Any]) -> bool: ...
 
 
-class Scene:
-    def __init__(self, offer: Offer, marks: Marks, send: Callable[[Output], None]) -> None:
+class ParserState:
+    def __init__(self, offer: ToolSet, marks: Marks, send: Callable[[Output], None]) -> None:
         self.cursor, self.offer, self.marks = Cursor(), offer, marks
         self.has_text = False  # since the start, or since the last call
         self.has_broken = False  # from then on, special tokens of the format are spelt out
@@ -34,10 +34,10 @@ class Scene:
         self._send = send
         self._streaming = ""  # the id of a call that has been given in part
 
-    def new_draft(self) -> Draft:
-        return Draft(self._send_piece)
+    def new_draft(self) -> PartialToolCall:
+        return PartialToolCall(self._send_piece)
 
-    def deliver(self, drafts: Sequence[Draft]) -> None:
+    def deliver(self, drafts: Sequence[PartialToolCall]) -> None:
         """Raises `Broken` unless every call is accepted."""
         calls = [draft.finished() for draft in drafts]
         if not all(self.offer.accepts(call.name, json.loads(call.arguments)) for call in calls):
@@ -51,7 +51,7 @@ class Scene:
         if text := self.marks.spell(text) if self.has_broken else self.marks.hide(text):
             self._send(text)
 
-    def _send_piece(self, piece: CallPiece) -> None:
+    def _send_piece(self, piece: ToolCallDelta) -> None:
         """A call that breaks may be tried in another format, and must not stream twice."""
         if self._streaming in ("", piece.id):
             self._streaming = piece.id

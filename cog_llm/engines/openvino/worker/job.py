@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ....errors import CogLLMError
-from ...base import Logprob, Request
+from ...base import EngineRequest, Logprob
 from ...resume import lost_state
 from .prefixes import Lineage
 
@@ -20,7 +20,7 @@ class Client(Protocol):
 
 @dataclass(eq=False)
 class Job:
-    request: Request
+    request: EngineRequest
     client: Client
     ebnf: str = ""  # of its grammar, once that is compiled
     ids: list[int] = field(default_factory=list)  # generated so far
@@ -36,7 +36,7 @@ class Job:
     passed_over: bool = False  # for other prompts, while between two stages
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
 
-    def set_aside(self) -> None:
+    def preempt(self) -> None:
         """Where its ids are not all of its state, only making them again brings that back."""
         if self.replays and (lost_state(self.request) or not self.request.sampling.greedy):
             self.earlier, self.ids = max(self.earlier, self.ids, key=len), []

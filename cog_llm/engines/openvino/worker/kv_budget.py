@@ -22,7 +22,7 @@ _NEXT_STEPS = 2
 _LONG_REPLY, _LONG_REPLIES = 1024, 8
 
 
-class Room:
+class KVBudget:
     def __init__(self, kv_blocks: int, guesses: int) -> None:
         self._kv_blocks, self._guesses = kv_blocks, guesses
         self._next_steps = _NEXT_STEPS * (1 + guesses)

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 
-from ...base import Logprob, Request
+from ...base import EngineRequest, Logprob
 from .options import WorkerOptions
 
 
@@ -49,7 +49,7 @@ class GenAiPipeline:
         )
         self._request_ids = itertools.count()
 
-    def add(self, request: Request, ebnf: str = "") -> Any:
+    def add(self, request: EngineRequest, ebnf: str = "") -> Any:
         ids, config = _tensor(request), _generation(request, ebnf)
         if self._guesses:
             config.num_assistant_tokens, config.max_ngram_size = self._guesses, 3
@@ -57,7 +57,7 @@ class GenAiPipeline:
 
     def compile(self, ebnf: str) -> None:
         """Only `generate` lets other threads run meanwhile."""
-        request = Request([0], max_tokens=1, end_ids=[0])
+        request = EngineRequest([0], max_tokens=1, end_ids=[0])
         self._pipeline.generate([_tensor(request)], [_generation(request, ebnf)])
 
     def has_work(self) -> bool:
@@ -80,11 +80,11 @@ class GenAiPipeline:
         return StepOutput(ids, logprobs, ended, ended and status != genai.GenerationStatus.FINISHED)
 
 
-def _tensor(request: Request) -> Any:
+def _tensor(request: EngineRequest) -> Any:
     return ov.Tensor(np.array([request.prompt_ids], np.int64))
 
 
-def _generation(request: Request, ebnf: str) -> Any:
+def _generation(request: EngineRequest, ebnf: str) -> Any:
     sampling = request.sampling
     config = genai.GenerationConfig()
     config.max_new_tokens = request.max_tokens

@@ -21,12 +21,12 @@ from collections import deque
 
 from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall, UnsupportedOption
 from ... import resume
-from ...base import Request
+from ...base import EngineRequest
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
 from .cached_blocks import CachedBlocks
 from .grammars import Grammars
 from .job import Job
-from .kv_budget import Room
+from .kv_budget import KVBudget
 from .options import WorkerOptions
 from .pacing import Pacer
 from .pipeline import GenAiPipeline
@@ -49,7 +49,7 @@ class Scheduler:
         self._pipeline = GenAiPipeline(options)
         self._grammars = Grammars(options, self._pipeline.tokenizer)
         self._scorer = Scorer(options)
-        self._room = Room(options.kv_blocks, options.guesses)
+        self._room = KVBudget(options.kv_blocks, options.guesses)
         self._prefixes = Prefixes(options.kv_blocks)
         self._cached = CachedBlocks(options.kv_blocks)
         self._pacer = Pacer(options.step_tokens)
@@ -161,7 +161,7 @@ class Scheduler:
 
     def _set_aside(self, job: Job) -> None:
         self._withdraw(job)
-        job.set_aside()
+        job.preempt()
         self._waiting.appendleft(job)
 
     def _give_up_replay(self, job: Job) -> None:
@@ -218,7 +218,7 @@ class Scheduler:
             job.read = job.read or self._cached.tokens(request.prompt_ids)
             size = self._stage_size(job)
             if is_stage := job.read + size < job.length:
-                request = Request(request.prompt_ids[: job.read + size], max_tokens=1)
+                request = EngineRequest(request.prompt_ids[: job.read + size], max_tokens=1)
             lineage = self._prefixes.lineage(request.prompt_ids)
             if any(
                 other.lineage and other.lineage.clashes_with(lineage) for other in self._running

@@ -12,9 +12,9 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from ....errors import CogLLMError, InvalidArgument, UnsupportedOption
-from ....request.options import SAMPLING, Sampling
+from ....request.options import SAMPLING, SamplingParams
 from ....structured_output.schemas import Grammar
-from ...base import Logprob, Request
+from ...base import EngineRequest, Logprob
 from ...triton.tensors import TENSORS
 from .job import Job
 from .options import WorkerOptions
@@ -46,7 +46,7 @@ class _TritonClient:
         return bool(self._sender.is_cancelled())
 
 
-def _read_request(triton_request: Any, vocab_size: int) -> Request:
+def _read_request(triton_request: Any, vocab_size: int) -> EngineRequest:
     tensors = {item.name(): item.as_numpy().ravel().tolist() for item in triton_request.inputs()}
 
     def one(name: str, default: Any = None) -> Any:
@@ -76,12 +76,12 @@ def _read_request(triton_request: Any, vocab_size: int) -> Request:
     # As in TensorRT-LLM, a temperature alone is still greedy.
     samples = one("runtime_top_k") or one("runtime_top_p")
     sampling["temperature"] = one("temperature", 1.0) if samples else 0.0
-    return Request(
+    return EngineRequest(
         ids,
         max_tokens=one("request_output_len"),
         min_tokens=one("min_tokens", 0),
         end_ids=end_ids,
-        sampling=Sampling(**sampling),
+        sampling=SamplingParams(**sampling),
         seed=one("seed", 0),
         grammar=None if guide is None else Grammar(kind, guide.decode(errors="replace")),
         logprobs=alternatives if one("return_log_probs") else None,
