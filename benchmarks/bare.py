@@ -17,7 +17,9 @@ numbers = itertools.count()
 
 def load(folder):
     config = genai.SchedulerConfig()
-    config.num_kv_blocks, config.max_num_seqs, config.max_num_batched_tokens = 321, 64, 128
+    config.num_kv_blocks = 321
+    config.max_num_seqs = 64
+    config.max_num_batched_tokens = 128
     config.dynamic_split_fuse = config.enable_prefix_caching = True
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     return genai.ContinuousBatchingPipeline(folder, config, "CPU", exact)
@@ -25,8 +27,10 @@ def load(folder):
 
 def tokens_per_second(pipeline, streams, requests, tokens):
     config = genai.GenerationConfig()
-    config.max_new_tokens, config.ignore_eos = tokens, True
-    started, count = time.perf_counter(), 0
+    config.max_new_tokens = tokens
+    config.ignore_eos = True
+    started = time.perf_counter()
+    count = 0
     for _ in range(requests // streams):
         prompts = np.array(random.choices(range(100, 40000), k=streams * 64)).reshape(-1, 1, 64)
         handles = [pipeline.add_request(next(numbers), ov.Tensor(ids), config) for ids in prompts]

@@ -51,7 +51,9 @@ async def batch_speed(llm, path, count):
 
 async def speed(folder, streams, rounds):
     """The two take turns, so that a slow spell of the machine falls on both."""
-    levels, served, batched = sorted({max(streams // 2, 1), streams}), [], []
+    levels = sorted({max(streams // 2, 1), streams})
+    served = []
+    batched = []
     async with (
         peers.cog("--max-concurrency", streams) as load,
         LLM(SMOLLM2, config=False, max_concurrency=streams) as llm,
@@ -103,7 +105,8 @@ def run_scripted(rows, model):
 
 
 def scale(folder, most):
-    model, per_row = write_model(folder), []
+    model = write_model(folder)
+    per_row = []
     for count in (most // 10, most):
         rows = write_rows(folder / f"{count}.jsonl", (f"Count to {n}." for n in range(count)))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -65,7 +65,8 @@ def plot(results, path, model):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes, names = figure.subplots(), list(next(iter(results.values())))
+    axes = figure.subplots()
+    names = list(next(iter(results.values())))
     for place, name in enumerate(names):
         runs = [speeds[name] for speeds in results.values()]
         middles = [statistics.median(values) for values in runs]

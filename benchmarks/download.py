@@ -25,5 +25,6 @@ def peak_bytes(size):
 
 
 if __name__ == "__main__":
-    small, large = peak_bytes(300_000_000), peak_bytes(3_000_000_000)
+    small = peak_bytes(300_000_000)
+    large = peak_bytes(3_000_000_000)
     print(f"300 MB: {small / 1e6:.0f} MB, 3 GB: {large / 1e6:.0f} MB: ratio {large / small:.2f}")

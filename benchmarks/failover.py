@@ -17,7 +17,9 @@ ASKED = {"temperature": 0, "max_tokens": 96, "min_tokens": 96}
 
 async def read(llm, prompt, seen):
     """The text, and the longest wait between its chunks."""
-    text, last, pause = "", None, 0
+    text = ""
+    last = None
+    pause = 0
     async for chunk in llm.stream(prompt, **ASKED):
         now = time.monotonic()
         text, last, pause = text + chunk, now, max(pause, now - (last or now))
@@ -34,7 +36,8 @@ async def kill_halfway(llm, victim, seen, expected):
 async def main(arguments):
     async with LLM(SMOLLM2, config=False, replicas=2, max_restarts=999) as llm:
         for streams in arguments.streams:
-            pauses, changed = [], 0
+            pauses = []
+            changed = 0
             for turn in range(arguments.rounds):
                 prompts = [
                     f"Story {streams}.{turn}.{n}: write about {TOPICS[n % len(TOPICS)]}."

@@ -40,7 +40,8 @@ async def cached_prefix(target, rounds):
 
 
 async def long_prompt(target, rounds, streams):
-    times, waits = {"without it": [], "while it is read": []}, []
+    times = {"without it": [], "while it is read": []}
+    waits = []
     for _ in range(rounds):
         others = asyncio.gather(*(target.time(next(peers.PROMPTS), 256) for _ in range(streams)))
         await asyncio.sleep(1 + streams / 4)

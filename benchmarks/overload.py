@@ -21,8 +21,10 @@ from cog_llm import limits
 from tests.support import SMOLLM2
 from tests.support.processes import Server
 
-CAP_BYTES, CAP_SECONDS = 2 << 30, 600
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CAP_BYTES = 2 << 30
+CAP_SECONDS = 600
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
 COUNT = "/v1/messages/count_tokens"
 ONE = {"max_tokens": 1}
 HI = ONE | {"messages": [{"role": "user", "content": "Hi"}]}
@@ -84,7 +86,8 @@ def serve():
         while True:
             before = time.monotonic()
             await asyncio.sleep(0.005)
-            if (late := time.monotonic() - before - 0.005) > 0.005:
+            late = time.monotonic() - before - 0.005
+            if late > 0.005:
                 print(f"late {late:.3f}", flush=True)
 
     async def watched(*arguments, serve_http=server.serve_http):
@@ -104,7 +107,9 @@ async def measure(server, http, name):
     path, count, make = CASES[name]
     bodies = [json.dumps(make(n), separators=(",", ":")).encode() for n in range(count)]
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
-    before, seen, started = peak_bytes(server.pid), len(server.log), time.monotonic()
+    before = peak_bytes(server.pid)
+    seen = len(server.log)
+    started = time.monotonic()
 
     async def send(body):
         async with http.stream("POST", path, content=body) as response:

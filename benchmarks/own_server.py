@@ -52,7 +52,8 @@ async def measure(url, path, name, pid, streams, arguments):
     ]
     bodies = [i | {"stream": True, "model": name} if path == CHAT else {"input": i} for i in inputs]
     await asyncio.sleep(0.5)  # for Cog to free its slots
-    used, started = cpu_seconds(pid), time.monotonic()
+    used = cpu_seconds(pid)
+    started = time.monotonic()
     firsts = await burst(httpx.URL(url).port, path, bodies, os.environ.get(KEY_VARIABLE))
     seconds = time.monotonic() - started - 0.1  # `burst` lets its connections settle
     cores = (cpu_seconds(pid) - used) / seconds

@@ -44,7 +44,8 @@ class PacedVllm:
         self.pace(60, 1)
 
     def pace(self, tokens_per_second, size):
-        self._pause, self._size = size / tokens_per_second, size
+        self._pause = size / tokens_per_second
+        self._size = size
         self._chunks = [_chunk(_IDS[n : n + size]) for n in range(0, len(_IDS), size)]
 
     async def __aenter__(self):
@@ -86,7 +87,8 @@ class PacedVllm:
 
 class _Caller(asyncio.Protocol):
     def __init__(self, server):
-        self._server, self._data = server, b""
+        self._server = server
+        self._data = b""
 
     def connection_made(self, transport):
         self._transport = transport
@@ -101,7 +103,9 @@ class _Caller(asyncio.Protocol):
 
 class _Reader(asyncio.Protocol):
     def __init__(self, request):
-        self.request, self.first, self.tail = request, None, b""
+        self.request = request
+        self.first = None
+        self.tail = b""
         self.done = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport):
@@ -127,7 +131,8 @@ class _Reader(asyncio.Protocol):
 
 async def burst(port, path, bodies, key=None):
     """Sends them all at once, over open connections. Returns each one's time to its first token."""
-    loop, sent = asyncio.get_running_loop(), []
+    loop = asyncio.get_running_loop()
+    sent = []
     head = f"POST {path} HTTP/1.1\r\nhost: {LOOPBACK}\r\ncontent-type: application/json\r\n"
     head += f"authorization: Bearer {key}\r\n" if key else ""
     head += "accept: text/event-stream\r\ncontent-length: %d\r\n\r\n"

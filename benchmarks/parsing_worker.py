@@ -12,7 +12,8 @@ from cog_llm.engines.base import Chunk
 from tests.support import SMOLLM2
 from tests.support.scripted_triton import ScriptedTriton
 
-TOKENS, REPLIES = 512, 20
+TOKENS = 512
+REPLIES = 20
 
 
 async def main(size):

@@ -111,7 +111,8 @@ async def bare(folder):
 
 @contextlib.asynccontextmanager
 async def llama_server(program, gguf, streams):
-    port, threads = free_port(), len(os.sched_getaffinity(0))
+    port = free_port()
+    threads = len(os.sched_getaffinity(0))
     flags = ["-np", streams, "-c", 256 * streams, "-t", threads, "--cache-ram", 0]
     flags += ["--load-mode", "none"]  # so that its weights get huge pages, as ours do
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", port, *flags]

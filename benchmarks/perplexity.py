@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 from cog_llm import LLM
 from tests.support import SMOLLM2
 
-PASSAGES, TOKENS = 20, 512
+PASSAGES = 20
+TOKENS = 512
 
 
 async def scores(model, precision):

@@ -26,7 +26,9 @@ from .peers import running
 from .rounds import in_turns, ratios, spread
 
 LOAD_CORE, MEASURED_CORE = sorted(os.sched_getaffinity(0))[:2]
-BARE, STREAMS, BURST = "the bare relay", 64, 256
+BARE = "the bare relay"
+STREAMS = 64
+BURST = 256
 
 
 @dataclass

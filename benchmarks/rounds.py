@@ -5,7 +5,8 @@ import statistics
 
 async def in_turns(contenders, rounds):
     """Each is an async function that measures once. Every round starts with the next one."""
-    names, results = list(contenders), {name: [] for name in contenders}
+    names = list(contenders)
+    results = {name: [] for name in contenders}
     for turn in range(rounds):
         for place in range(len(names)):
             name = names[(turn + place) % len(names)]

@@ -51,7 +51,9 @@ async def speed_beside(llm, **inputs):
     replies = await llm.prepare([{"prompt": "Count upwards from one.", **PLAIN}])
     async with contextlib.aclosing(replies.events()) as events:
         await anext(events)
-        before, started, first = replies.usage()["completion_tokens"], time.monotonic(), 0
+        before = replies.usage()["completion_tokens"]
+        started = time.monotonic()
+        first = 0
         while not first or time.monotonic() - started < first + 2:
             with contextlib.suppress(errors.SchemaViolated):
                 await llm.generate("Describe a harbour in JSON.", max_tokens=64, **inputs)
@@ -63,7 +65,8 @@ async def main():
     async with LLM(SMOLLM2, config=False) as llm:
         await speed_beside(llm, json_schema=TEXT)
         for name, make in SCHEMAS.items():
-            shares, waits = [], []
+            shares = []
+            waits = []
             for turn in range(ROUNDS):
                 usual, _ = await speed_beside(llm, ignore_eos=True)
                 speed, wait = await speed_beside(llm, json_schema=make(turn))

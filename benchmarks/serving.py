@@ -33,7 +33,9 @@ async def watch_memory(pid, samples):
 async def main():
     with Server("--api", "cog", "--model", SMOLLM2) as server:
         async with peers.reached(httpx.URL(server.url).port, "cog") as target:
-            load, memory, speeds = peers.loader(target), [], {1: [], 8: [], 64: []}
+            load = peers.loader(target)
+            memory = []
+            speeds = {1: [], 8: [], 64: []}
             watcher = asyncio.create_task(watch_memory(server.pid, memory))
             for streams in [*speeds] * ROUNDS:
                 speeds[streams].append(await load(streams, streams))

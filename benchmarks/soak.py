@@ -20,9 +20,14 @@ from tests.support import SMOLLM2
 from tests.support.processes import COMMAND, STUB, Server, descendants, is_alive, run_files
 from tests.support.schemas import GENERATED
 
-SEED, REQUESTS, CONCURRENT, CANCELLED_SHARE = 0, 2000, 32, 0.2
+SEED = 0
+REQUESTS = 2000
+CONCURRENT = 32
+CANCELLED_SHARE = 0.2
 KILLS = {300: STUB, 650: "tritonserver", 1000: "mpirun", 1350: STUB, 1700: "tritonserver"}
-BURSTS, BURST_CONNECTIONS, DESCRIPTORS = range(100, REQUESTS, 200), 1050, 1024
+BURSTS = range(100, REQUESTS, 200)
+BURST_CONNECTIONS = 1050
+DESCRIPTORS = 1024
 HANG_SECONDS = 120
 TOPICS = ["rain", "chess", "bread", "the moon", "Python", "owls", "jazz", "volcanoes 🌋", "tea"]
 ASKS = ["Explain {}.", "Write a poem about {}.", "List three facts about {}.", "Is {} good?"]
@@ -92,7 +97,8 @@ async def burst(url):
 
 
 async def soak(server, sdk, note_processes):
-    rng, outcomes = random.Random(SEED), Counter()
+    rng = random.Random(SEED)
+    outcomes = Counter()
     pool = list(greedy_pool(rng))
     work = iter(enumerate([draw(rng, pool) for _ in range(REQUESTS)]))
 
@@ -109,7 +115,8 @@ async def soak(server, sdk, note_processes):
     undisturbed = [await read(sdk, inputs) for inputs in pool]
     await asyncio.gather(*(outcome(sdk, draw(rng, pool)[0], None, None) for _ in range(64)))
     memory = psutil.Process(server.pid).memory_info
-    warm, started = memory().rss, time.monotonic()
+    warm = memory().rss
+    started = time.monotonic()
     await asyncio.gather(*(client() for _ in range(CONCURRENT)))
     return outcomes, memory().rss / warm - 1, round(time.monotonic() - started)
 
@@ -121,7 +128,8 @@ def runs(process, program):
 
 
 async def main():
-    seen, files = set(), set()
+    seen = set()
+    files = set()
 
     def note_processes():
         seen.update(processes := descendants(server.pid))

@@ -91,7 +91,8 @@ def replied(model, message):
     text = written(model, message | {"reasoning_content": "THOUGHT"})
     # That end is one token to the model's own tokenizer, and may be text to this one.
     text = text.removesuffix(shared(ending, text, -1))
-    plan, thought = model.plan(**ASKED), model.fitter.format.thought
+    plan = model.plan(**ASKED)
+    thought = model.fitter.format.thought
     if plan.new_reply().is_thinking and "THOUGHT" not in text:
         text = f"THOUGHT{thought.closing}{text}"
     return text, model.parse(text, **ASKED)
@@ -142,7 +143,8 @@ def judge(source):
 
 def main(folder):
     logger.setLevel(logging.ERROR)
-    tried, passed = Counter(), Counter()
+    tried = Counter()
+    passed = Counter()
     for path in sorted(Path(folder).glob("*.jinja")):
         form, verdicts = judge(read_text(path))
         failures = {name: fault for name, fault in verdicts.items() if fault}

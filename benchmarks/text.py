@@ -20,7 +20,8 @@ def seconds_per_token(planner):
     """Over the same 200 tokens, once around token 100 and once around token 8,000."""
     ids = list(itertools.islice(itertools.cycle(planner.tokenizer.encode(TEXT)), 200))
     inputs = Inputs.parse({"prompt": "Hi", "max_tokens": 10**6, "stop": STOPS})
-    reply, spans = planner.plan(inputs).new_reply(), []
+    reply = planner.plan(inputs).new_reply()
+    spans = []
     for _ in range(40):
         started = time.perf_counter()
         for token_id in ids:
@@ -34,7 +35,8 @@ def seconds_to_plan(planner, name, turns):
     """A chat of about 100 tokens a turn, which only calls with this `name` have sent."""
     roles = itertools.cycle(["user", "assistant"])
     messages = [{"role": next(roles), "content": f"{name} {n} {TEXT * 4}"} for n in range(turns)]
-    inputs, started = Inputs.parse({"messages": messages}), time.perf_counter()
+    inputs = Inputs.parse({"messages": messages})
+    started = time.perf_counter()
     planner.plan(inputs)
     return time.perf_counter() - started
 

@@ -60,7 +60,8 @@ def brief(value: object, width: int = 60) -> str:
 def suggest(name: object, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name"."""
     names = sorted(known)
-    if close := difflib.get_close_matches(str(name)[:100].lower(), names, n=1):
+    close = difflib.get_close_matches(str(name)[:100].lower(), names, n=1)
+    if close:
         return f"Did you mean '{close[0]}'?"
     return f"Use one of: {', '.join(names)}."
 

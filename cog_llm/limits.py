@@ -82,9 +82,11 @@ def json_size(name: str, value: object) -> int:
 
 def is_small(values: Iterable[object]) -> bool:
     """Whether they are checked sooner than a thread could take them over."""
-    pending, count = list(values), 0
+    pending = list(values)
+    count = 0
     while pending and count <= _FEW_VALUES:
-        if isinstance(item := pending.pop(), str):
+        item = pending.pop()
+        if isinstance(item, str):
             count += len(item) >> 10
         elif isinstance(item, dict | list | tuple) and (count := count + len(item)) <= _FEW_VALUES:
             pending += item.values() if isinstance(item, dict) else item

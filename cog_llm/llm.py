@@ -94,7 +94,8 @@ class LLM:
         """
         if self.settings.engine_url:
             raise InvalidConfig("reload cannot reach the server at engine_url. Restart that.")
-        if fixed := sorted(settings.keys() & _FIXED):
+        fixed = sorted(settings.keys() & _FIXED)
+        if fixed:
             raise InvalidConfig(f"reload cannot change {fixed[0]}. Start another LLM for that.")
         pipeline = self.pipeline
 
@@ -148,14 +149,18 @@ class LLM:
 
     async def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
-        pipeline, self._pipeline = self._pipeline, None
+        pipeline = self._pipeline
+        self._pipeline = None
         for task in list(self._changes):
             self._cancel(task)
 
         async def stop() -> None:
             async with self._one_change:
-                late, self._pipeline = self._pipeline, None  # from a start that missed its cancel
-                if running := pipeline or late:
+                # from a start that missed its cancel
+                late = self._pipeline
+                self._pipeline = None
+                running = pipeline or late
+                if running:
                     await running.supervisor.stop()
                     running.model.release()
 
@@ -277,7 +282,8 @@ class LLM:
 
     @property
     def status(self) -> Status:
-        limiter, restarts = self.pipeline.limiter, self.pipeline.supervisor.restarts
+        limiter = self.pipeline.limiter
+        restarts = self.pipeline.supervisor.restarts
         each = [
             ReplicaStatus(replica.state.name.lower(), replica.streams, replica.restarts)
             for replica in self.pipeline.replicas

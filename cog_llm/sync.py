@@ -25,7 +25,9 @@ class _LoopThread:
     """It also ends when nothing refers to it, and never keeps the program from exiting."""
 
     def __init__(self, llm: LLM) -> None:
-        self._loop, self._pid, self._lock = asyncio.new_event_loop(), os.getpid(), threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
         ending = asyncio.Event()
         self._thread = threading.Thread(
             target=_serve, args=(self._loop, llm, ending), name="cog-llm", daemon=True
@@ -67,7 +69,8 @@ class SyncStream:
     """A reply's text, in chunks. Closing or dropping the stream cancels the request."""
 
     def __init__(self, stream: Stream, thread: _LoopThread) -> None:
-        self._stream, self._thread = stream, thread
+        self._stream = stream
+        self._thread = thread
         self._reader: asyncio.Task[Any] | None = None
         self._is_closed = False
 
@@ -85,7 +88,8 @@ class SyncStream:
         return self
 
     def __next__(self) -> str:
-        if (text := self._thread.run(self._next(self._stream))) is None:
+        text = self._thread.run(self._next(self._stream))
+        if text is None:
             raise StopIteration
         return text
 
@@ -107,7 +111,8 @@ class SyncStream:
     async def _close(self) -> None:
         """Another thread may be waiting in a read, or Ctrl-C may have just interrupted one."""
         self._is_closed = True
-        if reader := self._reader:
+        reader = self._reader
+        if reader:
             reader.cancel()
             await asyncio.wait([reader])
         await self._stream.aclose()
@@ -173,7 +178,8 @@ class SyncLLM:
     def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
         with self._lock:
-            thread, self._loop_thread = self._loop_thread, None
+            thread = self._loop_thread
+            self._loop_thread = None
             self._llm = LLM(self.settings)  # the old one belongs to that thread's loop
             if thread:
                 thread.stop()

@@ -42,7 +42,8 @@ def keywords(old: str) -> str:
 def signature(old: str) -> str:
     """Inputs keep their places, and new ones go last."""
     names = dict.fromkeys([*re.findall(r"(\w+): .* = Input\(", old), *offered_in(Offered.COG)])
-    start, end = old.index("        prompt: str"), old.index("    ) -> AsyncConcatenateIterator")
+    start = old.index("        prompt: str")
+    end = old.index("    ) -> AsyncConcatenateIterator")
     return _formatted(old[:start] + parameters(names, {}, for_mypy=True) + old[end:])
 
 
@@ -115,7 +116,8 @@ FILES: dict[str, Callable[[str], str]] = {
 def main() -> None:
     for name, write in FILES.items():
         old = (ROOT / name).read_text()
-        if (new := write(old)) != old:
+        new = write(old)
+        if new != old:
             if "--check" in sys.argv:
                 sys.exit(f"{name} is stale. Run `.venv/bin/python scripts/generate.py`.")
             (ROOT / name).write_text(new)

@@ -52,7 +52,8 @@ def advice(key: str, example: object, inputs: Collection[str]) -> str | None:
     close = difflib.get_close_matches(squeezed, _MEANT.keys(), n=1, cutoff=0.85)
     if not close or (len(close[0]) < 5 and not squeezed.startswith(close[0])):
         return None  # short names resemble too many words, as seed does speed
-    if (name := _MEANT[close[0]]) in inputs:
+    name = _MEANT[close[0]]
+    if name in inputs:
         return f"Did you mean {name!r}?"
     return "This job does not read it as an input." if key in NAMES else None
 

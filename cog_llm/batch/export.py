@@ -36,14 +36,18 @@ class Export:
 
     def write_joined(self) -> Progress:
         """Nothing says how joined shards were made, so no row is run and the output stays as is."""
-        output, found, cut = self.output, 0, 0
+        output = self.output
+        found = 0
+        cut = 0
         for result in output.read(len(self.index.fingerprints)):
             position = self.index.positions.get(id_key(result.id))
             if position is None or position not in self.rows:
                 raise self._mismatch(f"a result for the id {brief(result.id)}, which is no row's")
             output.keep(position, result)
-            found, cut = found + 1, cut + result.cut
-        if missing := next((row for row in self._chosen() if not output.has(row.index)), None):
+            found = found + 1
+            cut = cut + result.cut
+        missing = next((row for row in self._chosen() if not output.has(row.index)), None)
+        if missing:
             raise ForeignOutput(
                 f"{output.name} has no .resume file, so it is taken as joined shards, but it lacks "
                 f"results for {len(self.rows) - found:,} of {len(self.rows):,} rows, starting with "
@@ -59,7 +63,8 @@ class Export:
         return progress
 
     def _check(self, row: Row, result: Object) -> None:
-        cells, copies = _by_loose_name(row.cells), _by_loose_name(result)
+        cells = _by_loose_name(row.cells)
+        copies = _by_loose_name(result)
         for name in (PROMPT_COLUMN, *self.preset.columns):
             if as_text(cells.get(name)) != as_text(copies.get(name)):
                 raise self._mismatch(f"another {name} than {row.place} of the input")

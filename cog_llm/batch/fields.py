@@ -38,7 +38,8 @@ class Field:
     @property
     def columns(self) -> list[str]:
         """Those that it could read, longest first, since a column's own name may have a dot."""
-        names, end = [self.path], len(self.path)
+        names = [self.path]
+        end = len(self.path)
         for step in list(_STEP.finditer(self.path))[: -_MAX_STEPS - 1 : -1]:
             if step.end() != end or not (end := step.start()):
                 break
@@ -51,8 +52,10 @@ class Field:
             raise BadRow(f"The template needs {brief(self.path)}, and the row has none.")
         value = cells[loose(column)]
         for step in _STEP.finditer(self.path, len(column)):
-            if (value := _part(_structure(value), step[1] or step[2])) is None:
-                whole, key = self.path[: step.start()], step[1] or step[2]
+            value = _part(_structure(value), step[1] or step[2])
+            if value is None:
+                whole = self.path[: step.start()]
+                key = step[1] or step[2]
                 raise BadRow(
                     f"The template needs {brief(self.path)}, and in this row {brief(whole)} is not "
                     f"a list or an object that has {brief(key)}."

@@ -26,7 +26,8 @@ _CAPACITY_OR_SECRET = re.compile(
 )
 _WEIGHTS = (".safetensors", ".bin", ".engine", ".gguf", ".pt", ".pth")
 _CONFIGS = ("config.json", "generation_config.json")
-_SAMPLES, _SAMPLE_BYTES = 256, 16 << 10
+_SAMPLES = 256
+_SAMPLE_BYTES = 16 << 10
 
 
 def describe(settings: Settings, inputs: Object, layout: Object) -> Object:

@@ -39,12 +39,14 @@ class Index:
         self.positions: dict[int, int] = {}  # by the id's key, in input order
         self.fingerprints = array("Q")
         self.columns: dict[str, Row] = {}  # each with its first cell
-        self._name, self._rows = name, rows
+        self._name = name
+        self._rows = rows
         first: Row | None = None
         repeats = 0
         for row in rows():
             if self.positions.setdefault(id_key(row.id), row.index) != row.index:
-                first, repeats = first or row, repeats + 1
+                first = first or row
+                repeats = repeats + 1
             self.fingerprints.append(row.fingerprint)
             for column, value in row.cells.items():
                 if column not in self.columns and len(self.columns) < _MAX_COLUMNS:

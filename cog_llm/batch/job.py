@@ -61,7 +61,9 @@ class _Job:
     def __init__(
         self, options: JobOptions, settings: Settings, output: Output, cleanup: ExitStack
     ) -> None:
-        self._settings, self._output, self._resume = settings, output, ResumeFile(output)
+        self._settings = settings
+        self._output = output
+        self._resume = ResumeFile(output)
         self.is_joined = bool(options.export) and self._resume.is_missing and _has_results(output)
         saved = None if self.is_joined else self._resume.read()
         begun = saved if saved and output.has_results else None
@@ -86,7 +88,8 @@ class _Job:
 
     def _read_input(self, input_names: list[str], cleanup: ExitStack) -> None:
         options = self._options
-        wanted, first_rules = options.columns.for_prompt, options.first_rules
+        wanted = options.columns.for_prompt
+        first_rules = options.first_rules
         source = RowSource(options.location, wanted, cleanup, first_rules=first_rules)
         self._form = form = options.form(source, self._settings, input_names)
         form.check_columns(source)
@@ -98,13 +101,15 @@ class _Job:
 
     @property
     def _export(self) -> Export | None:
-        path, preset = self._options.export, self._options.preset
+        path = self._options.export
+        preset = self._options.preset
         if not (path and preset):
             return None
         return Export(path, preset, self._settings, self._output, self._index, self._rows)
 
     def _claim_export(self, ours: list[str]) -> list[str]:
-        if not (export := self._options.export):
+        export = self._options.export
+        if not export:
             return ours
         name = os.path.relpath(os.path.realpath(export), self._output.path.parent)
         if export.exists() and not (name in ours and export.is_file()):
@@ -119,7 +124,8 @@ class _Job:
             )
 
     async def run(self, llm: LLM) -> None:
-        progress, output = self.progress, self._output
+        progress = self.progress
+        output = self._output
         has_work = progress.earlier < progress.total
         if has_work:
             earlier = f", after {progress.earlier:,} done earlier" if progress.earlier else ""
@@ -158,7 +164,8 @@ class _Job:
                 yield row
 
     def _conclude(self) -> None:
-        progress, export = self.progress, self._export
+        progress = self.progress
+        export = self._export
         if progress.failed:
             logger.error(
                 "%s The errors are in %s, and the same command retries those rows.%s",

@@ -48,15 +48,14 @@ class OpenAiForm(Form):
         """Its columns are how this form was recognised."""
 
     def describe(self, columns: Mapping[str, Row]) -> None:
-        if others := [name for name in columns if name not in _KEYS]:
+        others = [name for name in columns if name not in _KEYS]
+        if others:
             logger.warning("Keys beside body are neither used nor copied: %s.", listed(others))
 
     def request(self, row: Row, job_seed: int | None) -> RowRequest:
-        method, url, body = (
-            row.cells.get("method", "POST"),
-            row.cells.get("url"),
-            row.cells.get("body"),
-        )
+        method = row.cells.get("method", "POST")
+        url = row.cells.get("url")
+        body = row.cells.get("body")
         if method != "POST" or url not in _URLS:
             raise BadRow(
                 f"The line asks for {brief(method)} {brief(url)}. A batch takes POST, to "
@@ -77,7 +76,8 @@ class OpenAiForm(Form):
         return RowRequest(row, body, samples)
 
     async def answer(self, llm: LLM, request: RowRequest) -> Answer:
-        if (url := request.row.cells["url"]) == _RESPONSES:
+        url = request.row.cells["url"]
+        if url == _RESPONSES:
             body = await _response(llm, request.row.cells["body"], request.inputs)
             counts = usage(body["usage"]["input_tokens"], body["usage"]["output_tokens"])
         else:

@@ -57,7 +57,8 @@ class JobOptions:
     def log_preset(self, settings: Settings) -> None:
         if not self.preset:
             return
-        sampling, name = self.preset.sampling, f"--preset {self.preset_name}"
+        sampling = self.preset.sampling
+        name = f"--preset {self.preset_name}"
         own = ", ".join(f"{key}={value:g}" for key, value in sampling.items())
         if self.first_rules:
             logger.warning("This job goes on as it began. In a new job, %s sets %s.", name, own)

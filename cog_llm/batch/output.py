@@ -95,7 +95,8 @@ class Output:
         """Yield the rows that succeeded in earlier runs, changing nothing."""
         self._offsets = array("q", [_ABSENT]) * total_rows
         for number, entry, content in self._entries():
-            offset, self._end = self._end, self._end + len(entry)
+            offset = self._end
+            self._end = self._end + len(entry)
             if content is None or content.get("error"):
                 self._has_waste |= (offset, entry) != (0, self._layout.header)
                 continue
@@ -109,7 +110,8 @@ class Output:
         with disk_errors(self.path), self.path.open("rb") as file:
             while entry := self._layout.take(file):
                 content = None
-                if layout := self._layout.under(entry):
+                layout = self._layout.under(entry)
+                if layout:
                     if self._layout.header not in (b"", layout.header):
                         raise CannotResume(
                             f"{self.name}, line {number} is a header with other columns than the "
@@ -144,9 +146,11 @@ class Output:
             self._rewrite(self._layout)
 
     def append(self, position: int, outcome: Outcome) -> None:
-        if (layout := self._layout.widened(outcome)) is not self._layout:
+        layout = self._layout.widened(outcome)
+        if layout is not self._layout:
             self._rewrite(layout)
-        line, written = layout.encode(outcome), 0
+        line = layout.encode(outcome)
+        written = 0
         with disk_errors(self.path):
             try:
                 while written < len(line):
@@ -183,29 +187,36 @@ class Output:
                     yield position, self._layout.take(file)
 
     def _rewrite(self, layout: Layout) -> None:
-        offsets, end, files = array("q", self._offsets), len(layout.header), [self._file]
+        offsets = array("q", self._offsets)
+        end = len(layout.header)
+        files = [self._file]
 
         def lines() -> Iterator[bytes]:
             nonlocal end
             yield layout.header
             for position, entry in self._kept():
                 line = layout.moved(entry, self._layout)
-                offsets[position], end = end, end + len(line)
+                offsets[position] = end
+                end = end + len(line)
                 yield line
 
         with self._swapping:
             try:
                 # The new file is locked before it has the name, so no other run can slip in.
                 replace_file(self.path, lines(), lambda staging: files.append(self._lock(staging)))
-                self._file, self._offsets, self._end = files[-1], offsets, end
-                self._layout, self._has_waste = layout, False
+                self._file = files[-1]
+                self._offsets = offsets
+                self._end = end
+                self._layout = layout
+                self._has_waste = False
             finally:
                 for file in set(files) - {self._file}:
                     os.close(file)
 
 
 def _layout_for(path: Path) -> Layout:
-    suffix, start = path.suffix.lower(), b""
+    suffix = path.suffix.lower()
+    start = b""
     with contextlib.suppress(OSError), path.open("rb") as file:
         start = file.read(4).removeprefix(codecs.BOM_UTF8)
     # The first release wrote JSON lines under any name, and its jobs go on so.

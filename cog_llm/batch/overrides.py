@@ -26,7 +26,8 @@ def check_defaults(defaults: Object) -> None:
 
 def read_cell(name: str, text: str) -> Any:
     """A table's cell, typed as `-i` types it, and with numbers as spreadsheets write them."""
-    kind, trimmed = TYPES.get(name, SAMPLES).schema.get("type"), text.strip()
+    kind = TYPES.get(name, SAMPLES).schema.get("type")
+    trimmed = text.strip()
     if kind == "integer" and re.fullmatch(r"\d{1,3}([.,]\d{3})+", trimmed):
         raise InvalidArgument(f"{name} is {brief(text)}. Write it with digits alone.", name)
     if kind == "number" and re.fullmatch(r"-?(\d+,\d{1,2}|0,\d+)", trimmed):

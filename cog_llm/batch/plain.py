@@ -73,8 +73,10 @@ class PlainForm(Form):
         is_table: bool,
         shows_model_input: bool,
     ) -> None:
-        self._columns, self._defaults = columns, defaults
-        self._is_table, self._shows_model_input = is_table, shows_model_input
+        self._columns = columns
+        self._defaults = defaults
+        self._is_table = is_table
+        self._shows_model_input = shows_model_input
         self._id = loose(columns.id or "id")
         taken = {self._id, *map(loose, columns.data)}
         self._passed_over: set[str] = set()
@@ -89,7 +91,8 @@ class PlainForm(Form):
 
     def check_columns(self, source: RowSource) -> None:
         seen: dict[str, str] = {}
-        missing, problem = self._columns.needs(), None
+        missing = self._columns.needs()
+        problem = None
         for record in source.records():
             if record.problem:
                 problem = problem or f"{source.name}, {record.place}: {record.problem}"
@@ -104,17 +107,20 @@ class PlainForm(Form):
         )
 
     def describe(self, columns: Mapping[str, Row]) -> None:
-        if overriding := sorted({*map(_loose, columns)} & self._inputs - set(PROMPTS)):
+        overriding = sorted({*map(_loose, columns)} & self._inputs - set(PROMPTS))
+        if overriding:
             logger.info(
                 "Columns that set inputs: %s. To only copy one, give --data-column.",
                 ", ".join(overriding),
             )
         used = {_loose(name) for names in self._columns.needs() for name in names}
         used |= {self._id, *self._inputs}
-        if copied := [name for name in columns if _loose(name) not in used]:
+        copied = [name for name in columns if _loose(name) not in used]
+        if copied:
             logger.info("Columns that are only copied: %s.", listed(copied))
         for name in copied:
-            key, row = _loose(name), columns[name]
+            key = _loose(name)
+            row = columns[name]
             if key in self._passed_over:
                 other = f"name it {_OFTEN_DATA[key]}" if _OFTEN_DATA[key] else "give it with -i"
                 logger.warning("The column %s is only copied. To set that input, %s.", key, other)
@@ -122,7 +128,8 @@ class PlainForm(Form):
                 where = f", first on {row.place}," if row.index else ""
                 text = "The column %s%s is only copied. %s If it is data, give --data-column."
                 logger.warning(text, brief(name), where, hint)
-        if (template := self._columns.template) and (braces := dict.fromkeys(template.unfilled())):
+        template = self._columns.template
+        if template and (braces := dict.fromkeys(template.unfilled())):
             logger.warning(
                 "These braces in --template are not filled, and go to the model: %s. A column's "
                 "name goes in single braces.",
@@ -136,7 +143,8 @@ class PlainForm(Form):
     def _own_inputs(self, row: Row) -> Object:
         cells: Object = {}
         for name, value in row.cells.items():
-            if (key := _loose(name)) in cells and (key in self._inputs or key == self._id):
+            key = _loose(name)
+            if key in cells and (key in self._inputs or key == self._id):
                 raise BadRow(f"Two keys mean {brief(key)}. Keep one.")
             cells[key] = value
         own = {}
@@ -159,7 +167,8 @@ class PlainForm(Form):
 
     async def answer(self, llm: LLM, request: RowRequest) -> Answer:
         replies = await llm.prepare([request.inputs], request.samples, wait=True)
-        results, usage = await replies.results(), replies.usage()
+        results = await replies.results()
+        usage = replies.usage()
         reasons = [result.finish_reason for result in results]
         line: Object = {"id": request.row.id, "output": [result.text for result in results]}
         line["finish_reason"] = "length" if "length" in reasons else reasons[0]
@@ -174,7 +183,8 @@ class PlainForm(Form):
         if any(result.tool_calls for result in results):
             line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
         line |= {"usage": usage, "seed": results[0].seed if "seed" in request.inputs else None}
-        if tokenizer := llm.info.tokenizer:
+        tokenizer = llm.info.tokenizer
+        if tokenizer:
             if request.inputs.get("logprobs") is not None:
                 line["logprobs"] = [_listed(tokenizer, result.logprobs) for result in results]
             if request.inputs.get("prompt_logprobs"):

@@ -20,7 +20,8 @@ _FAILURES_LOGGED = 10
 
 class Progress:
     def __init__(self, total: int, earlier: int, cut: int) -> None:
-        self.total, self.earlier = total, earlier
+        self.total = total
+        self.earlier = earlier
         self.cut = cut  # replies that ran out of tokens, in earlier runs too
         self.succeeded = self.tokens_in = self.tokens_out = 0
         self.failures: Counter[str] = Counter()

@@ -23,7 +23,8 @@ def warnings_once() -> Iterator[None]:
         if record.levelno != logging.WARNING or hasattr(record, *NAMES_ITS_ROW):
             return True
         message = record.getMessage()
-        if (kind := re.sub(r"(?<!\w)[\d.,]+", "", message)) in first:
+        kind = re.sub(r"(?<!\w)[\d.,]+", "", message)
+        if kind in first:
             repeats[kind] += 1
             return False
         if len(first) < _MAX_KINDS:

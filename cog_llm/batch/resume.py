@@ -76,7 +76,8 @@ class ResumeFile:
                     f"{self.path} is in format {header[_MARK]}, and this cog-llm reads up to "
                     f"{FORMAT}. Upgrade it."
                 )
-            if (rules := header.get("rules", 1)) > RULES:
+            rules = header.get("rules", 1)
+            if rules > RULES:
                 raise CannotResume(f"{self.path} was begun by a newer cog-llm. Upgrade this one.")
             return Saved(
                 None if header["seed"] is None else int(header["seed"]),
@@ -101,10 +102,12 @@ class ResumeFile:
 
     def adopt_results(self, index: Index, rows: range) -> Progress:
         """Tell the output which rows it has, and count them. Only unfinished rows may change."""
-        output, total = self._output, len(index.fingerprints)
+        output = self._output
+        total = len(index.fingerprints)
         known: list[bool | None] = [None] * total  # whether a row is as it was
         for key, fingerprint in () if output.is_empty else self._rows():
-            if (position := index.positions.get(key)) is not None:
+            position = index.positions.get(key)
+            if position is not None:
                 known[position] = index.fingerprints[position] == fingerprint
         faults: dict[str, list[Any]] = {}
         counts: dict[str, int] = {}
@@ -119,7 +122,8 @@ class ResumeFile:
                 fault = "changed" if known[position] is False else f"not in {self.path.name}"
             else:
                 output.keep(position, result)
-                finished, cut = finished + 1, cut + result.cut
+                finished = finished + 1
+                cut = cut + result.cut
                 continue
             counts[fault] = counts.get(fault, 0) + 1
             if counts[fault] <= _NAMED:
@@ -156,7 +160,8 @@ class ResumeFile:
             )
         except (ValueError, KeyError, TypeError):
             raise self._damaged(line) from None
-        if changes := differences(before, now):
+        changes = differences(before, now)
+        if changes:
             raise JobChanged(
                 f"{self.path}, line {line} begins a shard of another job: {'; '.join(changes)}."
             )

@@ -93,7 +93,8 @@ class Form(ABC):
             yield self._row(record, index, f"row-{index}" if has_ids else index)
 
     def _row(self, record: Record, index: int, fallback: str | int) -> Row:
-        column, problem = self.id_column(record.cells), record.problem
+        column = self.id_column(record.cells)
+        problem = record.problem
         given = None if column is None else record.cells[column]
         if isinstance(given, bool | list | dict):
             given, problem = None, f"An id is text or a number, not {brief(given)}."

@@ -15,15 +15,19 @@ from .repeats import warnings_once
 from .rows import Answer, Form, Row, RowRequest
 
 RETRY_SECONDS = 1.0
-_TICK_SECONDS, _TICKS_PER_SYNC = 0.5, 10
+_TICK_SECONDS = 0.5
+_TICKS_PER_SYNC = 10
 
 
 class Runner:
     def __init__(
         self, llm: LLM, form: Form, seed: int | None, output: Output, progress: Progress
     ) -> None:
-        self._llm, self._form, self._seed = llm, form, seed
-        self._output, self._progress = output, progress
+        self._llm = llm
+        self._form = form
+        self._seed = seed
+        self._output = output
+        self._progress = progress
         self._window = llm.settings.keep_full
         self._room = asyncio.Semaphore(self._window)
         self._probing = asyncio.Lock()
@@ -35,7 +39,8 @@ class Runner:
                 ticker = outer.create_task(self._tick())
                 async with task_group() as group:
                     async for row in rows:
-                        if request := self._request(row):
+                        request = self._request(row)
+                        if request:
                             places = min(request.samples, self._window)
                             for _ in range(places):
                                 await self._room.acquire()

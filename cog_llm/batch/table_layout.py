@@ -51,7 +51,8 @@ class TableLayout(Layout):
         return replace(self, columns=tuple(sorted(names, key=_rank)))
 
     def take(self, file: IO[bytes]) -> bytes:
-        lines, quotes = [], 0
+        lines = []
+        quotes = 0
         while line := file.readline():
             lines.append(line)
             if (quotes := quotes + line.count(b'"')) % 2 == 0:
@@ -148,7 +149,8 @@ def _cells(outcome: Outcome) -> Object:
 
 
 def _from_response(body: Object) -> Object:
-    items, counts = body["output"], body["usage"]
+    items = body["output"]
+    counts = body["usage"]
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     reason = "tool_calls" if any(item["type"] == "function_call" for item in items) else "stop"
     return {

@@ -22,7 +22,8 @@ class Template:
         self, text: str, columns: Collection[str] | None = None, *, first_rules: bool = False
     ) -> None:
         """Until the input's `columns` are known, whatever is in braces could name one."""
-        self.text, self._first_rules = text, first_rules
+        self.text = text
+        self._first_rules = first_rules
         self._columns = None if columns is None else set(map(loose, columns))
         strict = self._as_format_string()
         self._is_loose = strict is None
@@ -66,7 +67,8 @@ class Template:
             return Field(text) if re.fullmatch(NAME, text) else None
         if text.strip() and loose(text) in (self._columns or ()):
             return Field(text)
-        if field := Field.parse(text):
+        field = Field.parse(text)
+        if field:
             return field
         is_json = text.lstrip()[:1] in ("", '"', "'")
         return Field(text) if self._columns is None and not is_json else None
@@ -89,7 +91,8 @@ class Template:
         parts: _Parts = []
         start = 0
         for match in _BRACES.finditer(self.text):
-            if field := self._field(match[1]):
+            field = self._field(match[1])
+            if field:
                 parts.append((self.text[start : match.start()], field))
                 start = match.end()
         return [*parts, (self.text[start:], None)]

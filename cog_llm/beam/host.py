@@ -68,7 +68,8 @@ class Host:
 
     async def _keep_engine(self) -> None:
         recipe = await self._recipe
-        settings, folder = recipe.settings, None
+        settings = recipe.settings
+        folder = None
         logger.setLevel(settings.log_level.upper())
         # Rows beyond these wait here, so no batch is too large for the pipeline's queue.
         self._slots = asyncio.Semaphore(settings.max_concurrency)

@@ -33,7 +33,8 @@ def read_inference_args(given: Mapping[str, Any] | None, *, chat: bool) -> Objec
     if not isinstance(given or {}, Mapping):
         raise InvalidArgument(f"inference_args must be a dict, not {brief(given)}.")
     given = dict(given or {})
-    if not isinstance(extra := given.pop("extra_body", None) or {}, Mapping):
+    extra = given.pop("extra_body", None) or {}
+    if not isinstance(extra, Mapping):
         raise InvalidArgument(f"extra_body must be a dict, not {brief(extra)}.", "extra_body")
     given = {name: _plain(v) for name, v in (given | dict(extra)).items() if v is not None}
     for name in sorted(given.keys() & {*_PROMPTS, "model"}):
@@ -75,7 +76,8 @@ def completion_inputs(element: object) -> Object:
 
 def refuse_blank(inputs: Object) -> None:
     """The model could continue white space, but in a pipeline that is a blank row."""
-    prompt, is_raw = inputs.get("prompt"), inputs["prompt_template"] == "{prompt}"
+    prompt = inputs.get("prompt")
+    is_raw = inputs["prompt_template"] == "{prompt}"
     if is_raw and isinstance(prompt, str) and prompt.isspace():
         raise PromptRequired("The row is blank. Filter such rows out, or fill them.", "prompt")
 
@@ -86,7 +88,8 @@ def chat_inputs(element: object) -> Object:
         raise InvalidMessages(
             "A row is a whole conversation. Put the message in a list.", "messages"
         )
-    if isinstance(messages := _plain(inputs.get("messages")), list | tuple):
+    messages = _plain(inputs.get("messages"))
+    if isinstance(messages, list | tuple):
         inputs["messages"] = [_message(message) for message in messages]
     elif messages is None and isinstance(prompt := inputs.get("prompt"), str) and prompt.strip():
         # As a message, so that a model without a chat template refuses it.
@@ -120,7 +123,8 @@ def _fields(value: Any) -> Object | None:
 
 def _message(message: Any) -> Any:
     # By its shape, since importing Beam's OpenAIChatMessage needs the `openai` package.
-    if (fields := _fields(message)) is None and hasattr(message, "role"):
+    fields = _fields(message)
+    if fields is None and hasattr(message, "role"):
         return {"role": message.role, "content": getattr(message, "content", None)}
     return message if fields is None else fields
 

@@ -105,7 +105,8 @@ class SharedEngine:
                         number, outcomes[number] = connection.receive()
                         del waiting[number]
             except (ConnectionError, EOFError):
-                if (deaths := deaths + 1) == _HOST_DEATHS:
+                deaths = deaths + 1
+                if deaths == _HOST_DEATHS:
                     raise EngineCrashed(
                         f"The engine's host process died {deaths} times in one batch. Check that "
                         "the machine has the memory for the model."
@@ -125,7 +126,8 @@ class SharedEngine:
                 self._hold = None
 
     def _join(self) -> _Connection:
-        if (hold := self._hold) and hold.has_ended():
+        hold = self._hold
+        if hold and hold.has_ended():
             self._release(hold)
         with self._lock:
             if self._hold is None:

@@ -59,7 +59,8 @@ def pack(message: object) -> bytes:
 
 def read(stream: IO[bytes]) -> Any:
     def exactly(size: int) -> bytes:
-        if len(data := stream.read(size)) < size:
+        data = stream.read(size)
+        if len(data) < size:
             raise EOFError
         return data
 

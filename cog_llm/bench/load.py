@@ -43,7 +43,8 @@ async def _in_streams(send: Send, requests: int, streams: int) -> list[Sample]:
 
 async def _at_rate(send: Send, requests: int, rate: float, rng: random.Random) -> list[Sample]:
     """Poisson arrivals, by the clock, so that a slow server does not slow its own load."""
-    loop, tasks = asyncio.get_running_loop(), []
+    loop = asyncio.get_running_loop()
+    tasks = []
     due = loop.time()
     async with asyncio.TaskGroup() as group:
         for _ in range(requests):

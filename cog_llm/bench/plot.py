@@ -13,7 +13,8 @@ _FORMATS = ("png", "svg", "pdf")
 
 def plot_format(path: Path) -> str:
     """Checked before the run, whose figures could not be plotted afterwards."""
-    if (name := path.suffix.lower().removeprefix(".")) not in _FORMATS:
+    name = path.suffix.lower().removeprefix(".")
+    if name not in _FORMATS:
         raise InvalidArgument(f"--plot takes a name that ends in {', '.join(_FORMATS)}.")
     if importlib.util.find_spec("matplotlib") is None:
         raise MissingExtra(

@@ -29,7 +29,8 @@ HEADER = "\n".join(
 
 
 def percentiles(seconds: Iterable[float]) -> dict[str, float] | None:
-    if not (values := [1000 * value for value in seconds]):
+    values = [1000 * value for value in seconds]
+    if not values:
         return None
     cuts = statistics.quantiles(values, n=100, method="inclusive") if values[1:] else values * 99
     return {f"p{n}": round(cuts[n - 1], 3) for n in PERCENTILES} | {"max": round(max(values), 3)}
@@ -64,7 +65,8 @@ def _mean(counts: Iterable[int | None]) -> float | None:
 
 
 def table_row(result: Object) -> str:
-    streams, means = result["concurrency"], ("mean_input_tokens", "mean_output_tokens")
+    streams = result["concurrency"]
+    means = ("mean_input_tokens", "mean_output_tokens")
     return _ROW.format(
         f"{streams} stream{'s' * (streams > 1)}" if streams else f"{result['rate']:g}/s",
         result["requests"],

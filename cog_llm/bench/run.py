@@ -14,7 +14,8 @@ _WARM_UP_TOKENS = 16
 async def measure(
     target: Target, workload: Workload, levels: Sequence[Level], requests: int | None = None
 ) -> AsyncGenerator[Object, None]:
-    prompts, tokens = workload.prompts(), workload.output_tokens
+    prompts = workload.prompts()
+    tokens = workload.output_tokens
     # This also puts a shared prefix in the cache.
     first = await target.time(next(prompts), min(tokens, _WARM_UP_TOKENS))
     if first.error:

@@ -45,7 +45,8 @@ class Target(ABC):
     name: str
 
     def __init__(self, client: StreamingClient, options: TargetOptions) -> None:
-        self._client, self._options = client, options
+        self._client = client
+        self._options = options
 
     @abstractmethod
     async def discover(self) -> bool:
@@ -71,7 +72,8 @@ class Target(ABC):
         return sample
 
     def _safe(self, text: str) -> str:
-        if key := self._client.headers.get("authorization", "").removeprefix("Bearer "):
+        key = self._client.headers.get("authorization", "").removeprefix("Bearer ")
+        if key:
             text = text.replace(key, "<key>")
         text = " ".join(redact(text).split())[:300]
         return text if text.isprintable() else ascii(text)
@@ -82,13 +84,15 @@ class Target(ABC):
     async def _get(self, path: str) -> Object:
         response = await self._client.get(path, timeout=10)
         with contextlib.suppress(ValueError):
-            if isinstance(content := response.json(), dict):
+            content = response.json()
+            if isinstance(content, dict):
                 return content
         return {}
 
     @contextlib.asynccontextmanager
     async def _post(self, path: str, body: Object) -> AsyncIterator[httpx.Response]:
-        deadline, headers = time.monotonic() + _SLOT_SECONDS, {"accept": "text/event-stream"}
+        deadline = time.monotonic() + _SLOT_SECONDS
+        headers = {"accept": "text/event-stream"}
         while True:
             async with self._client.stream("POST", path, json=body, headers=headers) as response:
                 if response.is_success:
@@ -176,7 +180,8 @@ class OpenAiTarget(Target):
         body: Object = {"model": self._model, "max_tokens": tokens, "ignore_eos": True}
         body |= {"temperature": 0, "stream": True}
         body["stream_options"] = {"include_usage": True, **options}
-        path, body["prompt"] = "/completions", prompt.text
+        path = "/completions"
+        body["prompt"] = prompt.text
         if self._options.chat:
             path = "/chat/completions"
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
@@ -195,8 +200,10 @@ class OpenAiTarget(Target):
         if chunk.get("error"):
             raise Failed(json.dumps(chunk["error"]))
         choice = (chunk.get("choices") or [{}])[0]
-        delta, before = choice.get("delta") or {}, sample.tokens_out or 0
-        if usage := chunk.get("usage"):
+        delta = choice.get("delta") or {}
+        before = sample.tokens_out or 0
+        usage = chunk.get("usage")
+        if usage:
             sample.tokens_in = int(usage["prompt_tokens"])
             sample.tokens_out = int(usage["completion_tokens"])
         if self._counts_as_it_goes and usage:
@@ -217,7 +224,8 @@ class TritonTarget(Target):
         if self._options.chat or self._options.fields:
             raise NothingToLoad("Triton takes token ids, so --chat and -i do not apply to it.")
         stated = Capabilities(self.name, Limits(2**31, 2**31), {})  # the server enforces its own
-        if not (connection := await connect_to_triton(self._client, stated)):
+        connection = await connect_to_triton(self._client, stated)
+        if not connection:
             raise NothingToLoad("Triton is not ready. Wait until it has loaded the model.")
         self._connection = connection
         return True
@@ -227,4 +235,5 @@ class TritonTarget(Target):
         async with contextlib.aclosing(self._connection.generate(request)) as chunks:
             async for chunk in chunks:
                 sample.add(len(chunk.ids))
-        sample.tokens_in, sample.tokens_out = len(prompt.words), sum(sample.sizes)
+        sample.tokens_in = len(prompt.words)
+        sample.tokens_out = sum(sample.sizes)

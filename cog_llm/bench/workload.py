@@ -43,7 +43,8 @@ class Workload:
             raise InvalidArgument("--shared-prefix is part of --input-tokens, so cannot exceed it.")
 
     def prompts(self) -> Iterator[RandomPrompt]:
-        rng, words = random.Random(self.seed), range(len(_WORDS))
+        rng = random.Random(self.seed)
+        words = range(len(_WORDS))
         prefix = rng.choices(words, k=self.shared_prefix)
         while True:
             yield RandomPrompt(prefix + rng.choices(words, k=self.input_tokens - len(prefix)))

@@ -65,7 +65,8 @@ def read_options(arguments: argparse.Namespace) -> "JobOptions":
     from ..batch.plain import Columns
     from ..batch.template import Template
 
-    if not (shard := re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard.strip())):
+    shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard.strip())
+    if not shard:
         raise InvalidArgument(f"--shard takes I/N, such as 0/4, not {brief(arguments.shard)}.")
     template = None if arguments.template is None else Template(expand(arguments.template))
     check_defaults(defaults := read_input_flags(arguments.input, NAMES))
@@ -100,7 +101,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..batch.job import run_job
     from ..llm import LLM
 
-    options, llm = read_options(arguments), LLM(settings)
+    options = read_options(arguments)
+    llm = LLM(settings)
     try:
         progress = await run_job(options, llm)
     finally:

@@ -102,7 +102,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..bench.targets import TargetOptions
     from ..bench.workload import Workload
 
-    a, prints_json = arguments, str(arguments.json) == "-"
+    a = arguments
+    prints_json = str(arguments.json) == "-"
     workload = Workload(a.input_tokens, a.output_tokens, a.shared_prefix, a.seed)
     levels = [Level(rate=r) for r in a.rate] if a.rate else [Level(n) for n in a.concurrency]
     if a.requests and not a.rate and a.requests < max(a.concurrency):
@@ -116,7 +117,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     results: list[report.Object] = []
-    table, url = sys.stderr if prints_json else sys.stdout, public_url(a.url)
+    table = sys.stderr if prints_json else sys.stdout
+    url = public_url(a.url)
     async with connect(a.url, a.api, target_options) as target:
         logger.info("Loading %s, through the %s API.", url, target.name)
         try:

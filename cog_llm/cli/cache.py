@@ -56,7 +56,8 @@ def _print_table(stored: Sequence[Stored]) -> None:
     rows = [("MODEL", "KIND", "SIZE", "LAST USED", "ENTRY")] if stored else []
     for item in stored:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
-        model, used = " + ".join(item.origins), "in use" if item.is_in_use else when
+        model = " + ".join(item.origins)
+        used = "in use" if item.is_in_use else when
         rows.append((model, item.kind, size_text(item.size), used, item.path.name))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -45,7 +45,8 @@ async def a_seed_repeats_and_another_differs(llm: LLM) -> bool:
 
 
 async def a_stop_ends_the_reply(llm: LLM) -> bool:
-    if not (text := (await _story(llm)).answer):
+    text = (await _story(llm)).answer
+    if not text:
         raise UnsupportedOption("Stops apply to the answer.", "the model was still thinking")
     stop = text[len(text) // 2 :][:3]
     return (await _story(llm, stop=[stop])).answer == text.partition(stop)[0]

@@ -46,7 +46,8 @@ async def _report_checks(settings: Settings) -> int:
         for check in checks_for(llm):
             name = check.__name__.replace("_", " ")
             try:
-                passed, reason = await check(llm), ""
+                passed = await check(llm)
+                reason = ""
             except UnsupportedOption as error:
                 _line("not offered", f"{name} ({error.param})")
                 continue
@@ -55,7 +56,8 @@ async def _report_checks(settings: Settings) -> int:
                 if isinstance(error, RequestRefused) and llm.info.engine == "remote":
                     _line("not offered", f"{name} ({error})")
                     continue
-                passed, reason = False, f" ({error})"
+                passed = False
+                reason = f" ({error})"
             failures += not passed
             _line("ok" if passed else "FAILED", name + reason)
     return 1 if failures else 0
@@ -104,7 +106,8 @@ async def _report_deployment(settings: Settings, *, download: bool) -> None:
 
     llm = LLM(settings)
     _line("model", public_url(str(llm.settings.model)))
-    if (info := await llm.inspect(download=download)) is None:
+    info = await llm.inspect(download=download)
+    if info is None:
         _line(
             "weights",
             "not checked: the current ones are not yet downloaded or converted. Add --download.",

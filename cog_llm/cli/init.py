@@ -39,7 +39,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     """The image will have neither this folder's config nor this shell's variables."""
     if arguments.config:
         raise InvalidArgument("init reads DIR/config.yaml. Copy your config there instead.")
-    config, flags = _own_config(arguments.folder), {n: getattr(arguments, n) for n in SETTINGS}
+    config = _own_config(arguments.folder)
+    flags = {n: getattr(arguments, n) for n in SETTINGS}
     settings = load_settings(flags, config=config or False, environ={})
     for problem in secrets_in_config(settings, allow_signed=arguments.allow_signed_url):
         raise InvalidArgument(problem)
@@ -62,7 +63,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise InvalidArgument("An image with `loras` needs vLLM. Add --engine vllm.")
     chosen = _chosen(arguments, settings)
     files = project_files(settings, chosen)
-    if config := _own_config(folder):
+    config = _own_config(folder)
+    if config:
         files[config.name] = files.pop("config.yaml")
     with storage_errors(folder):
         for name, content in files.items():
@@ -131,7 +133,8 @@ def _within(folder: Path, place: str) -> str:
 def _reached(folder: Path, path: Path) -> str:
     from ..cog.scaffold.files import is_left_out_of_image
 
-    path, root = path.resolve(), folder.resolve()
+    path = path.resolve()
+    root = folder.resolve()
     is_inside = path.is_relative_to(root)
     if not is_inside or is_left_out_of_image(path.relative_to(root)):
         logger.warning(_NOT_IN_IMAGE, path, folder)

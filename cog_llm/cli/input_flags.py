@@ -27,7 +27,8 @@ def split_pairs(pairs: Sequence[str]) -> Iterator[tuple[str, str]]:
 def read_input_flags(pairs: Sequence[str], names: Collection[str]) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     for written, text in split_pairs(pairs):
-        if (name := written.strip().replace("-", "_")) not in names:
+        name = written.strip().replace("-", "_")
+        if name not in names:
             raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, names)}")
         is_file = name == "image" and text.startswith("@")
         value = Path(text[1:]) if is_file else typed_input(name, expand(text))

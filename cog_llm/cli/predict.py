@@ -61,11 +61,13 @@ def _check_before_loading(given: dict[str, Any], settings: Settings) -> None:
 
 async def _print(chunks: AsyncIterator[Any]) -> None:
     """Log lines wait for the end of the text, so that a terminal does not mix the two."""
-    logs, printed = io.StringIO(), False
+    logs = io.StringIO()
+    printed = False
     try:
         with contextlib.redirect_stderr(logs):
             async for chunk in chunks:
-                is_first, printed = not printed, True
+                is_first = not printed
+                printed = True
                 sys.stdout.buffer.write(_shown(chunk, is_first).encode())
                 sys.stdout.buffer.flush()
     finally:

@@ -74,7 +74,8 @@ def check_inputs(inputs: Mapping[str, Any], schemas: Mapping[str, Schema]) -> No
 def _typed(name: str, text: str, schema: Schema) -> Any:
     kind = schema.get("type")
     if schema.get("format") == "uri":
-        if not (path := cog.Path(text.removeprefix("@"))).is_file():
+        path = cog.Path(text.removeprefix("@"))
+        if not path.is_file():
             raise InvalidArgument(f"{name} takes @FILE, and {brief(str(path))} is no file.", name)
         return path
     if kind == "array" and not text.lstrip().startswith("["):

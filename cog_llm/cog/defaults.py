@@ -46,7 +46,8 @@ def check_defaults_agree(
     for name, field in input_fields(inspect.signature(run)).items():
         if field.default in (None, inspect.Parameter.empty):
             continue
-        option, default = _OTHER_NAMES.get(name, name), field.default
+        option = _OTHER_NAMES.get(name, name)
+        default = field.default
         if name == "stop_sequences" and isinstance(default, str):
             default = list(split_stops(default))
         if (option in stated or option in copied) and default != stated.get(option):

@@ -21,7 +21,8 @@ async def set_up(project: Project, settings: Settings) -> AsyncIterator[None]:
     if project.takes_settings:
         predictor.settings = settings
     try:
-        if setup := getattr(predictor, "setup", None):
+        setup = getattr(predictor, "setup", None)
+        if setup:
             takes_weights = "weights" in inspect.signature(setup).parameters
             await _call(
                 setup, {"weights": os.environ.get("COG_WEIGHTS") or None} if takes_weights else {}

@@ -18,7 +18,8 @@ _OF_A_SCHEMA = ("type", "description", "enum", "items", "properties", "required"
 def with_keys_in_order(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Return the inputs with `tools` and `json_schema` put in order, if they came sorted."""
     ordered = dict(inputs)
-    tools, schema = inputs.get("tools"), inputs.get("json_schema")
+    tools = inputs.get("tools")
+    schema = inputs.get("json_schema")
     json_size("tools", tools)  # which bounds their depth
     json_size("json_schema", schema)
     if isinstance(tools, list) and _is_sorted(tools):

@@ -86,7 +86,8 @@ class Project:
         if inspect.isasyncgenfunction(self.run) and not can_stream(self.run):
             yield "Cog will refuse to stream events. Put `@cog.streaming` above `run`."
         for entry in self.config.get("environment") or ():
-            if (name := str(entry).partition("=")[0]).startswith(("COG_WEIGHTS", "COG_LLM_")):
+            name = str(entry).partition("=")[0]
+            if name.startswith(("COG_WEIGHTS", "COG_LLM_")):
                 yield f"{COG_CONFIG} sets {name} for the image. It is not applied here."
 
 

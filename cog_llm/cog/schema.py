@@ -62,7 +62,8 @@ def annotations(run: Callable[..., Any]) -> dict[str, Any]:
 
 def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
     """An input with choices has them here as `enum`."""
-    hints, schemas = annotations(run), {}
+    hints = annotations(run)
+    schemas = {}
     for order, (name, field) in enumerate(input_fields(inspect.signature(run)).items()):
         if name not in hints:
             raise InvalidPredictor(f"{name} of {run.__qualname__} has no type. Give it one.")
@@ -90,7 +91,8 @@ def _definition(run: Callable[..., Any]) -> tuple[ast.FunctionDef, ast.Module, s
     with contextlib.suppress(OSError, TypeError, SyntaxError):
         function = inspect.unwrap(run)
         source = "".join(inspect.findsource(function)[0])
-        module, line = ast.parse(source), function.__code__.co_firstlineno
+        module = ast.parse(source)
+        line = function.__code__.co_firstlineno
         for node in ast.walk(module):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and line in (
                 first.lineno for first in (node, *node.decorator_list)
@@ -111,7 +113,8 @@ def can_stream(run: Callable[..., Any]) -> bool:
 
 def misread_defaults(run: Callable[..., Any]) -> Iterator[str]:
     """The inputs whose defaults Cog would not read as Python does."""
-    if not (found := _definition(run)):
+    found = _definition(run)
+    if not found:
         return
     function, module, source = found
     constants = {
@@ -136,7 +139,8 @@ def misread_defaults(run: Callable[..., Any]) -> Iterator[str]:
 
 
 def _type_schema(annotation: Any) -> Schema:
-    origin, members = get_origin(annotation) or annotation, get_args(annotation)
+    origin = get_origin(annotation) or annotation
+    members = get_args(annotation)
     if origin is Annotated:
         return _type_schema(members[0])
     if origin in (Union, UnionType):
@@ -155,7 +159,8 @@ def _type_schema(annotation: Any) -> Schema:
 
 
 def _input_components(run: Callable[..., Any]) -> dict[str, Schema]:
-    schemas, enumerations = input_schemas(run), {}
+    schemas = input_schemas(run)
+    enumerations = {}
     required = [name for name, schema in schemas.items() if is_required(schema)]
     for name, schema in schemas.items():
         if "enum" in schema:
@@ -191,7 +196,8 @@ def _operation(name: str, summary: str, reply: Schema, *, validates: bool = Fals
 
 
 def _components(run: Callable[..., Any]) -> dict[str, Schema]:
-    text, time = {"type": "string"}, {"type": "string", "format": "date-time"}
+    text = {"type": "string"}
+    time = {"type": "string", "format": "date-time"}
     location = {"anyOf": [text, {"type": "integer"}]}
     problem = _object(
         "ValidationError",

@@ -33,7 +33,8 @@ async def serve_cog(
 ) -> None:
     """Serve until cancelled, and then let running predictions finish for a while."""
     with listen(host, port) as probe:  # a taken port gets our message, and port 0 a number
-        (host, port), url = probe.getsockname()[:2], url_of(probe)
+        (host, port) = probe.getsockname()[:2]
+        url = url_of(probe)
     server = start_cog(settings, f"[{host}]" if ":" in host else host, port, project)
     try:
         await _wait_until_ready(server, url)
@@ -117,7 +118,8 @@ def _relay(line: str) -> None:
     """Cog logs JSON. Show the model's lines as text, and Cog's own steps only to debug."""
     try:
         record = json.loads(line)
-        message, level = record["fields"]["message"], record["level"]
+        message = record["fields"]["message"]
+        level = record["level"]
     except (ValueError, KeyError, TypeError):
         logger.info("%s", line)
         return

@@ -45,9 +45,11 @@ def _annotation(schema: Mapping[str, Any]) -> str:
 
 
 def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
-    schema, option = TYPES[name].schema, OPTIONS.get(name)
+    schema = TYPES[name].schema
+    option = OPTIONS.get(name)
     words = option.help if option else f"The old name of {ALIASES[name][0]}."
-    annotation, default = _annotation(schema), None
+    annotation = _annotation(schema)
+    default = None
     if TYPES[name].takes_json_text:
         annotation = f"str | {annotation}"
     if option and (name == "prompt" or schema.get("type") == "boolean"):

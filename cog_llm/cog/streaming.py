@@ -121,7 +121,8 @@ def _returning_generator(run: Callable[..., AsyncGenerator[Any, None]]) -> Calla
         # Cog puts the defaults in place of each `Input(...)` only in the function that it calls.
         source = run(self, **with_defaults(signature, inputs))
         has_own_log.set(True)
-        if (cancellation := _cancellation.get(None)) is None:
+        cancellation = _cancellation.get(None)
+        if cancellation is None:
             _fall_back("Cog's worker starts predictions in a new way")
             async with aclosing(source):
                 return [chunk async for chunk in source]

@@ -61,7 +61,8 @@ def translate(
 def _refuse_misspelt(section: Mapping[str, Any], used: Sequence[str], where: str) -> None:
     """Keys without a job are ignored, so one that is nearly a used key must not be."""
     for key in section.keys() - used:
-        if close := difflib.get_close_matches(str(key).lower(), used, n=1, cutoff=0.85):
+        close = difflib.get_close_matches(str(key).lower(), used, n=1, cutoff=0.85)
+        if close:
             raise InvalidConfig(f"{where} has no key {brief(key)}. Did you mean '{close[0]}'?")
 
 
@@ -85,7 +86,8 @@ def is_engine_arg(key: str) -> bool:
 
 def baked_engine(environ: Mapping[str, str], workdir: Path) -> str | None:
     """The folder that cog-triton would load when given no weights."""
-    if folder := environ.get("ENGINE_DIR"):
+    folder = environ.get("ENGINE_DIR")
+    if folder:
         return str(workdir / folder)
     default = workdir / ENGINE_FOLDER
     return str(default) if (default / "config.json").is_file() else None

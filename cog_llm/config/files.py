@@ -60,7 +60,8 @@ def parse_yaml(
     text: str, source: str, unchecked: tuple[str, ...] = (), loader: Any = _TextLoader
 ) -> Any:
     """Parse YAML with its scalars as text. Keys may repeat only below those in `unchecked`."""
-    if match := re.search(r"^ *(?:[\w-]+:)?[\xa0\u3000]", text, re.MULTILINE):
+    match = re.search(r"^ *(?:[\w-]+:)?[\xa0\u3000]", text, re.MULTILINE)
+    if match:
         line = text.count("\n", 0, match.end()) + 1
         raise InvalidConfig(f"{source}, line {line}: replace the non-breaking space by a space.")
     try:

@@ -73,15 +73,18 @@ def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
 def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) -> Path | None:
     if config is False:
         return None
-    if named := config or environ.get(f"{PREFIX}CONFIG"):
+    named = config or environ.get(f"{PREFIX}CONFIG")
+    if named:
         return workdir / named
-    if named := environ.get("COG_TRITON_CONFIG"):
+    named = environ.get("COG_TRITON_CONFIG")
+    if named:
         if (workdir / named).exists():
             return workdir / named
         close = difflib.get_close_matches(Path(named).name, _names_in((workdir / named).parent), 1)
         advice = f"Did you mean {close[0]!r}?" if close else "Correct it, or unset it."
         raise InvalidConfig(f"COG_TRITON_CONFIG names {named!r}, which does not exist. {advice}")
-    if found := config_in(workdir):
+    found = config_in(workdir)
+    if found:
         return found
     for name in filter(_MISNAMED_CONFIG.fullmatch, _names_in(workdir)):
         raise InvalidConfig(f"{workdir / name} would not be read. Rename it to config.yaml.")

@@ -26,7 +26,8 @@ _ORIGIN = re.compile(
     r"(:(?P<port>[1-9][0-9]{0,4}|\*))?/?"
 )
 _DOMAIN = re.compile(r"([\w-]+\.)+(?!(local|localhost|internal|svc|lan)\b)[a-z]+([/?]|$)", re.I)
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
 
 
 def text(value: Any) -> str:
@@ -218,7 +219,8 @@ def input_defaults(value: Any) -> dict[str, Any]:
 def typed_input(name: str, text: str) -> Any:
     """The value that the text of a flag or a cell gives a request's option, or `n`."""
     schema = TYPES.get(name, SAMPLES).schema
-    kind, is_texts = schema.get("type"), schema.get("items") == {"type": "string"}
+    kind = schema.get("type")
+    is_texts = schema.get("items") == {"type": "string"}
     if kind in ("integer", "number"):
         return as_number(text)
     if kind not in ("boolean", "array", "object"):

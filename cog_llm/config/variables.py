@@ -50,6 +50,7 @@ def _advice(name: str, known: Collection[str]) -> str:
         if rest == _letters(option):
             return f"Did you mean {PREFIX}DEFAULTS='{{{option}: ...}}'?"
     by_rest = {_letters(other).removeprefix(_letters(PREFIX)): other for other in known}
-    if close := difflib.get_close_matches(rest, by_rest, n=1):
+    close = difflib.get_close_matches(rest, by_rest, n=1)
+    if close:
         return f"Did you mean {by_rest[close[0]]}?"
     return "Unset it, or see `cog-llm serve --help` for the settings."

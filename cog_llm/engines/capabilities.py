@@ -66,7 +66,8 @@ class Capabilities:
 
     def check(self, inputs: Inputs) -> None:
         for option, value in inputs.demands():
-            if (why := self._objection(option, value, inputs.image)) is not None:
+            why = self._objection(option, value, inputs.image)
+            if why is not None:
                 raise UnsupportedOption(
                     f"The {self.name} engine cannot honour {option}"
                     f"{_ALSO_ASKED_BY.get(option, '')}{why or '. Leave it out'}.",
@@ -80,7 +81,8 @@ class Capabilities:
         return self._objection(option, value, has_images=False) is None
 
     def _objection(self, option: str, value: object, has_images: bool) -> str | None:
-        if (support := self.supports.get(option)) is None:
+        support = self.supports.get(option)
+        if support is None:
             return ""
         if support.needs and support.needs not in self.met:
             return f" here: it needs {support.needs}. Leave it out"

@@ -14,7 +14,8 @@ def count_gpus() -> int:
         count = max(found.count(b"GPU"), found.count(b"MIG"))
     except (OSError, subprocess.SubprocessError):
         count = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         # CUDA reads the list up to its first invalid entry.
         named = takewhile(lambda name: name.strip()[:1] not in ("", "-"), visible.split(","))
         count = min(count, len(list(named)))
@@ -23,5 +24,6 @@ def count_gpus() -> int:
 
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
-    count, named = count_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    count = count_gpus()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return [name.strip() for name in named[:count]] if named[0] else [*map(str, range(count))]

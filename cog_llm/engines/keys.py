@@ -20,7 +20,8 @@ def engine_key(settings: Settings) -> str | None:
 
 def read_key(*variables: str) -> str | None:
     for variable in variables:
-        if key := os.environ.get(variable, "").strip():
+        key = os.environ.get(variable, "").strip()
+        if key:
             # An HTTP library would quote the whole header in its complaint.
             if not re.fullmatch(r"[!-~]+", key):
                 raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")

@@ -41,6 +41,7 @@ def gpu_shares(replicas: int, world_size: int, devices: Sequence[str] = ()) -> l
 
 def threads_each(shares: Sequence[Share]) -> int | None:
     """For one replica, or None if it has the whole machine."""
-    if quota := cpu_quota():
+    quota = cpu_quota()
+    if quota:
         return max(quota // (len(shares) or 1), 1)
     return (len(shares[0].cores) or None) if shares else None

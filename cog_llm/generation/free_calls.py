@@ -31,7 +31,8 @@ class FreeCalls:
 
     async def read(self, chunks: AsyncGenerator[Chunk, None]) -> None:
         """Read to the reply's end, or until it has begun an answer instead of a call."""
-        has_call, chunk = False, Chunk()
+        has_call = False
+        chunk = Chunk()
         async with aclosing(chunks):
             async for chunk in chunks:
                 for place, token_id in enumerate(chunk.ids):
@@ -44,7 +45,8 @@ class FreeCalls:
 
     def serve(self, forced: Constraint | None) -> bool:
         """Say whether it has made calls, and only such as `forced` allows. Drops their preamble."""
-        parts, first = self.reply.parts, self._first_call()
+        parts = self.reply.parts
+        first = self._first_call()
         if first is None or not self.reply.finish_reason:
             return False
         calls = [part for part in parts if isinstance(part, ToolCall)]

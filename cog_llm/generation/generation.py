@@ -47,8 +47,11 @@ class Generation:
     ) -> None:
         self.result: Completion | None = None
         self.tokens_in = self.tokens_out = 0
-        self._submission, self._pipeline = submission, submission.pipeline
-        self._index, self._sample, self._observer = index, sample, observer
+        self._submission = submission
+        self._pipeline = submission.pipeline
+        self._index = index
+        self._sample = sample
+        self._observer = observer
         self._engine_counts = False  # as it must, if it tokenised the prompt
         self._engines_reasoning_count = 0
         self._ids: list[int] = []
@@ -70,7 +73,8 @@ class Generation:
         transcript = self._transcript
         if transcript.events:
             transcript.catch_up(self._reply)
-        events, self._taken = transcript.events[self._taken :], len(transcript.events)
+        events = transcript.events[self._taken :]
+        self._taken = len(transcript.events)
         return events
 
     def hand_over(self, bypass: Bypass) -> bool:
@@ -84,7 +88,9 @@ class Generation:
         return False
 
     async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
-        self._wake_reader, limiter, ending = wake_reader, self._pipeline.limiter, "cancelled"
+        self._wake_reader = wake_reader
+        limiter = self._pipeline.limiter
+        ending = "cancelled"
         try:
             await limiter.until_open()
             self.tokens_in = len((await self._submission.plan()).prompt.ids)
@@ -121,11 +127,10 @@ class Generation:
         return self._quiet_until
 
     async def _generate(self, plan: Plan, request: EngineRequest) -> None:
-        self._reply, self._reasoning_budget = plan.new_reply(), plan.reasoning_budget
-        self.tokens_in, self._transcript.shows_reasoning = (
-            len(plan.prompt.ids),
-            plan.shows_reasoning,
-        )
+        self._reply = plan.new_reply()
+        self._reasoning_budget = plan.reasoning_budget
+        self.tokens_in = len(plan.prompt.ids)
+        self._transcript.shows_reasoning = plan.shows_reasoning
         is_first = True
         if not self._reasoning_budget:
             await self._try_free_calls(plan, request)
@@ -145,7 +150,8 @@ class Generation:
         """End the reply with the calls that the model makes without a grammar, if they serve."""
         if plan.new_free_reply is None:
             return
-        reply, so_far = plan.new_free_reply(), self._reply
+        reply = plan.new_free_reply()
+        so_far = self._reply
         assert isinstance(reply, TokenOutputProcessor)
         assert isinstance(so_far, TokenOutputProcessor)
         for token_id in self._ids:  # the thought, which the reader gets from the other reply
@@ -162,14 +168,16 @@ class Generation:
         if not await asyncio.to_thread(attempt.serve, forced):
             return
         self._transcript.catch_up(so_far)
-        self._reply, self._has_called_freely = reply, True
+        self._reply = reply
+        self._has_called_freely = True
         self._ids += attempt.ids
         self._transcript.logprobs += attempt.logprobs
         self._count_tokens(len(attempt.ids), time.monotonic())
 
     async def _read(self, plan: Plan, request: EngineRequest) -> None:
         """Until the reply ends, or needs steering."""
-        reply, chunk = self._reply, Chunk()
+        reply = self._reply
+        chunk = Chunk()
         async with aclosing(self._supervisor.generate(request)) as chunks:
             async for chunk in chunks:
                 if chunk.usage:
@@ -191,13 +199,15 @@ class Generation:
             reply.parts += [call.as_cut_text() for call in chunk.tool_calls[-1:] if is_cut]
 
     def _steer(self, plan: Plan, is_first: bool) -> None:
-        reasoning_budget, reply = self._reasoning_budget, self._reply
+        reasoning_budget = self._reasoning_budget
+        reply = self._reply
         assert reasoning_budget
         assert isinstance(reply, TokenOutputProcessor)
         if not (reply.splitter and reply.splitter.has_reasoned):
             # It went straight to an answer, which must be written again under the grammar.
             self._reply = reply = plan.new_reply()
-            self._ids, self._transcript.logprobs = [], []
+            self._ids = []
+            self._transcript.logprobs = []
             assert isinstance(reply, TokenOutputProcessor)
         for token_id in reasoning_budget.insertion(reply, is_first):
             if not reply.finish_reason:
@@ -215,13 +225,17 @@ class Generation:
         if tokens_out and not isinstance(
             self._reply, TokenOutputProcessor
         ):  # we only count its chunks
-            self.tokens_out, self._engine_counts = tokens_out, True
+            self.tokens_out = tokens_out
+            self._engine_counts = True
             self._engines_reasoning_count = thought
 
     def _take(self, plan: Plan, chunk: Chunk) -> bool:
         """Returns False if the reply needs steering."""
-        reply, transcript, now = self._reply, self._transcript, time.monotonic()
-        before, goes_on = reply.token_count, True
+        reply = self._reply
+        transcript = self._transcript
+        now = time.monotonic()
+        before = reply.token_count
+        goes_on = True
         if isinstance(reply, TokenOutputProcessor):
             goes_on = self._take_ids(reply, chunk)
         else:
@@ -243,11 +257,13 @@ class Generation:
         """Note that the reply has grown, and return whether these are its first tokens."""
         if not self._engine_counts:
             self.tokens_out = self._reply.token_count
-        if is_first := not self._transcript.events:
+        is_first = not self._transcript.events
+        if is_first:
             self._first_token = now
             self._transcript.begin()
         if self._observer:
-            seconds, self._last_token = now - self._last_token, now
+            seconds = now - self._last_token
+            self._last_token = now
             self._observer.count_tokens(count, seconds, is_first)
         return is_first
 
@@ -303,7 +319,8 @@ class Generation:
         return scored
 
     def _finish(self, seed: int) -> Completion:
-        transcript, reason = self._transcript, self._reply.finish_reason
+        transcript = self._transcript
+        reason = self._reply.finish_reason
         assert reason
         transcript.begin()
         transcript.catch_up(self._reply)

@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager
 
 from ..errors import LimitExceeded, QueueFull
 
-_RUSH_REQUESTS, _RUSH_SECONDS = 16, 0.08
+_RUSH_REQUESTS = 16
+_RUSH_SECONDS = 0.08
 
 
 class ConcurrencyLimiter:
@@ -17,7 +18,8 @@ class ConcurrencyLimiter:
         self.running = 0
         self._capacity = slots + queue_length
         self._slots = asyncio.Semaphore(slots)
-        self._open, self._idle = asyncio.Event(), asyncio.Event()
+        self._open = asyncio.Event()
+        self._idle = asyncio.Event()
         self._open.set()
         self._arrivals: deque[float] = deque(maxlen=_RUSH_REQUESTS)
 

@@ -45,7 +45,8 @@ async def generate_many(
         except CogLLMError as error:
             fail(index, error)
         await asyncio.sleep(0)
-    turns, tokens = iter(waiting), 0
+    turns = iter(waiting)
+    tokens = 0
 
     async def work() -> None:
         nonlocal tokens

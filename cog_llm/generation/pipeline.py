@@ -45,13 +45,17 @@ class Pipeline:
     @property
     def replicas(self) -> list[Replica]:
         """In each place of the machine, the one that is there now."""
-        now, before = self.supervisor.replicas, (self.outgoing or self.supervisor).replicas
+        now = self.supervisor.replicas
+        before = (self.outgoing or self.supervisor).replicas
         pairs = zip(now, before, strict=True)
         return [new if old.state is State.STOPPED else old for new, old in pairs]
 
     def take_over(self, new: "Pipeline") -> None:
-        self.settings, self.model, self.info = new.settings, new.model, new.info
-        self.planner, self.supervisor = new.planner, new.supervisor
+        self.settings = new.settings
+        self.model = new.model
+        self.info = new.info
+        self.planner = new.planner
+        self.supervisor = new.supervisor
 
     def read(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Inputs:
         """Check a request's inputs.
@@ -66,12 +70,15 @@ class Submission:
     """One prompt. It is rendered and tokenised once, however many replies it gets."""
 
     def __init__(self, pipeline: Pipeline, inputs: Inputs) -> None:
-        self.pipeline, self.inputs = pipeline, inputs
+        self.pipeline = pipeline
+        self.inputs = inputs
         self._planned: tuple[Planner, Plan] | None = None
 
     async def plan(self) -> Plan:
         """This is where a bad prompt is refused. After a reload it is planned again."""
-        inputs, planner, settings = self.inputs, self.pipeline.planner, self.pipeline.settings
+        inputs = self.inputs
+        planner = self.pipeline.planner
+        settings = self.pipeline.settings
         if self._planned and self._planned[0] is planner:
             return self._planned[1]
         size = inputs.text_bytes + len(inputs.regex) + sum(map(len, inputs.stop + inputs.choices))

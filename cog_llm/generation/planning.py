@@ -68,14 +68,16 @@ class Plan:
 
     def seed(self, sample: int) -> int:
         """As the caller gave it, or would have to in order to get this sample again."""
-        if (seed := self.inputs.seed) is None:
+        seed = self.inputs.seed
+        if seed is None:
             return secrets.randbits(SEED_BITS)
         return (seed + sample) % 2**64 if sample else seed
 
     def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> EngineRequest:
         ids = [*self.prompt.ids, *reply_ids]
         count = len(ids) - 1 if with_prompt else len(reply_ids)
-        logprobs, lora = self.inputs.logprobs or 0, self.inputs.lora
+        logprobs = self.inputs.logprobs or 0
+        lora = self.inputs.lora
         return EngineRequest(ids, count, logprobs=logprobs, scores=True, lora=lora)
 
 
@@ -114,7 +116,8 @@ class Planner:
         prompt = self.prompts.build(inputs)
         self._check_ids("prompt", prompt.ids)
         self._check_ids("logit_bias", inputs.logit_bias or ())
-        limits, sampling = self.engine.limits, inputs.sampling
+        limits = self.engine.limits
+        sampling = inputs.sampling
         if sampling.top_k >= (limits.vocab_size or _MAX_TOP_K):
             sampling = replace(sampling, top_k=0)
         scores = inputs.prompt_logprobs
@@ -182,7 +185,9 @@ class Planner:
     def _reasoning_budget(
         self, inputs: Inputs, prompt: Prompt, request: EngineRequest
     ) -> ReasoningBudget | None:
-        form, budget, tokenizer = self.format, inputs.reasoning_budget, self.tokenizer
+        form = self.format
+        budget = inputs.reasoning_budget
+        tokenizer = self.tokenizer
         if not (tokenizer and prompt.ids and prompt.start):
             return None
         may_think = prompt.start is Start.IN_REASONING or (
@@ -197,7 +202,8 @@ class Planner:
                 "a pattern. Give it a `close` text.",
                 "max_reasoning_tokens",
             )
-        budget, limits = sys.maxsize if budget is None else budget, self.engine.limits
+        budget = sys.maxsize if budget is None else budget
+        limits = self.engine.limits
         # The thought goes back to the engine as prompt, of which it may take less than its context.
         if limits.max_prompt < limits.context_length - 1:
             closing = tokenizer.encode(form.thought.closing + form.thought.lead)
@@ -219,8 +225,11 @@ class Planner:
         request: EngineRequest,
         reasoning_budget: ReasoningBudget | None,
     ) -> Rules:
-        form, tokenizer, stops = self.format, self.tokenizer, inputs.stop
-        marks, tools = form.marks, inputs.tools if tokenizer else None
+        form = self.format
+        tokenizer = self.tokenizer
+        stops = inputs.stop
+        marks = form.marks
+        tools = inputs.tools if tokenizer else None
         if tokenizer and stops:
             marks = marks.plus(text for s in stops for text in tokenizer.special_text.findall(s))
         if not inputs.skip_special_tokens:

@@ -40,7 +40,8 @@ def _choose_form(
 ) -> str | Messages:
     """The filled-in template, or else the messages for a chat template."""
     system = system if inputs.system_prompt is None else inputs.system_prompt
-    messages, template = inputs.messages, inputs.prompt_template or template
+    messages = inputs.messages
+    template = inputs.prompt_template or template
     if messages is None and not template and has_chat:
         if not inputs.prompt.strip():
             raise _prompt_required()
@@ -102,7 +103,8 @@ class PromptBuilder:
         fitter = self.fitter
         if fitter and inputs.prompt_ids is not None:
             _refuse_for_a_raw_prompt(inputs, ("reasoning_effort",), "send `messages`")
-            ids, tokenizer = self._checked(list(inputs.prompt_ids)), fitter.chat.tokenizer
+            ids = self._checked(list(inputs.prompt_ids))
+            tokenizer = fitter.chat.tokenizer
             text = "".join(map(Detokenizer(tokenizer.token_bytes).feed, ids))
             ending = "".join(map(tokenizer.spell, ids[-32:]))  # with its special tokens
             return self._raw(inputs, text, ids, ending)
@@ -145,7 +147,8 @@ class PromptBuilder:
         return variables | inputs.template_variables
 
     def _render(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> RenderedChat:
-        tools, traits = inputs.tools, fitter.traits
+        tools = inputs.tools
+        traits = fitter.traits
         may_call = bool(tools and tools.allowed)
         if tools and may_call and not (tools.forced or fitter.format.reads_calls):
             logger.warning(UNKNOWN_CALLS)
@@ -175,7 +178,8 @@ class PromptBuilder:
         form = self.fitter.format.thought
         if start is Start.IN_REASONING and inputs.reasoning_budget == 0 and form.closing:
             closing = form.closing + ("" if form.lead.strip() else form.lead)
-            text, ids = text + closing, ids + self.fitter.chat.tokenizer.encode_further(closing)
+            text = text + closing
+            ids = ids + self.fitter.chat.tokenizer.encode_further(closing)
             start = Start.AFTER_REASONING
         return Prompt(text, self._checked(ids), None, start)
 
@@ -230,7 +234,8 @@ def _check_for_images(chat: ChatEncoder, messages: Messages, inputs: Inputs) -> 
             "chat template. Put that template among the model's files instead.",
             "image",
         )
-    if match := chat.find_special([messages, inputs.template_variables]):
+    match = chat.find_special([messages, inputs.template_variables])
+    if match:
         raise InvalidMessages(
             f"A prompt with images cannot have the text of a special token. Remove {match!r}.",
             "messages",

@@ -33,9 +33,11 @@ class ReasoningBudget:
 
     def insertion(self, reply: TokenOutputProcessor, is_first: bool) -> list[int]:
         """The tokens that take the reply to where its answer begins."""
-        form, splitter = self.markers.form, reply.splitter
+        form = self.markers.form
+        splitter = reply.splitter
         assert splitter
-        closing, lead = form.closing if splitter.thinking else "", form.lead
+        closing = form.closing if splitter.thinking else ""
+        lead = form.lead
         # The markup before an answer would rule out a call. A model that thinks again gets it.
         if lead.strip() and self.may_call and is_first and not self.holds_grammar:
             lead = ""
@@ -43,7 +45,8 @@ class ReasoningBudget:
             closing = form.closing.partition(str(form.closes[0]))[2]
         elif not splitter.thinking:
             lead = lead if lead.strip() else ""
-        text, begun = closing + lead, self.markers.marks.spell(splitter.held)
+        text = closing + lead
+        begun = self.markers.marks.spell(splitter.held)
         if begun and text.lstrip().startswith(begun):
             text = text.lstrip().removeprefix(begun)
         return self.tokenizer.encode_further(text)

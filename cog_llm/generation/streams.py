@@ -27,7 +27,9 @@ class Replies:
         wait: bool = False,
     ) -> None:
         self.prompts: list[Prompt] = []  # of each reply, once they are planned
-        self._submissions, self._n, self._wait = submissions, n, wait
+        self._submissions = submissions
+        self._n = n
+        self._wait = wait
         self._limiter = submissions[0].pipeline.limiter
         self._generations = [
             Generation(submissions[index // n], index, index % n, observer)
@@ -90,16 +92,19 @@ class Replies:
                     await (arrived := loop.create_future())
                 del news[generation := next(iter(news))]
                 is_done = generation in ended
-                if batch := generation.take():
+                batch = generation.take()
+                if batch:
                     yield batch
                 if is_done:
-                    if (task := tasks.pop(generation)).cancelled():
+                    task = tasks.pop(generation)
+                    if task.cancelled():
                         raise EngineStopped(
                             "The model is shutting down. Send the request elsewhere."
                         )
                     task.result()
         finally:
-            if cancelled := [task for task in tasks.values() if task.cancel()]:
+            cancelled = [task for task in tasks.values() if task.cancel()]
+            if cancelled:
                 await asyncio.wait(cancelled)
 
     async def results(self) -> list[Completion]:
@@ -129,7 +134,8 @@ class Stream:
     @property
     def result(self) -> Completion:
         """The whole reply with its counts, once the stream has ended."""
-        if (result := self._replies.result(0)) is None:
+        result = self._replies.result(0)
+        if result is None:
             raise RuntimeError("The stream has not ended. Read it to its end first.")
         return result
 

@@ -57,7 +57,8 @@ class Transcript:
         if kind is str:
             return [TextEvent(index, "".join(run))]
         if kind is Reasoning:
-            text, inline = "".join(p.text for p in run), "".join(p.inline for p in run)
+            text = "".join(p.text for p in run)
+            inline = "".join(p.inline for p in run)
             return [ReasoningEvent(index, text, inline)]
         if kind is ToolCallDelta:
             calls = itertools.groupby(run, lambda piece: (piece.id, piece.name))
@@ -70,12 +71,16 @@ class Transcript:
     def _place_logprobs(self, reply: OutputProcessor, new: list[Event]) -> None:
         places = range(self._placed, min(reply.settled, len(self.logprobs)))
         self._placed = places.stop
-        if thought := [self.logprobs[n] for n in places if n in reply.reasoning_tokens]:
-            if not (events := [event for event in new if isinstance(event, ReasoningEvent)]):
+        thought = [self.logprobs[n] for n in places if n in reply.reasoning_tokens]
+        if thought:
+            events = [event for event in new if isinstance(event, ReasoningEvent)]
+            if not events:
                 new.insert(0, (events := [ReasoningEvent(self._index, "", "")])[0])
             events[0].logprobs = thought
-        if answer := [self.logprobs[n] for n in places if n not in reply.reasoning_tokens]:
-            if not (texts := [event for event in new if isinstance(event, TextEvent)]):
+        answer = [self.logprobs[n] for n in places if n not in reply.reasoning_tokens]
+        if answer:
+            texts = [event for event in new if isinstance(event, TextEvent)]
+            if not texts:
                 new.append((texts := [TextEvent(self._index, "")])[0])
             texts[-1].logprobs = answer
 

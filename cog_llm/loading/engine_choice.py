@@ -72,7 +72,8 @@ def check_machine(settings: Settings) -> None:
     problems = []
     named = engine_of(settings)
     for name in LAUNCHABLE if named == "auto" else [named]:
-        if not (problem := lack(name, settings)):
+        problem = lack(name, settings)
+        if not problem:
             return
         problems.append(f"{name}: {problem}")
     raise EngineUnavailable(f"No engine can run here. {' '.join(problems)}")

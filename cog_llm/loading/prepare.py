@@ -22,7 +22,8 @@ from ..weights.cache import Cache, NotCached, storage_errors
 from ..weights.model import Model
 from .resolve import resolve_model
 
-_LOG, _ERROR = "cog-llm log: ", "cog-llm error: "
+_LOG = "cog-llm log: "
+_ERROR = "cog-llm error: "
 _FILLED = "cog-llm filled the cache"
 
 

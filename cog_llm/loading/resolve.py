@@ -172,10 +172,8 @@ def _reach(config: dict[str, Any], wanted: int) -> list[str]:
         return ["long factors"] * (isinstance(trained, int) and wanted > trained)
     # Release 597babe converted these only for a context within the window.
     slides = config.get("model_type") == "mistral" or config.get("use_sliding_window")
-    window, longest = (
-        config.get("sliding_window", 4096),
-        config.get("max_position_embeddings", 2**31),
-    )
+    window = config.get("sliding_window", 4096)
+    longest = config.get("max_position_embeddings", 2**31)
     if slides and isinstance(window, int) and isinstance(longest, int):
         return ["past the window"] * (window < min(wanted or longest, longest))
     return []

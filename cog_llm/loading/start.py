@@ -131,7 +131,8 @@ async def load(
 
 def _with_packed(settings: Settings, model: Model) -> Settings:
     merged = with_packed(settings, model.settings)
-    if used := [n for n in model.settings if getattr(merged, n) != getattr(settings, n)]:
+    used = [n for n in model.settings if getattr(merged, n) != getattr(settings, n)]
+    if used:
         logger.info("The weights bring these settings: %s.", ", ".join(used))
     return merged
 
@@ -163,7 +164,8 @@ def drained(pipeline: Pipeline) -> AbstractAsyncContextManager[None]:
 
 async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
     """The old weights stop first, since two would not fit on a GPU."""
-    old_model, old = pipeline.model, pipeline.supervisor
+    old_model = pipeline.model
+    old = pipeline.supervisor
     try:
         if len(old.replicas) > 1:
             await _swap_in_turn(pipeline, model, settings)
@@ -220,11 +222,13 @@ def _load_chat(model: Model, settings: Settings) -> Fitter | None:
         # llama-server gives a chat the BOS, so exporters take it out of a GGUF file's template.
         adds_bos = model.kind is Kind.GGUF and settings.add_bos is not False
         chat = ChatEncoder(Tokenizer.load(model.tokenizer_folder), template, adds_bos=adds_bos)
-        if (problem := chat.syntax_error()) and template:
+        problem = chat.syntax_error()
+        if problem and template:
             kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
             raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Fix the template.")
         fitter = _fitter(chat, settings)
-        if markers := plain_turn_markers(fitter):
+        markers = plain_turn_markers(fitter)
+        if markers:
             tokenizer = chat.tokenizer.with_special(markers)
             fitter = _fitter(ChatEncoder(tokenizer, template, adds_bos=adds_bos), settings)
         if not fitter.format.reads_calls:
@@ -241,7 +245,8 @@ def _reply_format(
     chat: ChatEncoder, traits: TemplateCapabilities, settings: Settings
 ) -> ReplyFormat:
     form = None
-    if (declared := settings.response_template) is not None:
+    declared = settings.response_template
+    if declared is not None:
         try:
             form = recognise(chat, traits, declared, "response_template")
         except ValueError as error:
@@ -258,7 +263,8 @@ def _make_planner(
     engine: Capabilities, fitter: Fitter | None, model: Model, settings: Settings
 ) -> Planner:
     old_style = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
-    if old_style := old_style and fitter is not None:
+    old_style = old_style and fitter is not None
+    if old_style:
         logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
     prompts = PromptBuilder(
         fitter,
@@ -274,7 +280,8 @@ def _make_planner(
     vocab_size = engine.limits.vocab_size or 2**31
     if any(token_id >= vocab_size for token_id in settings.end_ids):
         raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
-    if (size := chat.tokenizer.pretrained.vocab_size) > vocab_size:
+    size = chat.tokenizer.pretrained.vocab_size
+    if size > vocab_size:
         raise TokenizerNotFound(
             f"The tokenizer has {size} tokens and the model only {vocab_size}, so it is not this "
             "model's. Correct `tokenizer`."
@@ -286,7 +293,8 @@ def _make_planner(
 
 
 def _info(planner: Planner, model: Model) -> ModelInfo:
-    engine, prompts = planner.engine, planner.prompts
+    engine = planner.engine
+    prompts = planner.prompts
     return ModelInfo(
         name=model.name,
         weights=model.kind.value,

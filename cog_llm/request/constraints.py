@@ -39,7 +39,8 @@ def constraint_of(
     if inputs.regex or inputs.choices:
         pattern = plain_regex(inputs.regex) if inputs.regex else choices_regex(inputs.choices)
         return Constraint(Grammar("regex", pattern), partial(mismatch, pattern=pattern))
-    content, tools = inputs.json_schema, inputs.tools
+    content = inputs.json_schema
+    tools = inputs.tools
     calls: dict[str, Schema] = {}
     if is_hosted:  # the API forces calls itself, and judges what it can enforce
         if content is None:
@@ -72,7 +73,8 @@ def _arguments(tools: Tools, name: str, prefix: str) -> tuple[Schema, Schema]:
 
     A tool that is not strict is held only to what its grammar can say, and refuses no request.
     """
-    given, is_strict = tools.parameters(name), tools.functions[name].get("strict")
+    given = tools.parameters(name)
+    is_strict = tools.functions[name].get("strict")
     try:
         simple = _simplified(check_valid(given), prefix)
     except (InvalidSchema, LimitExceeded) as error:

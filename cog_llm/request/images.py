@@ -30,7 +30,8 @@ _FETCH_SECONDS = 20
 
 def image_part(image: object) -> dict[str, Any]:
     """Only a program can give bytes or a path. Text is a URL, and never a file's name."""
-    if isinstance(path := image, Path):
+    path = image
+    if isinstance(path, Path):
         try:
             with path.open("rb") as file:
                 image = file.read(MAX_IMAGE_BYTES + 1)

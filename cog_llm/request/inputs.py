@@ -43,7 +43,8 @@ _ASKS_THE_ENGINE = {n: option.neutral for n, option in OPTIONS.items() if not op
 SWITCHES = ("add_generation_prompt", "continue_final_message")
 _DISAGREEMENTS = {"max_tokens": InvalidArgumentMaxTokens, "min_tokens": InvalidArgumentMinTokens}
 # Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
-_MIN_TEMPERATURE, MIN_TOP_P = 1e-5, 1e-9
+_MIN_TEMPERATURE = 1e-5
+MIN_TOP_P = 1e-9
 
 
 @record
@@ -109,7 +110,8 @@ def resolve_aliases(given: Mapping[str, Any]) -> Values:
     spelt = [(ALIASES[other][0], other, values.pop(other)) for other in ALIASES.keys() & values]
     for name, other, value in sorted(spelt):
         if not name:
-            if (inner := _structured_output(value)) is None:
+            inner = _structured_output(value)
+            if inner is None:
                 continue
             name, value = inner
         kept = values.setdefault(name, value)
@@ -157,7 +159,8 @@ def _read_prompt(values: Values) -> None:
         size += limits.json_size("messages", values["messages"])
         values["messages"] = clean_messages(values["messages"])
         size -= sum(len(image["url"]) for image in images_in(values["messages"]))
-    if (image := values.get("image", "")) != "":
+    image = values.get("image", "")
+    if image != "":
         _attach(image, values)
     count = len(list(images_in(values.get("messages"))))
     limits.check_limit("messages", count, limits.MAX_IMAGES, "images")
@@ -169,7 +172,8 @@ def _read_prompt(values: Values) -> None:
             if values.get(name) not in (None, OPTIONS[name].neutral):
                 raise ConflictingInputs(f"{name} needs messages, not prompt_ids.", name)
         size = len(values["prompt_ids"])
-    if variables := values.pop("chat_template_kwargs", None):
+    variables = values.pop("chat_template_kwargs", None)
+    if variables:
         size += limits.json_size("chat_template_kwargs", variables)
         check_variables(variables)
         for name in variables.keys() & SWITCHES:
@@ -207,9 +211,11 @@ def _attach(image: object, values: Values) -> None:
 def _read_constraints(values: Values) -> None:
     if values.get("reasoning_effort") == "":
         del values["reasoning_effort"]
-    if (schema := values.pop("json_schema", "")) != "":
+    schema = values.pop("json_schema", "")
+    if schema != "":
         values["json_schema"] = read_schema(schema)
-    choice, parallel = values.get("tool_choice") or "auto", values.get("parallel_tool_calls", True)
+    choice = values.get("tool_choice") or "auto"
+    parallel = values.get("parallel_tool_calls", True)
     tools = values["tools"] = Tools.read(values.get("tools", ()), choice, parallel)
     asked = [name for name in GRAMMARS if values.get(name, "") != ""]
     # A schema can make room for a call. A regex cannot.

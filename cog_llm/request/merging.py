@@ -34,9 +34,11 @@ def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> 
     if shared.keys().isdisjoint(_GRAMMAR_NAMES):
         return dict(shared)
     values = [own.get(name) for name in _GRAMMAR_NAMES - {"structured_outputs"}]
-    if isinstance(inner := own.get("structured_outputs"), dict):
+    inner = own.get("structured_outputs")
+    if isinstance(inner, dict):
         values += inner.values()
-    if isinstance(wanted := own.get("response_format"), dict):
+    wanted = own.get("response_format")
+    if isinstance(wanted, dict):
         values.append(wanted.get("type") != "text")
     has_own = any(value not in (None, False, "") for value in values)
     return {k: value for k, value in shared.items() if not (has_own and k in _GRAMMAR_NAMES)}

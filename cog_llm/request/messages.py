@@ -29,7 +29,8 @@ def clean_messages(messages: object) -> list[dict[str, Any]]:
 def _clean(message: object, where: str) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise InvalidMessages(f"{where} must be an object with a role and content.", "messages")
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     if role not in _ROLES:
         raise InvalidMessages(
             f"{where} has the role {brief(role)}. {suggest(role, _ROLES)}", "messages"
@@ -70,7 +71,8 @@ def _read_reply(message: dict[str, Any]) -> object:
         content = [part for part in content if not _is_reasoning(part)]
     thoughts += [_texts(message.get(key)) for key in ("reasoning_details", "thinking_blocks")]
     message.pop("reasoning_content", None)
-    if thought := next((text for text in thoughts if text and isinstance(text, str)), None):
+    thought = next((text for text in thoughts if text and isinstance(text, str)), None)
+    if thought:
         message["reasoning_content"] = thought
     if "function_call" in message and "tool_calls" not in message:
         message["tool_calls"] = [{"function": message.pop("function_call")}]
@@ -114,7 +116,8 @@ def _call(call: object, where: str) -> dict[str, Any]:
 def _part(part: object, where: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and kind in _TEXT_PARTS:
-        if isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+        text = part.get("refusal" if kind == "refusal" else "text")
+        if isinstance(text, str):
             return {"type": "text", "text": text}
     elif isinstance(part, dict) and kind == "image_url":
         given = part.get(kind)

@@ -128,7 +128,8 @@ def token_ids(limit: int) -> ValueType:
 
 _TOKEN_ID = Range(int, 0, 2**31 - 1)
 _BIAS = Range(float, -100, 100)
-_STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+_STRING = {"type": "string"}
+_OBJECT = {"type": "object"}
 
 TEXT = ValueType(str, _STRING, check_text)
 FLAG = ValueType(bool, {"type": "boolean"}, _check_flag)

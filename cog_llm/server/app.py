@@ -29,7 +29,8 @@ def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
     """Every route but /metrics and the keyless ones answers 503 until the model has started."""
     # The interactive pages would load scripts from other hosts.
     app = FastAPI(title="cog-llm", version=__version__, docs_url=None, redoc_url=None)
-    metrics, by_path = Metrics(llm), {}
+    metrics = Metrics(llm)
+    by_path = {}
     monitoring = Monitoring(llm, metrics)
     for dialect in [*(kind(llm, metrics) for kind in dialects), monitoring]:
         for method, path, handler in dialect.routes():

@@ -67,7 +67,8 @@ class Body(BaseModel):
     def _sift(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept, names = {k: v for k, v in given.items() if v is not None}, cls.names()
+        kept = {k: v for k, v in given.items() if v is not None}
+        names = cls.names()
         for name in kept.keys() - names - cls.harmless:
             if name not in cls.unsupported:
                 hint = suggest(name, names)

@@ -24,14 +24,17 @@ ARRIVAL_SECONDS = 30.0
 IDLE_SECONDS = 75
 _BYTES_A_SECOND = 16 << 10  # that earn a request one more
 _MAX_HEAD_BYTES = 64 << 10
-_SPARE_CONNECTIONS, _SPARE_DESCRIPTORS = 4096, 128
-_SWEEP_SECONDS, _FILL_SECONDS = 1.0, 15.0
+_SPARE_CONNECTIONS = 4096
+_SPARE_DESCRIPTORS = 128
+_SWEEP_SECONDS = 1.0
+_FILL_SECONDS = 15.0
 _CLOSED_AT_ONCE = 32
 
 
 def connection_limit(settings: Settings) -> int:
     """Each running request also takes a descriptor for its engine."""
-    requests, descriptors = settings.max_concurrency + settings.max_queue, raise_descriptor_limit()
+    requests = settings.max_concurrency + settings.max_queue
+    descriptors = raise_descriptor_limit()
     room = max(descriptors - settings.max_concurrency - _SPARE_DESCRIPTORS, descriptors // 3)
     if room < requests:
         logger.warning("The server takes only %d connections. Raise `ulimit -Hn`.", room)
@@ -41,9 +44,12 @@ def connection_limit(settings: Settings) -> int:
 class BoundedConnection(HttpToolsProtocol):
     def __init__(self, limit: int, outbox: Outbox, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._limit, self._outbox = limit, outbox
+        self._limit = limit
+        self._outbox = outbox
         self._filled = time.monotonic()
-        self._since, self._received = time.monotonic(), 0  # of the request that we wait for
+        # of the request that we wait for
+        self._since = time.monotonic()
+        self._received = 0
         self._head_bytes: int | None = None  # while one is arriving
         self._unanswered = 0  # a client may send several requests without waiting
 
@@ -88,7 +94,8 @@ class BoundedConnection(HttpToolsProtocol):
             self.flow.resume_reading()  # which a large body pauses, and which shows a client leave
 
     def on_response_complete(self) -> None:
-        self._since, self._received = time.monotonic(), 0
+        self._since = time.monotonic()
+        self._received = 0
         self._unanswered -= 1
         super().on_response_complete()
 

@@ -26,7 +26,8 @@ class Dialect(ABC):
     """The shapes are OpenAI's unless a dialect has its own, since most clients expect those."""
 
     def __init__(self, llm: LLM, metrics: Metrics) -> None:
-        self.llm, self.metrics = llm, metrics
+        self.llm = llm
+        self.metrics = metrics
 
     @abstractmethod
     def routes(self) -> Sequence[Route]: ...

@@ -17,7 +17,8 @@ from .origins import Headers, Origins, is_preflight, preflight_grants
 
 # A request takes about seven turns of the event loop to reach its first token. With as many between
 # two groups, no group's first tokens wait for the next group's prompts.
-_GROUP_SIZE, _GROUP_TURNS = 32, 7
+_GROUP_SIZE = 32
+_GROUP_TURNS = 7
 
 
 def _digest(key: bytes) -> bytes:
@@ -44,16 +45,19 @@ class Guard:
         metrics: Metrics,
         refuse: Callable[[Exception, str], Response],
     ) -> None:
-        self._app, self._refuse = app, refuse
+        self._app = app
+        self._refuse = refuse
         self._key = _digest(settings.api_key.encode()) if settings.api_key else None
         self._keyless_paths = {"/health", *keyless_paths}
         self._origins = Origins(settings.cors_origins, has_key=bool(self._key))
-        self._metrics, self._turnstile = metrics, Turnstile(_GROUP_SIZE, _GROUP_TURNS)
+        self._metrics = metrics
+        self._turnstile = Turnstile(_GROUP_SIZE, _GROUP_TURNS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "GET":
             await self._turnstile.wait()
-        received, headers = 0, dict(scope["headers"])
+        received = 0
+        headers = dict(scope["headers"])
 
         async def bounded_receive() -> Message:
             nonlocal received
@@ -68,11 +72,13 @@ class Guard:
                 # The route's pattern, so that strangers cannot invent labels.
                 route = getattr(scope.get("route"), "path", "other")
                 self._metrics.count_request(route, message["status"])
-                if added := self._origins.response_headers(headers):
+                added = self._origins.response_headers(headers)
+                if added:
                     message = {**message, "headers": [*message.get("headers", ()), *added]}
             return send(message)
 
-        if refusal := self._refusal(scope, headers):
+        refusal = self._refusal(scope, headers)
+        if refusal:
             await self._refuse(refusal, scope["path"])(scope, receive, counting_send)
         elif is_preflight(scope["method"], headers):
             await Response(None, 204, preflight_grants(headers))(scope, receive, counting_send)

@@ -28,7 +28,8 @@ class Outbox:
         self._lines.append(line)
 
     def _flush(self) -> None:
-        lines, self._lines = self._lines, []
+        lines = self._lines
+        self._lines = []
         for line in lines:
             line.flush()
 
@@ -38,7 +39,10 @@ class ClientLine(asyncio.Transport):
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl, outbox: Outbox) -> None:
         self.is_between_events = False  # of a stream
-        self._transport, self._flow, self._outbox, self._held = transport, flow, outbox, b""
+        self._transport = transport
+        self._flow = flow
+        self._outbox = outbox
+        self._held = b""
         self._on_loss: Callable[[], None] | None = None
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
@@ -56,7 +60,8 @@ class ClientLine(asyncio.Transport):
         return True
 
     def flush(self) -> None:
-        data, self._held = self._held, b""
+        data = self._held
+        self._held = b""
         if data and not self._transport.is_closing():
             self._transport.write(data)
 
@@ -80,6 +85,7 @@ class ClientLine(asyncio.Transport):
             self.note_loss()
 
     def note_loss(self) -> None:
-        on_loss, self._on_loss = self._on_loss, None
+        on_loss = self._on_loss
+        self._on_loss = None
         if on_loss:
             on_loss()

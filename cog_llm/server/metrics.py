@@ -27,8 +27,10 @@ class _Seconds:
     """A histogram without the library's locks and loops, since every chunk is counted."""
 
     def __init__(self, name: str, meaning: str) -> None:
-        self._name, self._meaning = f"cog_llm_{name}", meaning
-        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+        self._name = f"cog_llm_{name}"
+        self._meaning = meaning
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
 
     def observe(self, seconds: float, count: int = 1) -> None:
         """`count` events took this long together."""
@@ -51,9 +53,11 @@ class Metrics(Collector):
 
         requests = counter("http_requests", "HTTP requests.", "route", "status")
         endings = counter("generations", "Replies, by how they ended.", "finish_reason")
-        self._requests, self._endings = cache(requests.labels), cache(endings.labels)
+        self._requests = cache(requests.labels)
+        self._endings = cache(endings.labels)
         self._tokens_in = counter("prompt_tokens", "Tokens of the prompts of ended replies.")
-        self._tokens_out, self._began = 0, time.time()
+        self._tokens_out = 0
+        self._began = time.time()
         self._first = _Seconds("time_to_first_token_seconds", "From request to first token.")
         self._gaps = _Seconds("inter_token_seconds", "From one token to the next.")
         registry.register(self)

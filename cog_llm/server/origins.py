@@ -83,7 +83,8 @@ def _pattern(listed: str) -> str:
 
 def _is_trusted(origin: str, headers: Headers) -> bool:
     """Whether the page is ours, or something other than we has vouched for it."""
-    if not (page := _WEB_ORIGIN.fullmatch(origin.lower())):
+    page = _WEB_ORIGIN.fullmatch(origin.lower())
+    if not page:
         return "://" in origin  # an extension or a desktop app, which the user has installed
     if page["scheme"] == "http" and _can_be_rebound(page["host"]):
         return False

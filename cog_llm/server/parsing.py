@@ -61,7 +61,8 @@ def _check_counts(pieces: Iterable[str]) -> None:
 
 def _outside_strings(pieces: Iterable[str]) -> Iterator[tuple[int, str]]:
     """For each piece of the text, how many strings begin in it, and all that is not in them."""
-    is_inside, carried = False, ""
+    is_inside = False
+    carried = ""
     for text in pieces:
         piece = (carried + text).replace("\\\\", "")
         carried = "\\" * piece.endswith("\\")

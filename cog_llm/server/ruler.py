@@ -60,7 +60,8 @@ class Ruler(Dialect):
     async def ruler(self, body: RulerBody) -> Response:
         async def make() -> list[str]:
             self._check_window(body.max_attention_window_size)
-            requests, defaults = body.requests(), body.defaults()
+            requests = body.requests()
+            defaults = body.defaults()
             replies = await self.llm.prepare(requests, defaults=defaults, observer=self.metrics)
             return [result.text for result in await replies.results()]
 

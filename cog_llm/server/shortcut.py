@@ -19,12 +19,14 @@ from .parsing import not_an_object, read_object
 
 # Any web page may send other types here without its browser asking us first.
 _JSON = re.compile(rb"application/([^;]*\+)?json\s*(;|$)", re.I)
-_INLINE_BYTES, _SMALL_PART = 1 << 16, 1 << 10
+_INLINE_BYTES = 1 << 16
+_SMALL_PART = 1 << 10
 
 
 class Shortcut:
     def __init__(self, app: FastAPI, refuse: Callable[[Exception, str], Response]) -> None:
-        self._app, self._refuse = app, refuse
+        self._app = app
+        self._refuse = refuse
         # Parsed, a body takes ten times its bytes, so each goes on before the next is parsed.
         self._parsing = asyncio.Lock()
         self._routes: dict[tuple[str, str], tuple[APIRoute, type[Body]]] = {}
@@ -50,7 +52,8 @@ class Shortcut:
         """None if the client leaves first."""
         if not _JSON.match(dict(scope["headers"]).get(b"content-type", b"")):
             raise not_an_object()
-        if (data := await _read(receive)) is None:
+        data = await _read(receive)
+        if data is None:
             return None
         if sum(map(len, data)) <= _INLINE_BYTES:
             return kind.read(read_object(data))

@@ -42,7 +42,8 @@ class Deferred(Response):
     _line: ClientLine
 
     def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
-        self._make, self._dialect = make, dialect
+        self._make = make
+        self._dialect = dialect
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,7 +67,8 @@ class Deferred(Response):
         It returns False if it cannot do so now, and they must then be yielded too.
         """
         frames = b"".join(map(self._dialect.frame, events_with(_HOLE)))
-        parts, insert = frames.split(ascii_dumps(_HOLE)), self._line.insert
+        parts = frames.split(ascii_dumps(_HOLE))
+        insert = self._line.insert
         return lambda text: len(parts) > 1 and insert(ascii_dumps(text).join(parts))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -71,7 +71,8 @@ class Tokens(Dialect):
                 ids = await self._chat_ids(body)
             else:
                 ids = await self._raw_ids(tokenizer, body.prompt, body)
-            spelt, spell = None, cache(tokenizer.backend.id_to_token)
+            spelt = None
+            spell = cache(tokenizer.backend.id_to_token)
             if body.return_token_strs:
                 spelt = await _aside(ids, lambda: [*map(spell, ids)])
             context = self.llm.info.context_length

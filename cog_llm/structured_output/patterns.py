@@ -53,7 +53,8 @@ def parse(pattern: str) -> Any:
 
     def resolve_aliases(found: re.Match[str]) -> str:
         nonlocal in_set
-        if (piece := found[0])[:3] in ("\\p{", "\\P{"):
+        piece = found[0]
+        if piece[:3] in ("\\p{", "\\P{"):
             return _property(piece) if in_set else f"[{_property(piece)}]"
         if piece == "(?<":
             return piece if in_set else "(?P<"
@@ -135,14 +136,16 @@ def open_ends(tree: Any, *, anywhere: bool = False) -> tuple[bool, bool]:
     def is_anchored(nodes: Any, end: int) -> bool:
         if not len(nodes):
             return False
-        kind, value = nodes[end][0].name, nodes[end][1]
+        kind = nodes[end][0].name
+        value = nodes[end][1]
         if kind in ("BRANCH", "SUBPATTERN"):
             return any(
                 is_anchored(way, end) for way in (value[1] if kind == "BRANCH" else value[3:])
             )
         return kind == "AT" and ("END" if end else "BEGINNING") in value.name
 
-    before, after = not is_anchored(tree, 0), not is_anchored(tree, -1)
+    before = not is_anchored(tree, 0)
+    after = not is_anchored(tree, -1)
     is_whole = before and after and len(tree) > 0 and not anywhere
     return (False, False) if is_whole else (before, after)
 
@@ -195,7 +198,8 @@ def characters(kind: str, value: Any, flags: int) -> Ranges | None:
 
 
 def _node(kind: str, value: Any, flags: int, *, at_start: bool, at_end: bool) -> str:
-    if (ranges := characters(kind, value, flags)) is not None:
+    ranges = characters(kind, value, flags)
+    if ranges is not None:
         return _set(ranges, flags)
     match kind:
         case "SUBPATTERN":
@@ -208,7 +212,8 @@ def _node(kind: str, value: Any, flags: int, *, at_start: bool, at_end: bool) ->
             low, high, inner = value
             part = _sequence(inner, flags, at_start=False, at_end=False)
             if flags & _IN_JSON and high > MAX_COUNT:
-                low, high = min(low, MAX_COUNT), MAXREPEAT
+                low = min(low, MAX_COUNT)
+                high = MAXREPEAT
             count = f"{{{low},{'' if high == MAXREPEAT else high}}}"
             return f"({part}){count}" if part and high else ""
         case "AT" if (at_start and "BEGINNING" in value.name) or (at_end and "END" in value.name):
@@ -226,7 +231,8 @@ def _ranges(kind: str, value: Any) -> Ranges:
 
 
 def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    gaps, start = [], 0
+    gaps = []
+    start = 0
     for low, high in [*sorted(ranges), (sys.maxunicode + 1, 0)]:
         gaps += [(start, low - 1)] if start < low else []
         start = max(start, high + 1)

@@ -36,7 +36,8 @@ def _portable(node: Schema) -> Schema:
 
 def _string(node: Schema) -> Schema:
     """It takes one of a pattern, a format and lengths."""
-    pattern, form = string_pattern(node.pop("pattern", "")), node.pop("format", None)
+    pattern = string_pattern(node.pop("pattern", ""))
+    form = node.pop("format", None)
     kept = {"pattern": pattern} if pattern else {"format": form} if form in _FORMATS else None
     root = {"$defs": node["$defs"]} if "$defs" in node else {}
     return {"type": "string"} | kept | root if kept else node
@@ -45,7 +46,8 @@ def _string(node: Schema) -> Schema:
 def _object(node: Schema) -> Schema:
     node.pop("propertyNames", None)
     others = list(node.pop("patternProperties", {}).values())
-    if (value := node.get("additionalProperties", False)) is not False:
+    value = node.get("additionalProperties", False)
+    if value is not False:
         others.append(value)
     if node["properties"] or not others:
         node = {k: v for k, v in node.items() if k not in ("minProperties", "maxProperties")}

@@ -128,10 +128,12 @@ class _Simplifier:
 
     def _unfolded(self, given: Iterable[_Part]) -> tuple[list[_Part], bool]:
         found: dict[int, _Part] = {}
-        pending, has_reference = list(given)[::-1], False
+        pending = list(given)[::-1]
+        has_reference = False
         while pending and self._parts <= _MAX_PARTS:
             self._parts += 1
-            if id((part := pending.pop()).schema) not in found:
+            part = pending.pop()
+            if id(part.schema) not in found:
                 found[id(part.schema)] = part
                 if isinstance(part.schema, dict):
                     pending += map(part.below, reversed(part.schema.get("allOf", ())))
@@ -147,7 +149,8 @@ class _Simplifier:
             return _any_of(self.meet([way], parts, others) for way in ways)
         schemas = [part.schema for part in parts]
         kinds = _types(schemas)
-        if listed := [[s["const"]] if "const" in s else s["enum"] for s in schemas if _lists(s)]:
+        listed = [[s["const"]] if "const" in s else s["enum"] for s in schemas if _lists(s)]
+        if listed:
             values = [v for v in _common(listed) if kinds is None or _is_of(v, kinds)]
             return {"enum": values} if values else None
         if kinds is None:
@@ -220,7 +223,8 @@ class _Simplifier:
         listed = keys.get("enum", ()) if keys else ()
         properties = {}
         for name in dict.fromkeys([*names, *listed, *required]):
-            if (value := self.meet(p for part in parts for p in _for_key(part, name))) is not None:
+            value = self.meet(p for part in parts for p in _for_key(part, name))
+            if value is not None:
                 properties[name] = value
             elif name in required:
                 return None
@@ -289,6 +293,7 @@ def _common(lists: list[list[Any]]) -> list[Any]:
 
 
 def _is_of(value: Any, kinds: Iterable[str]) -> bool:
-    if kind := _TYPES_OF.get(type(value)):
+    kind = _TYPES_OF.get(type(value))
+    if kind:
         return kind in kinds
     return "number" in kinds or ("integer" in kinds and value == int(value))

@@ -46,10 +46,12 @@ def violation(value: object, schema: Schema) -> str | None:
     import referencing
     import regex
 
-    base, deadline = jsonschema.Draft202012Validator, time.thread_time() + _MAX_SECONDS
+    base = jsonschema.Draft202012Validator
+    deadline = time.thread_time() + _MAX_SECONDS
 
     def seconds_left() -> float:
-        if (seconds := deadline - time.thread_time()) <= 0:
+        seconds = deadline - time.thread_time()
+        if seconds <= 0:
             raise TimeoutError
         return seconds
 
@@ -71,7 +73,8 @@ def violation(value: object, schema: Schema) -> str | None:
 
     def spell_out(node: Schema) -> Schema:
         """The library matches keys with no time limit, so it gets the keys that do match."""
-        if patterns := node.get("patternProperties"):
+        patterns = node.get("patternProperties")
+        if patterns:
             keys = set(_keys(value))
             node["patternProperties"] = {
                 _only([key for key in keys if matches(wanted, key)], place): inner
@@ -84,7 +87,8 @@ def violation(value: object, schema: Schema) -> str | None:
     kind = jsonschema.validators.extend(base, keywords)  # type: ignore[no-untyped-call]
     try:
         validator = kind(rewritten(modern(schema), spell_out), registry=referencing.Registry())
-        if (error := next(validator.iter_errors(value), None)) is None:
+        error = next(validator.iter_errors(value), None)
+        if error is None:
             return None
         error = jsonschema.exceptions.best_match([error])
     except TimeoutError:

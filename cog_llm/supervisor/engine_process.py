@@ -73,7 +73,8 @@ class EngineProcess:
         return other
 
     def _launch(self, share: Share) -> str:
-        folder, port = RunFolder(), free_port()
+        folder = RunFolder()
+        port = free_port()
         try:
             launch = self._engine.launch(folder.path, port)
             own = {"CUDA_VISIBLE_DEVICES": share.gpus, CORES_VARIABLE: share.cores}
@@ -91,7 +92,8 @@ class EngineProcess:
             if isinstance(error, OSError):
                 raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
             raise
-        self._folder, self._vital_names = folder.path, tuple(launch.required_processes)
+        self._folder = folder.path
+        self._vital_names = tuple(launch.required_processes)
         return f"http://{LOOPBACK}:{port}"
 
     async def wait_until_ready(self, seconds: float) -> None:
@@ -99,7 +101,8 @@ class EngineProcess:
         proof = asyncio.create_task(self._prove())
         try:
             started = time.monotonic()
-            deadline, next_report = started + seconds, started + _REPORT_INTERVAL
+            deadline = started + seconds
+            next_report = started + _REPORT_INTERVAL
             while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
                 self._find_vital(is_starting=True)
                 if self.child and (proof.done() or self.death()):
@@ -134,7 +137,8 @@ class EngineProcess:
         started = time.monotonic()
         while True:
             try:
-                if connection := await self._engine.connect(self.client, self._folder):
+                connection = await self._engine.connect(self.client, self._folder)
+                if connection:
                     break
             except httpx.HTTPError as error:
                 if not self.child and time.monotonic() - started > _CONNECT_PATIENCE:
@@ -158,7 +162,8 @@ class EngineProcess:
         for process in self.child.processes() if self.child else ():
             with contextlib.suppress(psutil.Error, ValueError):
                 program, *arguments = process.cmdline()
-                if (parent := process.parent()) and parent.cmdline() == [program, *arguments]:
+                parent = process.parent()
+                if parent and parent.cmdline() == [program, *arguments]:
                     continue  # a fork that is about to run another program, and may soon end
                 for name in (process.name(), Path(program).name):  # it may have changed either
                     if name.startswith(self._vital_names) and (arguments or not is_starting):
@@ -232,10 +237,12 @@ class EngineProcess:
         self, patience: float, sign: str = "", *, trust_after: float = 0
     ) -> str | None:
         """Any sign of work passes, since the canary may only be queued behind others."""
-        sent, canary = self.clock(), asyncio.create_task(self._canary())
+        sent = self.clock()
+        canary = asyncio.create_task(self._canary())
         try:
             while self.last_sign < sent + trust_after:
-                if death := self.death() or self.failure:
+                death = self.death() or self.failure
+                if death:
                     return death
                 if canary.done() and (not (error := canary.exception()) or is_own_shortage(error)):
                     return None

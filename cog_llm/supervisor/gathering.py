@@ -6,7 +6,8 @@ tokens do. It can only be told a number of them, which for a slow model must sta
 
 _MAX_TOKENS = 32
 # As on the CPU engine, the interval stretches under many streams.
-_STREAMS_AN_INTERVAL, MAX_INTERVALS = 16, 5
+_STREAMS_AN_INTERVAL = 16
+MAX_INTERVALS = 5
 _SAMPLE_TOKENS = 8
 _WEIGHT = 0.2
 

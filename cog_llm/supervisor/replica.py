@@ -31,7 +31,8 @@ _STABLE_SECONDS = 60.0
 _PROBE_INTERVAL = 1.0
 # What an engine logged longer than this before its last token does not explain a crash.
 _LAST_WORDS = 2.0
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.25, 30.0
+_FIRST_BACKOFF = 0.25
+_MAX_BACKOFF = 30.0
 
 
 class State(Enum):
@@ -65,7 +66,9 @@ class Replica:
         self.streams = 0
         self.is_draining = False  # it finishes its streams, and is then stopped
         self.prefixes = SentPrefixes()
-        self._engine, self._settings, self._on_change = engine, settings, on_change
+        self._engine = engine
+        self._settings = settings
+        self._on_change = on_change
         self._url = settings.engine_urls[index] if settings.engine_url else None
         self._share = engine.shares[index] if engine.shares else None
         is_alone = max(settings.replicas, len(settings.engine_urls)) == 1
@@ -101,7 +104,8 @@ class Replica:
     def _enter(self, state: State, error: CogLLMError | None = None) -> None:
         allowed = {self.state, *TRANSITIONS[self.state]}  # it may be DOWN again, for another reason
         assert state in allowed, f"{self.state} cannot become {state}"
-        self.state, self.error = state, error
+        self.state = state
+        self.error = error
         self._on_change()
 
     async def start(self) -> None:
@@ -138,7 +142,8 @@ class Replica:
         except BaseException:
             await instance.stop()
             raise
-        self.instance, self.prefixes = instance, SentPrefixes()
+        self.instance = instance
+        self.prefixes = SentPrefixes()
         self._enter(State.READY)
 
     async def _watch(self) -> None:
@@ -155,7 +160,8 @@ class Replica:
     async def _keep_running(self) -> None:
         attempts: int | None = 0
         while attempts is not None:
-            instance, ready_at = self.instance, self.instance.last_sign
+            instance = self.instance
+            ready_at = self.instance.last_sign
             failure = await instance.next_failure(self._settings.stall_timeout)
             if instance.last_sign - ready_at > _STABLE_SECONDS:
                 attempts = 0

@@ -10,7 +10,8 @@ _MAX_BLOCKS = 1 << 14  # a million tokens, which is more than most KV caches hol
 
 def prefix_keys(request: EngineRequest) -> list[int]:
     """One for each whole block, which stands for all of the prompt up to its end."""
-    ids, keys = request.prompt_ids, [hash(request.lora)]
+    ids = request.prompt_ids
+    keys = [hash(request.lora)]
     for end in range(_BLOCK_TOKENS, len(ids) + 1, _BLOCK_TOKENS):
         keys.append(hash((keys[-1], *ids[end - _BLOCK_TOKENS : end])))
     return keys[1:]

@@ -19,12 +19,14 @@ from .replica import Replica, State
 from .routing import prefix_keys
 
 # For its cached prefix, a replica may have this many more streams than the least busy one.
-_SLACK_STREAMS, _SLACK_SHARE = 2, 0.25
+_SLACK_STREAMS = 2
+_SLACK_SHARE = 0.25
 
 
 class Supervisor:
     def __init__(self, engine: Engine, settings: Settings, count: int | None = None) -> None:
-        self.engine, self._settings = engine, settings
+        self.engine = engine
+        self._settings = settings
         self._changed = asyncio.Event()
         self._users = 0
         self._pace = Pace(settings.stream_interval)
@@ -91,11 +93,15 @@ class Supervisor:
         keys = prefix_keys(request) if len(self.replicas) > 1 else ()
         while True:
             replica = await self._choose(keys)
-            instance, rest = replica.instance, resume.remainder(request, ids)
+            instance = replica.instance
+            rest = resume.remainder(request, ids)
             replica.streams += 1
-            begun, before, crowd = 0.0, 0, 0
+            begun = 0.0
+            before = 0
+            crowd = 0
             try:
-                if (size := self._pace.tokens_a_chunk(replica.streams)) > 1:
+                size = self._pace.tokens_a_chunk(replica.streams)
+                if size > 1:
                     rest = changed(rest, tokens_a_chunk=size)
                 async with aclosing(instance.connection.generate(rest)) as chunks:
                     async for chunk in chunks:
@@ -103,7 +109,8 @@ class Supervisor:
                         ids += chunk.ids
                         crowd = max(crowd, replica.streams)
                         if not begun and chunk.ids:
-                            begun, before = time.monotonic(), len(ids)
+                            begun = time.monotonic()
+                            before = len(ids)
                         yield chunk
                 return
             except EngineError as error:

@@ -16,7 +16,8 @@ from .keep_alive import IdleConnections
 from .resource_errors import Shortage
 
 _PAUSES = (0.05, 0.2, 0.75, 2.0)  # for another connection to end and free a descriptor
-_MAX_HEAD, _MAX_WAITING = 1 << 16, 1 << 20
+_MAX_HEAD = 1 << 16
+_MAX_WAITING = 1 << 20
 _LINGER_SECONDS = 1.0
 _TIMER_SLACK = 0.001  # uvloop rounds its timers, and one that is early would need another
 
@@ -29,7 +30,9 @@ class Exchange(asyncio.Protocol):
         self.status_code = 0
         self.has_heard = False
         self.raw_headers: list[tuple[bytes, bytes]] = []
-        self._request, self._patience, self._idle = request, patience, idle
+        self._request = request
+        self._patience = patience
+        self._idle = idle
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
@@ -89,7 +92,9 @@ class Exchange(asyncio.Protocol):
             await self._more()
         if self._waiting > _MAX_WAITING and self._transport:
             self._transport.resume_reading()
-        data, self._parts, self._waiting = b"".join(self._parts), [], 0
+        data = b"".join(self._parts)
+        self._parts = []
+        self._waiting = 0
         return data
 
     def expect_end(self) -> None:
@@ -126,8 +131,10 @@ class Exchange(asyncio.Protocol):
             self._waiter.set_result(None)
 
     def _fail(self, error: httpx.HTTPError) -> None:
-        self._error, self._parser = self._error or error, None
-        if transport := self._transport:
+        self._error = self._error or error
+        self._parser = None
+        transport = self._transport
+        if transport:
             self._transport = None
             transport.abort()
         self._wake()
@@ -160,7 +167,8 @@ class Exchange(asyncio.Protocol):
         if self._is_whole:
             self._wake()
         elif not self._reminder:
-            if (wait := self._not_before - time.monotonic()) > 0:
+            wait = self._not_before - time.monotonic()
+            if wait > 0:
                 self._reminder = self._loop.call_later(wait + _TIMER_SLACK, self._wake)
             else:
                 self._wake()
@@ -182,7 +190,8 @@ class Exchange(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         assert self._parser
-        if (status := self._parser.get_status_code()) >= 200:
+        status = self._parser.get_status_code()
+        if status >= 200:
             self.status_code = status
             if status != 200 or not self._parser.should_keep_alive():
                 self._idle = None

@@ -34,7 +34,8 @@ class IdleConnections:
 
 class _Idle(asyncio.Protocol):
     def __init__(self, transport: asyncio.Transport, idle: dict[asyncio.Transport, float]) -> None:
-        self._transport, self._idle = transport, idle
+        self._transport = transport
+        self._idle = idle
 
     def data_received(self, data: bytes) -> None:
         self._transport.abort()  # or it would be read as the next request's reply

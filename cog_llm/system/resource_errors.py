@@ -29,7 +29,8 @@ class Shortage(Enum):
 
     def __init__(self, numbers: tuple[int, ...], words: str) -> None:
         quoted = (rf"[\]:] {t}|{t} \(os error" for t in map(os.strerror, numbers))
-        self.numbers, self._words = numbers, re.compile("|".join((words, *quoted)))
+        self.numbers = numbers
+        self._words = re.compile("|".join((words, *quoted)))
 
     def explains(self, error: BaseException) -> bool:
         if isinstance(error, MemoryError):

@@ -42,7 +42,8 @@ class EventDecoder:
         if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
             texts = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
             if "\n" not in (joined := "".join(texts)) and "\r" not in joined:
-                self._after_cr, self._has_begun = False, True
+                self._after_cr = False
+                self._has_begun = True
                 return texts
         return [event.data for event in self.feed(chunk)]
 
@@ -56,9 +57,11 @@ class EventDecoder:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         *lines, rest = chunk.split(b"\n")
         if lines and self._line:
-            lines[0], self._line = b"".join([*self._line, lines[0]]), []
+            lines[0] = b"".join([*self._line, lines[0]])
+            self._line = []
         if lines and not self._has_begun:
-            lines[0], self._has_begun = lines[0].removeprefix(codecs.BOM_UTF8), True
+            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+            self._has_begun = True
         if rest:
             self._line.append(rest)
         events = []
@@ -68,7 +71,9 @@ class EventDecoder:
             elif self._data:
                 data = b"\n".join(self._data).decode(errors="replace")
                 events.append(ServerSentEvent(self._name or "message", data, self._id, self._retry))
-                self._data, self._name, self._retry = [], "", None
+                self._data = []
+                self._name = ""
+                self._retry = None
             else:
                 self._name = ""
         return events

@@ -55,7 +55,8 @@ class Turnstile:
             return
         self._free = self._count
         while self._waiting and self._free:
-            if not (waiter := self._waiting.popleft()).done():
+            waiter = self._waiting.popleft()
+            if not waiter.done():
                 waiter.set_result(None)
                 self._free -= 1
         if self._free < self._count:

@@ -58,7 +58,8 @@ class StreamingClient(httpx.AsyncClient):
                 "POST", path, content=content, headers=_STREAM_HEADERS, timeout=timeout
             )
             return _Relayed(await self.send(request, stream=True))
-        if (head := self._heads.get(path)) is None:
+        head = self._heads.get(path)
+        if head is None:
             request = self.build_request("POST", path, headers=_STREAM_HEADERS)
             head = self._heads[path] = _head(request, keeps_alive=self._keeps_alive)
         return await self._direct.open(
@@ -70,8 +71,10 @@ class _Relayed:
     """httpx's reply, with the methods of an `Exchange`."""
 
     def __init__(self, response: httpx.Response) -> None:
-        self.status_code, self.headers = response.status_code, response.headers
-        self.aclose, self._parts = response.aclose, response.aiter_bytes()
+        self.status_code = response.status_code
+        self.headers = response.headers
+        self.aclose = response.aclose
+        self._parts = response.aiter_bytes()
 
     def header(self, name: bytes) -> bytes:
         return str(self.headers.get(name.decode(), "")).encode()
@@ -154,7 +157,8 @@ class _Transport(httpx.AsyncBaseTransport):
         raise httpx.ConnectError("the client was closed")
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        seconds, content = request.extensions["timeout"], await request.aread()
+        seconds = request.extensions["timeout"]
+        content = await request.aread()
         exchange = await self.open(
             _peer(request.url), _head(request), content, seconds["connect"], seconds["read"]
         )

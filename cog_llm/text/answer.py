@@ -30,7 +30,9 @@ class AnswerStage:
         self.is_over = False
         self.has_marks = False  # set by whoever adds one
         self.written: list[str] = []  # with the markup of its calls
-        self._rules, self._parts, self._stops = rules, parts, rules.stops.fresh()
+        self._rules = rules
+        self._parts = parts
+        self._stops = rules.stops.fresh()
         self._found: list[Output] = []
         self._calls = self._new_parser()
 
@@ -53,7 +55,8 @@ class AnswerStage:
         if self.is_over:
             return
         text = self._stops.feed(text)
-        if (stop := self._stops.matched) is not None:
+        stop = self._stops.matched
+        if stop is not None:
             self._pass_on(text + stop if self._rules.keep_stop and self.met_stop else text)
             self.is_over = True
         elif self._calls or self.has_marks:
@@ -81,7 +84,8 @@ class AnswerStage:
     def add_calls_at_the_end_of(self, thought: str) -> None:
         """A model that stops right after a call is waiting for its result, though it forgot to
         close its thought. Any earlier call there was only considered."""
-        if parser := self._new_parser():
+        parser = self._new_parser()
+        if parser:
             parser.feed(thought)
             parser.finish()
             last_text = max((n for n, x in enumerate(self._found) if type(x) is str), default=-1)
@@ -89,7 +93,8 @@ class AnswerStage:
             self._take_found()
 
     def _new_parser(self) -> ToolCallParser | None:
-        if (rules := self._rules).offer is None:
+        rules = self._rules
+        if rules.offer is None:
             return None
         return ToolCallParser(rules.readers, rules.offer, rules.marks, self._found.append)
 
@@ -105,6 +110,7 @@ class AnswerStage:
         for part in self._found:
             self._parts.append(part)
             if self._rules.one_call and isinstance(part, ToolCall):
-                self.is_over, self._calls = True, None
+                self.is_over = True
+                self._calls = None
                 break
         self._found.clear()

@@ -39,7 +39,8 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, backend: Any) -> None:
         decoder = backend.decoder
         kinds = set(_decoder_kinds(json.loads(decoder.__getstate__()))) if decoder else {"none"}
-        if unknown := kinds - _CONTEXT_FREE:
+        unknown = kinds - _CONTEXT_FREE
+        if unknown:
             raise UnsupportedModel(
                 f"The tokenizer's decoder ({', '.join(sorted(unknown))}) cannot be streamed "
                 "exactly. Use a byte-level or SentencePiece tokenizer."
@@ -119,5 +120,6 @@ class Detokenizer:
         return self._token_bytes[token_id].decode(errors="replace")
 
     def flush(self) -> str:
-        pending, self._pending = self._pending, b""
+        pending = self._pending
+        self._pending = b""
         return pending.decode(errors="replace")

@@ -64,7 +64,8 @@ class OutputProcessor:
         """From here on all is the answer, exactly as it is written."""
         if self.splitter and self._splits:
             self._route(self.splitter.finish())
-        self.splitter, self._splits = None, False
+        self.splitter = None
+        self._splits = False
 
     def finish(self, reason: FinishReason) -> None:
         """End the reply, and give up what was held back."""
@@ -78,7 +79,8 @@ class OutputProcessor:
             self.ended_by_model = not self.answer.met_stop  # it has made its one call
 
     def _resume_splitting(self) -> None:
-        self._settled, self._splits = self.settled, self.splitter is not None
+        self._settled = self.settled
+        self._splits = self.splitter is not None
 
     def _add(self, text: str) -> None:
         if not (self._splits and (splitter := self.splitter)):
@@ -88,7 +90,8 @@ class OutputProcessor:
             self._splits = not splitter.is_idle
 
     def _route(self, parts: Sequence[str | Reasoning]) -> None:
-        splitter, has_answer = self.splitter, False
+        splitter = self.splitter
+        has_answer = False
         assert splitter
         for part in parts:
             if isinstance(part, str):
@@ -120,8 +123,11 @@ class TokenOutputProcessor(OutputProcessor):
         keep_space: bool = False,
     ) -> None:
         super().__init__(rules)
-        self._max_tokens, self._min_tokens = max_tokens, min_tokens
-        self._end_ids, self._stop_ids, self._keep_stop = end_ids, stop_ids, rules.answer.keep_stop
+        self._max_tokens = max_tokens
+        self._min_tokens = min_tokens
+        self._end_ids = end_ids
+        self._stop_ids = stop_ids
+        self._keep_stop = rules.answer.keep_stop
         self._marks = {tokenizer.special_ids[t]: mark for t, mark in rules.answer.marks.of.items()}
         self._shows_specials = rules.answer.marks.are_shown
         may_spell = self._shows_specials or rules.answer.offer
@@ -176,7 +182,8 @@ class TokenOutputProcessor(OutputProcessor):
             self.finish("stop")
 
     def _text_of(self, token_id: int) -> str:
-        if mark := self._marks.get(token_id):
+        mark = self._marks.get(token_id)
+        if mark:
             return mark
         if token_id in self._spellings and (self._shows_specials or self.answer.is_in_arguments):
             return self._decoder.flush() + self._spellings[token_id]

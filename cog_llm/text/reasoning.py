@@ -10,7 +10,8 @@ from enum import Enum, auto
 
 from .special_tokens import Hit, Marker, Marks, Pattern, earliest, is_mark, marker
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 _MAX_SPACE = 16  # a reply that starts with more has begun its answer
 
 Spelling = str | Pattern
@@ -56,16 +57,20 @@ class ReasoningMarkers:
         def prepared(given: Sequence[Spelling]) -> list[Marker]:
             return [marker(item, marks) for item in given]
 
-        self.form, self.marks = form, marks
-        self.opens, self.closes = prepared(form.opens), prepared(form.closes)
-        self.footers, self.wrapper = prepared(form.footers), prepared(form.wrapper or ())
+        self.form = form
+        self.marks = marks
+        self.opens = prepared(form.opens)
+        self.closes = prepared(form.closes)
+        self.footers = prepared(form.footers)
+        self.wrapper = prepared(form.wrapper or ())
         self.at_start = self.opens + prepared(form.headers) + self.footers
         self.after_reasoning = self.at_start + self.closes + self.wrapper[:1]
         self.in_answer = [m for m in self.at_start if m.is_token or m in self.footers]
 
     def start_after(self, prompt: str, begun: str = "") -> Start:
         """`begun` is the part of the reply that the caller has written at the prompt's end."""
-        if begun := begun.strip():
+        begun = begun.strip()
+        if begun:
             splitter = ReasoningParser(self, self.start_after(prompt.rpartition(begun)[0]))
             splitter.feed(begun)
             if splitter.thinking:
@@ -83,7 +88,8 @@ class ReasoningMarkers:
 
 def _ends_with(text: str, item: Marker) -> bool:
     while span := item.search(text, True):
-        if not (text := text[span[1] :]).strip():
+        text = text[span[1] :]
+        if not text.strip():
             return True
     return False
 
@@ -118,10 +124,12 @@ class ReasoningParser:
         return self.has_reasoned and self._follows_reasoning and not self.thinking
 
     def feed(self, text: str) -> list[str | Reasoning]:
-        text, self.held = self.held + text, ""
+        text = self.held + text
+        self.held = ""
         while text:
             text = self._state(self, text)
-        out, self._out = self._out, []
+        out = self._out
+        self._out = []
         return out
 
     def would_answer(self, text: str) -> bool:
@@ -141,7 +149,9 @@ class ReasoningParser:
     def end_reasoning(self) -> None:
         if self.thinking:
             self._out.append(Reasoning("", CLOSE))
-            self.thinking, self._follows_reasoning, self._space = False, True, ""
+            self.thinking = False
+            self._follows_reasoning = True
+            self._space = ""
             self._state = ReasoningParser._between
 
     def finish(self) -> list[str | Reasoning]:
@@ -156,7 +166,8 @@ class ReasoningParser:
 
     def _between(self, text: str) -> str:
         """Before a thought or an answer, where markup may come."""
-        rest, markers = text.lstrip(), self._markers
+        rest = text.lstrip()
+        markers = self._markers
         self._space += text[: len(text) - len(rest)]
         if len(self._space) > _MAX_SPACE and not (self._follows_reasoning or self._follows_footer):
             self._begin_answer()
@@ -194,13 +205,15 @@ class ReasoningParser:
     def _open(self, inline: str) -> None:
         self._out.append(Reasoning("", inline))
         self.thinking = self.has_reasoned = self._is_blank = True
-        self._state, self._space = ReasoningParser._thought, ""
+        self._state = ReasoningParser._thought
+        self._space = ""
 
     def _thought(self, text: str) -> str:
         if self._is_blank:  # some models open the thought that the prompt has opened
             rest = text.lstrip()
             self._add_reasoning(text[: len(text) - len(rest)])
-            text, hit = rest, earliest(self._markers.opens, rest, self._ended)
+            text = rest
+            hit = earliest(self._markers.opens, rest, self._ended)
             if hit and not hit.start:
                 self.held = "" if hit.end else text
                 return text[hit.end :] if hit.end else ""
@@ -213,10 +226,12 @@ class ReasoningParser:
         return text[hit.end :]
 
     def _add_reasoning(self, text: str) -> None:
-        if words := text.rstrip():
+        words = text.rstrip()
+        if words:
             shown = words.lstrip() if self._is_blank else self._space + words
             self._out.append(Reasoning(shown, text))
-            self._space, self._is_blank = text[len(words) :], False
+            self._space = text[len(words) :]
+            self._is_blank = False
         elif text:
             self._out.append(Reasoning("", text))
             self._space += text
@@ -229,12 +244,16 @@ class ReasoningParser:
             self._space, kept = (self._space + newline, kept) if newline else (kept, "")
             self._skip_space()
         self._out += [kept] if kept else []
-        self._space, self._state = "", ReasoningParser._answer
-        self.has_answered, self._follows_reasoning, self._follows_footer = True, False, False
+        self._space = ""
+        self._state = ReasoningParser._answer
+        self.has_answered = True
+        self._follows_reasoning = False
+        self._follows_footer = False
 
     def _answer(self, text: str) -> str:
         hit = self._find_markup(self._in_answer, text)
-        if answer := text[: hit.start] if hit else text:
+        answer = text[: hit.start] if hit else text
+        if answer:
             self._out.append(answer)
         if hit is None or hit.end is None:
             self.held = text[hit.start :] if hit and not self._ended else ""
@@ -242,6 +261,7 @@ class ReasoningParser:
         if hit.marker in self._markers.opens:
             self._open(OPEN)
         else:
-            self._state, self._follows_footer = ReasoningParser._between, True
+            self._state = ReasoningParser._between
+            self._follows_footer = True
             self._in_answer = self._markers.in_answer
         return text[hit.end :]

@@ -81,11 +81,13 @@ class Marker(Protocol):
 
 class _Literal:
     def __init__(self, text: str) -> None:
-        self._text, self.is_token = text, is_mark(text[0])
+        self._text = text
+        self.is_token = is_mark(text[0])
 
     def search(self, text: str, ended: bool) -> tuple[int, int | None] | None:
         literal = self._text
-        if (start := text.find(literal)) >= 0:
+        start = text.find(literal)
+        if start >= 0:
             return start, start + len(literal)
         start = max(len(text) - len(literal), -1)
         while not ended and (start := text.find(literal[0], start + 1)) >= 0:

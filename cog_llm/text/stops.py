@@ -59,7 +59,9 @@ class StopMatcher:
     def fresh(self) -> "StopMatcher":
         """Another at its start, without the cost of preparing the stops again."""
         other = object.__new__(StopMatcher)
-        other.matched, other._stops, other._held = None, self._stops, ""
+        other.matched = None
+        other._stops = self._stops
+        other._held = ""
         return other
 
     def is_clear_of(self, text: str) -> bool:
@@ -73,8 +75,10 @@ class StopMatcher:
         if self.is_clear_of(text):
             return text
         seen = self._held + text
-        if found := self._stops.first(seen, len(self._held)):
-            (self.matched, end), self._held = found, ""
+        found = self._stops.first(seen, len(self._held))
+        if found:
+            (self.matched, end) = found
+            self._held = ""
             return seen[: end - len(self.matched)]
         safe = self._stops.tail(seen)
         self._held = seen[safe:]
@@ -82,5 +86,6 @@ class StopMatcher:
 
     def flush(self) -> str:
         """Return what was held back, once no more text will come."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held

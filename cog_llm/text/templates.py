@@ -31,7 +31,8 @@ def format_prompt(
         logger.warning("The system prompt is not used: the template has no {system_prompt}.")
     values = {"prompt": prompt, "system_prompt": system_prompt or "", None: ""}
     pieces = [piece for literal, field in parts for piece in (literal, values[field])]
-    if (size := sum(map(len, pieces))) > max_chars:  # repeated fields multiply the prompt
+    size = sum(map(len, pieces))
+    if size > max_chars:  # repeated fields multiply the prompt
         raise LimitExceeded(
             f"prompt has {size:,} characters once filled in; send at most {max_chars:,}.", "prompt"
         )

@@ -86,7 +86,8 @@ class Tokenizer:
 
     def encode_further(self, text: str) -> list[int]:
         """Tokenise what goes on from other text, so that SentencePiece adds no space before it."""
-        anchor, ids = self.encode("."), self.encode("." + text)
+        anchor = self.encode(".")
+        ids = self.encode("." + text)
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
 
     def spell(self, token_id: int) -> str:

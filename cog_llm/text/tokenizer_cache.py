@@ -40,7 +40,8 @@ class PieceEncoder:
     """Threads share it without a lock: a race only tokenises a piece twice."""
 
     def __init__(self, backend: Any, cuts: re.Pattern[str]) -> None:
-        self._backend, self._find_cut = backend, cuts.search
+        self._backend = backend
+        self._find_cut = cuts.search
         self._young: dict[bytes, array[int]] = {}
         self._old: dict[bytes, array[int]] = {}
         self._size = 0
@@ -58,12 +59,16 @@ class PieceEncoder:
 
     def _ids(self, piece: str) -> Sequence[int]:
         key = hashlib.blake2b(piece.encode(), digest_size=16).digest()
-        if kept := self._young.get(key):
+        kept = self._young.get(key)
+        if kept:
             return kept
         ids = self._old.get(key) or encode_with(self._backend, piece)
-        if (size := len(ids) + _ENTRY_TOKENS) <= _KEPT_TOKENS:
+        size = len(ids) + _ENTRY_TOKENS
+        if size <= _KEPT_TOKENS:
             if self._size + size > _KEPT_TOKENS:
-                self._old, self._young, self._size = self._young, {}, 0
+                self._old = self._young
+                self._young = {}
+                self._size = 0
             self._young[key] = array("I", ids)
             self._size += size
         return ids

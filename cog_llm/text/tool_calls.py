@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 # A piece cannot be taken back if its call then breaks, so a short call is only given whole.
 STREAMS_FROM = 64
 
@@ -48,7 +49,8 @@ class PartialToolCall:
     """
 
     def __init__(self, send: Callable[[ToolCallDelta], object]) -> None:
-        self.id, self.name = new_id(), ""
+        self.id = new_id()
+        self.name = ""
         self.may_stream = False
         self._send = send
         self._parts: list[str] = []
@@ -62,7 +64,8 @@ class PartialToolCall:
         self._parts.append(text)
         self._size += len(text)
         if self.may_stream and self._size > STREAMS_FROM and text.rstrip()[-1:] not in "}":
-            piece, self._sent = "".join(self._parts[self._sent :]), len(self._parts)
+            piece = "".join(self._parts[self._sent :])
+            self._sent = len(self._parts)
             self._send(ToolCallDelta(self.id, self.name, piece))
 
     def finished(self) -> ToolCall:

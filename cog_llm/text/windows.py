@@ -22,12 +22,16 @@ def encode_with(backend: Any, text: str) -> list[int]:
         return ids
     ids = []
     shared: dict[int, int] = {}  # one object for each id, rather than for each token
-    start, end, joined_at = 0, WINDOW, 0
+    start = 0
+    end = WINDOW
+    joined_at = 0
     tokens = _tokens(backend, text, start, end)
     while True:
-        cut, following = len(text) + 1, None
+        cut = len(text) + 1
+        following = None
         if end < len(text):
-            cut, following = end - 2 * MARGIN, _next_window(backend, text, tokens, end)
+            cut = end - 2 * MARGIN
+            following = _next_window(backend, text, tokens, end)
             if following is None:  # as in a word that is longer than the overlap
                 end += end - start
                 tokens = _tokens(backend, text, start, end)
@@ -36,7 +40,8 @@ def encode_with(backend: Any, text: str) -> list[int]:
         if following is None:
             return ids
         start, tokens = following
-        end, joined_at = start + WINDOW, cut
+        end = start + WINDOW
+        joined_at = cut
 
 
 def _tokens(backend: Any, text: str, start: int, end: int) -> list[Token]:

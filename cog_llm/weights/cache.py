@@ -22,7 +22,8 @@ from . import digests
 FORMAT = "v1"
 INVENTORY = ".inventory.json"
 # Beside an entry: a file that names its origins, and its builder's lock.
-ORIGINS, LOCK = ".origins", ".lock"
+ORIGINS = ".origins"
+LOCK = ".lock"
 # The entries that we compute. Reading one whole is little beside the work of making it.
 _COMPUTED = ("openvino", "vocabularies", "merged")
 
@@ -95,7 +96,8 @@ class Cache:
             if not self.may_build:
                 raise NotCached
             with locked(folder):
-                if damaged := _damaged_files(folder):
+                damaged = _damaged_files(folder)
+                if damaged:
                     if damaged != [INVENTORY]:
                         logger.warning("%s is damaged, and is made again.", folder / damaged[0])
                     self.damaged |= {folder / name for name in damaged}
@@ -189,7 +191,8 @@ def free_space(place: Path) -> int:
 
 
 def require_space(place: Path, size: int, purpose: str) -> None:
-    if (free := free_space(place)) < size:
+    free = free_space(place)
+    if free < size:
         raise StorageError(
             f"{purpose} needs {size_text(size)}, but the disk of {place} has only "
             f"{size_text(free)} free. Free some space, or use another disk (see cache_dir)."

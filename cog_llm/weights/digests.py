@@ -12,9 +12,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 NAME = ".digests.json"
-_WHOLE_BELOW, _SAMPLES, _SAMPLE_BYTES = 16 << 20, 64, 4096
-_BLOCK_BYTES, _SECOND = 1 << 17, 10**9
-_TEXTS, _TENSORS = (".xml", ".json", ".jinja"), (".bin", ".safetensors", ".engine")
+_WHOLE_BELOW = 16 << 20
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
+_BLOCK_BYTES = 1 << 17
+_SECOND = 10**9
+_TEXTS = (".xml", ".json", ".jinja")
+_TENSORS = (".bin", ".safetensors", ".engine")
 
 # A file's checksum as a start takes it, that of all its bytes if we have it, and its time.
 Digest = tuple[int, int | None, int]
@@ -34,9 +38,11 @@ def changed_files(folder: Path, names: Iterable[str]) -> list[str]:
         digests: dict[str, Digest] = json.loads((folder / NAME).read_text())
     except FileNotFoundError:  # the first release kept none
         return [name for name in names if looks_zeroed(folder / name)]
-    changed, touched = [], {}
+    changed = []
+    touched = {}
     for name in names:
-        (quick, whole, written), path = digests[name], folder / name
+        (quick, whole, written) = digests[name]
+        path = folder / name
         now = path.stat().st_mtime_ns
         # An image's layers and most archives keep only whole seconds.
         is_touched = whole is not None and now not in (written, written // _SECOND * _SECOND)

@@ -41,7 +41,8 @@ class _Passing(Exception):
 
     def __init__(self, reason: str, status: int = 0, wait: float = 0) -> None:
         super().__init__(reason)
-        self.status, self.wait = status, wait
+        self.status = status
+        self.wait = wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +145,8 @@ def _changed(url: str) -> DownloadFailed:
 
 
 def _pget(url: str, path: Path, size: int) -> bool:
-    if not (pget := shutil.which("pget")) or path.with_name("parts").exists():
+    pget = shutil.which("pget")
+    if not pget or path.with_name("parts").exists():
         return False
     logger.info("Downloading %s with pget", size_text(size))
     path.unlink(missing_ok=True)
@@ -169,7 +171,9 @@ class _Transfer:
     def __init__(
         self, client: httpx.Client, url: str, path: Path, delays: Sequence[float] | None = None
     ) -> None:
-        self._client, self._url, self._path = client, url, path
+        self._client = client
+        self._url = url
+        self._path = path
         self._is_patient = delays is None
         self._delays = RETRY_DELAYS if delays is None else delays
         self._abandoned = threading.Event()
@@ -210,7 +214,8 @@ class _Transfer:
 
     def in_parts(self, size: int, version: str | None) -> None:
         """The journal names the file's version, then each part that is safely on disk."""
-        journal, header = self._path.with_name("parts"), json.dumps([size, version, PART_BYTES])
+        journal = self._path.with_name("parts")
+        header = json.dumps([size, version, PART_BYTES])
         lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
         if not (version and lines[:1] == [header] and self._path.exists()):
             lines = [header]

@@ -37,7 +37,8 @@ Sizes = dict[str, int | None]  # None for a file that was found in the Hub's own
 
 def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | None) -> Source:
     version = current_version(_Revision(repo, revision, cache, hub_cache))
-    commit, sizes = version.facts["commit"], version.facts["files"]
+    commit = version.facts["commit"]
+    sizes = version.facts["files"]
 
     def download(names: Sequence[str], again: Collection[str] = ()) -> list[Path]:
         from .hub_client import download_files
@@ -62,7 +63,8 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
         return cache.entry(_KIND, repo, [repo, commit, *names], partial(fetch, names), [repo])
 
     folder = cache.entry(_KIND, repo, version.key, fetch_small_files, [repo])
-    if templates := sorted(filter(_TEMPLATE.fullmatch, sizes)):
+    templates = sorted(filter(_TEMPLATE.fullmatch, sizes))
+    if templates:
         folder = part([name for name in _SMALL_FILES if name in sizes] + templates)
 
     def fetch_whole(staging: Path) -> None:
@@ -131,7 +133,8 @@ class _Revision(Address):
         return Version(f"commit {commit}", key, {"commit": commit, "files": sizes})
 
     def still_has(self, version: Version) -> bool:
-        commit, sizes = version.facts["commit"], version.facts["files"]
+        commit = version.facts["commit"]
+        sizes = version.facts["files"]
         if self._revision == commit and not _is_partial(sizes):
             return True
         from .hub_client import list_files

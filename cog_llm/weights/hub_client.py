@@ -73,7 +73,8 @@ def _retrying(ask: Callable[[], T], *, is_patient: bool = True) -> T:
 def _response_behind(error: BaseException | None) -> Any:
     """Find the Hub's answer behind an error, which may call it a file that the client lacks."""
     while error:
-        if (response := getattr(error, "response", None)) is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
             return response
         error = error.__cause__
     return None
@@ -83,7 +84,8 @@ class _ShowWaits(logging.Handler):
     """The client waits as the Hub tells it, but says so only in a log that nobody sees."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()).startswith("Rate limited."):
+        message = record.getMessage()
+        if message.startswith("Rate limited."):
             logger.warning("The Hub limits our requests.%s", message.removeprefix("Rate limited."))
 
 

@@ -63,7 +63,8 @@ def verify_manifest(folder: Path) -> Manifest:
     # A deployer may well edit the JSON files and templates of an unpacked folder.
     fixed = {name: size for name, size in sizes.items() if not name.endswith((".json", ".jinja"))}
     missing = next((name for name in sizes if not (folder / name).is_file()), None)
-    if damaged := missing or first_damaged(folder, fixed):
+    damaged = missing or first_damaged(folder, fixed)
+    if damaged:
         raise CorruptWeights(
             f"{damaged!r} is missing from {folder}, or is not the size that its manifest gives. "
             "Pack or unpack the weights again."
@@ -73,7 +74,8 @@ def verify_manifest(folder: Path) -> Manifest:
 
 def _read(folder: Path) -> Manifest:
     manifest = read_model_json(folder / NAME)
-    version, sizes = manifest.get("format"), manifest.get("files")
+    version = manifest.get("format")
+    sizes = manifest.get("files")
     if isinstance(version, int) and version > FORMAT:
         raise UnsupportedModel(
             f"These weights were packed in format {version}, and this cog-llm reads up to "

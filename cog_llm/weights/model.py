@@ -15,7 +15,8 @@ from .cache import Hold
 from .cog_vllm import PredictorConfig, read_predictor_config
 
 OPENVINO_GRAPH = "openvino_model.xml"
-VOCABULARY_FILE, VOCABULARY_NAME = "openvino_detokenizer.xml", "cog-llm vocabulary"
+VOCABULARY_FILE = "openvino_detokenizer.xml"
+VOCABULARY_NAME = "cog-llm vocabulary"
 MORE_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -130,6 +131,7 @@ class Model:
         """Those that a Hugging Face config states, within the `context_length` setting."""
         config = self.config() if (self.folder / "config.json").exists() else {}
         stated = (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int))
-        if not (context := next(stated, context_length)):
+        context = next(stated, context_length)
+        if not context:
             raise InvalidConfig(f"{self.name} states no context length. Set context_length.")
         return Limits(context, context - 1, config.get("vocab_size")).within(context_length)

@@ -24,7 +24,8 @@ _KINDS = {
     "checksums": "checksum",
     "links": "links",
 }
-_UNFINISHED, _DOWNLOADS = "unfinished", "Hub download"
+_UNFINISHED = "unfinished"
+_DOWNLOADS = "Hub download"
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,8 @@ def _take(lock: Path, stack: contextlib.ExitStack) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:  # there is no such file, or this file system has no locks
-        if shortage := shortage_behind(error):
+        shortage = shortage_behind(error)
+        if shortage:
             raise shortage.error(lock) from error
     return True
 

@@ -38,7 +38,8 @@ class EngineBuild:
             plugins = config.get("plugin_config") or {}
             sizes = [build.get("tensor_parallel"), build.get("pipeline_parallel")]
         else:
-            build, network = config["build_config"], config["pretrained_config"]
+            build = config["build_config"]
+            network = config["pretrained_config"]
             plugins = build.get("plugin_config") or {}
             sizes = [network.get("mapping", {}).get(f"{kind}_size") for kind in ("tp", "pp", "cp")]
         max_input = int(build.get("max_input_len") or 1024)

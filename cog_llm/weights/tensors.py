@@ -49,7 +49,8 @@ class StoredTensor:
 
     def read(self, rows: slice = slice(None)) -> Floats:
         start, stop, _ = rows.indices(self.shape[0])
-        kind, width = np.dtype(FLOAT_TYPES[self.dtype]), math.prod(self.shape[1:])
+        kind = np.dtype(FLOAT_TYPES[self.dtype])
+        width = math.prod(self.shape[1:])
         with self.path.open("rb") as file:
             file.seek(self.offset + start * width * kind.itemsize)
             data = file.read((stop - start) * width * kind.itemsize)
@@ -101,7 +102,8 @@ def write_tensors(
         return tensors[name].size // max(math.prod(tensors[name].shape), 1)
 
     # The widest types go first, so that every tensor is aligned.
-    names, end = sorted(tensors, key=lambda name: (-width(name), name)), 0
+    names = sorted(tensors, key=lambda name: (-width(name), name))
+    end = 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name in names:
         tensor = tensors[name]

@@ -12,7 +12,8 @@ from .text import TextFile, encoding_problem
 
 
 def read_first_table(file: TextFile, wanted: Collection[str]) -> Iterator[Record]:
-    start, keys = list(itertools.islice(file.lines(), HEADER_WITHIN)), set(map(loose, wanted))
+    start = list(itertools.islice(file.lines(), HEADER_WITHIN))
+    keys = set(map(loose, wanted))
     matching = [
         TableRow(taken[0].number, taken[-1].number, cells, delimiter)
         for delimiter in DELIMITERS
@@ -27,7 +28,8 @@ def read_first_table(file: TextFile, wanted: Collection[str]) -> Iterator[Record
     padded = start[header.line - 1].text.count(f"{delimiter} ") == len(names) - 1 > 0
     lines = itertools.islice(file.lines(), header.last_line, None)
     for taken, cells in Splitter(lines, Punctuation(delimiter, padded=padded), file.name):
-        number, text = taken[0].number, "".join([line.text for line in taken])
+        number = taken[0].number
+        text = "".join([line.text for line in taken])
         if cells is None and delimiter == "\t":
             cells = text.rstrip("\n").split("\t")
             cells = cells if len(cells) == len(names) else None

@@ -62,7 +62,8 @@ def table_records(
 ) -> Iterator[Record | Remark]:
     names = header.names
     keys = [loose(name) for name in names if name]
-    longest, key_set = max(map(len, names), default=0), set(keys)
+    longest = max(map(len, names), default=0)
+    key_set = set(keys)
     width = max((n for n, name in enumerate(names, 1) if name), default=0)
     for row in rows:
         if isinstance(row, Remark):
@@ -89,7 +90,8 @@ def table_records(
 
 
 def to_record(names: list[str], row: TableRow, unit: str) -> Record:
-    place, cells = f"{unit} {row.line}", row.cells
+    place = f"{unit} {row.line}"
+    cells = row.cells
     if not cells:
         return Record(place, problem=row.problem)
     if row.delimiter and any(cell.strip() for cell in cells[len(names) :]):

@@ -38,7 +38,8 @@ def find_header(
 ) -> TableRow:
     """`readings` are the first rows, split by each delimiter. The format's own comes first."""
     rows = [row for rows in readings.values() for row in rows if row.filled]
-    if not (rows := [row for row in rows if row.line <= HEADER_WITHIN]):
+    rows = [row for row in rows if row.line <= HEADER_WITHIN]
+    if not rows:
         raise UnreadableInput(f"{name} has no rows.")
     keys = set(map(loose, wanted))
     matching = [row for row in rows if keys.intersection(map(loose, row.cells))]
@@ -57,7 +58,8 @@ def find_header(
             )
         header = rival
         break
-    if doubt := _row_above(header, readings[header.delimiter]):
+    doubt = _row_above(header, readings[header.delimiter])
+    if doubt:
         raise UnreadableInput(
             f"{name}: {unit} {header.line} has the name of the prompt's column, but the table "
             f"seems to start on {unit} {doubt.line}, with {brief(doubt.names[0], 30)}. Give "

@@ -33,7 +33,8 @@ class _Parser:
         """The row that begins at `start`, and where it ends."""
         self._repeated = None
         value, end = self._decoder.raw_decode(text, start)
-        place, problem = f"line {line}", encoding_problem(text[start:end])
+        place = f"line {line}"
+        problem = encoding_problem(text[start:end])
         if isinstance(value, str):
             value = {"prompt": value}
         if not isinstance(value, dict):
@@ -56,9 +57,12 @@ def read_json(file: TextFile) -> Iterator[Record | Remark]:
             stream.seek(0)
             yield from _Values(stream, file.name).records()
             return
-    parser, first, has_rows = _Parser(), 0, False
+    parser = _Parser()
+    first = 0
+    has_rows = False
     for number, line, _ in file.lines():
-        if text := line.strip():
+        text = line.strip()
+        if text:
             first = first or number
             if text == "{" and number > first and not has_rows:
                 # Read line by line, the strings of an indented list would each be a prompt.
@@ -89,9 +93,12 @@ class _Values:
     """Past a fault here there is no telling where the next row starts, so it ends the reading."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
-        self._stream, self._name = stream, name
+        self._stream = stream
+        self._name = name
         self._parser = _Parser()
-        self._text, self._at, self._line = "", 0, 1
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     def records(self) -> Iterator[Record]:
         while char := self._peek():
@@ -103,7 +110,8 @@ class _Values:
                 if not char:
                     raise self._fault(self._line, "the file ends before the array's ]")
                 yield self._record()
-                if (char := self._peek()) == ",":
+                char = self._peek()
+                if char == ",":
                     self._at += 1
                 elif char not in ("]", ""):
                     raise self._fault(self._line, f"a comma is missing before {brief(char)}")
@@ -143,8 +151,10 @@ class _Values:
         if held > MAX_ROW_CHARS:
             raise self._fault(self._line, f"one row has over {MAX_ROW_CHARS:,} characters")
         # Doubling keeps the parsing of a long row linear.
-        if more := self._stream.read(max(_CHUNK, held)):
-            self._text, self._at = self._text[self._at :] + more, 0
+        more = self._stream.read(max(_CHUNK, held))
+        if more:
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def _fault(self, line: int, reason: str) -> UnreadableInput:

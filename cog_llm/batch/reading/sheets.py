@@ -38,7 +38,8 @@ class Sheet:
 
     def records(self) -> Iterator[Record | Remark]:
         header = self._header
-        if (title := _start(self._rows())[:1]) and title[0].line < header.line:
+        title = _start(self._rows())[:1]
+        if title and title[0].line < header.line:
             yield above_header(header, " ".join(title[0].names))
         rows = (row for row in self._rows() if isinstance(row, Remark) or row.line > header.line)
         yield from table_records(header, rows, self._hints, "row")
@@ -68,10 +69,12 @@ class Sheet:
 
 def _start(rows: Iterator[TableRow | Remark], first: int = 1) -> list[TableRow]:
     filled = (row for row in rows if isinstance(row, TableRow) and row.filled and row.line >= first)
-    start, chars = [], 0
+    start = []
+    chars = 0
     for row in itertools.islice(filled, SAMPLE_LINES):
         start.append(row)
-        if (chars := chars + sum(map(len, row.cells))) > _SAMPLE_CHARS:
+        chars = chars + sum(map(len, row.cells))
+        if chars > _SAMPLE_CHARS:
             break
     return start
 
@@ -82,9 +85,12 @@ def _choose(book: Workbook, name: str, wanted: Collection[str], asked: str | Non
             if loose(sheet) == loose(asked):
                 return sheet
         raise UnreadableInput(f"{name} has no sheet {brief(asked)}. {suggest(asked, book.sheets)}")
-    keys, used, matching = set(map(loose, wanted)), [], []
+    keys = set(map(loose, wanted))
+    used = []
+    matching = []
     for sheet in book.sheets:
-        if start := _start(book.rows(sheet)):
+        start = _start(book.rows(sheet))
+        if start:
             used.append(sheet)
             if any(keys.intersection(map(loose, row.cells)) for row in start):
                 matching.append(sheet)

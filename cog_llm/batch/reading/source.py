@@ -89,7 +89,8 @@ class RowSource:
             raise UnreadableInput(f"Cannot read {self.name}: {reason}.") from None
 
     def _open(self, location: Location, wanted: Collection[str], cleanup: ExitStack) -> Reader:
-        address, path = location.address, Path(location.address)
+        address = location.address
+        path = Path(location.address)
         if address.startswith(_HUB):
             parts = address.removeprefix(_HUB).strip("/").split("/", 2)
             if len(parts) < 3:
@@ -127,7 +128,8 @@ class RowSource:
         if kind == "xlsx":
             from .sheets import Sheet
 
-            self.is_table, self._unit = True, "row"
+            self.is_table = True
+            self._unit = "row"
             return Sheet(path, self.name, wanted, location.hints, cleanup).records
         file = TextFile(path, self.name, location.encoding)
         if kind in ("csv", "tsv"):
@@ -147,7 +149,8 @@ class RowSource:
 
 
 def _check_hints(location: Location, kind: str | None) -> None:
-    hints, texts = location.hints, ("csv", "tsv")
+    hints = location.hints
+    texts = ("csv", "tsv")
     for flag, value, kinds in (
         ("--header-line", hints.header_line, (*texts, "xlsx")),
         ("--repeated-header", hints.keeps_repeated_header, (*texts, "xlsx")),

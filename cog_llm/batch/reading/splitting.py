@@ -40,7 +40,9 @@ class Splitter:
 
     def __init__(self, lines: Iterable[Line], dialect: Punctuation, name: str) -> None:
         allow_long_cells()
-        self._lines, self._dialect, self._name = iter(lines), dialect, name
+        self._lines = iter(lines)
+        self._dialect = dialect
+        self._name = name
         self._again: deque[Line] = deque()
         self._taken: list[Line] = []
         self._chars = 0
@@ -75,7 +77,9 @@ class Splitter:
             yield [first], None
 
     def _take(self) -> list[Line]:
-        taken, self._taken, self._chars = self._taken, [], 0
+        taken = self._taken
+        self._taken = []
+        self._chars = 0
         return taken
 
     def _feed(self) -> Iterator[str]:

@@ -32,13 +32,15 @@ class Table:
         self, file: TextFile, wanted: Collection[str], hints: TableHints, *, is_tsv: bool
     ) -> None:
         """The header is a row with one of the `wanted` names."""
-        self._file, self._hints = file, hints
+        self._file = file
+        self._hints = hints
         own = "\t" if is_tsv else ","
         self._header = header = self._find_header(wanted, hints.delimiter or own + DELIMITERS)
         check_names(header, f"{file.name}, line {header.line}")
         self._remarks: list[Remark] = []
         above = itertools.islice(file.lines(), max(header.line - 1, 0))
-        if title := next((line for line in above if line.text.strip(f'{DELIMITERS}" \n')), None):
+        title = next((line for line in above if line.text.strip(f'{DELIMITERS}" \n')), None)
+        if title:
             self._remarks.append(above_header(header, title.text))
         elif header.line > 1:
             self._remarks.append(blank(1, header.line - 1))
@@ -55,7 +57,8 @@ class Table:
         yield from table_records(self._header, self._rows(), self._hints, "line")
 
     def _find_header(self, wanted: Collection[str], delimiters: str) -> TableRow:
-        number, name = self._hints.header_line, self._file.name
+        number = self._hints.header_line
+        name = self._file.name
         start = _sample(itertools.islice(self._file.lines(), max((number or 0) - 1, 0), None))
         readings = {each: list(self._read_start(start, each)) for each in dict.fromkeys(delimiters)}
         if number is None:
@@ -73,7 +76,8 @@ class Table:
     def _read_start(self, start: list[Line], delimiter: str) -> Iterator[TableRow]:
         dialect = Punctuation(delimiter, self._hints.quoting is not False, padded=True)
         for taken, found in Splitter(start, dialect, self._file.name):
-            cells, text = found or dialect.plain(taken[0]), taken[0].text
+            cells = found or dialect.plain(taken[0])
+            text = taken[0].text
             is_padded = text.count(f"{delimiter} ") == len(cells) - 1 > 0
             row = _row(taken, cells, delimiter)
             problem = BROKEN_QUOTE if found is None and delimiter != "\t" else row.problem
@@ -88,9 +92,11 @@ class Table:
         return itertools.islice(self._file.lines(), self._header.last_line, None)
 
     def _rows(self) -> Iterator[TableRow | Remark]:
-        dialect, width = self._dialect, len(self._header.cells)
+        dialect = self._dialect
+        width = len(self._header.cells)
         for taken, cells in Splitter(self._body(), dialect, self._file.name):
-            first, last = taken[0].number, taken[-1].number
+            first = taken[0].number
+            last = taken[-1].number
             if cells is None and self._may_be_plain and fits(dialect.plain(taken[0]), width):
                 cells = dialect.plain(taken[0])
                 yield Remark(first, last, _UNQUOTED)
@@ -108,14 +114,17 @@ class Table:
 
 def _row(taken: list[Line], cells: list[str], delimiter: str) -> TableRow:
     problem = encoding_problem("".join([line.text for line in taken]))
-    first, last = taken[0], taken[-1]
+    first = taken[0]
+    last = taken[-1]
     return TableRow(first.number, last.number, cells, delimiter, False, first.has_mark, problem)
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:
-    sample, chars = [], 0
+    sample = []
+    chars = 0
     for line in itertools.islice(lines, SAMPLE_LINES):
         sample.append(line)
-        if (chars := chars + len(line.text)) > MAX_ROW_CHARS // 8:
+        chars = chars + len(line.text)
+        if chars > MAX_ROW_CHARS // 8:
             break
     return sample

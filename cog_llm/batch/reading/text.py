@@ -68,7 +68,8 @@ class TextFile:
                 raise UnreadableInput(f"{self.name} is not text. Save it as UTF-8.")
             if encoding != "utf-8-sig":
                 return encoding
-            decoder, is_ascii = codecs.getincrementaldecoder("utf-8")("surrogateescape"), True
+            decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+            is_ascii = True
             while chunk:
                 is_ascii = is_ascii and chunk.isascii()
                 if not is_ascii and _BEYOND_ASCII.search(decoder.decode(chunk)):

@@ -40,7 +40,8 @@ class Remarks:
     def log(self, name: str, unit: str) -> None:
         for (level, text), runs in self._runs.items():
             places = ", ".join(str(a) if a == b else f"{a} to {b}" for a, b in runs)
-            if more := self._unnamed[level, text]:
+            more = self._unnamed[level, text]
+            if more:
                 places += f" and {more:,} more"
             plural = "" if places.isdigit() else "s"
             logger.log(level, "%s, %s%s %s: %s", name, unit, plural, places, text)

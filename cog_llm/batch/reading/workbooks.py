@@ -34,7 +34,8 @@ _MAX_RATIO = 100
 _ANY_RATIO_BYTES = 32 << 20
 _MAX_HELD_BYTES = 8 << 20  # of XML in memory: one row, or a part that is read whole
 # One shared string can fill a million cells.
-_ANY_RATIO_CHARS, _MAX_CHARS_RATIO = 256 << 20, 1000
+_ANY_RATIO_CHARS = 256 << 20
+_MAX_CHARS_RATIO = 1000
 _CHARS_PER_CELL = 8
 _ESCAPED_CONTROL = re.compile(r"_x(005F|00[01][0-9A-F])_", re.IGNORECASE)
 _ERROR_CELL = "a cell shows an error such as #N/A, which is taken as its text."
@@ -48,7 +49,8 @@ class _Metered:
     """A stream that stops the XML parser before it holds too much."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._stream, self._name = stream, name
+        self._stream = stream
+        self._name = name
         self.held = 0
 
     def read(self, size: int) -> bytes:
@@ -62,19 +64,22 @@ class _SharedStrings:
     """On disk, since they are all the text of the workbook."""
 
     def __init__(self, file: IO[bytes], texts: Iterator[str]) -> None:
-        self._file, self._ends = file, array("q", [0])
+        self._file = file
+        self._ends = array("q", [0])
         for text in texts:
             self._ends.append(self._ends[-1] + file.write(text.encode()))
         file.flush()
 
     def __getitem__(self, index: int) -> str:
-        start, end = self._ends[index], self._ends[index + 1]
+        start = self._ends[index]
+        end = self._ends[index + 1]
         return os.pread(self._file.fileno(), end - start, start).decode()
 
 
 class Workbook:
     def __init__(self, path: Path, name: str, cleanup: ExitStack) -> None:
-        self._name, self._size = name, path.stat().st_size
+        self._name = name
+        self._size = path.stat().st_size
         if not zipfile.is_zipfile(path):
             raise UnreadableInput(
                 f"{name} is not an .xlsx workbook, is cut short or has a password. Save it again "
@@ -104,22 +109,26 @@ class Workbook:
 
     def rows(self, sheet: str) -> Iterator[TableRow | Remark]:
         """Those that have something in them."""
-        book, owner = self._book, SimpleNamespace(parent=self._book)
+        book = self._book
+        owner = SimpleNamespace(parent=self._book)
         parser = WorkSheetParser(
             None, self._strings, True, book.epoch, book._date_formats, book._timedelta_formats
         )
         most = left = max(_ANY_RATIO_CHARS, _MAX_CHARS_RATIO * self._size)
         for element in self._elements(self.sheets[sheet], ROW_TAG):
-            children, element[:] = list(element), []
+            children = list(element)
+            element[:] = []
             number, _ = parser.parse_row(element)
             parser.row_dimensions.clear()
             texts: dict[int, str] = {}
-            problem, held = None, 0
+            problem = None
+            held = 0
             for child in children:  # one at a time, so that the size is checked as it grows
                 cell = ReadOnlyCell(owner, **parser.parse_cell(child))
                 if cell.value is not None:
                     texts[cell.column] = _text(cell)
-                    if (held := held + len(texts[cell.column])) > _MAX_HELD_BYTES:
+                    held = held + len(texts[cell.column])
+                    if held > _MAX_HELD_BYTES:
                         raise _too_large(self._name, f"row {number} has over {held:,} characters")
                 elif cell.data_type != "str" and child.find(FORMULA_TAG) is not None:
                     problem = (
@@ -129,7 +138,8 @@ class Workbook:
                 if cell.data_type == "e":
                     yield Remark(number, number, _ERROR_CELL)
             width = max(texts, default=0)
-            if (left := left - held - _CHARS_PER_CELL * width) < 0:
+            left = left - held - _CHARS_PER_CELL * width
+            if left < 0:
                 raise _too_large(self._name, f"its cells have over {most:,} characters")
             if texts or problem:
                 cells = [texts.get(column + 1, "") for column in range(width or 1)]
@@ -145,7 +155,9 @@ class Workbook:
     def _elements(self, part: str, tag: str) -> Iterator[Any]:
         """Each is dropped once it has been used, as is all that lies between them."""
         with self._archive.open(part) as stream:
-            source, parents, inside = _Metered(stream, self._name), [], 0
+            source = _Metered(stream, self._name)
+            parents = []
+            inside = 0
             for event, element in iterparse(source, ("start", "end")):
                 if event == "start":
                     parents.append(element)

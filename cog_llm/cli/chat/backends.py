@@ -78,7 +78,9 @@ async def connect(
 
 class _ChatServer:
     def __init__(self, client: httpx.AsyncClient, url: str, key: str | None) -> None:
-        self._client, self._url, self._key = client, url, key
+        self._client = client
+        self._url = url
+        self._key = key
 
     async def wait_for_models(self, keyboard: Keyboard) -> list[str]:
         while True:

@@ -14,23 +14,27 @@ _TOGETHER_SECONDS = 0.05
 class ShownReply:
     def __init__(self, turn: ChatTurn) -> None:
         self._turn = turn
-        self._thought, self._answer = Flow(sys.stderr, DIM), Flow(sys.stdout)
+        self._thought = Flow(sys.stderr, DIM)
+        self._answer = Flow(sys.stdout)
         self._is_cut_off = False
         # Times, each with the tokens up to then.
         self._sent = self._first = self._last = (time.monotonic(), 0)
 
     def take(self, chunk: dict[str, Any]) -> None:
-        if tokens := (chunk.get("usage") or {}).get("completion_tokens"):
+        tokens = (chunk.get("usage") or {}).get("completion_tokens")
+        if tokens:
             self._last = (time.monotonic(), tokens)
             self._first = self._last if self._first is self._sent else self._first
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
-            if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+            thought = delta.get("reasoning_content") or delta.get("reasoning")
+            if thought:
                 if not self._turn.reasoning:
                     note("Thinking...")
                 self._turn.reasoning += thought
                 self._thought.add(thought)
-            if content := delta.get("content"):
+            content = delta.get("content")
+            if content:
                 if self._turn.reasoning and not self._turn.content:
                     self._thought.end_line()
                     note("")
@@ -46,7 +50,8 @@ class ShownReply:
         facts = ["cut off at the token limit"] * self._is_cut_off
         if not self._turn.is_answered:
             facts.append("no answer, so later messages leave this one out")
-        (ended, tokens), first = self._last, self._first
+        (ended, tokens) = self._last
+        first = self._first
         if tokens:
             is_apart = ended - first[0] > _TOGETHER_SECONDS and tokens > first[1]
             began, before = first if is_apart else self._sent

@@ -10,7 +10,8 @@ from typing import TextIO
 
 from ...system.log import logger
 
-DIM, RED = "2", "31"
+DIM = "2"
+RED = "31"
 
 # C0 and C1 but for the tab and the line feed, and the overrides that reverse a line.
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
@@ -39,14 +40,16 @@ class Flow:
     """A text that comes in pieces."""
 
     def __init__(self, stream: TextIO, style: str = "") -> None:
-        self._stream, self._style = stream, style
+        self._stream = stream
+        self._style = style
         self._held = ""  # a carriage return, until we know whether a line feed follows
         self._is_in_line = False
 
     def add(self, piece: str) -> None:
         text = self._held + piece
         self._held = "\r" * text.endswith("\r")
-        if shown := text.removesuffix("\r"):
+        shown = text.removesuffix("\r")
+        if shown:
             _write(self._stream, shown, self._style)
             self._is_in_line = not shown.endswith("\n")
 
@@ -60,7 +63,8 @@ def escape_logs() -> Iterator[None]:
     """A log line may quote an engine, which may quote the model."""
 
     def escape(record: logging.LogRecord) -> bool:
-        record.msg, record.args = printable(record.getMessage()), None
+        record.msg = printable(record.getMessage())
+        record.args = None
         return True
 
     logger.addFilter(escape)

@@ -31,7 +31,9 @@ class ChatSession:
     def __init__(
         self, partner: ChatBackend, conversation: Conversation, keyboard: Keyboard
     ) -> None:
-        self._partner, self._chat, self._keyboard = partner, conversation, keyboard
+        self._partner = partner
+        self._chat = conversation
+        self._keyboard = keyboard
         self._replying: asyncio.Task[None] | None = None
         self._is_over = False
 
@@ -42,7 +44,8 @@ class ChatSession:
             note(f"Talking to {self._partner.name}. /help lists the commands, and Ctrl-D leaves.")
         while not self._is_over and (line := await self._keyboard.message()) is not None:
             try:
-                if command := _COMMAND.fullmatch(line):
+                command = _COMMAND.fullmatch(line)
+                if command:
                     await self._obey(command[1].lower(), (command[2] or "").strip())
                 elif line.strip():
                     await self._ask(line)
@@ -56,9 +59,11 @@ class ChatSession:
             self._replying.cancel()
 
     async def _ask(self, prompt: str) -> None:
-        request, turn = self._chat.request(prompt), ChatTurn(prompt)
+        request = self._chat.request(prompt)
+        turn = ChatTurn(prompt)
         self._chat.turns.append(turn)
-        reply, ending = ShownReply(turn), []
+        reply = ShownReply(turn)
+        ending = []
 
         async def read() -> None:
             async with aclosing(self._partner.stream(request)) as chunks:
@@ -69,7 +74,8 @@ class ChatSession:
         try:
             await self._replying
         except asyncio.CancelledError:
-            if (ours := asyncio.current_task()) and ours.cancelling():  # SIGTERM
+            ours = asyncio.current_task()
+            if ours and ours.cancelling():  # SIGTERM
                 raise
             ending.append("stopped")
         except CogLLMError:
@@ -77,7 +83,8 @@ class ChatSession:
             raise
         finally:
             reply.end()
-            if facts := [*ending, *reply.facts()]:
+            facts = [*ending, *reply.facts()]
+            if facts:
                 note(f"[{'; '.join(facts)}]")
         if self._keyboard.is_interactive:
             note("")
@@ -104,7 +111,8 @@ class ChatSession:
                 chat.set_inputs([pair] if rest else [])
                 self._show_inputs()
             case "/unset":
-                if (name := rest.replace("-", "_")) not in INPUTS:
+                name = rest.replace("-", "_")
+                if name not in INPUTS:
                     raise InvalidArgument(f"Unknown input {brief(rest)}. {suggest(name, INPUTS)}")
                 chat.inputs.pop(name, None)
                 chat.system_prompt = None if name == "system_prompt" else chat.system_prompt

@@ -19,7 +19,8 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
     config = read_cog_config(folder / COG_CONFIG)
     if not (wheels and isinstance(build := config.get("build"), dict)):
         return
-    if own := config_in(folder):  # the image has no variable or flag from here
+    own = config_in(folder)
+    if own:  # the image has no variable or flag from here
         yield from secrets_in_config(load_settings(config=own, environ={}), allow_signed=True)
     pins = folder / str(build.get("python_requirements") or "requirements.txt")
     if not (pins.is_file() and any(wheel in read_text(pins) for wheel in wheels)):
@@ -28,7 +29,8 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
             "it away, run `cog-llm init .` again, and add your packages to the new one."
         )
     is_for_gpu = str(build.get("gpu")).lower() == "true"
-    engine, has_dockerfile = engine_of(settings), (folder / "Dockerfile").is_file()
+    engine = engine_of(settings)
+    has_dockerfile = (folder / "Dockerfile").is_file()
     may_use_gpu = engine == "llama.cpp" and has_dockerfile
     lacks_engine = needs_dockerfile(settings) and not (has_dockerfile or is_for_gpu)
     if lacks_engine or (engine != "auto" and is_for_gpu != needs_gpu(settings) and not may_use_gpu):
@@ -41,5 +43,6 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
         wanted = {"COG_PREDICT_TYPE_STUB": config.get("run") or config.get("predict")}
         wanted |= {"ENGINE": engine} if needs_dockerfile(settings) else {}
         for name, value in wanted.items():
-            if (stated := re.search(rf"\b{name}=(\S+)", text)) and stated[1] != value:
+            stated = re.search(rf"\b{name}=(\S+)", text)
+            if stated and stated[1] != value:
                 yield f"Dockerfile has {stated[0]}, and the project has {value}. Make them agree."

@@ -98,7 +98,8 @@ def docker_commands(settings: Settings) -> str:
 
 def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, bytes]:
     """`chosen` are the settings that config.yaml is to state."""
-    engine, is_built = engine_of(settings), needs_dockerfile(settings)
+    engine = engine_of(settings)
+    is_built = needs_dockerfile(settings)
     pins = _top("requirements.txt" if engine in ("auto", "openvino") else "requirements-gpu.txt")
     pack = f" --engine {engine}" if is_built else ""
     cog = _body(_top("cog.gpu.yaml" if is_built else "cog.yaml"))
@@ -153,7 +154,8 @@ def _config(chosen: Mapping[str, Any]) -> str:
     text = EXAMPLE_CONFIG
     for name, value in chosen.items():
         lines = yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=10**6)
-        if example := re.search(rf"^(# )?{name}:.*\n(#   .*\n)*", text, re.MULTILINE):
+        example = re.search(rf"^(# )?{name}:.*\n(#   .*\n)*", text, re.MULTILINE)
+        if example:
             text = text[: example.start()] + lines + text[example.end() :]
         else:
             text += lines

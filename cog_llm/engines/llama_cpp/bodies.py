@@ -10,7 +10,8 @@ _FIELDS = ["tokens", "content", "stop", "stop_type", "tokens_predicted", "comple
 
 
 def completion_body(request: EngineRequest, ebnf: str, context: int) -> Object:
-    sampling, banned = request.sampling, request.end_ids if request.min_tokens else ()
+    sampling = request.sampling
+    banned = request.end_ids if request.min_tokens else ()
     biases: list[list[object]] = [[*pair] for pair in (sampling.logit_bias or {}).items()]
     # Each that is listed costs a pass over the vocabulary. The order is that of transformers.
     samplers = {

@@ -70,7 +70,8 @@ class LlamaCppEngine(Engine):
         _find_server(settings)
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._settings = model, settings
+        self._model = model
+        self._settings = settings
         self._recovery = TokenRecovery(model.tokenizer_folder)
         self._args = _read_args(settings)
         limits = model.limits(settings.context_length)
@@ -89,7 +90,8 @@ class LlamaCppEngine(Engine):
         )
 
     def _size(self, longest: int) -> int:
-        settings, files = self._settings, [*self._model.folder.glob("*.gguf")]
+        settings = self._settings
+        files = [*self._model.folder.glob("*.gguf")]
         is_set = settings.max_concurrency != DEFAULT_CONCURRENCY
         token_bytes = 2 * self._model.config()["kv_values_per_token"]
         slots, context = slots_and_context(
@@ -143,7 +145,8 @@ class LlamaCppEngine(Engine):
             (_UNKNOWN_MODEL, UnsupportedModel, "The model needs a newer llama.cpp."),
             (_DAMAGED, CorruptWeights, f"{self._model.name} is damaged. Download it again."),
         ):
-            if line := next(filter(pattern.search, log), None):
+            line = next(filter(pattern.search, log), None)
+            if line:
                 return kind(f"{advice} {PROGRAM} says: {line[:500]}")
         return super().start_error(detail, log)
 
@@ -151,7 +154,8 @@ class LlamaCppEngine(Engine):
         return without_version(url)
 
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection | None:
-        if (response := await client.get("/props", timeout=10)).status_code >= 500:
+        response = await client.get("/props", timeout=10)
+        if response.status_code >= 500:
             return None
         if response.status_code in (401, 403) and not folder:
             raise self._upstream.error(response.status_code, response.text)

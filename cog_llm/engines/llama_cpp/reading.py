@@ -50,8 +50,11 @@ class Reading:
         raise self.upstream.cut_short()
 
     async def _with_gap(self, event: Object) -> list[int]:
-        (last,), before, self._counted = event["tokens"], self._counted, event["tokens_predicted"]
-        if (missing := self._counted - before - 1) <= 0:
+        (last,) = event["tokens"]
+        before = self._counted
+        self._counted = event["tokens_predicted"]
+        missing = self._counted - before - 1
+        if missing <= 0:
             return [int(last)]
         rows = event.get("completion_probabilities")
         text = bytes(rows[0]["bytes"]) if rows else event["content"]
@@ -61,19 +64,22 @@ class Reading:
         """Tokens that it ended in have no text either. A whole reply does list them."""
         has_ended = event["stop_type"] == "eos"
         ids: list[int] = []
-        if (missing := event["tokens_predicted"] - self._counted) > 0:
+        missing = event["tokens_predicted"] - self._counted
+        if missing > 0:
             if self.body["grammar"]:  # which would start over
                 ids = await asyncio.to_thread(self.recovery.unfinished, missing - has_ended)
                 ids = [*ids, *self.request.end_ids[:has_ended]]
             else:
                 again = await self._whole(self.ids, {"n_predict": missing, "n_probs": 0})
-                ids, has_ended = [*map(int, again["tokens"])], again["stop_type"] == "eos"
+                ids = [*map(int, again["tokens"])]
+                has_ended = again["stop_type"] == "eos"
         logprobs = await self._logprobs(ids, {})
         self.ids += ids
         return Chunk(ids, logprobs=logprobs, finish_reason="stop" if has_ended else "length")
 
     async def _logprobs(self, ids: list[int], event: Object) -> list[Logprob]:
-        if (count := self.request.logprobs) is None:
+        count = self.request.logprobs
+        if count is None:
             return []
         given = {row["id"]: row for row in event.get("completion_probabilities", ())}
         found = []
@@ -91,7 +97,8 @@ class Reading:
         for count in (_LIKELY, vocabulary):
             forced = {"n_predict": 1, "n_probs": count, "grammar": 'root ::= "a"'}
             (row,) = (await self._whole(before, forced))["completion_probabilities"]
-            if own := next((t for t in row["top_logprobs"] if t["id"] == token_id), None):
+            own = next((t for t in row["top_logprobs"] if t["id"] == token_id), None)
+            if own:
                 return {**row, "logprob": own["logprob"]}
         raise KeyError(token_id)
 

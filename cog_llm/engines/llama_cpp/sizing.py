@@ -1,7 +1,8 @@
 """How many slots the server gets, and of what length. It takes all their memory at its start."""
 
 _SLOTS = 8  # on a CPU, more are hardly faster
-_SHORTEST, _LEAST = 8192, 256
+_SHORTEST = 8192
+_LEAST = 256
 _ORDINARY_BYTES = 4 << 30
 
 

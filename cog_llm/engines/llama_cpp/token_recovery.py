@@ -17,7 +17,8 @@ from ...text.tokenizer import Tokenizer
 _LOST = "\ufffd"
 # What may be behind one: itself, the start of a character that was never finished, or a stray byte.
 _BEHIND = (_LOST.encode(), b"\xf0", b"\xf0\x9f", b"\xf0\x9f\x98", b"\x80")
-_GUESSES, _LONGEST_TOKEN = 625, 64
+_GUESSES = 625
+_LONGEST_TOKEN = 64
 
 
 class TokenRecovery:
@@ -69,7 +70,8 @@ class TokenRecovery:
         self, data: bytes, end: int, reached: dict[int, dict[int, list[int]]]
     ) -> Iterator[list[int]]:
         for start in reached.keys() & range(end - _LONGEST_TOKEN, end):
-            if (token_id := self._ids.get(data[start:end])) is not None:
+            token_id = self._ids.get(data[start:end])
+            if token_id is not None:
                 yield from ([*ids, token_id] for ids in reached[start].values())
 
 

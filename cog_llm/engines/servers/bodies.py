@@ -10,7 +10,8 @@ from ..base import EngineRequest
 from ..capabilities import Support
 from .upstream import Object, signed_seed
 
-OPENAI_TEMPERATURE, OPENAI_PENALTY = Support((0, 2)), Support((-2, 2))
+OPENAI_TEMPERATURE = Support((0, 2))
+OPENAI_PENALTY = Support((-2, 2))
 
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 
@@ -54,7 +55,8 @@ def _message(message: Mapping[str, Any]) -> Object:
     """Back in OpenAI's form, and without the keys that we have not checked."""
     sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
     # An API may refuse a key for past thoughts other than the one that its caller knows.
-    if key := next((key for key in ("reasoning", "reasoning_content") if key in message), None):
+    key = next((key for key in ("reasoning", "reasoning_content") if key in message), None)
+    if key:
         sent[key] = message[key]
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}

@@ -66,7 +66,8 @@ class ServerEngine(Engine):
         find_program(cls.name, settings)
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings = model, settings
+        self.model = model
+        self.settings = settings
         self.args = self._read_args(normalised(settings.engine_args, self.aliases))
         length = self.args.get(self.context_flag)
         if isinstance(length, int):  # it may be above the model's own
@@ -112,7 +113,8 @@ class ServerEngine(Engine):
         args = self.default_args() | given
         args |= read_engine_args(self.name, {k: args[k] for k in args.keys() & readers}, readers)
         for flag, name in ((self.world_flag, "world_size"), (self.context_flag, "context_length")):
-            if value := getattr(settings, name):
+            value = getattr(settings, name)
+            if value:
                 if flag in given and args[flag] != value:
                     raise UnexpectedEngineArg(
                         f"{flag} in engine_args contradicts {name}. Keep one."
@@ -143,7 +145,8 @@ class ServerEngine(Engine):
         words = []
         for key, value in args.items():
             if value is False and key not in self.switches:
-                key, value = self._opposite(key), True
+                key = self._opposite(key)
+                value = True
             words += flag_words(f"--{key.replace('_', joiner)}", value)
         return words
 
@@ -169,7 +172,8 @@ class ServerEngine(Engine):
         return without_version(url)
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
-        if line := next(filter(_BAD_FLAG.search, log), None):
+        line = next(filter(_BAD_FLAG.search, log), None)
+        if line:
             return UnexpectedEngineArg(f"Fix engine_args. {self.upstream.title} says: {line[:500]}")
         return super().start_error(detail, log)
 
@@ -184,8 +188,8 @@ class ServerEngine(Engine):
             return None  # someone else's server has the port, and ours is about to say so
         if not cards:
             raise EngineStartFailed(
-                f"The server at engine_url lists no model. Check that it is {self.upstream.title}, and "
-                f"set {KEY_VARIABLE} if it needs a key."
+                f"The server at engine_url lists no model. Check that it is {self.upstream.title}, "
+                f"and set {KEY_VARIABLE} if it needs a key."
             )
         for name in self.settings.loras.keys() - cards.keys():
             raise ModelNotFound(
@@ -194,8 +198,10 @@ class ServerEngine(Engine):
             )
         bases = [card for card in cards.values() if not card.get("parent")] or [*cards.values()]
         card = cards.get(str(self.settings.model)) or _only_model(bases)
-        stated, limits = self.capabilities, self.capabilities.limits
-        if isinstance(length := card.get("max_model_len"), int):
+        stated = self.capabilities
+        limits = self.capabilities.limits
+        length = card.get("max_model_len")
+        if isinstance(length, int):
             limits = Limits(length, length - 1, limits.vocab_size)
             limits = limits.within(self.settings.context_length)
             if folder and length < stated.limits.context_length:

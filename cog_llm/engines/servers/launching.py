@@ -65,7 +65,8 @@ def environment(
     # As if its environment were active, and not ours, whose packages would shadow its own.
     env["PATH"] = os.pathsep.join([str(program.parent), *os.get_exec_path()])
     paths = env.pop("PYTHONPATH", "").split(os.pathsep)
-    if kept := [path for path in paths if path and Path(path) != IMPORT_ROOT]:
+    kept = [path for path in paths if path and Path(path) != IMPORT_ROOT]
+    if kept:
         env["PYTHONPATH"] = os.pathsep.join(kept)
     if devices is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
@@ -98,7 +99,8 @@ def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str,
         key = written.lstrip("-").replace("-", "_")
         if not _NAME.fullmatch(key):
             raise UnexpectedEngineArg(f"{brief(written)} in engine_args is not a flag's name.")
-        if (key := aliases.get(key, key)) in found:
+        key = aliases.get(key, key)
+        if key in found:
             raise UnexpectedEngineArg(f"engine_args has {key} twice. Keep one.")
         is_word = isinstance(value, str) and value.lower() in ("true", "false")
         found[key] = True if value is None else typed(value) if is_word else value

@@ -32,7 +32,9 @@ class LmdeployEngine(ServerEngine):
         "LMDeploy", LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
     )
     timeout_error = LMDeployTimeout
-    world_flag, context_flag, batch_flag = "tp", "session_len", "max_batch_size"
+    world_flag = "tp"
+    context_flag = "session_len"
+    batch_flag = "max_batch_size"
     aliases: ClassVar = {"tensor_parallel_size": "tp"}
     readers: ClassVar = {
         "backend": values.choice("turbomind", "pytorch"),
@@ -92,7 +94,8 @@ class LmdeployEngine(ServerEngine):
         }
         if request.sampling.greedy:  # TurboMind divides by the temperature
             body |= {"temperature": 1, "top_k": 1}
-        if regex := body.pop("structured_outputs", {}).get("regex"):
+        regex = body.pop("structured_outputs", {}).get("regex")
+        if regex:
             body["response_format"] = {"type": "regex_schema", "regex_schema": regex}
         if request.min_tokens:
             body["min_new_tokens"] = request.min_tokens

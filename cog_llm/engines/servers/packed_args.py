@@ -46,16 +46,19 @@ def packed_args(
 ) -> dict[str, Any]:
     """Return them in vLLM's present form, less those that the deployment's `own` replace."""
     args = normalised({key: value for key, value in packed.items() if value is not None}, aliases)
-    if retired := sorted(args.keys() & _RETIRED):
+    retired = sorted(args.keys() & _RETIRED)
+    if retired:
         logger.warning("%s: no longer needed: %s.", NAME, ", ".join(retired))
     args = {key: value for key, value in args.items() if key not in (*retired, *own)}
-    if refused := [brief(key) for key, value in args.items() if not _is_harmless(key, value)]:
+    refused = [brief(key) for key, value in args.items() if not _is_harmless(key, value)]
+    if refused:
         raise InvalidPredictorConfig(
             f"The engine_args of {NAME} set {', '.join(refused)}, which weights may not. If you "
             "trust these weights, set the same in the engine_args of config.yaml. To do without, "
             "give another value there."
         )
-    if overrides := {key: args.pop(key) for key in ROPE_ARGS if key in args}:
+    overrides = {key: args.pop(key) for key in ROPE_ARGS if key in args}
+    if overrides:
         args["hf_overrides"] = overrides
     return args
 

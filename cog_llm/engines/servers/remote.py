@@ -47,7 +47,8 @@ _ARGS = {
 }
 _OPENAI = "api.openai.com"
 _UNKNOWN_LENGTH = 2**31 - 1
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 20.0
+_FIRST_BACKOFF = 0.5
+_MAX_BACKOFF = 20.0
 _EXTENSION = Support(needs="vllm_extensions in engine_args, since OpenAI's API lacks it")
 _OPTIONAL = (*SAMPLING, "seed", "min_tokens", "ignore_eos")
 # Each is sent only if it asks for something, since a provider may reject even its name. Providers
@@ -71,7 +72,8 @@ _NO_CREDIT = re.compile(
 
 class _HostedClient(UpstreamClient):
     def error(self, status: int | None, content: Any) -> CogLLMError:
-        error, named = UpstreamClient.error(self, status, content), _NO_CREDIT.search(str(content))
+        error = UpstreamClient.error(self, status, content)
+        named = _NO_CREDIT.search(str(content))
         if not (named or status == 402):
             return error
         _, says, words = error.detail.partition(f"{self.title} says: ")
@@ -117,7 +119,8 @@ class RemoteEngine(Engine):
         self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
         if is_openai:
             self._args.setdefault("max_tokens_field", "max_completion_tokens")
-        self._model, self._patience = model.name, settings.stall_timeout
+        self._model = model.name
+        self._patience = settings.stall_timeout
         limits = Limits(_UNKNOWN_LENGTH, _UNKNOWN_LENGTH).within(settings.context_length)
         # A field in extra_body shows that the API takes it.
         extra = self._args.get("extra_body", {})
@@ -130,11 +133,13 @@ class RemoteEngine(Engine):
 
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection:
         """Not every provider lists its models, so the first request is the real proof."""
-        cards, args = await list_models(client, "/models"), dict(self._args)
+        cards = await list_models(client, "/models")
+        args = dict(self._args)
         limits = self.capabilities.limits
         for card in [card for card in cards if card["id"] == self._model or len(cards) == 1]:
             args.setdefault("vllm_extensions", card.get("owned_by") in ("vllm", "cog-llm"))
-            if isinstance(length := card.get("max_model_len"), int):
+            length = card.get("max_model_len")
+            if isinstance(length, int):
                 limits = limits.within(length)
         met = frozenset([_EXTENSION.needs] if args.get("vllm_extensions") else [])
         found = replace(self.capabilities, limits=limits, met=met)
@@ -161,7 +166,8 @@ class RemoteConnection(Connection):
         return {n: value for n, value in fields.items() if n in chosen or n not in _OPTIONAL}
 
     def _body(self, request: EngineRequest) -> Object:
-        body, extended = self._sampling(request), self.args.get("vllm_extensions")
+        body = self._sampling(request)
+        extended = self.args.get("vllm_extensions")
         body["model"] = self.served_name
         if "stream_options" not in self.refused:
             running = {"continuous_usage_stats": True} if extended else {}
@@ -184,7 +190,9 @@ class RemoteConnection(Connection):
         path = "/completions" if request.messages is None else "/chat/completions"
         deadline = time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
-            body, calls, has_begun = self._body(request), _Calls(), False
+            body = self._body(request)
+            calls = _Calls()
+            has_begun = False
             chunks = self.upstream.chunks(
                 self.client, path, body, calls.read, self.patience, is_retried=True
             )
@@ -244,10 +252,12 @@ class _Calls:
                 draft.id = str(piece.get("id") or draft.id)
                 draft.name = str(function.get("name") or draft.name)
             draft.may_stream |= bool(draft.name and function.get("arguments"))
-            if arguments := function.get("arguments"):
+            arguments = function.get("arguments")
+            if arguments:
                 draft.write(arguments)
         thoughts = (delta.get(key) for key in ("reasoning_content", "reasoning"))
-        pieces, self._pieces[:] = list(self._pieces), []
+        pieces = list(self._pieces)
+        self._pieces[:] = []
         return Chunk(
             text=delta.get("content") or delta.get("refusal") or choice.get("text") or "",
             reasoning=next((text for text in thoughts if text and isinstance(text, str)), ""),

@@ -37,7 +37,8 @@ _FILE = "extra_llm_api_options"
 _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 # https://github.com/NVIDIA/TensorRT-LLM/issues/3700
-_WHOLE_SAMPLER, _OTHER_SAMPLER = (1, 3), "TRTLLMSampler"
+_WHOLE_SAMPLER = (1, 3)
+_OTHER_SAMPLER = "TRTLLMSampler"
 # Its release candidates gained them one by one, in https://github.com/NVIDIA/TensorRT-LLM/pull/16485
 # and https://github.com/NVIDIA/TensorRT-LLM/pull/17172, and --middleware before those.
 _CANDIDATE = re.compile(r"1\.3\.0\.?(rc|dev|a|b)")
@@ -60,7 +61,9 @@ class TrtllmServeEngine(ServerEngine):
         name, TrtllmServeRequestFailed, TrtllmServeStreamBroken, TrtllmServeTimeout
     )
     timeout_error = TrtllmServeTimeout
-    world_flag, context_flag, batch_flag = "tp_size", "max_seq_len", "max_batch_size"
+    world_flag = "tp_size"
+    context_flag = "max_seq_len"
+    batch_flag = "max_batch_size"
     more_world_flags = ("pp_size",)
     memory_advice = (
         "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
@@ -97,7 +100,8 @@ class TrtllmServeEngine(ServerEngine):
         options: Object = {"guided_decoding_backend": "xgrammar", "enable_chunked_prefill": True}
         if () < release(self._version) < _WHOLE_SAMPLER:
             options["sampler_type"] = _OTHER_SAMPLER
-        if path := args.pop(_FILE, None):
+        path = args.pop(_FILE, None)
+        if path:
             listed = parse_yaml(read_text(path), str(path), loader=yaml.SafeLoader) or {}
             if not isinstance(listed, dict):
                 raise UnexpectedEngineArg(f"{path} must hold lines of `name: value`.")

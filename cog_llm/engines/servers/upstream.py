@@ -56,7 +56,8 @@ class Busy(Exception):
     """The server failed before any of the reply, in a way that may pass."""
 
     def __init__(self, error: CogLLMError, response: Incoming | None = None) -> None:
-        self.error, self.response = error, response
+        self.error = error
+        self.response = response
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,16 +88,20 @@ class UpstreamClient:
 
         For a caller that retries, a failure that may pass is raised as `Busy`.
         """
-        last, usage, heard = None, None, False
+        last = None
+        usage = None
+        heard = False
         try:
             async with aclosing(await client.post_stream(path, body, seconds)) as reply:
                 if reply.status_code != 200 or b"event-stream" not in reply.header(b"content-type"):
                     raise await self._refusal(reply, is_retried)
-                events, is_done = EventDecoder(), False
+                events = EventDecoder()
+                is_done = False
                 while not is_done and (data := await reply.read(quiet_until())):
                     chunks, is_done, failure = self._parse_all(events.feed_data(data), read)
                     for chunk in chunks:
-                        usage, heard = chunk.usage or usage, True
+                        usage = chunk.usage or usage
+                        heard = True
                         if last is None and chunk.finish_reason:
                             last = chunk  # held, since the usage may follow
                         elif last is None:
@@ -173,7 +178,8 @@ class UpstreamClient:
         )
 
     async def _refusal(self, reply: Incoming, is_retried: bool) -> Exception:
-        status, data = reply.status_code, await read_start(reply)
+        status = reply.status_code
+        data = await read_start(reply)
         try:
             content = json.loads(data)
         except (ValueError, RecursionError):
@@ -207,7 +213,8 @@ class UpstreamClient:
             content = loads(data)
             if content.get("error") or content.get("object") == "error":
                 raise self.error(None, content)
-            choices, counts = content.get("choices"), content.get("usage")
+            choices = content.get("choices")
+            counts = content.get("usage")
             chunk = read(choices[0]) if choices else Chunk()
             if not isinstance(chunk.text, str):
                 raise TypeError
@@ -222,7 +229,8 @@ class UpstreamClient:
                     int(counts["completion_tokens"]),
                     thought,
                 )
-            if reason := choices and choices[0].get("finish_reason"):
+            reason = choices and choices[0].get("finish_reason")
+            if reason:
                 if reason not in _REASONS:
                     raise self.failed(f"{self.title} ended the reply with {brief(reason)}.")
                 chunk.finish_reason = "length" if reason == "length" else "stop"

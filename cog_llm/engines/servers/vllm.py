@@ -47,7 +47,9 @@ class VllmEngine(ServerEngine):
     name = "vllm"
     upstream = UpstreamClient("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
     timeout_error = VLLMTimeout
-    world_flag, context_flag, batch_flag = "tensor_parallel_size", "max_model_len", "max_num_seqs"
+    world_flag = "tensor_parallel_size"
+    context_flag = "max_model_len"
+    batch_flag = "max_num_seqs"
     more_world_flags = ("pipeline_parallel_size", "data_parallel_size")
     aliases: ClassVar = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
     memory_advice = (
@@ -110,7 +112,8 @@ class VllmEngine(ServerEngine):
 
     def command(self, folder: Path, port: int) -> list[str]:
         own: Object = {"host": LOOPBACK, "port": port, "served_model_name": folder.name}
-        if adapters := self.model.adapters.items():
+        adapters = self.model.adapters.items()
+        if adapters:
             own["lora_modules"] = [
                 json.dumps({"name": name, "path": str(adapter.folder)})
                 for name, adapter in adapters
@@ -175,7 +178,8 @@ class VllmEngine(ServerEngine):
 
 
 def _lora_args(model: Model) -> Object:
-    count, highest = len(model.adapters), max(adapter.rank for adapter in model.adapters.values())
+    count = len(model.adapters)
+    highest = max(adapter.rank for adapter in model.adapters.values())
     rank = next((rank for rank in _LORA_RANKS if rank >= highest), highest)
     # On a CPU, a request for the base gets the adapter in the last slot, so that one stays empty.
     # https://github.com/vllm-project/vllm/blob/main/vllm/lora/ops/torch_ops/lora_ops.py

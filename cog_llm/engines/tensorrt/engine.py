@@ -32,7 +32,8 @@ class TensorRtEngine(TritonEngine):
         Installation.find(settings)
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        build, args = EngineBuild.read(model), read_args(settings.engine_args)
+        build = EngineBuild.read(model)
+        args = read_args(settings.engine_args)
         build.check_files(model)
         _check_settings(build, settings)
         self._installation = Installation.find(settings)
@@ -77,7 +78,8 @@ def _check_settings(build: EngineBuild, settings: Settings) -> None:
 
 
 def _check_fit(build: EngineBuild, installation: Installation) -> None:
-    built, installed = str(build.version or "0.6 or older"), installation.version
+    built = str(build.version or "0.6 or older")
+    installed = installation.version
     if release(built) < OLDEST or (installed and _base(built) != _base(installed)):
         raise EngineVersionMismatch(
             f"The engine was built by TensorRT-LLM {built}, and this image has "

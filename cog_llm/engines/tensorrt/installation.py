@@ -11,7 +11,8 @@ from ...errors import EngineUnavailable
 from ..gpus import count_gpus
 from ..triton.command import find_mpirun, pytriton_folder
 
-OLDEST, NEWEST = (0, 16), (1, 2)
+OLDEST = (0, 16)
+NEWEST = (1, 2)
 
 _NGC_TRITON = Path("/opt/tritonserver/bin/tritonserver")
 _NGC_PREFIXES = [Path("/opt/venv-tritonserver"), Path("/usr/local")]

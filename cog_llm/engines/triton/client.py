@@ -94,7 +94,9 @@ class TritonConnection(Connection):
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
         path = f"{_MODEL_PATH}/generate_stream"
         body = self.model.body(request, self.pad_id, self.capabilities.limits.vocab_size)
-        heard, count, last_id = False, 0, -1
+        heard = False
+        count = 0
+        last_id = -1
         try:
             async with aclosing(await self.client.post_stream(path, body)) as reply:
                 if reply.status_code != 200:
@@ -105,7 +107,8 @@ class TritonConnection(Connection):
                         chunk = parse_chunk(message, request.logprobs is not None)
                         heard = True
                         if chunk.ids:
-                            count, last_id = count + len(chunk.ids), chunk.ids[-1]
+                            count = count + len(chunk.ids)
+                            last_id = chunk.ids[-1]
                         yield chunk
                 events.finish()
         except httpx.HTTPError as error:
@@ -147,7 +150,8 @@ def _parse_logprobs(content: dict[str, Any], count: int) -> list[Logprob]:
     top_ids, top_values = (
         _as_list(content.get(f"top_{name}", [])) for name in ("ids", "log_probs")
     )
-    pairs, width = list(zip(top_ids, top_values, strict=False)), len(top_ids) // count
+    pairs = list(zip(top_ids, top_values, strict=False))
+    width = len(top_ids) // count
     return [Logprob(value, pairs[n * width :][:width]) for n, value in enumerate(values)]
 
 
@@ -157,9 +161,11 @@ def _as_list(tensor: Any) -> list[Any]:
 
 
 def triton_error(message: str) -> CogLLMError:
-    if error := find_error(message):  # the CPU engine's model speaks in our codes
+    error = find_error(message)
+    if error:  # the CPU engine's model speaks in our codes
         return error
-    if match := _TOO_LONG.search(message):
+    match = _TOO_LONG.search(message)
+    if match:
         return PromptTooLong(f"{match[0]}. Shorten the prompt.", "prompt")
     if _BAD_TOKEN.search(message):
         return TritonTokenizerError(

@@ -58,7 +58,8 @@ class TritonModel:
     @classmethod
     def read(cls, metadata: dict[str, Any], config: dict[str, Any]) -> "TritonModel":
         inputs = frozenset(item["name"] for item in metadata.get("inputs", ()))
-        if missing := [name for name in _REQUIRED if name not in inputs]:
+        missing = [name for name in _REQUIRED if name not in inputs]
+        if missing:
             raise EngineStartFailed(
                 f"Triton has no model '{MODEL_NAME}' with the input '{missing[0]}'. It must serve "
                 "TensorRT-LLM's engine model or this project's CPU model under that name."
@@ -107,7 +108,8 @@ class TritonModel:
             "guided_decoding_guide_type": request.grammar and request.grammar.kind,
             "guided_decoding_guide": request.grammar and request.grammar.text,
         }
-        if biases := request.sampling.logit_bias:  # as a value for every token of the vocabulary
+        biases = request.sampling.logit_bias
+        if biases:  # as a value for every token of the vocabulary
             tensors["embedding_bias"] = dense = [0.0] * (vocab_size or 0)
             for token_id, bias in biases.items():
                 dense[token_id] = bias

@@ -22,8 +22,10 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     def __init__(self, replies: Replies, model: str, body: MessageBody, context: int) -> None:
         super().__init__(replies)
-        self._context, self._max_tokens = context, body.given_options().get("max_tokens")
-        self._stops, self._eager = body.stop_sequences or (), body.eager_tools
+        self._context = context
+        self._max_tokens = body.given_options().get("max_tokens")
+        self._stops = body.stop_sequences or ()
+        self._eager = body.eager_tools
         self._hides_reasoning = body.hides_reasoning
         self._message: Object = {
             "id": f"msg_{secrets.token_hex(12)}",

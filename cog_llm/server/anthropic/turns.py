@@ -23,7 +23,8 @@ def as_chat(system: object, turns: Sequence[Object]) -> tuple[list[Object], bool
         messages.append({"role": "system", "content": _parts(system, "system")})
     opening = len(messages)
     for index, turn in enumerate(turns):
-        role, content = turn.get("role"), turn.get("content")
+        role = turn.get("role")
+        content = turn.get("content")
         where = f"messages[{index}].content"
         if role == "assistant":
             _add_reply(_turn(messages, role), content, where)
@@ -60,7 +61,8 @@ def _turn(messages: list[Object], role: str) -> Object:
 def _add_reply(turn: Object, content: object, where: str) -> None:
     for kind, block, place in blocks_in(content, where, "text"):
         if kind == "text":
-            if text := needed(block, "text", str, place):
+            text = needed(block, "text", str, place)
+            if text:
                 turn["content"].append(text_part(text))
         elif kind == "thinking":
             thought = needed(block, "thinking", str, place)
@@ -68,7 +70,8 @@ def _add_reply(turn: Object, content: object, where: str) -> None:
         elif kind == "redacted_thinking":
             add_reasoning(turn, unsealed(block.get("data")))
         elif kind == "tool_use":
-            call_id, name = needed(block, "id", str, place), needed(block, "name", str, place)
+            call_id = needed(block, "id", str, place)
+            name = needed(block, "name", str, place)
             add_call(turn, call_id, name, needed(block, "input", dict, place))
         else:
             raise refused_type(kind, place, "text, thinking and tool_use from the assistant")
@@ -106,7 +109,8 @@ def _part(kind: str, block: Object, where: str) -> list[Object]:
         return [text_part(needed(block, "text", str, where))]
     if kind not in ("image", "document"):
         raise refused_type(kind, where, "text, image, document and a user's tool_result")
-    source, place = needed(block, "source", dict, where), f"{where}.source"
+    source = needed(block, "source", dict, where)
+    place = f"{where}.source"
     if kind == "document":
         return _document(block, source, where)
     if block.get("transformations"):

@@ -27,7 +27,8 @@ async def aside_if_big(values: Iterable[object], work: Callable[[], T], also_byt
 
 
 def needed(block: Object, key: str, kind: type[T], where: str) -> T:
-    if not isinstance(value := block.get(key), kind):
+    value = block.get(key)
+    if not isinstance(value, kind):
         raise InvalidMessages(f"{where} needs {_KINDS[kind]} as {key}, not {brief(value)}.", where)
     return value
 

@@ -65,7 +65,8 @@ class BlockWriter(ABC):
                 if isinstance(batch[-1], EndEvent):
                     await self.end(batch[-1].result)
                 if self.events:
-                    events, self.events = self.events, []
+                    events = self.events
+                    self.events = []
                     yield events
 
     async def whole(self) -> Object:
@@ -89,7 +90,8 @@ class BlockWriter(ABC):
             case TextEvent(_, text, logprobs):
                 self._early += logprobs
                 if text or (self._open and self._open.kind == "text"):
-                    logprobs, self._early = self._early, []
+                    logprobs = self._early
+                    self._early = []
                     self._add(self._block_for("text"), text, logprobs)
             case ReasoningEvent(_, text) if text:
                 self._add(self._block_for("thought"), text)
@@ -127,7 +129,8 @@ class BlockWriter(ABC):
             case _:
                 self._held.append(event)
                 return
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         self._take_all(held)
 
     def _block_for(self, kind: Kind, call_id: str = "", name: str = "") -> Block:
@@ -144,8 +147,11 @@ class BlockWriter(ABC):
             self.add(block, text, logprobs)
 
     def _close(self, *, is_whole: bool = True) -> None:
-        if block := self._open:
-            block.is_whole, self._open, self._early = is_whole, None, []
+        block = self._open
+        if block:
+            block.is_whole = is_whole
+            self._open = None
+            self._early = []
             self.close(block)
 
     def streams_arguments(self, tool: str) -> bool:

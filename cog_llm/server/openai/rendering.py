@@ -41,7 +41,8 @@ class Renderer(ABC):
 
     def __init__(self, replies: Replies, model: str, tokenizer: Tokenizer | None) -> None:
         """With a tokenizer, choices have log-probs."""
-        self._replies, self._tokenizer = replies, tokenizer
+        self._replies = replies
+        self._tokenizer = tokenizer
         reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
 
@@ -81,7 +82,8 @@ class Renderer(ABC):
         senders: dict[tuple[type, int], Callable[[str], bool]] = {}
 
         def bypass(event: Words) -> bool:
-            if (send := senders.get(key := (type(event), event.index))) is None:
+            send = senders.get(key := (type(event), event.index))
+            if send is None:
                 send = senders[key] = stencil(lambda text: self._chunks(head, [_like(event, text)]))
             return event.text == event.inline != "" and send(event.text)
 
@@ -104,7 +106,9 @@ class Renderer(ABC):
 
 
 class ChatRenderer(Renderer):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(
         self,
@@ -116,13 +120,15 @@ class ChatRenderer(Renderer):
         thinks: bool,
     ) -> None:
         super().__init__(replies, model, tokenizer)
-        self._inline, self._thinks = inline, thinks
+        self._inline = inline
+        self._thinks = thinks
         self._lister = LogprobLister(tokenizer) if tokenizer else None
         self._places: defaultdict[int, dict[str, int]] = defaultdict(dict)  # of calls, by their ids
         self._sent: defaultdict[str, int] = defaultdict(int)  # characters of each call's arguments
 
     def _usage(self) -> Object:
-        counts, thought = super()._usage(), self._replies.reasoning_tokens()
+        counts = super()._usage()
+        thought = self._replies.reasoning_tokens()
         details = {"completion_tokens_details": {"reasoning_tokens": thought}}
         return counts | details if thought or self._thinks else counts
 
@@ -194,13 +200,16 @@ class LogprobLister:
 
 
 class TextRenderer(Renderer):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(
         self, replies: Replies, model: str, tokenizer: Tokenizer | None, body: CompletionBody
     ) -> None:
         super().__init__(replies, model, tokenizer)
-        self._echo, self._echoes_only = body.echo, body.echoes_only
+        self._echo = body.echo
+        self._echoes_only = body.echoes_only
         self._shows_specials = body.given_options().get("skip_special_tokens") is False
         # Offsets count from the start of the prompt, echoed or not.
         self._offsets = [len(prompt.text) for prompt in replies.prompts]
@@ -240,8 +249,10 @@ class TextRenderer(Renderer):
         """Unless `echoed` is None the prompt comes first, with those log-probs."""
         prompt = "" if echoed is None else self._replies.prompts[index].text
         if self._echoes_only:
-            text, tokens = "", ()
-        if (tokenizer := self._tokenizer) is None:
+            text = ""
+            tokens = ()
+        tokenizer = self._tokenizer
+        if tokenizer is None:
             return {"text": prompt + text, "logprobs": None}
         offsets = []
         for token in tokens:
@@ -251,7 +262,8 @@ class TextRenderer(Renderer):
                 self._offsets[index] += len(tokenizer.special_spellings.get(token.id, ""))
         logprobs = _columns(tokenizer, tokens, offsets)
         if echoed:
-            if (key := id(self._replies.prompts[index])) not in self._echoes:
+            key = id(self._replies.prompts[index])
+            if key not in self._echoes:
                 offsets = list(_prompt_offsets(tokenizer, prompt, echoed))
                 self._echoes[key] = _columns(tokenizer, echoed, offsets)
             logprobs = {name: self._echoes[key][name] + own for name, own in logprobs.items()}
@@ -288,7 +300,8 @@ def _reasoning(text: str) -> Object:
 def _prompt_offsets(
     tokenizer: Tokenizer, prompt: str, tokens: Sequence[TokenLogprob]
 ) -> Iterator[int]:
-    decoder, offset = Detokenizer(tokenizer.token_bytes), 0
+    decoder = Detokenizer(tokenizer.token_bytes)
+    offset = 0
     for token in tokens:
         yield min(offset, len(prompt))
         offset += len(decoder.feed(token.id))

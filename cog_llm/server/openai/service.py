@@ -41,7 +41,8 @@ def chosen_adapter(llm: LLM, model: str | None, lora: object) -> object:
 
 
 def own_tokenizer(llm: LLM) -> Tokenizer:
-    if (tokenizer := llm.info.tokenizer) is None:
+    tokenizer = llm.info.tokenizer
+    if tokenizer is None:
         raise UnsupportedOption(
             "A hosted API keeps its tokenizer to itself. Read the usage of a reply instead."
         )
@@ -52,7 +53,8 @@ async def prompt_ids(llm: LLM, model: str | None, inputs: Object) -> list[int]:
     """Those of a request's prompt, which need not fit the context."""
     chosen_adapter(llm, model, inputs.get("lora"))
     own_tokenizer(llm)
-    if not (ids := (await llm.measure(inputs)).ids):
+    ids = (await llm.measure(inputs)).ids
+    if not ids:
         raise UnsupportedOption(
             "Only the engine can tokenise a prompt with images. Read the usage of a reply instead.",
             "image",
@@ -104,7 +106,8 @@ async def prepare(
     # Only a request for log-probs needs it, and an engine without one refuses those.
     tokenizer = None if requests[0].get("logprobs") is None else llm.info.tokenizer
     if isinstance(body, ChatBody):
-        inline, thinks = llm.settings.reasoning_format == "inline", llm.info.thinks
+        inline = llm.settings.reasoning_format == "inline"
+        thinks = llm.info.thinks
         return ChatRenderer(replies, name, tokenizer, inline=inline, thinks=thinks)
     return TextRenderer(replies, name, tokenizer, body)
 

@@ -18,7 +18,8 @@ from ..blocks.reading import CHAT_OPTIONS, function_tool, refused_type
 from ..bodies import Body, Object, Objects, Texts
 from ..openai.bodies import OpenAiBody, Verbosity, note_verbosity
 
-_LOGPROBS, _SEALS = "message.output_text.logprobs", "reasoning.encrypted_content"
+_LOGPROBS = "message.output_text.logprobs"
+_SEALS = "reasoning.encrypted_content"
 # The others ask for more about items that we never give.
 _INCLUDABLE = {
     *(_LOGPROBS, _SEALS, "message.input_image.image_url", "file_search_call.results"),

@@ -41,7 +41,8 @@ def as_messages(
 def _add(messages: list[Object], item: Object, where: str) -> None:
     match item.get("type") or "message":
         case "message":
-            if (role := item.get("role")) not in _ROLES:
+            role = item.get("role")
+            if role not in _ROLES:
                 raise InvalidMessages(
                     f"{where} has the role {brief(role)}. Use one of: {', '.join(_ROLES)}.", where
                 )
@@ -51,7 +52,8 @@ def _add(messages: list[Object], item: Object, where: str) -> None:
             else:
                 messages.append({"role": role, "content": parts})
         case "reasoning":
-            if thought := _thought(item, where):
+            thought = _thought(item, where)
+            if thought:
                 add_reasoning(_turn(messages), thought)
         case "function_call":
             call = (needed(item, key, str, where) for key in ("call_id", "name", "arguments"))
@@ -94,6 +96,7 @@ def _parts(content: object, where: str) -> list[Object]:
 def _thought(item: Object, where: str) -> str:
     for key in ("content", "summary"):
         parts = blocks_in(item.get(key) or [], f"{where}.{key}", "text")
-        if text := "\n\n".join(needed(part, "text", str, place) for _, part, place in parts):
+        text = "\n\n".join(needed(part, "text", str, place) for _, part, place in parts)
+        if text:
             return text
     return unsealed(item.get("encrypted_content"))

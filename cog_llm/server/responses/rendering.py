@@ -37,12 +37,16 @@ class ResponseWriter(BlockWriter):
     ) -> None:
         """With a tokenizer, texts have log-probs. `keep` gets the response before the client."""
         super().__init__(replies)
-        self._keep, self._seals, self._as_summary = keep, body.wants_seals, body.wants_summary
+        self._keep = keep
+        self._seals = body.wants_seals
+        self._as_summary = body.wants_summary
         self._lister = LogprobLister(tokenizer, no_bytes=[]) if tokenizer else None
         self._kind = Bulky if tokenizer else dict
         self._numbers = itertools.count()
         self._output: list[Object] = []  # the items that are done
-        self._item_id, self._logprobs = "", list[Object]()  # of the open one
+        # of the open one
+        self._item_id = ""
+        self._logprobs = list[Object]()
         self._fields: Object = {
             "id": _new_id("resp"),
             "object": "response",
@@ -82,7 +86,8 @@ class ResponseWriter(BlockWriter):
         self._emit("response.in_progress", response=self.content())
 
     def open(self, block: Block) -> None:
-        self._item_id, self._logprobs = _new_id(_ID_PREFIXES[block.kind]), []
+        self._item_id = _new_id(_ID_PREFIXES[block.kind])
+        self._logprobs = []
         item = self._item(block, "in_progress", [])
         self._emit("response.output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
@@ -114,7 +119,8 @@ class ResponseWriter(BlockWriter):
         self._emit("response.output_item.done", output_index=block.index, item=item)
 
     async def end(self, result: Completion) -> None:
-        tokens_in, tokens_out = result.input_token_count, result.output_token_count
+        tokens_in = result.input_token_count
+        tokens_out = result.output_token_count
         self._fields["usage"] = {
             "input_tokens": tokens_in,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -162,10 +168,12 @@ class ResponseWriter(BlockWriter):
         if block.kind == "call":
             name = "function_call_arguments"
         elif block.kind == "thought" and self._as_summary:
-            name, place["summary_index"] = f"reasoning_summary_{level}", 0
+            name = f"reasoning_summary_{level}"
+            place["summary_index"] = 0
         else:
             text = "output_text" if block.kind == "text" else "reasoning_text"
-            name, place["content_index"] = text if level == "text" else "content_part", 0
+            name = text if level == "text" else "content_part"
+            place["content_index"] = 0
         self._emit(f"response.{name}.{step}", **place, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:

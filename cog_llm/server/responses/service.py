@@ -36,9 +36,11 @@ class ResponseRequest:
 async def read_request(body: ResponseBody, store: ResponseStore | None) -> ResponseRequest:
     """Stored JSON is only gathered on the event loop. Parsing it may take long."""
     before = []
-    if previous := body.previous_response_id:
+    previous = body.previous_response_id
+    if previous:
         before = _at_hand(store, "previous_response_id").conversation(previous)
-    inputs, outputs = [s.input for s in before], [list(s.output.values()) for s in before]
+    inputs = [s.input for s in before]
+    outputs = [list(s.output.values()) for s in before]
     found = [_referred(item, store, f"input[{n}]") for n, item in enumerate(body.items)]
     size = sum(map(len, [*inputs, *filter(None, found), *(i for o in outputs for i in o)]))
     check_limit("input", size, MAX_BODY_BYTES, "bytes of stored items")
@@ -71,7 +73,8 @@ def _referred(item: Object, store: ResponseStore | None, where: str) -> bytes | 
     kind = item.get("type")
     if kind == "item_reference" or (not kind and "id" in item and "role" not in item):
         item_id = needed(item, "id", str, where)
-        if (kept := _at_hand(store, where).item(item_id)) is None:
+        kept = _at_hand(store, where).item(item_id)
+        if kept is None:
             raise not_stored("item", item_id, where)
         return kept
     # Some clients keep only the id of a thought that has no summary.

@@ -53,19 +53,22 @@ class ResponseStore:
         self.size -= stored.size
 
     def get(self, response_id: str, param: str | None = None) -> StoredResponse:
-        if (stored := self._responses.get(response_id)) is None:
+        stored = self._responses.get(response_id)
+        if stored is None:
             raise not_stored("response", response_id, param)
         return stored
 
     def conversation(self, response_id: str) -> list[StoredResponse]:
         """The responses up to this one, from the first."""
         found = self._use(self.get(response_id, "previous_response_id"))
-        if lost := found[-1].previous:
+        lost = found[-1].previous
+        if lost:
             raise not_stored("earlier response", lost, "previous_response_id")
         return found[::-1]
 
     def item(self, item_id: str) -> bytes | None:
-        if (stored := self._owners.get(item_id)) is None:
+        stored = self._owners.get(item_id)
+        if stored is None:
             return None
         self._responses.move_to_end(stored.id)
         return stored.output[item_id]

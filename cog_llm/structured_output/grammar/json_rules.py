@@ -46,11 +46,14 @@ class _Writer:
 
     def rule(self, schema: Schema) -> str:
         """Equal schemas share one."""
-        if (key := json.dumps(schema)) not in self._names:
+        key = json.dumps(schema)
+        if key not in self._names:
             self._names[key] = name = self.rules.name()
-            outer, self._width = self._width, 1
+            outer = self._width
+            self._width = 1
             self.rules.define(name, self._ways(schema or _ANY))
-            self._widths[name], self._width = self._width, outer
+            self._widths[name] = self._width
+            self._width = outer
         self._width = max(self._width, self._widths.get(self._names[key], 1))
         return self._names[key]
 
@@ -65,10 +68,12 @@ class _Writer:
             alike.setdefault(_opening(way), {})[self.rule(way)] = None
         names = []
         for (kind, *_), group in alike.items():
-            if (width := sum(self._widths.get(name, 1) for name in group)) > _MAX_WAYS:
+            width = sum(self._widths.get(name, 1) for name in group)
+            if width > _MAX_WAYS:
                 names.append(self.rule(_PLAIN.get(kind, {})))
             else:
-                names, self._width = [*names, *group], max(self._width, width)
+                names = [*names, *group]
+                self._width = max(self._width, width)
         return [*dict.fromkeys(names)]
 
     def _flat(self, ways: list[Schema], seen: set[int]) -> Iterator[Schema]:
@@ -102,13 +107,16 @@ class _Writer:
     def _strings(self, schema: Schema) -> Iterator[Callable[[], Term]]:
         """From the exact term to ever looser ones."""
         terms = self.rules.terms
-        low, high = schema.get("minLength", 0), schema.get("maxLength", UNBOUNDED)
-        pattern, form = schema.get("pattern"), FORMATS.get(schema.get("format", ""))
+        low = schema.get("minLength", 0)
+        high = schema.get("maxLength", UNBOUNDED)
+        pattern = schema.get("pattern")
+        form = FORMATS.get(schema.get("format", ""))
 
         def term(
             lengths: tuple[int, int], longest: int = UNBOUNDED, anywhere: bool = False
         ) -> Term:
-            reader, counted = RegexReader(terms, longest), terms.repeat(CHARACTER, *lengths)
+            reader = RegexReader(terms, longest)
+            counted = terms.repeat(CHARACTER, *lengths)
             if pattern is not None:
                 return terms.both(reader.within(pattern, anywhere=anywhere), counted)
             return terms.both(reader.whole(form), counted) if form else counted
@@ -122,14 +130,17 @@ class _Writer:
     def _array(self, schema: Schema) -> list[str]:
         first = [*map(self.rule, schema.get("prefixItems", ()))]
         others = None if (items := schema.get("items", {})) is False else self.rule(items)
-        low, high = schema.get("minItems", 0), schema.get("maxItems", UNBOUNDED)
+        low = schema.get("minItems", 0)
+        high = schema.get("maxItems", UNBOUNDED)
         return self._list("[]", first, others, low, high)
 
     def _list(
         self, brackets: str, first: list[str], others: str | None, low: int, high: int
     ) -> list[str]:
-        rules, gap = self.rules, self._gap
-        opening, closing = f"{literal(brackets[0])} {gap}", f"{gap} {literal(brackets[1])}"
+        rules = self.rules
+        gap = self._gap
+        opening = f"{literal(brackets[0])} {gap}"
+        closing = f"{gap} {literal(brackets[1])}"
         high = high if others else min(high, len(first))
         if high > len(first) and not rules.afford(high * _COUNT_COST):
             high = UNBOUNDED
@@ -146,13 +157,20 @@ class _Writer:
         return [f"{opening} {items[0]} {after}", *empty]
 
     def _object(self, schema: Schema) -> list[str]:
-        rules, gap, extra = self.rules, self._gap, self._extra_member(schema)
-        low, high = schema.get("minProperties", 0), schema.get("maxProperties", UNBOUNDED)
-        if not (properties := schema.get("properties")):
+        rules = self.rules
+        gap = self._gap
+        extra = self._extra_member(schema)
+        low = schema.get("minProperties", 0)
+        high = schema.get("maxProperties", UNBOUNDED)
+        properties = schema.get("properties")
+        if not properties:
             return self._list("{}", [], extra, low, high)
-        required, closing = set(schema.get("required", ())), f'{gap} "}}"'
+        required = set(schema.get("required", ()))
+        closing = f'{gap} "}}"'
         # From the last member back: the rule for the next one, and the ways to go on after one.
-        member, after, may_close = None, [closing], True
+        member = None
+        after = [closing]
+        may_close = True
         if extra:
             member = rules.name()
             after.append(f'"," {gap} {member}')
@@ -167,7 +185,8 @@ class _Writer:
     def _extra_member(self, schema: Schema) -> str | None:
         patterns = schema.get("patternProperties", {})
         pairs = [({"type": "string", "pattern": p}, value) for p, value in patterns.items()]
-        if (value := schema.get("additionalProperties", False)) is not False:
+        value = schema.get("additionalProperties", False)
+        if value is not False:
             pairs.append((schema.get("propertyNames", {"type": "string"}), value))
         ways = [f"{self.rule(key)} {self._value(value)}" for key, value in pairs]
         return self.rules.add(*ways) if ways else None

@@ -6,7 +6,9 @@ from typing import Any
 from .regexes import RegexReader
 from .terms import ANYTHING, EMPTY, NOTHING, Term, Terms
 
-_INTEGER, _FRACTION, _EXPONENT = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?", "([eE][-+]?[0-9]{1,2})?"
+_INTEGER = "(0|[1-9][0-9]*)"
+_FRACTION = r"(\.[0-9]+)?"
+_EXPONENT = "([eE][-+]?[0-9]{1,2})?"
 # A bound with more digits than this comes from the width of a machine's numbers.
 _MAX_DIGITS = 40
 _MAX_DIVISOR = 1000

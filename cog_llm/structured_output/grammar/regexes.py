@@ -33,7 +33,8 @@ class RegexReader:
 
     def _node(self, kind: str, value: Any, flags: int, rest: Term, sees_end: bool) -> Term:
         terms = self.terms
-        if (ranges := characters(kind, value, flags)) is not None:
+        ranges = characters(kind, value, flags)
+        if ranges is not None:
             return terms.chain(terms.one_of(_in_any_case(ranges) if flags & re.I else ranges), rest)
         match kind:
             case "SUBPATTERN":

@@ -16,10 +16,14 @@ from .terms import ANYTHING, UNBOUNDED, Term, Terms, TooCostly
 
 # Compiling a state tries the tokens that it may begin. These are its costs, by whether it takes
 # words with their spaces, only their letters, or neither.
-_WORDS, _LETTERS, _FEW = 100, 30, 1
-_EACH_COST, _ALL_COST = 330 * _WORDS, 700 * _WORDS
+_WORDS = 100
+_LETTERS = 30
+_FEW = 1
+_EACH_COST = 330 * _WORDS
+_ALL_COST = 700 * _WORDS
 # The same for finding the states, in steps of `Terms`.
-_EACH_WORK, _ALL_WORK = 400_000, 1_500_000
+_EACH_WORK = 400_000
+_ALL_WORK = 1_500_000
 _ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _FREE_STRING = r"""
 rest ::= [^"\\\u0000-\u001f]* ending
@@ -37,8 +41,10 @@ Moves = dict[Term, Ranges]
 class Ebnf:
     def __init__(self) -> None:
         self.terms = Terms()
-        self._lines, self._count = [_FREE_STRING], 0
-        self._cost, self._work = 0, 0
+        self._lines = [_FREE_STRING]
+        self._count = 0
+        self._cost = 0
+        self._work = 0
         # The rule of each state, or None where no text can end. `rest` is that of any string.
         self._states: dict[tuple[Term, bool], str | None] = {(ANYTHING, True): "rest"}
 
@@ -60,7 +66,8 @@ class Ebnf:
         """A tree of their common starts, so that a step follows only one way."""
         pending = [(root := self.name(), sorted(set(texts)))]
         while pending:
-            (name, rests), ways = pending.pop(), []
+            (name, rests) = pending.pop()
+            ways = []
             for _, group in itertools.groupby(rests, key=lambda text: text[:1]):
                 start = os.path.commonprefix(alike := list(group))  # noqa: RUF071 - not paths
                 ways.append(literal(start))
@@ -71,7 +78,8 @@ class Ebnf:
         return root
 
     def afford(self, cost: int) -> bool:
-        if fits := cost <= min(_EACH_COST, _ALL_COST - self._cost):
+        fits = cost <= min(_EACH_COST, _ALL_COST - self._cost)
+        if fits:
             self._cost += cost
         return fits
 
@@ -86,7 +94,8 @@ class Ebnf:
                 with contextlib.suppress(
                     TooCostly, RecursionError, re.error, OverflowError, ValueError
                 ):
-                    if name := self._automaton(make(), quoted):
+                    name = self._automaton(make(), quoted)
+                    if name:
                         return name
             finally:
                 self._work += allowed - self.terms.work_left
@@ -94,22 +103,27 @@ class Ebnf:
 
     def _automaton(self, start: Term, quoted: bool) -> str | None:
         found: dict[Term, Moves] = {}
-        pending, cost = [start], 0
+        pending = [start]
+        cost = 0
         while pending:
-            if (state := pending.pop()) not in found and (state, quoted) not in self._states:
+            state = pending.pop()
+            if state not in found and (state, quoted) not in self._states:
                 found[state] = moves = self._moves(state, quoted)
                 pending += moves
-                if (cost := cost + _cost(moves)) > _EACH_COST:
+                cost = cost + _cost(moves)
+                if cost > _EACH_COST:
                     raise TooCostly
         if not self.afford(cost):
             raise TooCostly
         live = self._live(found, quoted)
         self._states |= {(s, quoted): self.name() if s in live else None for s in found}
         for state, moves in found.items():
-            if name := self._states[state, quoted]:
+            name = self._states[state, quoted]
+            if name:
                 ways = [r'"\""' if quoted else '""'] * self.terms.may_end[state]
                 for target, ranges in moves.items():
-                    if rule := self._states[target, quoted]:
+                    rule = self._states[target, quoted]
+                    if rule:
                         ways += [f"{form} {rule}" for form in _spellings(ranges, quoted)]
                 self.define(name, ways)
         return self._states[start, quoted]
@@ -130,7 +144,8 @@ class Ebnf:
         pending += [state for state in sources if self._states.get((state, quoted))]
         live: set[Term] = set()
         while pending:
-            if (state := pending.pop()) not in live:
+            state = pending.pop()
+            if state not in live:
                 live.add(state)
                 pending += sources[state]
         return live
@@ -138,10 +153,12 @@ class Ebnf:
 
 def regex_ebnf(pattern: str) -> str:
     rules = Ebnf()
-    if choices := regex_choices(pattern):
+    choices = regex_choices(pattern)
+    if choices:
         return rules.text(rules.one_of(choices))
     ways = (partial(RegexReader(rules.terms, longest).whole, pattern) for longest in COUNTS)
-    if (root := rules.first_of(ways)) is None:
+    root = rules.first_of(ways)
+    if root is None:
         raise InvalidSchema(
             "The engine cannot enforce this regex: its grammar would be too large, or no text "
             "matches it. Simplify it.",

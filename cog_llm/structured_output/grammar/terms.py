@@ -37,7 +37,8 @@ class Terms:
 
     def _make(self, may_end: bool, *node: Any) -> Term:
         self._spend(1)
-        if (term := self._numbers.setdefault(node, len(self._nodes))) == len(self._nodes):
+        term = self._numbers.setdefault(node, len(self._nodes))
+        if term == len(self._nodes):
             self._nodes.append(node)
             self.may_end.append(may_end)
         return term

@@ -129,7 +129,8 @@ class Child:
         )
         assert self._guardian.stdin
         assert self._guardian.stdout
-        self._control, self._output = self._guardian.stdin, self._guardian.stdout
+        self._control = self._guardian.stdin
+        self._output = self._guardian.stdout
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._output, self._read)
 
@@ -207,7 +208,8 @@ class Child:
         self._partial = self._partial[:_MAX_LINE]
         for raw in lines:
             line = scrubbed(raw[:_MAX_LINE].decode(errors="replace").rstrip(), self._secrets)
-            if match := re.fullmatch(rf"{guardian.EXIT_MARK}(-?\d+)", line):
+            match = re.fullmatch(rf"{guardian.EXIT_MARK}(-?\d+)", line)
+            if match:
                 self.exit_code = int(match[1])
                 self._ended.set()
             elif line:

@@ -98,7 +98,8 @@ def _watch(command: list[str]) -> int | None:
     while os.getppid() == parent:
         readable = select.select([0, wake_read], [], [], 1)[0]
         if 0 in readable:
-            if not (request := os.read(0, 1)):
+            request = os.read(0, 1)
+            if not request:
                 return None
             os.kill(child, request[0])
         if wake_read in readable and set(os.read(wake_read, 512)) != {signal.SIGCHLD}:
@@ -125,10 +126,12 @@ def _end_descendants() -> None:
 def main(folder: Path, command: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        if cores := os.environ.pop(CORES_VARIABLE, ""):
+        cores = os.environ.pop(CORES_VARIABLE, "")
+        if cores:
             os.sched_setaffinity(0, map(int, cores.split(",")))
         (folder / "session").write_text(str(os.getpid()))
-        if (code := _watch(command)) is not None:
+        code = _watch(command)
+        if code is not None:
             os.write(1, f"\n{EXIT_MARK}{code}\n".encode())
     finally:
         _end_descendants()

@@ -75,7 +75,8 @@ class TemplateCapabilities:
 
     def _dressed(self, message: Message, ids: dict[str, str], numbers: Any) -> Message:
         message = dict(message)
-        content, thought = message["content"], message.get("reasoning_content")
+        content = message["content"]
+        thought = message.get("reasoning_content")
         if message["role"] in self.roles_with_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
         if thought and self.reasoning_place == "parts":
@@ -85,11 +86,13 @@ class TemplateCapabilities:
             message[self.reasoning_place] = thought
         if self.needs_reasoning and message["role"] == "assistant":
             message.setdefault("reasoning_content", "")
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             message["tool_calls"] = [self._call(call, ids, next(numbers)) for call in calls]
             if self.calls_need_null and not content:
                 message["content"] = None
-        if (given := message.get("tool_call_id")) is not None:
+        given = message.get("tool_call_id")
+        if given is not None:
             message["tool_call_id"] = ids.get(given) or self._id(given, "", 0)
         return message
 
@@ -160,7 +163,9 @@ def _tools(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilit
 
 
 def _calls(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilities:
-    call_id, name, arguments = "call_0123456789abcdef01234567", "zqcalled", {"zqa": probes.VALUE}
+    call_id = "call_0123456789abcdef01234567"
+    name = "zqcalled"
+    arguments = {"zqa": probes.VALUE}
     messages = [
         probes.question(),
         probes.answer(content="") | {"tool_calls": [probes.call(call_id, name, arguments)]},
@@ -170,9 +175,8 @@ def _calls(chat: ChatEncoder, traits: TemplateCapabilities) -> TemplateCapabilit
     for ids, null, as_text in itertools.product(("any", "nine", "named"), *[(False, True)] * 2):
         form: dict[str, Any] = {"ids": ids, "calls_need_null": null, "arguments_as_text": as_text}
         tried = replace(traits, shows_calls=True, **form)
-        if (text := tried.shown(chat, messages, traits.probe_tools)) and _has(
-            text, name, probes.VALUE
-        ):
+        text = tried.shown(chat, messages, traits.probe_tools)
+        if text and _has(text, name, probes.VALUE):
             # Python's notation or escaped quotes show that it expected the other form.
             is_garbled = str(arguments) in text or '\\"zqa' in text
             if not is_garbled:

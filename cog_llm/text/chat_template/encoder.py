@@ -111,7 +111,8 @@ class ChatEncoder:
         pending = [value]
         for item in pending:
             if isinstance(item, str):
-                if match := self.tokenizer.special_text.search(item):
+                match = self.tokenizer.special_text.search(item)
+                if match:
                     return match[0]
             elif isinstance(item, (list, tuple)):
                 pending += item
@@ -126,7 +127,8 @@ class ChatEncoder:
         try:
             self.render([{"role": "user", "content": "Hi"}], {})
         except ChatTemplateError as error:
-            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            cause = error.__cause__
+            if isinstance(cause, TemplateSyntaxError):
                 return f"line {cause.lineno}: {cause.message}"
         return None
 
@@ -192,7 +194,8 @@ class ChatEncoder:
 
 
 def check_variables(variables: Mapping[str, Any]) -> None:
-    if reserved := sorted(_RESERVED & variables.keys()):
+    reserved = sorted(_RESERVED & variables.keys())
+    if reserved:
         raise InvalidArgument(
             f"chat_template_kwargs cannot set '{reserved[0]}'. It only passes variables to the "
             "model's chat template.",

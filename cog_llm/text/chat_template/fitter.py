@@ -70,8 +70,11 @@ class _Choice(NamedTuple):
 
 class Fitter:
     def __init__(self, chat: ChatEncoder, traits: TemplateCapabilities, form: ReplyFormat) -> None:
-        self.chat, self.traits, self.format = chat, traits, form
-        opens, closes = form.thought.opens, form.thought.closes
+        self.chat = chat
+        self.traits = traits
+        self.format = form
+        opens = form.thought.opens
+        closes = form.thought.closes
         pairs = itertools.product(opens, closes)
         own_tags = [(a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str)]
         self._reasoning_tags = [(OPEN, CLOSE), *own_tags]
@@ -105,7 +108,8 @@ class Fitter:
     def _chat(
         self, messages: Sequence[Message], tools: Sequence[Message], may_call: bool
     ) -> r.Chat:
-        written, trusted = self.format.written, self.chat.trusted
+        written = self.format.written
+        trusted = self.chat.trusted
         return r.Chat(messages, tools, may_call, written, trusted, self._reasoning_tags)
 
     def _render(
@@ -139,13 +143,15 @@ class Fitter:
         is_blind = not (self.traits.shows_tools or self.traits.shows_calls)
         if is_blind and (tools or any(turn.calls for turn in shape.turns)):
             needed = frozenset({r.results_as_user})
-        if not (as_given := lost(needed)):
+        as_given = lost(needed)
+        if not as_given:
             return _Choice(needed, True, True)
         least = lost(chosen := frozenset(r.REPAIRS))
         for spared in _TO_SPARE:
             fewer = chosen.difference(spared) | needed
             if fewer != chosen and (count := lost(fewer)) <= least:
-                chosen, least = fewer, count
+                chosen = fewer
+                least = count
         is_refused = as_given == math.inf  # which is an error of its own, and not a loss
         if as_given <= least:
             return _Choice(needed, is_refused, is_refused)

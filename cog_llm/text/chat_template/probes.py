@@ -5,7 +5,10 @@ from typing import Any
 Message = dict[str, Any]
 RESULT_ROLES = ("tool", "function", "ipython")
 
-QUESTION, ANSWER, THOUGHT, VALUE = "zqquestion", "zqanswer", "zqthought", "zqvalue"
+QUESTION = "zqquestion"
+ANSWER = "zqanswer"
+THOUGHT = "zqthought"
+VALUE = "zqvalue"
 TOOL_NAMES = ("zqfirst", "zqsecond")
 CALL_IDS = ("zqcallid1", "zqcallid2")  # of nine characters, which every template takes
 # The keys are in order, since some templates sort them.

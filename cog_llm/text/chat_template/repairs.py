@@ -82,7 +82,8 @@ def full_tools(chat: Chat) -> Chat:
 
     def filled(function: Message) -> Message:
         schema = {"type": "object", "required": []} | (function.get("parameters") or {})
-        if isinstance(listed := schema.get("properties", {}), dict):
+        listed = schema.get("properties", {})
+        if isinstance(listed, dict):
             schema["properties"] = {key: described(item) for key, item in listed.items()}
         return dict(described(function), parameters=schema)
 
@@ -109,7 +110,8 @@ def late_system_as_user(chat: Chat) -> Chat:
 
 
 def system_as_user(chat: Chat) -> Chat:
-    if not (count := _system_count(chat)):
+    count = _system_count(chat)
+    if not count:
         return chat
     count += [message["role"] for message in chat.messages[count : count + 1]] == ["user"]
     return chat.having([_joined(chat.messages[:count]) | {"role": "user"}, *chat.messages[count:]])

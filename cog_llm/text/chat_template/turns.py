@@ -17,7 +17,8 @@ def plain_turn_markers(fitter: Fitter) -> list[str]:
 
     Left so, they would show in a reply, and a message could forge a turn with them.
     """
-    chat, traits = fitter.chat, fitter.traits
+    chat = fitter.chat
+    traits = fitter.traits
     turns = [probes.question(), probes.answer(), probes.question()]
     system = {"role": "system", "content": probes.VALUE}
     text = traits.shown(chat, [system, *turns]) or traits.shown(chat, turns) or ""
@@ -29,12 +30,14 @@ def plain_turn_markers(fitter: Fitter) -> list[str]:
 
 def turn_end(fitter: Fitter, end_ids: Collection[int]) -> str | None:
     """Return the marker that ends an assistant's turn, unless an end token does so already."""
-    chat, exchange = fitter.chat, [probes.question(), probes.answer()]
+    chat = fitter.chat
+    exchange = [probes.question(), probes.answer()]
     # The last turn comes first, since some templates end earlier ones with other markup.
     for turns in (exchange, [*exchange, probes.question()]):
         text = fitter.traits.shown(chat, turns, (), _NO_PROMPT) or ""
         _, answer, after = text.partition(probes.ANSWER)
-        if markers := _leading_markers(chat, after if answer else ""):
+        markers = _leading_markers(chat, after if answer else "")
+        if markers:
             for marker in markers:
                 if chat.tokenizer.special_ids.get(marker) in end_ids:
                     return None

@@ -36,11 +36,15 @@ def read_template(template: Any) -> "tuple[ReasoningFormat | None, DeclaredCalls
         loaded = load_response_template(template).fields
     except (TypeError, AttributeError) as error:
         raise ValueError(f"it has a value of the wrong type ({error})") from None
-    if unknown := loaded.keys() - {*_REASONING_FIELDS, "content", "tool_calls"}:
+    unknown = loaded.keys() - {*_REASONING_FIELDS, "content", "tool_calls"}
+    if unknown:
         raise ValueError(f"its field {min(unknown)!r} is not reasoning, content or tool_calls")
-    fields, calls = template["fields"], None
-    if field := fields.get("tool_calls"):
-        if not (opens := _spellings(field, "open")):
+    fields = template["fields"]
+    calls = None
+    field = fields.get("tool_calls")
+    if field:
+        opens = _spellings(field, "open")
+        if not opens:
             raise ValueError("its tool_calls need an `open` or an `open_pattern`")
         if field.get("content", "text") == "text" and "transform" not in field:
             raise ValueError("its tool_calls need a `content` that gives an object, such as json")
@@ -50,7 +54,8 @@ def read_template(template: Any) -> "tuple[ReasoningFormat | None, DeclaredCalls
 
 def _spellings(field: Mapping[str, Any], side: str) -> list[Spelling]:
     """The white space around a marker is left to our own rules."""
-    if (pattern := field.get(f"{side}_pattern")) is not None:
+    pattern = field.get(f"{side}_pattern")
+    if pattern is not None:
         return [Pattern(_SPACE_AROUND.sub("", pattern) or pattern)]
     given = field.get(side, [])
     return [text.strip() or text for text in ([given] if isinstance(given, str) else given)]
@@ -110,14 +115,17 @@ class _Reader:
         self._closes = [marker(given, marks) for given in form.closes]
 
     def read(self, scene: ParserState) -> Reading[None]:
-        cursor, spell = scene.cursor, scene.marks.spell
+        cursor = scene.cursor
+        spell = scene.marks.spell
         while not (hit := earliest(self._opens, cursor.ahead(), cursor.ended)) or not hit.end:
             if not hit or hit.start:
                 raise Broken
             yield
         if hit.start:
             raise Broken
-        opening, body, closing = cursor.advance(hit.end), [], ""
+        opening = cursor.advance(hit.end)
+        body = []
+        closing = ""
         scene.is_in_arguments = True
         while True:
             hit = earliest(self._closes, cursor.ahead(), cursor.ended)
@@ -147,7 +155,8 @@ class _Reader:
             raise Broken
         for pattern, text in ((field.open_re, opening), (field.close_re, closing)):
             # With the space that `_spellings` took off.
-            if match := pattern and (pattern.search(text) or pattern.search(f"\n{text}\n")):
+            match = pattern and (pattern.search(text) or pattern.search(f"\n{text}\n"))
+            if match:
                 captures |= {k: v for k, v in match.groupdict().items() if v is not None}
         try:
             value = content_parsers.process_field(body, field, captures)

@@ -31,7 +31,8 @@ def common_start(first: str, second: str) -> tuple[int, int]:
 
 
 def without_common_end(text: str, other: str) -> str:
-    end, others = len(text), ATOM.findall(other)
+    end = len(text)
+    others = ATOM.findall(other)
     for atom in reversed(list(ATOM.finditer(text))):
         if not others or atom[0] != others.pop():
             break
@@ -51,7 +52,8 @@ def learn_reasoning(opening: str, answered: str, called: str) -> ReasoningFormat
         named = [atom for atom in atoms[-3:] if re.search("(?i)think|thought|reason", atom[0])]
         opener = before[named[-1].start() :].strip() if named else ""
     shared = common_start(between, called.partition(THOUGHT)[2])[0] or len(between.rstrip())
-    closing, lead = between[:shared], between[shared:]
+    closing = between[:shared]
+    lead = between[shared:]
     if not opener:
         return None
     headers = [lead.strip()] if lead.strip() else []
@@ -112,7 +114,8 @@ def _layout(text: str) -> tuple[CallFormat, int]:
             )
     first_key = next(iter(ARGUMENTS))
     place = text.rindex(name, 0, text.index(first_key))
-    form, rest = CallFormat(NAME, _general(text[:place])), place + len(name)
+    form = CallFormat(NAME, _general(text[:place]))
+    rest = place + len(name)
     if text[rest:].startswith("("):
         return replace(form, arguments="python"), text.rindex(")") + 1
     return _tagged(form, text, rest)
@@ -131,7 +134,8 @@ def _tagged(form: CallFormat, text: str, rest: int) -> tuple[CallFormat, int]:
     close = between[
         : min(common_start(between, tail)[0], len(between) - len(opener) or len(between))
     ]
-    opener, word = between[len(close) :], ""
+    opener = between[len(close) :]
+    word = ""
     for one, other in zip(ATOM.findall(middle1), ATOM.findall(middle2), strict=True):
         word = one if one != other else word
     if not (close.strip() and opener.strip() and middle1.strip()):

@@ -29,7 +29,8 @@ def recognise(
     Raises ValueError if it is invalid. What it leaves out comes from the chat template.
     """
     samples = _Samples(chat, traits)
-    thought, declared_calls = None, None
+    thought = None
+    declared_calls = None
     calls: list[CallFormat | DeclaredCalls] = []
     if isinstance(declared, str):
         thought = next((form for form in known.THOUGHTS if form.name == declared), None)
@@ -37,7 +38,8 @@ def recognise(
     elif declared is not None:
         thought, declared_calls = read_template(declared)
     thought = thought if thought and thought.name else _find_reasoning(samples) or thought
-    thinks, thought = bool(thought and thought.name), thought or known.THINK
+    thinks = bool(thought and thought.name)
+    thought = thought or known.THINK
     one, two = samples.calls(thought)
     if declared_calls:
         # Where both read the probe alike, ours goes first, since it streams arguments.
@@ -76,7 +78,8 @@ class _Samples:
 
     def reply(self, thought: ReasoningFormat, message: dict[str, Any]) -> str:
         """Only the part that the model would write, less its thought."""
-        text, markers = self.turn(message), ReasoningMarkers(thought, Marks())
+        text = self.turn(message)
+        markers = ReasoningMarkers(thought, Marks())
         start = common_start(text, self.turn())[0]
         splitter = ReasoningParser(markers, markers.start_after(text[:start]))
         parts = splitter.feed(text[start:]) + splitter.finish()
@@ -121,11 +124,14 @@ def _rendered_calls(one: str, two: str | None) -> list[CallFormat]:
     def fits(forms: Sequence[CallFormat]) -> bool:
         return _reads(forms, one, 1) and (two is None or _reads(forms, two, 2))
 
-    if form := next((form for form in known.CALLS if fits([form])), None):
+    form = next((form for form in known.CALLS if fits([form])), None)
+    if form:
         return [form, *(other for other in known.family(form.name) if other != form)]
-    if forms := next(filter(fits, map(known.family, known.NAMES)), None):
+    forms = next(filter(fits, map(known.family, known.NAMES)), None)
+    if forms:
         return forms
-    if (form := learn_calls(one, two)) and _reads([form], one, 1):
+    form = learn_calls(one, two)
+    if form and _reads([form], one, 1):
         return [form]
     # Some templates render Python calls more loosely than their models write them.
     return known.family("python") if one.startswith(f"[{TOOL_NAMES[0]}(") else []
@@ -135,7 +141,8 @@ def _hinted_calls(chat: ChatEncoder, traits: TemplateCapabilities) -> list[CallF
     """For a template that shows no past calls, and so at most mentions their markers."""
     vocabulary = chat.tokenizer.pretrained.get_added_vocab() if traits.shows_tools else {}
     for place in (chat.source, vocabulary):
-        if found := [form for form in known.CALLS if any(hint in place for hint in form.hints)]:
+        found = [form for form in known.CALLS if any(hint in place for hint in form.hints)]
+        if found:
             families = [other for form in found for other in known.family(form.name)]
             return found + [f for n, f in enumerate(families) if f not in found + families[:n]]
     return []

@@ -30,7 +30,8 @@ class ReplyFormat:
         self.thought = thought
         self.thinks = thinks  # the model is known to
         self.reads_calls = reads_calls  # False if the model has a format that is none of these
-        self._source, self._own_calls = source, calls
+        self._source = source
+        self._own_calls = calls
         every = [*calls, *(form for form in (HERMES, BARE_JSON) if form not in calls)]
         spellings = [*thought.spellings(), *(text for form in every for text in form.spellings())]
         self._spellings = [*spellings, sample]

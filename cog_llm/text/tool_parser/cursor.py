@@ -22,7 +22,10 @@ class Broken(Exception):
 class Cursor:
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.ended = ended
-        self._text, self._start, self._place = text, 0, 0  # `_start` is at the last cut
+        # `_start` is at the last cut
+        self._text = text
+        self._start = 0
+        self._place = 0
         self._passed: list[str] = []  # what was read of earlier texts since that cut
         self._passed_size = 0
 
@@ -36,10 +39,13 @@ class Cursor:
         return self._start == len(self._text) and not self._passed
 
     def add(self, text: str) -> None:
-        if read := self._text[self._start : self._place]:
+        read = self._text[self._start : self._place]
+        if read:
             self._passed.append(read)
             self._passed_size += len(read)
-        self._text, self._start, self._place = self.ahead() + text, 0, 0
+        self._text = self.ahead() + text
+        self._start = 0
+        self._place = 0
 
     def seek(self, offset: int) -> None:
         parts = [self._text]
@@ -52,7 +58,9 @@ class Cursor:
     def cut(self) -> str:
         """Give up all that has been read."""
         read = "".join(self._passed) + self._text[self._start : self._place]
-        self._start, self._passed, self._passed_size = self._place, [], 0
+        self._start = self._place
+        self._passed = []
+        self._passed_size = 0
         return read
 
     def ahead(self) -> str:
@@ -71,7 +79,8 @@ class Cursor:
 
     def stream(self, run: re.Pattern[str], write: Write) -> Reading[None]:
         while True:
-            if text := self.skip(run):
+            text = self.skip(run)
+            if text:
                 write(text)
             if self._place < len(self._text) or self.ended:
                 return
@@ -89,7 +98,8 @@ class Cursor:
         return self._text[self._place : self._place + 1]
 
     def next(self) -> Reading[str]:
-        if not (char := (yield from self.peek())):
+        char = yield from self.peek()
+        if not char:
             raise Broken
         self._place += 1
         return char

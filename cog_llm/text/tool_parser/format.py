@@ -12,7 +12,8 @@ from typing import Any, Literal
 from .values import as_json
 
 # In markup, these stand for one word such as an id, and for anything on the same line.
-WORD, ANYTHING = "\x01", "\x02"
+WORD = "\x01"
+ANYTHING = "\x02"
 ATOM = re.compile(r"<[^<>\s\x01\x02]+>|\[/?[A-Z_]+\]|\w+|\S")
 
 
@@ -41,7 +42,8 @@ class CallFormat:
 
     def spellings(self) -> Iterator[str]:
         yield from (self.begin, self.close, self.next, self.end, self.middle, self.quote)
-        if isinstance(tags := self.arguments, Tags):
+        tags = self.arguments
+        if isinstance(tags, Tags):
             yield from (tags.open, tags.middle, tags.close)
 
     def written(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> list[tuple[str, str]]:
@@ -60,7 +62,8 @@ class CallFormat:
             yield opening, self.gap + as_json({"name": name, "arguments": arguments}) + self.gap
             return
         yield from ((opening, name), (self.middle, ""))
-        if isinstance(tags := self.arguments, Tags):
+        tags = self.arguments
+        if isinstance(tags, Tags):
             for key, value in arguments.items():
                 is_text = isinstance(value, str)
                 middle = tags.middle.replace(WORD, tags.text_word if is_text else "false")

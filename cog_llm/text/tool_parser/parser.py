@@ -45,11 +45,13 @@ class ToolCallParser:
 def _read(
     scene: ParserState, readers: Sequence[CallReader], prose: re.Pattern[str]
 ) -> Reading[None]:
-    cursor, follows_call = scene.cursor, False
+    cursor = scene.cursor
+    follows_call = False
     while True:
         # The space around calls belongs to their markup.
         yield from cursor.run(_BETWEEN_CALLS if follows_call else SPACE)
-        if not (char := (yield from cursor.peek())):
+        char = yield from cursor.peek()
+        if not char:
             scene.send_text("" if follows_call else cursor.cut())
             return
         start = furthest = cursor.offset

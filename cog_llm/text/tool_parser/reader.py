@@ -12,7 +12,8 @@ from .state import ParserState
 from .types import Parameters, typed
 from .values import ValueReader, as_json, literal
 
-NAME_KEYS, ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+NAME_KEYS = ("name", "tool_name")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _LABEL_KEYS = ("id", "type", "function", "tool_call_id", "index")
 _NAME = re.compile(r"[\w.:-]*")
 _NUMBERED = re.compile(r"(?:functions\.)?(.+?)(?::\d+)?")  # as Kimi writes a name
@@ -35,11 +36,17 @@ class FormatReader:
         def atoms(markup: str) -> Atoms:
             return ATOM.findall(marks.mark(markup))
 
-        self._form, self._quote = form, marks.mark(form.quote)
-        self._begin, self._middle = atoms(form.begin), atoms(form.middle)
-        self._close, self._next, self._end = atoms(form.close), atoms(form.next), atoms(form.end)
-        if isinstance(tags := form.arguments, Tags):
-            self._key_open, self._key_close = atoms(tags.open), atoms(tags.middle)
+        self._form = form
+        self._quote = marks.mark(form.quote)
+        self._begin = atoms(form.begin)
+        self._middle = atoms(form.middle)
+        self._close = atoms(form.close)
+        self._next = atoms(form.next)
+        self._end = atoms(form.end)
+        tags = form.arguments
+        if isinstance(tags, Tags):
+            self._key_open = atoms(tags.open)
+            self._key_close = atoms(tags.middle)
             self._value_close = marks.mark(tags.close).strip()
             self._next_key = "\n" + marks.mark(tags.open).strip()
             self._on_own_lines = tags.middle.endswith("\n")
@@ -82,7 +89,9 @@ class FormatReader:
         return not has_more or (bool(self._end) and (yield from _sees(cursor, self._end)))
 
     def _call(self, scene: ParserState) -> Reading[None]:
-        draft, style, close = scene.new_draft(), self._form.arguments, self._close
+        draft = scene.new_draft()
+        style = self._form.arguments
+        close = self._close
         loose = style not in ("object", "json")
         values = ValueReader(scene.cursor, scene.marks.spell, loose=loose, quote=self._quote)
         yield from scene.cursor.run(SPACE)
@@ -112,12 +121,14 @@ class FormatReader:
             or not (is_offered or self._is_marked)
         ):
             raise Broken
-        draft.name, draft.may_stream = name, is_offered and not scene.offer.is_checked(name)
+        draft.name = name
+        draft.may_stream = is_offered and not scene.offer.is_checked(name)
 
     def _object(
         self, scene: ParserState, values: ValueReader, draft: PartialToolCall
     ) -> Reading[None]:
-        cursor, keys = scene.cursor, []
+        cursor = scene.cursor
+        keys = []
         labels: dict[str, object] = {}
 
         def member(key: str) -> Reading[None]:
@@ -166,7 +177,8 @@ class FormatReader:
         yield from values.members(draft.write, closer, assign, member)
 
     def _tagged(self, scene: ParserState, draft: PartialToolCall, tags: Tags) -> Reading[None]:
-        cursor, parameters = scene.cursor, Parameters(scene.offer.parameters(draft.name))
+        cursor = scene.cursor
+        parameters = Parameters(scene.offer.parameters(draft.name))
         keys: set[str] = set()
         draft.write("{")
         while (yield from _sees(cursor, self._key_open)):
@@ -188,7 +200,8 @@ class FormatReader:
 
     def _key(self, scene: ParserState) -> Reading[str]:
         run = re.compile(f"[^\n\ud800-\udfff{re.escape(self._key_close[0][0])}]*")
-        if key := (yield from scene.cursor.run(run)).strip():
+        key = (yield from scene.cursor.run(run)).strip()
+        if key:
             return key
         raise Broken
 
@@ -222,7 +235,8 @@ class _TextValue:
     """A string is written as it comes. Any other value must be whole before it can be typed."""
 
     def __init__(self, write: Write, kinds: set[str]) -> None:
-        self._write, self._kinds = write, kinds
+        self._write = write
+        self._kinds = kinds
         self._is_string = kinds - {"null"} == {"string"}
         self._held: list[str] | None = []
 
@@ -275,7 +289,8 @@ def _arguments(cursor: Cursor, values: ValueReader, draft: PartialToolCall) -> R
 
 def _expect(cursor: Cursor, atoms: Atoms) -> Reading[str]:
     """Returns what stood for the last WORD."""
-    word, slack = "", 0
+    word = ""
+    slack = 0
     for atom in atoms:
         if atom == ANYTHING:
             slack = _MAX_ANYTHING

@@ -27,7 +27,9 @@ class ToolSet(Protocol):
 
 class ParserState:
     def __init__(self, offer: ToolSet, marks: Marks, send: Callable[[Output], None]) -> None:
-        self.cursor, self.offer, self.marks = Cursor(), offer, marks
+        self.cursor = Cursor()
+        self.offer = offer
+        self.marks = marks
         self.has_text = False  # since the start, or since the last call
         self.has_broken = False  # from then on, special tokens of the format are spelt out
         self.is_in_arguments = False  # where any special token is a part of a value
@@ -42,13 +44,18 @@ class ParserState:
         calls = [draft.finished() for draft in drafts]
         if not all(self.offer.accepts(call.name, json.loads(call.arguments)) for call in calls):
             raise Broken
-        self.has_text, self._streaming, self.is_in_arguments = False, "", False
+        self.has_text = False
+        self._streaming = ""
+        self.is_in_arguments = False
         for call in calls:
             self._send(call)
 
     def send_text(self, text: str) -> None:
-        self.has_text, self._streaming, self.is_in_arguments = True, "", False
-        if text := self.marks.spell(text) if self.has_broken else self.marks.hide(text):
+        self.has_text = True
+        self._streaming = ""
+        self.is_in_arguments = False
+        text = self.marks.spell(text) if self.has_broken else self.marks.hide(text)
+        if text:
             self._send(text)
 
     def _send_piece(self, piece: ToolCallDelta) -> None:

@@ -17,7 +17,8 @@ class Parameters:
         self._schema = schema
         self._properties: dict[str, list[Any]] = {}
         for branch in self._branches(schema):
-            if isinstance(listed := branch.get("properties"), dict):
+            listed = branch.get("properties")
+            if isinstance(listed, dict):
                 for key, item in listed.items():
                     self._properties.setdefault(key, []).append(item)
 
@@ -28,7 +29,8 @@ class Parameters:
         """The JSON types that an argument may have. None, if the schema does not say."""
         found: set[str] = set()
         for branch in self._branches(*self._properties.get(key) or [self._others()]):
-            named, listed = branch.get("type"), branch.get("enum")
+            named = branch.get("type")
+            listed = branch.get("enum")
             found |= {k for k in (named if isinstance(named, list) else [named]) if type(k) is str}
             values = listed if isinstance(listed, list) else []
             values = [branch["const"]] if "const" in branch else values
@@ -43,7 +45,8 @@ class Parameters:
         found: dict[int, Mapping[str, Any]] = {}
         waiting = list(schemas)
         while waiting:
-            if isinstance(node := waiting.pop(), Mapping) and id(node) not in found:
+            node = waiting.pop()
+            if isinstance(node, Mapping) and id(node) not in found:
                 found[id(node)] = node
                 for key in ("anyOf", "oneOf", "allOf"):
                     waiting += node[key] if isinstance(node.get(key), list) else []

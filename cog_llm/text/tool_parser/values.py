@@ -31,7 +31,10 @@ class ValueReader:
         self, cursor: Cursor, spell: Callable[[str], str], *, loose: bool = False, quote: str = ""
     ) -> None:
         """`loose` also takes Python's literals and bare keys. `quote` encloses unescaped text."""
-        self._cursor, self._spell, self._loose, self._quote = cursor, spell, loose, quote
+        self._cursor = cursor
+        self._spell = spell
+        self._loose = loose
+        self._quote = quote
 
     def value(self, write: Write, depth: int = 0) -> Reading[None]:
         cursor = self._cursor
@@ -91,7 +94,8 @@ class ValueReader:
 
     def _key(self) -> Reading[str]:
         yield from self._cursor.run(SPACE)
-        if quote := (yield from self._opening_quote()):
+        quote = yield from self._opening_quote()
+        if quote:
             parts: list[str] = []
             yield from self._string(quote, parts.append)
             return "".join(parts)
@@ -106,7 +110,8 @@ class ValueReader:
         return ""
 
     def _string(self, quote: str, write: Write) -> Reading[None]:
-        cursor, plain = self._cursor, re.compile(f"[^\\\\{re.escape(quote[0])}]*")
+        cursor = self._cursor
+        plain = re.compile(f"[^\\\\{re.escape(quote[0])}]*")
         while True:
             yield from cursor.stream(plain, lambda text: write(self._spell(text)))
             if (yield from cursor.take(quote)):
@@ -145,7 +150,8 @@ class ValueReader:
             return word
         if not _NUMBER.fullmatch(word):
             raise Broken
-        if isinstance(number := json.loads(word), float) and not math.isfinite(number):
+        number = json.loads(word)
+        if isinstance(number, float) and not math.isfinite(number):
             raise Broken
         is_exact = len(word) < _EXACT_DIGITS
         return as_json(number) if is_exact else word

@@ -12,7 +12,8 @@ from .rope import KINDS, Rope, read_rope
 
 Config = dict[str, Any]
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,8 @@ class Architecture:
 
 def text_part(raw: Config) -> Config:
     """The config of the part that is converted."""
-    if (family := TEXT_PARTS.get(raw.get("model_type", ""))) is None:
+    family = TEXT_PARTS.get(raw.get("model_type", ""))
+    if family is None:
         return raw
     outer = {key: raw[key] for key in raw.keys() & {"eos_token_id", "quantization_config"}}
     return {**(raw.get("text_config") or {}), **outer, "model_type": family}
@@ -53,7 +55,8 @@ def text_part(raw: Config) -> Config:
 
 def read_architecture(model: str, raw: Config, context_length: int | None) -> Architecture:
     refuse_quantised(model, raw := text_part(raw))
-    if (name := raw.get("model_type")) not in FAMILIES:
+    name = raw.get("model_type")
+    if name not in FAMILIES:
         raise unsupported(
             model, f"its architecture is {name!r}, and only {', '.join(FAMILIES)} are built in"
         )
@@ -72,12 +75,14 @@ def read_architecture(model: str, raw: Config, context_length: int | None) -> Ar
 
 def _read(model: str, family: Family, config: Config, wanted: int | None) -> Architecture:
     own = {name: config[key] for name, key in family.keys.items()}
-    count, rope = config["num_hidden_layers"], config["rope_parameters"]
+    count = config["num_hidden_layers"]
+    rope = config["rope_parameters"]
     kinds = config.get("layer_types") or [_SLIDING if family.always_slides else _FULL] * count
     ropes = {kind: rope.get(kind, rope) for kind in kinds}
     config |= own
     _refuse_unimplemented(model, config, ropes)
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
     longest = context = config["max_position_embeddings"]
     if rope.get("rope_type") == "longrope" and (wanted or 0) <= (

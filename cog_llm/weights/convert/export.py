@@ -32,7 +32,8 @@ def export_model(
         # An adapter may add tokens, or untie the embeddings.
         config = read_model_json(Path(scratch, "config.json")) or config
         architecture = read_architecture(source.name, config, context_length)
-        files, text_only = [folder / name for name in names], text_part(config) is not config
+        files = [folder / name for name in names]
+        text_only = text_part(config) is not config
         checkpoint = Checkpoint(source.name, files, text_only=text_only)
         with phase("Converted"):
             _convert(source.name, architecture, checkpoint, precision, target)
@@ -40,7 +41,8 @@ def export_model(
     config["max_position_embeddings"] = architecture.context_length
     config["vocab_size"] = architecture.vocab_size
     (target / "config.json").write_text(json.dumps(config, indent=2))
-    if generation := read_model_json(source.folder / "generation_config.json"):
+    generation = read_model_json(source.folder / "generation_config.json")
+    if generation:
         (target / "generation_config.json").write_text(json.dumps(generation, indent=2))
     copy_files(tokenizer_files(tokenizer), tokenizer, target)
     if (source.folder / cog_vllm.NAME).is_file():

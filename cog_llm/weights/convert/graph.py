@@ -86,17 +86,20 @@ class _Builder:
     def turns(self, rope: Rope) -> tuple[Node, Node]:
         """The heads of query, key and value are rotated as one, the value's by no angle."""
         if rope not in self._turns:
-            arch, count = self.arch, len(rope.frequencies)
+            arch = self.arch
+            count = len(rope.frequencies)
             turned = np.zeros((arch.heads + 2 * arch.kv_heads, arch.head_size), bool)
             turned[: arch.heads + arch.kv_heads, : 2 * count] = True
             frequencies = np.resize(rope.frequencies, arch.head_size)
             shape = (1, len(turned), 1, arch.head_size)
             positions = ops.convert(ops.unsqueeze(self.positions, _ints([1, 3])), "f32")
             angles = ops.multiply(positions, _floats((turned * frequencies).reshape(shape)))
-            cos, sin = ops.cos(angles), ops.sin(angles)
+            cos = ops.cos(angles)
+            sin = ops.sin(angles)
             if rope.gain != 1:
                 gains = _floats(np.where(turned, rope.gain, 1).reshape(shape))
-                cos, sin = ops.multiply(cos, gains), ops.multiply(sin, gains)
+                cos = ops.multiply(cos, gains)
+                sin = ops.multiply(sin, gains)
             self._turns[rope] = cos, sin
         return self._turns[rope]
 
@@ -124,7 +127,8 @@ class _Builder:
         return ops.slice(mask, _ints([0]), ops.shape_of(self.key_positions), _ints([1]), _ints([3]))
 
     def model(self) -> Any:
-        arch, table = self.arch, {"model.embed_tokens": self.arch.vocab_size}
+        arch = self.arch
+        table = {"model.embed_tokens": self.arch.vocab_size}
         head = embeddings = self.weights(arch.hidden_size, table)
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
         hidden = _scaled(hidden, arch.embedding_scale)
@@ -142,7 +146,8 @@ class _Builder:
         # Scaled first, since the pipeline expects the last node to be this product, or its cap.
         normed = _scaled(self.norm(hidden, "model.norm"), arch.logit_scale)
         logits = ops.matmul(normed, head, False, True)
-        if cap := arch.logit_cap:
+        cap = arch.logit_cap
+        if cap:
             logits = _scaled(ops.tanh(ops.divide(logits, _floats([[[cap]]]))), cap)
         logits.output(0).set_names({"logits"})
         inputs = [self.ids, self.mask, self.positions, self.beams]
@@ -175,21 +180,27 @@ class _Builder:
         return ops.multiply(_floats(gain.reshape(shape)), normed)
 
     def feed_forward(self, x: Node, layer: str) -> Node:
-        narrow, wide, family = self.arch.hidden_size, self.arch.intermediate_size, self.arch.family
-        name, inner = f"{layer}.{family.mlp}", _stacked(family.mlp_inputs, [wide, wide])
+        narrow = self.arch.hidden_size
+        wide = self.arch.intermediate_size
+        family = self.arch.family
+        name = f"{layer}.{family.mlp}"
+        inner = _stacked(family.mlp_inputs, [wide, wide])
         gate, up = _split(self.linear(x, name, narrow, **inner), -1, [wide, wide])
         gate = ops.swish(gate) if self.arch.activation == "silu" else ops.gelu(gate, "TANH")
         return self.linear(ops.multiply(gate, up), name, wide, **{family.mlp_output: narrow})
 
     def attention(self, x: Node, name: str, layer: Layer, place: int) -> Node:
-        arch, name = self.arch, f"{name}.self_attn"
+        arch = self.arch
+        name = f"{name}.self_attn"
         counts = [arch.heads, arch.kv_heads, arch.kv_heads]
         heads = self.heads(x, name, counts)
         if layer.rope:
             heads = self.rotate(heads, layer.rope)
         query, key, value = _split(heads, 1, counts)
-        key, value = self.remember(key, place, "key"), self.remember(value, place, "value")
-        mask, scale = self.causal_mask(layer.window), _floats(arch.attention_scale)
+        key = self.remember(key, place, "key")
+        value = self.remember(value, place, "value")
+        mask = self.causal_mask(layer.window)
+        scale = _floats(arch.attention_scale)
         mixed = ops.scaled_dot_product_attention(query, key, value, mask, scale)
         width = arch.heads * arch.head_size
         joined = ops.reshape(ops.transpose(mixed, _ints([0, 2, 1, 3])), _ints([0, 0, width]), True)
@@ -197,7 +208,8 @@ class _Builder:
 
     def heads(self, x: Node, name: str, counts: list[int]) -> Node:
         """Project to [batch, head, position, size]: the query's heads, the key's, the value's."""
-        size, family = self.arch.head_size, self.arch.family
+        size = self.arch.head_size
+        family = self.arch.family
         widths = [count * size for count in counts]
         flat = self.linear(
             x, name, self.arch.hidden_size, **_stacked(family.attention_inputs, widths)
@@ -215,7 +227,8 @@ class _Builder:
         return ops.concat([query, self.norm(key, f"{name}.k_norm", shapes[1]), value], 2)
 
     def rotate(self, x: Node, rope: Rope) -> Node:
-        half, size = len(rope.frequencies), self.arch.head_size
+        half = len(rope.frequencies)
+        size = self.arch.head_size
 
         def part(start: int, stop: int) -> Node:
             stop = stop if stop < size else np.iinfo(np.int64).max

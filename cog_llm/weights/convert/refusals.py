@@ -28,7 +28,8 @@ def cannot_cap_attention(model: str) -> UnsupportedModel:
 
 
 def refuse_quantised(model: str, config: Mapping[str, Any]) -> None:
-    if stated := config.get("quantization_config") or config.get("quantization"):
+    stated = config.get("quantization_config") or config.get("quantization")
+    if stated:
         method = str(stated.get("quant_method") or "") if isinstance(stated, dict) else ""
         name = _QUANTISERS.get(method.lower(), method[:40])
         original = "name the model that it was made from, with `precision: int8`"

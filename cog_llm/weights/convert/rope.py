@@ -33,7 +33,8 @@ def read_rope(rope: Parameters, head_size: int, longest: int, context: int) -> R
 def _llama3(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
     """Waves that turn often within the trained context stay, and slow ones are stretched."""
     turns = rope[_TRAINED] * plain / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return plain * (kept + (1 - kept) / rope["factor"]), 1.0
 
@@ -47,10 +48,13 @@ def _yarn(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
     def sharpening(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
 
-    low, high = place_with(rope.get("beta_fast") or 32), place_with(rope.get("beta_slow") or 1)
+    low = place_with(rope.get("beta_fast") or 32)
+    high = place_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(plain) - 1)
     stretched = np.clip((np.arange(len(plain)) - low) / (high - low or 0.001), 0, 1)
     gain = sharpening(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):

@@ -13,7 +13,8 @@ from ...errors import CorruptWeights, UnsupportedModel
 
 MAGIC = b"GGUF"
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_TEXT, _LIST = 8, 9
+_TEXT = 8
+_LIST = 9
 
 
 def is_gguf(path: Path) -> bool:
@@ -23,7 +24,8 @@ def is_gguf(path: Path) -> bool:
 
 def read_metadata(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        if not (start := file.read(64)).startswith(MAGIC):
+        start = file.read(64)
+        if not start.startswith(MAGIC):
             advice = "Run `git lfs pull`" if b"git-lfs" in start else "Download it again"
             raise CorruptWeights(f"{path.name} is not a GGUF file. {advice}.")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -37,10 +39,12 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._place = data, len(MAGIC)
+        self._data = data
+        self._place = len(MAGIC)
 
     def metadata(self, name: str) -> dict[str, Any]:
-        if (version := self._numbers("I")[0]) not in (2, 3):
+        version = self._numbers("I")[0]
+        if version not in (2, 3):
             raise UnsupportedModel(f"{name} is in version {version} of GGUF. Use one in version 3.")
         _, count = self._numbers("Q", 2)
         return {self._value(_TEXT): self._value(*self._numbers("I")) for _ in range(count)}

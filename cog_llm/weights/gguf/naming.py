@@ -25,7 +25,8 @@ def names_gguf(spec: str) -> bool:
 
 
 def parts_of(name: str) -> list[str]:
-    if not (found := _PART.search(name)):
+    found = _PART.search(name)
+    if not found:
         return [name]
     return [_PART.sub(f"-{n + 1:05}-of-{found[1]}", name) for n in range(int(found[1]) or 1)]
 
@@ -48,7 +49,8 @@ def choose(place: str, names: Iterable[str], wanted: str) -> str:
     word = re.escape((wanted or _USUAL).lower().removesuffix(SUFFIX))
     for pattern in (rf"(^|/){word}$", rf"(?<!ud)[-._]{word}$", rf"(^|[-./]){word}([-./]|$)"):
         stems = {name: _PART.sub("", name.lower()).removesuffix(SUFFIX) for name in models}
-        if len(found := [name for name in models if re.search(pattern, stems[name])]) == 1:
+        found = [name for name in models if re.search(pattern, stems[name])]
+        if len(found) == 1:
             return found[0]
     listed = f"Name one of: {', '.join(models[:40])}." if models else "It has none at all."
     lack = f"no single GGUF file for {wanted!r}" if wanted else "several GGUF files"

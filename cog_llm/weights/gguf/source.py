@@ -70,9 +70,11 @@ def _has_its_tokenizer(folder: Path) -> bool:
 
 
 def _refuse_others(name: str, metadata: Mapping[str, Any], parts: int) -> None:
-    if (kind := metadata.get("general.type", "model")) != "model":
+    kind = metadata.get("general.type", "model")
+    if kind != "model":
         raise UnsupportedModel(f"{name} is a GGUF {kind}, not a model. Name the model's own file.")
-    if (count := metadata.get("split.count", 0)) > parts:
+    count = metadata.get("split.count", 0)
+    if count > parts:
         raise CorruptWeights(
             f"{name} is one of {count} parts. Keep their names, which end in "
             f"-00001-of-{count:05}{SUFFIX} and so on."

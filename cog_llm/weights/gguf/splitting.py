@@ -8,8 +8,10 @@ from dataclasses import dataclass
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_CAPITALS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_SMALL = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}{1,3}"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -30,8 +32,10 @@ class Splitting:
     composes: bool = False  # its text is normalised to NFC first
 
 
-_LLAMA_3, _QWEN_2 = _by_words(_DIGITS), _by_words(_DIGIT)
-_GPT_4O, _HAN_AND_KANA = _by_case(_DIGITS, f"{_ENDINGS}?"), "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_LLAMA_3 = _by_words(_DIGITS)
+_QWEN_2 = _by_words(_DIGIT)
+_GPT_4O = _by_case(_DIGITS, f"{_ENDINGS}?")
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _DEEPSEEK_3 = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
     + _SPACES

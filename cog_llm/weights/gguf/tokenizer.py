@@ -21,8 +21,14 @@ from ...errors import TokenizerNotFound
 from ..model import MORE_TEMPLATES
 from .splitting import SPLITTINGS
 
-_NORMAL, _UNKNOWN, _CONTROL, _ADDED, _UNUSED = 1, 2, 3, 4, 5  # of a token's types
-_SPACE, _TEMPLATE = "\u2581", "tokenizer.chat_template"
+# of a token's types
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_ADDED = 4
+_UNUSED = 5
+_SPACE = "\u2581"
+_TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _MARKER = re.compile(r"<[^\s<>]{1,60}>|\[/?[A-Z_]{2,60}\]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -42,9 +48,11 @@ def write_tokenizer(name: str, metadata: Fields, target: Path) -> None:
         if own.get(f"{key}_token_id", -1) in range(len(tokens))
     }
     if tokens and own.get("model") in ("llama", "gemma4"):
-        tokenizer, adds_bos = _with_spaces_spelt(own, ids, spelt.get("unk_token")), True
+        tokenizer = _with_spaces_spelt(own, ids, spelt.get("unk_token"))
+        adds_bos = True
     elif tokens and own.get("model") == "gpt2" and own.get("pre") in SPLITTINGS:
-        tokenizer, adds_bos = _byte_level(own, ids), SPLITTINGS[own["pre"]].adds_bos
+        tokenizer = _byte_level(own, ids)
+        adds_bos = SPLITTINGS[own["pre"]].adds_bos
     else:
         raise TokenizerNotFound(
             f"The tokenizer in {name} is of a kind that is not known ({own.get('model')}, "
@@ -100,7 +108,8 @@ def _mistyped_markers(tokens: list[str], kinds: Mapping[str, int], own: Fields) 
 def _write_templates(metadata: Fields, target: Path) -> None:
     for key, template in metadata.items():
         path = target / "chat_template.jinja" if key == _TEMPLATE else None
-        if (label := key.removeprefix(f"{_TEMPLATE}.")).isidentifier():
+        label = key.removeprefix(f"{_TEMPLATE}.")
+        if label.isidentifier():
             path = target / MORE_TEMPLATES / f"{label}.jinja" if label != key else None
         if path and isinstance(template, str):
             path.parent.mkdir(exist_ok=True)

@@ -13,7 +13,8 @@ from typing import Any
 from ...config.files import read_model_json
 from ...errors import CorruptWeights, UnsupportedModel, brief
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
 
 _IMPLEMENTED_SWITCHES = ("use_rslora", "use_dora")
 # These shape the training, and leave an ordinary adapter.
@@ -51,7 +52,8 @@ class AdapterConfig:
         return self._for_module("r", "rank_pattern", module)
 
     def scale(self, module: str) -> float:
-        rank, alpha = self.rank(module), self._for_module("lora_alpha", "alpha_pattern", module)
+        rank = self.rank(module)
+        alpha = self._for_module("lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if self.values.get("use_rslora") else rank)
 
     def has_own_copy(self, module: str) -> bool:

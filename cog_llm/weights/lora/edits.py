@@ -44,7 +44,9 @@ class Edit:
 
     def applied(self, base: StoredTensor, dtype: str, *, is_conv: bool = False) -> ComputedTensor:
         """`is_conv` is for GPT-2's layers, which store their weights transposed."""
-        start, parts, config = self.parts.get("whole", base), self.parts, self.config
+        start = self.parts.get("whole", base)
+        parts = self.parts
+        config = self.config
         down, up = (parts.get(n) or parts.get(f"table_{n}") for n in ("down", "up"))
         is_transposed = is_conv or "table_down" in parts
         self._check(start, down, up, is_transposed)
@@ -54,14 +56,17 @@ class Edit:
 
         def read(rows: slice) -> Floats:
             values = start.read(rows)
-            if pair := factors():
+            pair = factors()
+            if pair:
                 left, right = (pair[1].T, pair[0].T) if is_transposed else pair
                 values += (left[rows] * scale) @ right
             if rows.stop == start.shape[0]:
                 factors.cache_clear()
-            if magnitude := parts.get("magnitude"):
+            magnitude = parts.get("magnitude")
+            if magnitude:
                 values *= (magnitude.read(rows).ravel() / np.linalg.norm(values, axis=1))[:, None]
-            if shift := parts.get("shift"):
+            shift = parts.get("shift")
+            if shift:
                 values += shift.read(rows) * scale
             for place, token_id in enumerate(token_ids):
                 if rows.start <= token_id < rows.stop:
@@ -83,7 +88,9 @@ class Edit:
         up: StoredTensor | None,
         is_transposed: bool,
     ) -> None:
-        config, module, parts = self.config, self.module, self.parts
+        config = self.config
+        module = self.module
+        parts = self.parts
         if bool(down) != bool(up) or bool(down and config.values.get("use_dora")) != (
             "magnitude" in parts
         ):
@@ -106,7 +113,8 @@ class Edit:
             raise mismatch(config, f"its {module} is {list(shape)}, not {list(start.shape)}")
 
     def _token_ids(self, table: StoredTensor) -> list[int]:
-        ids, rows = self.config.trained_tokens(self.module), self.parts["tokens"].shape
+        ids = self.config.trained_tokens(self.module)
+        rows = self.parts["tokens"].shape
         if not isinstance(ids, list) or rows[:1] != (len(ids),):
             raise CorruptWeights(
                 f"trainable_token_indices of {self.config.name} do not match its tensors."
@@ -138,7 +146,8 @@ def read_edits(config: AdapterConfig, folder: Path) -> Mapping[str, Edit]:
 
 def _role(config: AdapterConfig, key: str) -> tuple[str, str, str]:
     for ending, (parameter, role) in _ROLES.items():
-        if match := re.fullmatch(rf"(.+)\.{ending}", key):
+        match = re.fullmatch(rf"(.+)\.{ending}", key)
+        if match:
             return match[1], parameter, role
     if ".lora_" in key:
         raise cannot_merge(config.name, f"its tensor {key} is not implemented")

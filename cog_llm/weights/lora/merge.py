@@ -42,7 +42,8 @@ class Merge:
         for_converter: bool = False,
     ) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(model_config))
-        self._adapter, self._for_converter = adapter, for_converter
+        self._adapter = adapter
+        self._for_converter = for_converter
         self._base = {name: t for file in files for name, t in list_tensors(file).items()}
         self._by_bare_name: dict[str, list[str]] = {}
         for name in self._base:
@@ -70,7 +71,8 @@ class Merge:
 
     def _place(self, name: str) -> str:
         """The checkpoint's name for a parameter."""
-        if place := self._head if _bare(name) == _HEAD and self._table else self._find(name):
+        place = self._head if _bare(name) == _HEAD and self._table else self._find(name)
+        if place:
             return place
         if name.endswith(".bias") and self._find(name.removesuffix("bias") + "weight"):
             raise cannot_merge(self._adapter.name, f"it adds {name}, which the base lacks")
@@ -87,9 +89,8 @@ class Merge:
         depth = self.config.get("num_hidden_layers") or self.config.get("n_layer") or 0
         for name in [name for name, edit in edits.items() if "down" in edit.parts]:
             for layer in range(depth):
-                if (
-                    other := _LAYER.sub(f".{layer}.", name, 1)
-                ) in self._base and other not in edits:
+                other = _LAYER.sub(f".{layer}.", name, 1)
+                if (other) in self._base and other not in edits:
                     raise mismatch(self._adapter, f"it has nothing for the base's {other}")
 
     def _check_saved(self, edits: Mapping[str, Edit]) -> None:
@@ -110,7 +111,8 @@ class Merge:
         base = self._base.get(name) or self._base[self._table]
         if base.dtype not in FLOAT_TYPES:
             raise cannot_merge(self._adapter.name, f"the base's {name} is stored as {base.dtype}")
-        shape, is_table = edit.parts.get("whole", base).shape, name in (self._table, self._head)
+        shape = edit.parts.get("whole", base).shape
+        is_table = name in (self._table, self._head)
         has_token_rows = is_table or _bare(name) == "lm_head.bias"
         if shape[has_token_rows:] != base.shape[has_token_rows:]:
             raise mismatch(self._adapter, f"its {name} is {list(shape)}, not {list(base.shape)}")
@@ -124,7 +126,8 @@ class Merge:
     def _edit_tied(self, table: Edit | None, head: Edit | None) -> None:
         """peft changes one of a tied pair without the other, so they may have to part."""
         adapter = self._adapter
-        table, head = table or Edit(adapter, "embed_tokens"), head or Edit(adapter, "lm_head")
+        table = table or Edit(adapter, "embed_tokens")
+        head = head or Edit(adapter, "lm_head")
         for edit, other in ((table, head), (head, table)):
             is_shared = not adapter.has_own_copy(other.module)
             if "whole" in other.parts and (is_shared or adapter.values.get("ensure_weight_tying")):
@@ -132,7 +135,8 @@ class Merge:
         if "tokens" in table.parts and not adapter.has_own_copy(head.module):
             head = replace(head, parts={"tokens": table.parts["tokens"]} | head.parts)
             head.module = head.module if "down" in head.parts else table.module
-        first, second = self._edited(self._table, table), self._edited(self._head, head)
+        first = self._edited(self._table, table)
+        second = self._edited(self._head, head)
         are_equal = first.shape == second.shape and all(
             np.array_equal(first.read(rows), second.read(rows)) for rows in row_blocks(first.shape)
         )

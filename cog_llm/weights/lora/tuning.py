@@ -88,13 +88,15 @@ def open_adapter(source: Source) -> tuple[AdapterConfig, Path]:
 def base_of(adapter: Source) -> tuple[str, str | None]:
     """The base that it names, and its revision."""
     config = open_adapter(adapter)[0]
-    base, revision = config.base, config.values.get("revision")
+    base = config.base
+    revision = config.values.get("revision")
     if base and adapter.is_local:  # a stranger's adapter does not choose among our files
         for place in (adapter.folder / base, adapter.folder.parent / base, Path(base)):
             is_model = any(os.path.isfile(place / name) for name in ("config.json", CONFIG))  # noqa: PTH113
             if is_model and place.resolve() != adapter.folder.resolve():
                 return str(place.absolute()), None
-    if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w{40})/?$", base):
+    cached = re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w{40})/?$", base)
+    if cached:
         return f"{cached[1]}/{cached[2]}", cached[3]
     if is_hub_id(base):
         return base, str(revision) if revision else None
@@ -123,7 +125,8 @@ def check_base_name(config: AdapterConfig, base: Source) -> None:
 def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
     config, folder = open_adapter(adapter)
     base_config = read_model_json(base.folder / "config.json")
-    if (already := base_config.get(MERGED_KEY) or []) and _digest(folder) in already:
+    already = base_config.get(MERGED_KEY) or []
+    if already and _digest(folder) in already:
         logger.info("%s is already merged into %s", adapter.name, base.name)
         return base
     if already and not base.base and Path(config.base).name != Path(base.name).name:
@@ -134,7 +137,8 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
         )
     _check_mergeable(base, adapter.name, bool(base_config.get("quantization_config")))
     key = [MERGE_FORMAT, base.key(), adapter.key()]
-    label, origins = Path(adapter.name).name, [*base.origins, adapter.name]
+    label = Path(adapter.name).name
+    origins = [*base.origins, adapter.name]
 
     def gather(staging: Path) -> None:
         if base.name != adapter.name:
@@ -219,9 +223,11 @@ def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
     vocabulary = adapter.folder if has_tokenizer(adapter.folder) else base.folder
     copy_files([n for n in tokenizer_files(vocabulary) if not _is_template(n)], vocabulary, target)
     for folder in (adapter.folder, base.folder):
-        if templates := [name for name in tokenizer_files(folder) if _is_template(name)]:
+        templates = [name for name in tokenizer_files(folder) if _is_template(name)]
+        if templates:
             return copy_files(templates, folder, target)
-        if inline := _inline_template(folder):
+        inline = _inline_template(folder)
+        if inline:
             return _write_templates(inline, target) if folder != vocabulary else None
     return None
 

@@ -36,7 +36,8 @@ _NICENESS = 12
 
 class Grammars:
     def __init__(self, options: WorkerOptions, tokenizer: Any) -> None:
-        self._options, self._tokenizer = options, tokenizer
+        self._options = options
+        self._tokenizer = tokenizer
         self._thread = ThreadPoolExecutor(1, initializer=_yield_to_others)
         self._toy: GenAiPipeline | None = None
         self._compiled: OrderedDict[Grammar, str] = OrderedDict()
@@ -54,7 +55,8 @@ class Grammars:
                 wanting.setdefault(job.request.grammar, []).append(job)
         failed = []
         if self._current and self._current[1].done():
-            (grammar, outcome), self._current = self._current, None
+            (grammar, outcome) = self._current
+            self._current = None
             try:
                 self._remember(grammar, outcome.result())
             except CogLLMError as error:
@@ -78,7 +80,8 @@ class Grammars:
     def _compile(self, grammar: Grammar) -> str:
         ebnf = ebnf_of(grammar)
         # One that has thrown stays broken, so it is kept only after a success.
-        toy, self._toy = self._toy, None
+        toy = self._toy
+        self._toy = None
         try:
             toy = toy or self._new_toy()
             toy.compile(ebnf)

@@ -39,13 +39,16 @@ class Job:
     def preempt(self) -> None:
         """Where its ids are not all of its state, only making them again brings that back."""
         if self.replays and (lost_state(self.request) or not self.request.sampling.greedy):
-            self.earlier, self.ids = max(self.earlier, self.ids, key=len), []
+            self.earlier = max(self.earlier, self.ids, key=len)
+            self.ids = []
 
     def take(self, ids: list[int], logprobs: list[Logprob]) -> bool:
         """False if they are not the ids that it made the first time, which then stand."""
         known = self.earlier[len(self.ids) : len(self.ids) + len(ids)]
         if ids[: len(known)] != known:
-            self.ids, self.earlier, self.replays = self.earlier, [], False
+            self.ids = self.earlier
+            self.earlier = []
+            self.replays = False
             return False
         self.ids += ids
         self.logprobs += logprobs[len(known) :]
@@ -54,7 +57,9 @@ class Job:
     def flush(self, *, last: bool = False) -> None:
         if not self.abandoned and (last or self.sent < len(self.ids)):
             self.client.send(self.ids[self.sent :], self.logprobs, last=last)
-            self.sent, self.logprobs, self.silent = len(self.ids), [], False
+            self.sent = len(self.ids)
+            self.logprobs = []
+            self.silent = False
 
     @property
     def tokens(self) -> list[int]:

@@ -19,12 +19,14 @@ from .job import Job
 _HEADROOM = 4 * BLOCK_TOKENS
 # A cancelled job frees its blocks only after one more step, so look two steps ahead.
 _NEXT_STEPS = 2
-_LONG_REPLY, _LONG_REPLIES = 1024, 8
+_LONG_REPLY = 1024
+_LONG_REPLIES = 8
 
 
 class KVBudget:
     def __init__(self, kv_blocks: int, guesses: int) -> None:
-        self._kv_blocks, self._guesses = kv_blocks, guesses
+        self._kv_blocks = kv_blocks
+        self._guesses = guesses
         self._next_steps = _NEXT_STEPS * (1 + guesses)
         self._long_reply = min(_LONG_REPLY, kv_blocks * BLOCK_TOKENS // _LONG_REPLIES)
 

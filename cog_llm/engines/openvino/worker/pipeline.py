@@ -50,9 +50,11 @@ class GenAiPipeline:
         self._request_ids = itertools.count()
 
     def add(self, request: EngineRequest, ebnf: str = "") -> Any:
-        ids, config = _tensor(request), _generation(request, ebnf)
+        ids = _tensor(request)
+        config = _generation(request, ebnf)
         if self._guesses:
-            config.num_assistant_tokens, config.max_ngram_size = self._guesses, 3
+            config.num_assistant_tokens = self._guesses
+            config.max_ngram_size = 3
         return self._pipeline.add_request(next(self._request_ids), ids, config)
 
     def compile(self, ebnf: str) -> None:

@@ -38,7 +38,8 @@ HEARTBEAT_SECONDS = 0.25
 # About how many tokens of prompts the pipeline is given at a time.
 _STAGE = 16 * BLOCK_TOKENS
 # Many streams are sent to less often, to keep that within this share of the time, up to a point.
-_SENDING, _MAX_INTERVALS = 0.02, 5
+_SENDING = 0.02
+_MAX_INTERVALS = 5
 # The pipeline would count its guesses among them, and end too early.
 _NO_MINIMUM = "With prompt_lookup, the openvino engine cannot honour min_tokens. Leave it out."
 
@@ -103,7 +104,8 @@ class Scheduler:
     def _step(self) -> None:
         started = time.perf_counter()
         self._pipeline.step()
-        if streams := self._generating():
+        streams = self._generating()
+        if streams:
             reading = sum(job.reading for job in self._running)
             self._pacer.record(time.perf_counter() - started, streams, reading)
 
@@ -152,7 +154,10 @@ class Scheduler:
         else:
             job.handle.cancel()
             self._releasing = True
-        job.handle, job.lineage, job.read, job.reading = None, None, 0, 0
+        job.handle = None
+        job.lineage = None
+        job.read = 0
+        job.reading = 0
 
     def _make_room(self) -> None:
         for job in self._room.to_set_aside(self._running):
@@ -165,7 +170,8 @@ class Scheduler:
         self._waiting.appendleft(job)
 
     def _give_up_replay(self, job: Job) -> None:
-        if not (reason := resume.lost_state(job.request)):
+        reason = resume.lost_state(job.request)
+        if not reason:
             self._set_aside(job)
             return
         self._withdraw(job)
@@ -217,7 +223,8 @@ class Scheduler:
         if self._options.enable_prefix_caching:
             job.read = job.read or self._cached.tokens(request.prompt_ids)
             size = self._stage_size(job)
-            if is_stage := job.read + size < job.length:
+            is_stage = job.read + size < job.length
+            if is_stage:
                 request = EngineRequest(request.prompt_ids[: job.read + size], max_tokens=1)
             lineage = self._prefixes.lineage(request.prompt_ids)
             if any(
@@ -240,7 +247,8 @@ class Scheduler:
 
     def _stage_size(self, job: Job) -> int:
         """Whole blocks, or else all that is left."""
-        left, step = job.length - job.read, self._options.step_tokens
+        left = job.length - job.read
+        step = self._options.step_tokens
         prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
         is_short = left <= step and job not in self._running
         # Enough prompts fill every step anyway, and are better read one after another.
@@ -258,7 +266,8 @@ class Scheduler:
                 job.lineage = None
             if job.reading or output.finished:
                 self._cached.remember(job.tokens[: job.read + job.reading])
-            job.read, job.reading = job.read + job.reading, 0
+            job.read = job.read + job.reading
+            job.reading = 0
             if job.read < job.length and not output.dropped:  # only a stage has ended
                 job.handle = job.lineage = None
                 self._between_stages.append(job)
@@ -276,11 +285,13 @@ class Scheduler:
 
     def _flush(self) -> None:
         """Each send waits for Triton and wakes three more processes, on the engine's cores."""
-        if (started := time.monotonic()) < self._next_flush:
+        started = time.monotonic()
+        if started < self._next_flush:
             return
         for job in self._running:
             job.flush()
-        interval, cost = self._options.stream_interval, time.monotonic() - started
+        interval = self._options.stream_interval
+        cost = time.monotonic() - started
         self._next_flush = started + min(max(interval, cost / _SENDING), _MAX_INTERVALS * interval)
 
     def _too_large(self, job: Job) -> KVCacheTooSmall:

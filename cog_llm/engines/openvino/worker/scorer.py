@@ -59,7 +59,9 @@ class Scorer:
                 self._begin(job, *self._compiled.result())
             return self._score_chunk(job)
         except (EngineUnavailable, RuntimeError, MemoryError, OSError) as error:
-            self._job, self._state, self._seen = None, None, ()
+            self._job = None
+            self._state = None
+            self._seen = ()
             if self._compiled.exception():
                 self._compiled = None
             if isinstance(error, EngineUnavailable):
@@ -75,9 +77,11 @@ class Scorer:
         pairs = zip(unjudged, self._seen, strict=False)
         kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         if kept < _CHUNK or not self._rewind(kept):
-            self._state, kept = model.create_infer_request(), 0
+            self._state = model.create_infer_request()
+            kept = 0
         _check_memory((len(ids) - kept) * bytes_per_token, f"scoring {len(ids)} tokens")
-        self._job, self._seen = job, ids[:kept]
+        self._job = job
+        self._seen = ids[:kept]
 
     def _rewind(self, count: int) -> bool:
         """False for an export whose state is laid out in another way."""
@@ -89,12 +93,14 @@ class Scorer:
         return True
 
     def _score_chunk(self, job: Job) -> bool:
-        ids, start = job.request.prompt_ids, len(self._seen)
+        ids = job.request.prompt_ids
+        start = len(self._seen)
         self._seen = ids[: (end := min(start + _CHUNK, len(ids) - 1))]
         logits = self._logits(ids[start:end], start)
         # The logits at one position judge the token at the next.
         first = max(len(ids) - job.request.max_tokens, start + 1)
-        judged, last = ids[first : end + 1], end == len(ids) - 1
+        judged = ids[first : end + 1]
+        last = end == len(ids) - 1
         if judged:
             scores = _scores(logits[first - 1 - start :], judged, job.request.logprobs or 0)
             job.client.send(judged, scores, last=last)
@@ -118,7 +124,8 @@ class Scorer:
 
 
 def _check_memory(needed: int, purpose: str) -> None:
-    if (free := available_memory()) < needed + _SPARE_BYTES:
+    free = available_memory()
+    if free < needed + _SPARE_BYTES:
         raise EngineUnavailable(
             f"Alternatives and a prompt's log-probs need {size_text(needed + _SPARE_BYTES)} of "
             f"memory for {purpose}, and {size_text(free)} is free. Send the request again later, "

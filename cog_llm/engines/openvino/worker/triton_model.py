@@ -55,7 +55,8 @@ def _read_request(triton_request: Any, vocab_size: int) -> EngineRequest:
     if not one("streaming"):
         raise UnsupportedOption("This model only streams. Send `streaming: true`.")
     words = tensors.get("stop_words_list", [])
-    stop_ids, offsets = words[: len(words) // 2], words[len(words) // 2 :]
+    stop_ids = words[: len(words) // 2]
+    offsets = words[len(words) // 2 :]
     if offsets != list(range(1, len(stop_ids) + 1)):
         raise UnsupportedOption("This model takes only single tokens in stop_words_list.")
     end_ids = [*([one("end_id")] if one("end_id", -1) >= 0 else []), *stop_ids]
@@ -66,7 +67,8 @@ def _read_request(triton_request: Any, vocab_size: int) -> EngineRequest:
     kind = one("guided_decoding_guide_type", b"json_schema").decode(errors="replace")
     if kind not in ("json_schema", "regex"):
         raise UnsupportedOption("This model takes only json_schema and regex guides.")
-    scores, alternatives = one("score_input", False), one("num_top_log_probs", 0)
+    scores = one("score_input", False)
+    alternatives = one("num_top_log_probs", 0)
     if not 0 <= alternatives < vocab_size or (
         scores and not 0 < one("request_output_len") < len(ids)
     ):
