@@ -19,13 +19,13 @@ REPLIES = 20
 async def main(size):
     async with ScriptedTriton() as triton, LLM(SMOLLM2, engine_url=triton.url, config=False) as llm:
         text = "Plain prose, as most replies are, with a list:\n- one\n- two. " * TOKENS
-        ids = llm.pipeline.planner.tokenizer.encode(text)[:TOKENS]
+        ids = llm._pipeline.planner.tokenizer.encode(text)[:TOKENS]
 
         async def generate(request):
             for start in range(0, TOKENS, size):
                 yield Chunk(ids[start : start + size])
 
-        llm.pipeline.supervisor.generate = generate
+        llm._pipeline.supervisor.generate = generate
         while sys.stdin.readline():
             started = time.process_time()
             for _ in range(REPLIES):

@@ -15,7 +15,7 @@ TOKENS = 512
 
 async def scores(model, precision):
     async with LLM(model, config=False, precision=precision) as llm:
-        ids = llm.pipeline.planner.tokenizer.encode("\n".join(topics.values()))
+        ids = llm._pipeline.planner.tokenizer.encode("\n".join(topics.values()))
         tokens = []
         for start in range(0, len(ids), len(ids) // PASSAGES)[:PASSAGES]:
             passage = ids[start : start + TOKENS]

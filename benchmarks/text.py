@@ -50,7 +50,7 @@ def report_chats(planner):
 
 async def main():
     async with ScriptedTriton() as triton, LLM(SMOLLM2, engine_url=triton.url) as llm:
-        planner = llm.pipeline.planner
+        planner = llm._pipeline.planner
         early, late = map(
             statistics.median, zip(*(seconds_per_token(planner) for _ in range(200)), strict=True)
         )

@@ -55,7 +55,7 @@ class LLM:
         elif settings or config is not None:
             raise TypeError("Give either a Settings object or keyword arguments.")
         self.settings = with_model(model)
-        self._pipeline: Pipeline | None = None
+        self._started: Pipeline | None = None
         self._one_change = asyncio.Lock()
         self._changes: set[asyncio.Task[None]] = set()  # the starts and reloads to cancel
 
@@ -75,12 +75,12 @@ class LLM:
 
         async def start() -> None:
             async with self._one_change:
-                if self._pipeline is None:
+                if self._started is None:
                     raise_descriptor_limit()
                     with phase("Ready"):
-                        self._pipeline = await loading.start(self.settings)
+                        self._started = await loading.start(self.settings)
 
-        if self._pipeline is None:
+        if self._started is None:
             await self._change(start, "starting")
 
     async def reload(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -97,7 +97,7 @@ class LLM:
         fixed = sorted(settings.keys() & _FIXED)
         if fixed:
             raise InvalidConfig(f"reload cannot change {fixed[0]}. Start another LLM for that.")
-        pipeline = self.pipeline
+        pipeline = self._pipeline
 
         async def reload() -> None:
             async with self._one_change:
@@ -149,16 +149,16 @@ class LLM:
 
     async def close(self) -> None:
         """Stop the engine. Streams that are still running end with a coded error."""
-        pipeline = self._pipeline
-        self._pipeline = None
+        pipeline = self._started
+        self._started = None
         for task in list(self._changes):
             self._cancel(task)
 
         async def stop() -> None:
             async with self._one_change:
                 # from a start that missed its cancel
-                late = self._pipeline
-                self._pipeline = None
+                late = self._started
+                self._started = None
                 running = pipeline or late
                 if running:
                     await running.supervisor.stop()
@@ -211,7 +211,7 @@ class LLM:
         error that is the item's own fault takes that item's place instead.
         """
         return await generate_many(
-            self.pipeline, items, inputs, progress=progress, return_errors=return_errors
+            self._pipeline, items, inputs, progress=progress, return_errors=return_errors
         )
 
     async def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
@@ -220,7 +220,7 @@ class LLM:
 
     async def measure(self, given: Mapping[str, Any]) -> Prompt:
         """For front ends: a request's prompt, even if it is too long for the model."""
-        pipeline = self.pipeline
+        pipeline = self._pipeline
         prompts = replace(pipeline.planner.prompts, max_tokens=MAX_PROMPT_IDS)
         return await in_turn(lambda: prompts.build(pipeline.read(given)))
 
@@ -241,7 +241,7 @@ class LLM:
         if not requests or n < 1:
             raise InvalidArgument("prepare needs at least one request, and an n of at least 1.")
         if not wait:
-            self.pipeline.limiter.check_room(len(requests) * n)
+            self._pipeline.limiter.check_room(len(requests) * n)
         submissions: list[Submission] = []
         for given in requests:
             submit = partial(self._submit, given, defaults)
@@ -259,50 +259,45 @@ class LLM:
     ) -> Submission:
         if defaults and self.settings.engine == "remote":  # which has sampling defaults of its own
             defaults = {name: value for name, value in defaults.items() if name == "max_tokens"}
-        return Submission(self.pipeline, self.pipeline.read(given, defaults))
+        return Submission(self._pipeline, self._pipeline.read(given, defaults))
 
     @property
     def healthy(self) -> bool:
         """True during a restart or a reload too, since requests then wait and are served."""
-        pipeline = self._pipeline
+        pipeline = self._started
         return pipeline is not None and (pipeline.limiter.is_shut or pipeline.supervisor.healthy)
 
     @property
     def info(self) -> ModelInfo:
         """The running model's facts."""
-        return self.pipeline.info
+        return self._pipeline.info
 
     @property
     def chat_template(self) -> str | None:
         """The source of the template that renders chats, unless there are none or several."""
-        chat = self.pipeline.planner.prompts.chat
+        chat = self._pipeline.planner.prompts.chat
         if chat and (chat.is_replaced or isinstance(chat.tokenizer.pretrained.chat_template, str)):
             return chat.source
         return None
 
     @property
     def status(self) -> Status:
-        limiter = self.pipeline.limiter
-        restarts = self.pipeline.supervisor.restarts
+        limiter = self._pipeline.limiter
+        restarts = self._pipeline.supervisor.restarts
         each = [
             ReplicaStatus(replica.state.name.lower(), replica.streams, replica.restarts)
-            for replica in self.pipeline.replicas
+            for replica in self._pipeline.replicas
         ]
         return Status(limiter.running, limiter.admitted - limiter.running, restarts, tuple(each))
 
-    def engine_pids(self) -> list[int]:
-        """The processes that run the engine, if we launched it."""
-        children = [r.instance.child for r in self.pipeline.replicas if r.takes_requests]
-        return [process.pid for child in children if child for process in child.processes()]
-
     def worker_pids(self) -> list[int]:
-        """Of those, the one in each replica that runs the model."""
-        found = [r.instance.worker_pid() for r in self.pipeline.replicas if r.takes_requests]
+        """The process that runs the model, for each replica that we launched."""
+        found = [r.instance.worker_pid() for r in self._pipeline.replicas if r.takes_requests]
         return [pid for pid in found if pid]
 
     async def weights(self) -> Model:
         """Where the model's files are, after any download and conversion. No engine starts."""
-        return self._pipeline.model if self._pipeline else await prepare_model(self.settings)
+        return self._started.model if self._started else await prepare_model(self.settings)
 
     async def inspect(self, *, download: bool = True) -> ModelInfo | None:
         """Check the settings against the machine and the weights, without starting the engine.
@@ -314,11 +309,11 @@ class LLM:
         return await asyncio.to_thread(loading.inspect, model, self.settings) if model else None
 
     @property
-    def pipeline(self) -> Pipeline:
-        """The running parts, for programs that already use them. Prefer the methods above."""
-        if self._pipeline is None:
+    def _pipeline(self) -> Pipeline:
+        """The running parts. Raises EngineStopped if there are none."""
+        if self._started is None:
             raise EngineStopped(
                 "The model has not started, or has stopped. Wait until it is ready; in Python, use "
                 "`async with LLM(...)` or `with SyncLLM(...)`, or call `start()`."
             )
-        return self._pipeline
+        return self._started

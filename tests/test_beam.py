@@ -342,14 +342,14 @@ def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tin
 async def test_a_row_that_cannot_be_resumed_starts_over(tiny_model):
     inputs = {"prompt": "red", "seed": 1, "max_tokens": 300, "ignore_eos": True}
     async with LLM(tiny_model) as llm:
-        instance, triton = llm.pipeline.supervisor.instance, engine_process(llm, "tritonserver")
+        instance, triton = llm._pipeline.supervisor.instance, engine_process(llm, "tritonserver")
         quiet_since = instance.last_sign
         row = asyncio.create_task(generate_row(llm, json.dumps(inputs)))
         while instance.last_sign == quiet_since:
             await asyncio.sleep(0)
         triton.kill()
         assert (await row).text == (await llm.generate(**inputs)).text
-        assert llm.pipeline.supervisor.restarts == 1
+        assert llm._pipeline.supervisor.restarts == 1
 
 
 def test_only_a_rows_own_faults_set_it_aside():

@@ -78,7 +78,7 @@ async def test_our_openai_server_and_the_real_triton_behind_it(llm, flags, monke
 
 
 async def test_each_word_is_one_token(llm):
-    tokenizer = llm.pipeline.planner.tokenizer
+    tokenizer = llm._pipeline.planner.tokenizer
     assert len(tokenizer.encode(next(Workload(input_tokens=2000).prompts()).text)) == 2000
 
 

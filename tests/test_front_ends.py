@@ -118,7 +118,7 @@ class FrontEnds:
 
     async def beam(self, inputs):
         def run():
-            url = self._llm.pipeline.supervisor.instance.url
+            url = self._llm._pipeline.supervisor.instance.url
             with ChatModelHandler(self._llm.info.name, engine="vllm", engine_url=url) as handler:
                 row = {"messages": CHAT, "logit_bias": {9: -2.5}}
                 handler.run_inference([row], handler.load_model(), inputs)
@@ -135,7 +135,7 @@ def as_flags(inputs):
 
 
 def flags_for(llm):
-    url = llm.pipeline.supervisor.instance.url
+    url = llm._pipeline.supervisor.instance.url
     return "--model", llm.info.name, "--engine", "vllm", "--engine-url", url
 
 

@@ -20,5 +20,5 @@ def test_no_front_end_reaches_into_the_pipeline():
         f"{path}:{node.lineno}"
         for path, tree in SOURCES.items()
         for node in ast.walk(tree)
-        if path.relative_to(ROOT).parts[1] in folders and getattr(node, "attr", "") == "pipeline"
+        if path.relative_to(ROOT).parts[1] in folders and getattr(node, "attr", "") == "_pipeline"
     ]

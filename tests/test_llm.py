@@ -132,7 +132,7 @@ async def test_a_bad_schema_fails_alone(llm, schema):
     before, refused, after = await asyncio.gather(sky(llm), bad, sky(llm), return_exceptions=True)
     assert isinstance(refused, errors.InvalidSchema)
     assert before.text == after.text == SKY["text"]
-    assert llm.pipeline.supervisor.restarts == 0
+    assert llm._pipeline.supervisor.restarts == 0
 
 
 async def test_prompts_are_not_logged_unless_asked(llm, triton, tiny_model, caplog):
@@ -159,7 +159,7 @@ async def test_a_model_that_is_not_running_says_so():
 @pytest.mark.parametrize(("interval", "rest"), [(0, [1, 1, 1]), (10, [3])])
 async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, interval, rest):
     async with LLM(tiny_model, engine_url=triton.url, stream_interval=interval) as llm:
-        letter = llm.pipeline.planner.tokenizer.encode("d")[-1]
+        letter = llm._pipeline.planner.tokenizer.encode("d")[-1]
         gates = [asyncio.Event() for _ in range(3)]
         triton.script = [
             *tokens(letter),
@@ -176,7 +176,7 @@ async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, inte
 
 async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tiny_model):
     async with LLM(tiny_model, engine_url=triton.url, stream_interval=0.2) as llm:
-        letter, limiter = llm.pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
+        letter, limiter = llm._pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
         triton.script = [*tokens(letter), limiter, *tokens(letter), HANG]
         async with llm.stream("Hi") as stream:
             await anext(stream)

@@ -66,7 +66,7 @@ class Batch:
         return results(output)
 
     def text(self, body):
-        return self.llm.pipeline.planner.prompts.chat.tokenizer.backend.decode(body["input_ids"])
+        return self.llm._pipeline.planner.prompts.chat.tokenizer.backend.decode(body["input_ids"])
 
     @property
     def asked(self):

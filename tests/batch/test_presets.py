@@ -25,9 +25,9 @@ ROWS = [{"instruction": f"- say {n}", "dataset": "d", "concept_set": ["a"]} for 
 )
 async def test_settings(batch, caplog, monkeypatch, flags, settings, tokens, temperature):
     async with LLM(replace(batch.llm.settings, **settings)) as llm:
-        seen, read = [], type(llm.pipeline).read
+        seen, read = [], type(llm._pipeline).read
         monkeypatch.setattr(
-            type(llm.pipeline), "read", lambda *given: seen.append(read(*given)) or seen[-1]
+            type(llm._pipeline), "read", lambda *given: seen.append(read(*given)) or seen[-1]
         )
         await batch(write("a.jsonl", ROWS[:1]), "--preset", *flags, llm=llm)
     assert [(s.max_tokens, s.temperature, s.top_p) for s in seen] == [(tokens, temperature, 1)]

@@ -64,7 +64,7 @@ async def test_other_columns_make_the_prompt(batch, flags, prompt):
 
 async def test_stop_ids_and_keeping_the_stop(batch):
     write("a.txt", "one~two")
-    tilde = batch.llm.pipeline.planner.prompts.chat.tokenizer.backend.token_to_id("<0x7E>")
+    tilde = batch.llm._pipeline.planner.prompts.chat.tokenizer.backend.token_to_id("<0x7E>")
     assert said(await batch("a.txt", "-i", f"stop_token_ids={tilde}")) == ["one"]
     flags = ("-i", "stop=~", "-i", "include_stop_str_in_output=true")
     assert said(await batch("a.txt", *flags, output="kept")) == ["one~"]
@@ -326,7 +326,7 @@ async def test_a_preset_exports_what_its_evaluator_reads(batch, tiny_model, pres
     write("a.json", json.dumps([row | {"source_id": "s", "concept_set": ["a_N"]}] * 2))
     flags = ("--preset", preset, "--export", "new/e.json", "-i", "prompt_template=Q{prompt}")
     batch.triton.script = lambda body: echo(body | {"input_ids": ids})
-    ids = batch.llm.pipeline.planner.prompts.chat.tokenizer.encode("One. Two. ")
+    ids = batch.llm._pipeline.planner.prompts.chat.tokenizer.encode("One. Two. ")
     await batch("a.json", *flags)
     await batch("a.json", *flags)  # its own export is replaced
     items = json.loads(text := Path("new/e.json").read_text())

@@ -64,7 +64,7 @@ class Subject:
         return refused if feature in LACKS.get(self.name, ()) else contextlib.nullcontext()
 
     async def metric(self, name):
-        page = await self.llm.pipeline.supervisor.instance.client.get("/metrics")
+        page = await self.llm._pipeline.supervisor.instance.client.get("/metrics")
         return float(re.search(rf"\n{name}\S* (\S+)", page.text)[1])
 
     @contextlib.asynccontextmanager
@@ -79,7 +79,7 @@ class Subject:
                 await asyncio.sleep(0.1)
             generated.append(await self.metric(tokens) - before)
             return
-        lines = self.worker.pipeline.supervisor.instance.child.lines
+        lines = self.worker._pipeline.supervisor.instance.child.lines
         lines.clear()
         yield generated
         length = ENDLESS["max_tokens"]
@@ -111,7 +111,7 @@ async def subject(request, cpu, tmp_path_factory):
             settings = {"model": model, "engine_executable": llama_server()}
             settings["engine_args"] = EXACT | {"metrics": True}
         else:
-            upstream = cpu.pipeline.supervisor.instance.url
+            upstream = cpu._pipeline.supervisor.instance.url
             folder = tmp_path_factory.mktemp("servers")
             settings = StandIns(folder, upstream, key=engine_key(cpu)).settings(name)
         llm = cpu
@@ -237,7 +237,7 @@ async def test_penalties_and_stop_ids_work_or_are_refused_by_name(subject):
     with subject.offers("presence_penalty"):
         assert (await subject.greedy(**echo, presence_penalty=2, frequency_penalty=2)).text != plain
     with subject.offers("stop_token_ids"):
-        blue = subject.worker.pipeline.planner.tokenizer.encode(" blue")
+        blue = subject.worker._pipeline.planner.tokenizer.encode(" blue")
         assert (await subject.greedy(stop_token_ids=blue)).text == "The sky is"
 
 
@@ -276,7 +276,7 @@ async def test_bad_input_gets_a_code_and_harms_nothing(subject):
 
 async def test_a_stream_survives_a_crash_of_the_engine(subject):
     owner = subject.worker if subject.name == "remote" else subject.llm
-    supervisor = owner.pipeline.supervisor
+    supervisor = owner._pipeline.supervisor
     restarts, processes = supervisor.restarts, descendants(supervisor.instance.child.pid)
     stream = subject.llm.stream(SKY, temperature=0, max_tokens=40)
     text = await anext(stream)

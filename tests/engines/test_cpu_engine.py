@@ -26,7 +26,7 @@ async def small(tiny_model):
 
 
 async def direct(llm, request):
-    return [event async for event in llm.pipeline.supervisor.generate(request)]
+    return [event async for event in llm._pipeline.supervisor.generate(request)]
 
 
 async def test_far_more_than_fits_is_all_served_and_right(small):
@@ -41,7 +41,7 @@ async def test_far_more_than_fits_is_all_served_and_right(small):
     alone = [(await small.generate(**inputs, **FIXED)).text for inputs in asked]
     together = await asyncio.gather(*(small.generate(**inputs, **FIXED) for inputs in asked))
     assert [reply.text for reply in together] == alone
-    assert small.pipeline.supervisor.restarts == 0
+    assert small._pipeline.supervisor.restarts == 0
 
 
 async def test_requests_that_may_use_all_the_room_still_start_together(small):
@@ -88,7 +88,7 @@ async def test_a_request_waiting_in_the_engine_can_be_cancelled():
 
 async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model, monkeypatch):
     async with LLM(tiny_model, engine_url=reach_engine(small, monkeypatch)) as attached:
-        assert attached.pipeline.planner.engine.limits.context_length == CACHE
+        assert attached._pipeline.planner.engine.limits.context_length == CACHE
 
 
 async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small, monkeypatch):

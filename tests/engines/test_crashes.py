@@ -66,7 +66,7 @@ async def freeze(llm):
 
 @pytest.mark.parametrize("victim", [STUB, "tritonserver", "mpirun", "guardian", "frozen stub"])
 async def test_streams_resume_where_they_were(llm, victim):
-    supervisor = llm.pipeline.supervisor
+    supervisor = llm._pipeline.supervisor
     restarts, guardian = supervisor.restarts, psutil.Process(supervisor.instance.child.pid)
     old = [guardian, *descendants(guardian.pid)]
     files = run_files(old)
@@ -106,7 +106,7 @@ async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
 
 
 async def test_a_request_is_resumed_only_once(llm):
-    supervisor = llm.pipeline.supervisor
+    supervisor = llm._pipeline.supervisor
     task = await begun(llm, prompt="Tell me a story.", max_tokens=2000, min_tokens=2000)
     first = supervisor.instance
     engine_process(llm, STUB).kill()
@@ -120,7 +120,7 @@ async def test_a_request_is_resumed_only_once(llm):
 async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny_model):
     async with LLM(tiny_model) as llm:
         await freeze(llm)
-        await eventually(lambda: llm.pipeline.supervisor.restarts == 1)
+        await eventually(lambda: llm._pipeline.supervisor.restarts == 1)
         assert (await llm.generate("Hi", max_tokens=1)).output_token_count == 1
 
 

@@ -15,7 +15,7 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
 def processes_of(llm):
-    return descendants(llm.pipeline.supervisor.instance.child.pid)
+    return descendants(llm._pipeline.supervisor.instance.child.pid)
 
 
 async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, tmp_path):
@@ -26,7 +26,7 @@ async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, tmp_pat
         running = llm.stream("Hi", **GREEDY | {"max_tokens": 200})
         first = await anext(running)
         reloading = asyncio.create_task(llm.reload(other))
-        await eventually(lambda: llm.pipeline.limiter.is_shut)
+        await eventually(lambda: llm._pipeline.limiter.is_shut)
         waiting = asyncio.create_task(llm.generate("Hi", **GREEDY))
         assert llm.healthy
         text = first + "".join([chunk async for chunk in running])
@@ -101,7 +101,7 @@ async def test_closing_during_a_reload_ends_everything(stand_ins, triton, tiny_m
         work = [asyncio.create_task(llm.generate("Hi", **GREEDY))]
         await eventually(lambda: triton.open_streams)
         work.append(asyncio.create_task(llm.reload(tiny_model)))
-        await eventually(lambda: llm.pipeline.limiter.is_shut)
+        await eventually(lambda: llm._pipeline.limiter.is_shut)
         work.append(asyncio.create_task(llm.generate("Hi", **GREEDY)))
         await asyncio.sleep(0)
     ends = await asyncio.gather(*work, return_exceptions=True)
@@ -126,7 +126,7 @@ async def test_a_reload_can_be_cancelled_while_it_waits_for_a_request(
         running = asyncio.create_task(llm.generate("Hi", **GREEDY))
         await eventually(lambda: llm.status.running)
         reloading = asyncio.create_task(llm.reload(tiny_model))
-        await eventually(lambda: llm.pipeline.limiter.is_shut)
+        await eventually(lambda: llm._pipeline.limiter.is_shut)
         reloading.cancel()
         await eventually(reloading.cancelled)
         go.set()

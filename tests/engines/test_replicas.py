@@ -149,7 +149,7 @@ async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
         for stream in streams:
             await anext(stream)
         reloading = asyncio.create_task(llm.reload(other))
-        await eventually(lambda: llm.pipeline.replicas[0].is_draining)
+        await eventually(lambda: llm._pipeline.replicas[0].is_draining)
         before = await llm.generate("Hi", **SHORT)
         holds[0].set()
         while llm.info.name != str(other):

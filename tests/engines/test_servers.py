@@ -106,7 +106,7 @@ async def test_each_fault_has_the_engines_code_and_harms_nothing(engine, stand_i
             with pytest.raises(errors.CogLLMError, match=code):
                 await llm.generate("Hi", seed=FAULT_SEEDS[fault], max_tokens=3)
         assert (await llm.generate("Hi", max_tokens=3)).output_token_count == 3
-        assert llm.pipeline.supervisor.restarts == 0
+        assert llm._pipeline.supervisor.restarts == 0
 
 
 @pytest.mark.parametrize("engine", SERVERS)
@@ -156,7 +156,7 @@ async def test_vllm_gathers_tokens_only_once_they_are_seen_to_come_fast(stand_in
     asked = {"max_tokens": 100, "ignore_eos": True}
     for interval, is_gathered in ((10, True), (0, False)):
         async with LLM(tiny_model, stream_interval=interval, **stand_ins.settings("vllm")) as llm:
-            llm.pipeline.supervisor._pace.note(1, 10, 1)
+            llm._pipeline.supervisor._pace.note(1, 10, 1)
             reply = await llm.generate("Hi", **asked)
             assert reply.output_token_count == 100
             assert ("stream_interval" in stand_ins.last_request()) == is_gathered
@@ -229,7 +229,7 @@ async def test_a_server_that_lives_on_without_its_model_is_restarted(engine, sta
     async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
         with pytest.raises(errors.EngineError):
             await llm.generate("Hi", seed=FAULT_SEEDS["sicken"], max_tokens=3)
-        await eventually(lambda: llm.pipeline.supervisor.restarts)
+        await eventually(lambda: llm._pipeline.supervisor.restarts)
         assert (await llm.generate("Hi", max_tokens=3)).output_token_count == 3
 
 
@@ -313,7 +313,7 @@ async def test_a_cog_vllm_tarball_loads_unchanged(stand_ins, tmp_path, caplog):
     tarball = cog_vllm_tarball(tmp_path, config)
     async with LLM(tarball, engine_args={"dtype": "half"}, **stand_ins.settings("vllm")) as llm:
         assert (await llm.generate("two")).finish_reason == "length"
-        expected_ids = llm.pipeline.planner.tokenizer.encode("One, two!")
+        expected_ids = llm._pipeline.planner.tokenizer.encode("One, two!")
         assert stand_ins.last_request()["prompt"] == expected_ids
     expected = {"dtype": "half", "context": "64", "enforce_eager": True, "quantization": None}
     assert stand_ins.started_with().items() >= expected.items()

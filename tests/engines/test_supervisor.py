@@ -24,7 +24,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
     beats = [asyncio.Event() for _ in range(6)]
     prefill = [step for beat in beats for step in (beat, event({"output_ids": []}))]
     triton.script = lambda body: [HANG] if body["input_ids"] == [0] else [*prefill, *tokens(300)]
-    clock, instance = StallClock(scripted), scripted.pipeline.supervisor.instance
+    clock, instance = StallClock(scripted), scripted._pipeline.supervisor.instance
     reply = asyncio.create_task(scripted.generate("A long prompt", max_tokens=1))
     await eventually(lambda: triton.open_streams == 1)
 
@@ -44,11 +44,11 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
         await beat_after(61)
     assert (await reply).output_token_count == 1
     assert len(triton.requests) == 3
-    assert scripted.pipeline.supervisor.instance is instance
+    assert scripted._pipeline.supervisor.instance is instance
 
 
 async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton):
-    (replica,) = scripted.pipeline.supervisor.replicas
+    (replica,) = scripted._pipeline.supervisor.replicas
     working, triton.script = triton.script, [HANG]
     request = asyncio.create_task(scripted.generate("hi"))
     await eventually(lambda: triton.open_streams == 1)
@@ -65,7 +65,7 @@ async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
     stand_ins, triton, tiny_model
 ):
     async with LLM(tiny_model, max_restarts=0, **stand_ins.settings("vllm")) as llm:
-        supervisor = Supervisor(llm.pipeline.supervisor.engine, llm.settings, count=2)
+        supervisor = Supervisor(llm._pipeline.supervisor.engine, llm.settings, count=2)
     await supervisor.start()
     try:
         first, second = supervisor.replicas

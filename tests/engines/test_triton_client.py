@@ -131,7 +131,7 @@ async def test_leaving_closes_the_engines_stream(scripted, triton, ids, leave):
     elif leave == "cancel":
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(_read_all(stream), 0.1)
-    await eventually(lambda: triton.open_streams == 0 == scripted.pipeline.limiter.admitted, 10)
+    await eventually(lambda: triton.open_streams == 0 == scripted._pipeline.limiter.admitted, 10)
 
 
 async def _read_all(stream):

@@ -5,7 +5,7 @@ import asyncio
 
 class StallClock:
     def __init__(self, llm):
-        self.instance = llm.pipeline.supervisor.instance
+        self.instance = llm._pipeline.supervisor.instance
         self._now, self.instance.clock = self.instance.clock(), self._read
         self._watched = asyncio.Event()
 

@@ -404,7 +404,7 @@ async def test_pack_carries_the_settings_that_describe_the_model(old, triton, ca
         prompt = await llm.render("Hi")
         assert (prompt.text, prompt.ids[0] == 1, llm.info.end_ids[0]) == ("Q: Hi", False, 400)
         assert (await llm.render(messages=[{"role": "user", "content": "Hi"}])).text[:4] == "Own "
-        assert llm.pipeline.read({"prompt": "Hi"}).stop == ("END",)
+        assert llm._pipeline.read({"prompt": "Hi"}).stop == ("END",)
         assert "The weights bring these settings: chat_template" in caplog.text
     async with LLM("again.tar", engine_url=triton.url, prompt_template="A: {prompt}") as llm:
         assert (await llm.render("Hi")).text == "A: Hi"
