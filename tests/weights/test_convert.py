@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
-from cog_llm.engines.base import Request
+from cog_llm.engines.base import EngineRequest
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
 from cog_llm.loading import resolve
@@ -42,7 +42,7 @@ def greedy(folder, count):
     pipeline = GenAiPipeline(
         WorkerOptions(str(folder), str(folder), VOCAB, 16, 1, max_num_batched_tokens=32)
     )
-    handle = pipeline.add(Request(PROMPT_IDS, count))
+    handle = pipeline.add(EngineRequest(PROMPT_IDS, count))
     while pipeline.has_work():
         pipeline.step()
     return pipeline.read(handle, False).ids
