@@ -1,6 +1,7 @@
 """A request's inputs, checked once for every front end: each alone, then against the others."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from .. import limits
@@ -15,7 +16,6 @@ from ..errors import (
     suggest,
 )
 from ..structured_output.schemas import ANY_OBJECT, read_schema
-from ..system.records import record
 from ..text.chat_template.encoder import check_variables
 from .images import image_part, images_in
 from .messages import clean_messages
@@ -47,7 +47,7 @@ _MIN_TEMPERATURE = 1e-5
 MIN_TOP_P = 1e-9
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Inputs(Options):
     """Options with one way to say each thing. Build one with `Inputs.parse`."""
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import limits
-from ..system.records import record
 from ..text.chat_template.capabilities import EFFORTS
 from . import values as v
 from .tools import Tools
@@ -51,7 +50,7 @@ _PENALTY = v.number(float, -v.FLOAT32_MAX, v.FLOAT32_MAX)
 
 
 # fmt: off
-@record
+@dataclass(frozen=True, slots=True)
 class SamplingParams:
     """The options that go to the engine as they are."""
 
@@ -93,7 +92,7 @@ class SamplingParams:
         return self.temperature == 0 or self.top_k == 1
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Options(SamplingParams):
     prompt: str = _option(
         "", v.TEXT, "Prompt to send to the model.", offered=Offered.COG, any_engine=True
