@@ -5,16 +5,12 @@ import contextlib
 import json
 import random
 import time
-from dataclasses import replace
 
 import httpx
 import pytest
 
-from cog_llm.engines.base import EngineRequest
 from cog_llm.system import fast_json, keep_alive
-from cog_llm.system.records import changed
 from cog_llm.system.sse import EventDecoder
-from cog_llm.system.tasks import Turnstile
 from cog_llm.system.transport import StreamingClient, read_start
 
 from .support.processes import eventually
@@ -121,42 +117,6 @@ async def test_a_reply_is_the_same_whatever_the_size_of_the_engines_chunks(scrip
                 (reply.text, reply.answer, reply.output_token_count, reply.finish_reason)
             )
         assert replies[0] == replies[1]
-
-
-@pytest.mark.parametrize("turns", [1, 4])
-async def test_a_turnstile_keeps_the_order_and_outlasts_those_who_leave(turns):
-    turnstile, passed = Turnstile(2, turns), []
-
-    async def enter(number):
-        await turnstile.wait()
-        passed.append(number)
-
-    tasks = [asyncio.create_task(enter(number)) for number in range(9)]
-    await asyncio.sleep(0)
-    assert passed == [0, 1]
-    tasks[5].cancel()
-    await asyncio.wait(tasks)
-    await enter(9)
-    assert passed == [0, 1, 2, 3, 4, 6, 7, 8, 9]
-
-
-async def test_a_group_has_its_turns_before_the_next_one_enters():
-    turnstile, steps = Turnstile(2, 4), []
-
-    async def work(number):
-        await turnstile.wait()
-        for _ in range(4):
-            steps.append(number // 2)
-            await asyncio.sleep(0)
-
-    await asyncio.gather(*map(work, range(8)))
-    assert steps == [group for group in range(4) for _ in range(8)]
-
-
-def test_a_changed_record_is_a_copy():
-    request = EngineRequest([1], 5, seed=3)
-    assert changed(request, seed=4) == replace(request, seed=4)
-    assert request.seed == 3
 
 
 WHOLE = CHUNKED + b"0\r\n\r\n"

@@ -12,7 +12,6 @@ from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
 from ..request.options import SamplingParams
 from ..request.tools import Tools
 from ..structured_output.schemas import Grammar
-from ..system.records import record
 from ..text.tool_calls import ToolCall, ToolCallDelta
 from ..weights.model import Kind, Model
 from .capabilities import Capabilities, Support
@@ -24,7 +23,7 @@ if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use
     from ..system.transport import StreamingClient
 
 
-@record
+@dataclass(slots=True)
 class EngineRequest:
     """Holds ids, or else messages or text for an engine that tokenises them itself."""
 
@@ -56,7 +55,7 @@ class EngineRequest:
         return (self.seed + (self.seed >> 32) * 0x9E3779B1) % 2**32
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Logprob:
     """A token's log-probability before any sampling option, and the likeliest alternatives."""
 

@@ -15,7 +15,6 @@ from ..request.constraints import Constraint, constraint_of
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
 from ..request.results import Prompt, TokenLogprob
-from ..system.records import record
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
 from ..text.output_processor import OutputProcessor, Rules, TokenOutputProcessor
@@ -36,7 +35,7 @@ class ScoredPrompt:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Plan:
     """All that the replies to one prompt share."""
 

@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 
 from ..config import Settings
 from ..engines import resume
 from ..engines.base import Chunk, Engine, EngineRequest
 from ..errors import EngineCrashed, EngineError, KVCacheTooSmall
 from ..system.log import has_own_log, logger
-from ..system.records import changed
 from ..system.tasks import task_group
 from .engine_process import EngineProcess
 from .gathering import Pace
@@ -102,7 +102,7 @@ class Supervisor:
             try:
                 size = self._pace.tokens_a_chunk(replica.streams)
                 if size > 1:
-                    rest = changed(rest, tokens_a_chunk=size)
+                    rest = replace(rest, tokens_a_chunk=size)
                 async with aclosing(instance.connection.generate(rest)) as chunks:
                     async for chunk in chunks:
                         instance.note_work()
