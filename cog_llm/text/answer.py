@@ -1,8 +1,8 @@
 """A reply's answer: cut at its stops, and then searched for calls."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ..system.records import record
 from .reasoning import Reasoning
 from .special_tokens import Marks
 from .stops import StopMatcher
@@ -14,7 +14,7 @@ from .tool_parser.state import Output, ToolSet
 Part = Output | Reasoning
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class AnswerRules:
     marks: Marks
     stops: StopMatcher  # unused, for each answer to copy

@@ -1,9 +1,9 @@
 """One reply: token ids or text in, its parts out, and the decision that it has ended."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from ..system.records import record
 from .answer import AnswerRules, AnswerStage, Part
 from .detokenizer import Detokenizer
 from .reasoning import OPEN, Reasoning, ReasoningMarkers, ReasoningParser, Start
@@ -12,7 +12,7 @@ from .tokenizer import Tokenizer
 FinishReason = Literal["stop", "length"]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Rules:
     answer: AnswerRules
     thought: ReasoningMarkers | None = None  # without them, all is the answer

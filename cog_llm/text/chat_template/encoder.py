@@ -13,11 +13,11 @@ import copy
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ...errors import ChatTemplateError, InvalidArgument
-from ...system.records import record
 from ..tokenizer import Tokenizer
 from ..windows import encode_with
 
@@ -30,7 +30,7 @@ _RESERVED = frozenset(
 )
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class RenderedChat:
     text: str
     guarded: str | None  # the text with aliases, if the content has special-token text

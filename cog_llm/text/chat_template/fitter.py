@@ -9,11 +9,11 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...errors import ChatTemplateError
-from ...system.records import record
 from ..formats.reply_format import ReplyFormat
 from ..reasoning import CLOSE, OPEN
 from . import probes
@@ -47,7 +47,7 @@ class _Turn(NamedTuple):
     calls: int
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class _Shape:
     turns: tuple[_Turn, ...]
     has_tools: bool
@@ -55,7 +55,7 @@ class _Shape:
     switches: tuple[tuple[str, Any], ...]
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Fitted:
     chat: RenderedChat
     is_whole: bool  # False if no repair makes the template show all of it

@@ -6,10 +6,9 @@ With all of them, a chat is plain text in turns of user and assistant, which eve
 import itertools
 import json
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...system.records import record
 from ..formats.known import HERMES
 from ..tool_calls import CLOSE, OPEN
 from ..tool_parser.format import CallFormat
@@ -17,7 +16,7 @@ from .probes import RESULT_ROLES, Message
 from .shield import ReasoningTags, split_reasoning
 
 
-@record
+@dataclass(frozen=True, slots=True)
 class Chat:
     messages: Sequence[Message]
     tools: Sequence[Message]
