@@ -40,7 +40,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     if arguments.config:
         raise InvalidArgument("init reads DIR/config.yaml. Copy your config there instead.")
     config = _own_config(arguments.folder)
-    flags = {n: getattr(arguments, n) for n in SETTINGS}
+    flags = {name: getattr(arguments, name, None) for name in SETTINGS}
     settings = load_settings(flags, config=config or False, environ={})
     for problem in secrets_in_config(settings, allow_signed=arguments.allow_signed_url):
         raise InvalidArgument(problem)
@@ -104,7 +104,7 @@ def _chosen(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]
     chosen: dict[str, Any] = {}
     if not (settings.model or settings.lora) and settings.engine != "tensorrt-llm":
         chosen["model"] = DEFAULT_GGUF if settings.engine == "llama.cpp" else DEFAULT_MODEL
-    for name in [name for name in SETTINGS if getattr(arguments, name) is not None]:
+    for name in [name for name in SETTINGS if getattr(arguments, name, None) is not None]:
         value = getattr(settings, name)
         if name == "loras":
             value = {key: _within(arguments.folder, place) for key, place in value.items()}

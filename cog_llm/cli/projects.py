@@ -18,7 +18,7 @@ def open_project(arguments: argparse.Namespace) -> "Project":
 
     project = Project.load(Path.cwd())
     logger.info("Predictor: %s", project)
-    flags = {name: getattr(arguments, name) for name in ("config", *SETTINGS)}
+    flags = {name: getattr(arguments, name, None) for name in ("config", *SETTINGS)}
     if not project.takes_settings and (given := [n for n in flags if flags[n] is not None]):
         os.environ.update({PREFIX + name.upper(): flags[name] for name in given})
         logger.warning(
