@@ -30,7 +30,7 @@ def wheel_bytes() -> bytes:
         f"cog_llm/{package_data.IN_WHEEL}/{name}": package_data.TOP / name
         for name in package_data.FILES
     }
-    for path in [*package.rglob("*.py"), *package.glob("api/page/static/*"), package / "py.typed"]:
+    for path in [*package.rglob("*.py"), *package.rglob("static/*"), package / "py.typed"]:
         paths[path.relative_to(package.parent).as_posix()] = path
     files = {name: path.read_bytes() for name, path in sorted(paths.items())}
     files |= {f"{_INFO}/{name}": text.encode() for name, text in _METADATA.items()}
