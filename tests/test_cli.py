@@ -7,6 +7,8 @@ import pytest
 from cog_llm import errors
 from cog_llm.cli import main
 from cog_llm.cli.input_flags import read_input_flags
+from cog_llm.cli.setting_flags import USED_BY, flag_of
+from cog_llm.config.settings import SETTINGS
 from cog_llm.request.options import TYPES
 
 from . import reference
@@ -64,6 +66,47 @@ def test_a_refusal_is_coded_and_exits_with_2(capsys, arguments, message):
     output = capsys.readouterr()
     assert re.match(message, output.err.splitlines()[-1])
     assert output.out == ""
+
+
+def help_of(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    return capsys.readouterr().out
+
+
+def listed_flags(text):
+    return set(re.findall(r"^  (--[\w-]+)", text.partition("\nsettings:")[2], re.MULTILINE))
+
+
+@pytest.mark.parametrize("command", USED_BY)
+def test_help_lists_the_settings_that_the_command_uses(command, capsys):
+    text = help_of(command, capsys)
+    assert listed_flags(text) == set(map(flag_of, USED_BY[command]))
+    usage = text.partition("\n\n")[0]
+    assert usage.endswith("[SETTINGS]")
+    assert "--cache-dir" not in usage
+
+
+def test_help_groups_the_settings_and_shows_their_defaults(capsys):
+    text = help_of("serve", capsys)
+    assert listed_flags(text) == {"--config", *map(flag_of, SETTINGS)}
+    paragraphs = [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
+    (load,) = [words for words in paragraphs if words.startswith("load and recovery settings:")]
+    assert "--max-concurrency N requests in the engine at once (default: 64)" in load
+    assert "(default: 0.04)" in load
+    assert "--api-key" not in load
+    assert "--api-key" not in help_of("predict", capsys)
+    cache = help_of("cache", capsys)
+    assert listed_flags(cache) == {"--config", "--cache-dir", "--model", "--log-level"}
+    assert "engine settings" not in cache
+    assert "settings" not in help_of("bench", capsys)
+
+
+def test_a_setting_that_the_command_does_not_use_passes_with_a_warning(capsys):
+    assert main(["cache", "list", "--cache-dir", "here", "--api-key", "secret"]) == 0
+    output = capsys.readouterr()
+    assert output.out.endswith("here\n")
+    assert output.err == "`cog-llm cache` does not use --api-key.\n"
 
 
 @pytest.mark.parametrize("api", ["cog", "openai"])

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import difflib
 import io
 import os
 import signal
@@ -12,10 +13,11 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..config import Settings, load_settings
 from ..config.settings import SETTINGS
-from ..errors import CogLLMError, InvalidArgument, UserError, suggest
+from ..errors import CogLLMError, InvalidArgument, UserError
 from ..system.log import logger, show_logs
 from ..system.net import redact
 from . import batch, bench, cache, chat, doctor, init, pack, predict, serve
+from .setting_flags import USED_BY, add_setting_flags, flag_of, warn_of_unused_flags
 
 _COMMANDS = {
     "predict": predict,
@@ -28,61 +30,72 @@ _COMMANDS = {
     "doctor": doctor,
     "cache": cache,
 }
-_FLAGS = {name: "--" + name.replace("_", "-") for name in SETTINGS}
 
 
 class _ArgumentParser(argparse.ArgumentParser):
+    """Raises a coded error where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise InvalidArgument(f"{redact(message)}. See `{self.prog} --help`.")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _ArgumentParser(
-        prog="cog-llm", description="Serve a language model through Cog and Triton."
+        prog="cog-llm",
+        description="Run a language model, serve it, or make a Cog/Replicate container of it.",
+        epilog="Start with `cog-llm predict 'Hello'`. Each command has a --help of its own.",
     )
     parser.add_argument("--version", action="version", version=f"cog-llm {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
     for name, module in _COMMANDS.items():
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
-        if module is bench:  # it runs no model
-            continue
-        group = command.add_argument_group(
-            "settings", "Each is also a key of config.yaml, and a COG_LLM_<NAME> variable."
-        )
-        group.add_argument("--config", metavar="FILE", help="default: ./config.yaml")
-        for setting, about in SETTINGS.items():
-            group.add_argument(_FLAGS[setting], metavar="X", help=about["meaning"])
+        if name in USED_BY:
+            add_setting_flags(command, name)
     return parser
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
+    """Return the command's own arguments, and the settings from every source."""
     arguments, unknown = _parser().parse_known_args(argv)
     for word in unknown:
         if word.startswith("--"):
-            name = word.partition("=")[0]
-            flags = [f"--{key.replace('_', '-')}" for key in vars(arguments)]
-            hint = suggest(name, flags)
-            if arguments.command in ("predict", "chat", "batch"):
-                hint = f"{hint if hint.endswith('?') else ''} Inputs go as -i name=value.".strip()
-            raise InvalidArgument(f"Unknown flag {name!r}. {hint}")
+            raise _unknown_flag(word.partition("=")[0], arguments)
     if arguments.command == "cache":  # argparse leaves the names that follow a flag
         arguments.names += unknown
     elif unknown:
         raise InvalidArgument("Too many arguments. Put quotes around text that has spaces in it.")
-    if arguments.command == "bench":
+    if arguments.command not in USED_BY:
         return arguments, Settings()
     if arguments.command == "init":
         return arguments, init.read_settings(arguments)
-    flags_given = {name: getattr(arguments, name) for name in SETTINGS}
-    flags_given["model"] = getattr(arguments, "source", None) or arguments.model
-    return arguments, load_settings(flags_given, config=arguments.config)
+    warn_of_unused_flags(arguments)
+    flags = {name: getattr(arguments, name) for name in SETTINGS}
+    if arguments.command == "pack":
+        flags["model"] = arguments.source or arguments.model
+    return arguments, load_settings(flags, config=arguments.config)
+
+
+def _unknown_flag(flag: str, arguments: argparse.Namespace) -> InvalidArgument:
+    names = set(vars(arguments)) - {"command"}
+    if arguments.command in USED_BY:
+        names -= SETTINGS.keys() - USED_BY[arguments.command]
+    close = difflib.get_close_matches(flag.lower(), map(flag_of, names), n=1)
+    sentences = [f"Unknown flag {flag!r}."]
+    if close:
+        sentences.append(f"Did you mean '{close[0]}'?")
+    if arguments.command in ("predict", "chat", "batch"):
+        sentences.append("Inputs go as -i name=value.")
+    sentences.append(f"See `cog-llm {arguments.command} --help`.")
+    return InvalidArgument(" ".join(sentences))
 
 
 async def _until_signalled(command: Coroutine[Any, Any, int]) -> int:
-    """A signal cancels the command, which then cleans up. A second one cuts that short."""
+    """Run the command. A signal cancels it, and a second one cuts its cleanup short."""
     task = asyncio.create_task(command)
     received: list[int] = []
 
@@ -101,11 +114,13 @@ async def _until_signalled(command: Coroutine[Any, Any, int]) -> int:
 
 
 def _report(error: CogLLMError) -> int:
+    """Log the error, and return the exit status for it."""
     logger.error("%s", error)
     return 2 if isinstance(error, UserError) else 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path in a report may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")

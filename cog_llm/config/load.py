@@ -148,9 +148,10 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
         if value is None or (value == "" and name not in ("system_prompt", "stop_sequences")):
             continue
         try:
-            layer[name] = _anchor(name, SETTINGS[name]["read"](value), folder)
+            parsed = SETTINGS[name].read(value)
+            layer[name] = _anchor(name, parsed, folder)
             if name == "model":
-                layer[_AS_WRITTEN] = SETTINGS[name]["read"](value)
+                layer[_AS_WRITTEN] = parsed
         except CogLLMError as error:
             raise InvalidConfig(f"{name} in {source}: {error.detail}") from None
         except ValueError as error:

@@ -39,7 +39,7 @@ def read_packed_settings(content: object, folder: Path) -> dict[str, Any]:
         if (name, given) == ("chat_template", CHAT_TEMPLATE_FILE):
             found[name] = folder / CHAT_TEMPLATE_FILE
             continue
-        found[name] = SETTINGS[name]["read"](given)
+        found[name] = SETTINGS[name].read(given)
         if isinstance(found[name], Path):
             raise ValueError(f"weights cannot name a file as {name}")
     return found
