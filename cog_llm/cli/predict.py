@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..cog.direct import outputs, set_up
+    from ..cog.in_process import outputs, set_up
     from ..cog.schema import input_schemas
     from .predictor_inputs import check_inputs, is_ours, read_inputs
 

@@ -19,7 +19,7 @@ from .cache import Cache
 from .gguf.naming import models_among, split_choice
 from .gguf.source import gguf_source
 from .lora.config import CONFIG
-from .lora.tuning import base_of, has_adapter, is_merged_in, tuned, without_adapter
+from .lora.source import base_of, has_adapter, is_merged_in, tuned, without_adapter
 from .manifest import with_manifest
 from .source import Source
 from .sources import hub_cache_of, open_source

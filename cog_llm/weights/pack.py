@@ -20,10 +20,10 @@ from ..config.packed import CHAT_TEMPLATE_FILE, settings_to_pack, with_packed
 from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
-from .local import sha256_of
 from .model import Kind, Model, more_templates, tokenizer_files
 from .progress import ByteProgress
 from .sources import TRAINING_STATE
+from .sources.local import sha256_of
 from .tensorrt_build import EngineBuild
 
 # Weights hardly compress, so the fastest levels lose next to nothing.

@@ -18,10 +18,10 @@ from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.loading import prepare
 from cog_llm.loading.resolve import resolve_model
-from cog_llm.weights import local, versions
 from cog_llm.weights.cache import Cache
 from cog_llm.weights.gguf.naming import choose
 from cog_llm.weights.pack import pack
+from cog_llm.weights.sources import local, versions
 from cog_llm.weights.stored import list_stored
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer

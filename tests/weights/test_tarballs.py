@@ -16,9 +16,8 @@ import zstandard
 
 from cog_llm import errors
 from cog_llm.system.net import free_port
-from cog_llm.weights import archive, download
 from cog_llm.weights.cache import Cache, NotCached
-from cog_llm.weights.sources import open_source
+from cog_llm.weights.sources import archive, download, open_source
 from tests.support.file_server import FileServer
 from tests.support.gpu_machine import write_program
 

@@ -15,7 +15,7 @@ from ..progress import ByteProgress
 from ..source import Source
 from .architecture import Architecture, read_architecture, text_part
 from .checkpoint import Checkpoint
-from .layout import tensor_files
+from .shards import tensor_files
 from .vocabulary import write_vocabulary
 
 

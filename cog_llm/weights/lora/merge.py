@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import CorruptWeights
 from ..cache import require_space
-from ..convert.layout import INDEX, SINGLE
+from ..convert.shards import INDEX, SINGLE
 from ..progress import ByteProgress
 from ..tensors import FLOAT_TYPES, Tensor, list_tensors, row_blocks, write_tensors
 from .config import AdapterConfig, cannot_merge

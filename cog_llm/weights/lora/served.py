@@ -6,11 +6,11 @@ from pathlib import Path
 from ...config.files import read_model_json
 from ...errors import AdapterMismatch, UnsupportedModel
 from ..cache import Cache
-from ..convert.layout import INDEX, SINGLE, tensor_files
+from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import Model, ServedAdapter, tokenizer_files
 from ..source import Source
 from .config import CONFIG, TENSORS, AdapterConfig
-from .tuning import MERGE_FORMAT, check_base_name, open_adapter
+from .source import MERGE_FORMAT, check_base_name, open_adapter
 
 # vLLM refuses some of these, and not every version applies the rest.
 _ONLY_BY_MERGING = (

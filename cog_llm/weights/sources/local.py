@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import CorruptWeights
-from .cache import Cache, storage_errors
-from .digests import blocks, samples
+from ...errors import CorruptWeights
+from ..cache import Cache, storage_errors
+from ..digests import blocks, samples
 
 HASHED_AT_EACH_START = 32 << 20  # bytes
 _READ_WHOLE_BELOW = 1 << 20

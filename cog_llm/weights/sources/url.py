@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
-from ..errors import DownloadFailed
-from ..system.credentials import is_credential, without_signature
-from ..system.log import logger
-from ..system.net import public_url
-from .cache import Cache, locked, storage_errors
-from .gguf.header import is_gguf
-from .gguf.naming import part_names, parts_of
+from ...errors import DownloadFailed
+from ...system.credentials import is_credential, without_signature
+from ...system.log import logger
+from ...system.net import public_url
+from ..cache import Cache, locked, storage_errors
+from ..gguf.header import is_gguf
+from ..gguf.naming import part_names, parts_of
+from ..source import Source, open_unpacked
 from .local import sha256_of
-from .source import Source, open_unpacked
 from .versions import CHECK_RETRY_DELAYS, Address, Version, briefly, current_version
 
 if TYPE_CHECKING:  # a pinned start from the cache needs no HTTP client

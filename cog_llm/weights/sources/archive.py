@@ -13,10 +13,10 @@ from typing import IO, Any, Self
 
 import zstandard
 
-from ..errors import BadArchive, ChecksumMismatch, brief
-from .cache import require_space
+from ...errors import BadArchive, ChecksumMismatch, brief
+from ..cache import require_space
+from ..progress import ByteProgress
 from .local import sha256_of
-from .progress import ByteProgress
 
 _BUFFER = 1 << 20
 _MAX_DEPTH = 100  # making and removing folders both recurse

@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ..config import Settings
-from ..errors import GenericError, InvalidConfig, brief
-from ..request.identity import Identity
-from ..system.net import public_url
-from .cache import Cache, storage_errors
-from .gguf.header import is_gguf
-from .gguf.naming import SUFFIX, names_gguf, parts_of, split_choice
+from ...config import Settings
+from ...errors import GenericError, InvalidConfig, brief
+from ...request.identity import Identity
+from ...system.net import public_url
+from ..cache import Cache, storage_errors
+from ..gguf.header import is_gguf
+from ..gguf.naming import SUFFIX, names_gguf, parts_of, split_choice
+from ..model import more_templates
+from ..source import Source, open_folder, open_unpacked
 from .local import LocalFiles
-from .model import more_templates
-from .source import Source, open_folder, open_unpacked
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TARBALL = re.compile(r"\.(tar|tgz|txz|tzst|tar\.\w+)$", re.I)
@@ -43,7 +43,7 @@ def open_source(
 ) -> Source:
     location, checksum = _split_checksum(spec)
     if re.match(r"https?://", location, re.I):
-        from .urls import open_url
+        from .url import open_url
 
         source = open_url(location, checksum, cache)
     elif location.startswith("file://"):

@@ -14,14 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import CorruptWeights, DownloadFailed
-from ..request.identity import Identity
-from ..system.log import logger
-from . import cog_vllm
-from .cache import Cache, key_digest
-from .convert.layout import INDEX, SINGLE, tensor_files
-from .model import MORE_TEMPLATES, TOKENIZER_FILES, Kind
-from .source import Source
+from ...errors import CorruptWeights, DownloadFailed
+from ...request.identity import Identity
+from ...system.log import logger
+from .. import cog_vllm
+from ..cache import Cache, key_digest
+from ..convert.shards import INDEX, SINGLE, tensor_files
+from ..model import MORE_TEMPLATES, TOKENIZER_FILES, Kind
+from ..source import Source
 from .versions import Address, Version, current_version, warn_of_old_copy
 
 _KIND = "hub"

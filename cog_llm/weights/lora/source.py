@@ -14,8 +14,7 @@ from ...system.log import logger, phase
 from ...text.tokenizer import has_tokenizer
 from .. import manifest
 from ..cache import Cache, slug, storage_errors
-from ..convert.layout import INDEX, SINGLE, tensor_files
-from ..local import sha256_of
+from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import (
     MORE_TEMPLATES,
     TOKENIZER_FILES,
@@ -26,6 +25,7 @@ from ..model import (
 )
 from ..source import Source
 from ..sources import is_hub_id
+from ..sources.local import sha256_of
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
 # Raise this whenever a merge's output changes, so that cached ones are made again.

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import DownloadFailed, ModelGated, ModelNotFound
-from ..system.log import logger
-from ..system.net import redact
-from ..system.rate_limits import retry_after
-from ..system.resource_errors import shortage_behind
-from ..system.tasks import IMPORTING
-from .cache import require_space
-from .digests import looks_zeroed
+from ...errors import DownloadFailed, ModelGated, ModelNotFound
+from ...system.log import logger
+from ...system.net import redact
+from ...system.rate_limits import retry_after
+from ...system.resource_errors import shortage_behind
+from ...system.tasks import IMPORTING
+from ..cache import require_space
+from ..digests import looks_zeroed
 from .download import MAX_WAIT_SECONDS, PASSING_STATUSES, RETRY_DELAYS, when
 from .versions import CHECK_RETRY_DELAYS, CHECK_SECONDS, briefly
 
@@ -101,7 +101,7 @@ def download_files(
 ) -> list[Path]:
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
-    from .progress import ByteProgress
+    from ..progress import ByteProgress
 
     missing = [n for n in sizes if not try_to_load_from_cache(repo, n, hub_cache, commit)]
     needed = sum(sizes[name] or 0 for name in missing)

@@ -13,10 +13,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ..errors import StorageError
-from ..system.log import logger, size_text
-from ..system.resource_errors import naming_shortages, shortage_behind
-from . import digests
+from ...errors import StorageError
+from ...system.log import logger, size_text
+from ...system.resource_errors import naming_shortages, shortage_behind
+from .. import digests
 
 # Part of every entry's path. A change to the layout of entries needs a new one.
 FORMAT = "v1"

@@ -17,15 +17,15 @@ from typing import TypeVar
 
 import httpx
 
-from ..errors import DownloadFailed, StorageError
-from ..system.log import logger, phase, size_text
-from ..system.net import is_loopback, public_url, redact
-from ..system.rate_limits import retry_after
-from ..system.resource_errors import Shortage, shortage_behind
+from ...errors import DownloadFailed, StorageError
+from ...system.log import logger, phase, size_text
+from ...system.net import is_loopback, public_url, redact
+from ...system.rate_limits import retry_after
+from ...system.resource_errors import Shortage, shortage_behind
+from ..cache import require_space
+from ..gguf.naming import names_gguf
+from ..progress import ByteProgress
 from .archive import check_start
-from .cache import require_space
-from .gguf.naming import names_gguf
-from .progress import ByteProgress
 
 PART_BYTES = 32 << 20
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)

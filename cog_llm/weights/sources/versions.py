@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import DownloadFailed, UserError
-from ..system.log import logger
-from ..system.tasks import in_daemon_thread
-from .cache import FORMAT, INVENTORY, Cache, NotCached, key_digest
+from ...errors import DownloadFailed, UserError
+from ...system.log import logger
+from ...system.tasks import in_daemon_thread
+from ..cache import FORMAT, INVENTORY, Cache, NotCached, key_digest
 
 CHECK_SECONDS = 4.0
 CHECK_RETRY_DELAYS = (0.2, 0.4)
