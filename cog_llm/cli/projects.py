@@ -1,4 +1,4 @@
-"""The predictor of the working folder, for the commands that run one."""
+"""Loading the working folder's predictor, for the commands that run one."""
 
 import argparse
 import os
@@ -14,12 +14,14 @@ if TYPE_CHECKING:
 
 
 def open_project(arguments: argparse.Namespace) -> "Project":
+    """Load the predictor. One that starts its own model gets the flags as variables."""
     from ..cog.project import Project
 
     project = Project.load(Path.cwd())
     logger.info("Predictor: %s", project)
-    flags = {name: getattr(arguments, name, None) for name in ("config", *SETTINGS)}
-    if not project.takes_settings and (given := [n for n in flags if flags[n] is not None]):
+    flags = vars(arguments)
+    given = [name for name in ("config", *SETTINGS) if flags.get(name) is not None]
+    if given and not project.takes_settings:
         os.environ.update({PREFIX + name.upper(): flags[name] for name in given})
         logger.warning(
             "It starts its model in its own way, so %s can reach it only as %s variables.",
