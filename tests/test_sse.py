@@ -1,6 +1,7 @@
 """The edges of server-sent events, wherever the reads fall."""
 
 import itertools
+import random
 
 import pytest
 
@@ -20,3 +21,26 @@ def test_no_event_is_lost_or_split_even_by_an_empty_read(stream, expected):
         decoder, reads = EventDecoder(), (stream[:first], stream[first:second], stream[second:])
         assert [event.data for read in reads for event in decoder.feed(read)] == expected
         decoder.finish()
+
+
+def test_events_are_the_same_whole_and_byte_by_byte():
+    rng = random.Random(0)
+    pieces = [
+        b"data: ",
+        b"data: x\n\n",
+        b"\n",
+        b"\n\n",
+        b"\r\n",
+        b"event: e\n",
+        b"id: 1\n",
+        b": c",
+        b"y",
+    ]
+    for _ in range(3000):
+        reads = [b"".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
+        whole, quick, slow = EventDecoder(), EventDecoder(), EventDecoder()
+        expected = [e for byte in b"".join(reads) for e in slow.feed(bytes([byte]))]
+        assert [e for read in reads for e in whole.feed(read)] == expected
+        assert [text for read in reads for text in quick.feed_data(read)] == [
+            e.data for e in expected
+        ]

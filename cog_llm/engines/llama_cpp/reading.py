@@ -27,9 +27,7 @@ class Reading:
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         body = self.body | {"stream": True, "return_progress": True}
-        stream = self.upstream.objects(
-            self.connection.client, _PATH, body, self.request.quiet_until
-        )
+        stream = self.upstream.objects(self.connection.client, _PATH, body)
         async with aclosing(stream) as batches:
             async for events in batches:
                 ids: list[int] = []

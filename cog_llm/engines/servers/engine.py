@@ -244,7 +244,6 @@ class ServerConnection(Connection):
             path,
             body,
             lambda choice: engine.read(choice, request),
-            quiet_until=request.quiet_until,
         )
         return chunks if engine.sends_end_token else _with_end_token(chunks, request.end_ids)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -23,9 +23,12 @@ from ...errors import (
 from ...system.fast_json import loads
 from ...system.net import redact
 from ...system.sse import EventDecoder
-from ...system.transport import Incoming, StreamingClient, read_start
+from ...system.transport import StreamingClient
 from ..base import Chunk
 from ..keys import KEY_VARIABLE
+
+if TYPE_CHECKING:
+    from ...system.aiohttp_transport import Incoming
 
 Object = dict[str, Any]
 
@@ -55,7 +58,7 @@ def signed_seed(seed: int) -> int:
 class Busy(Exception):
     """The server failed before any of the reply, in a way that may pass."""
 
-    def __init__(self, error: CogLLMError, response: Incoming | None = None) -> None:
+    def __init__(self, error: CogLLMError, response: "Incoming | None" = None) -> None:
         self.error = error
         self.response = response
 
@@ -82,7 +85,6 @@ class UpstreamClient:
         seconds: float | None = None,
         *,
         is_retried: bool = False,
-        quiet_until: Callable[[], float] = float,
     ) -> AsyncGenerator[Chunk, None]:
         """`read` makes a chunk of a choice. The last one has the finish reason and the usage.
 
@@ -93,11 +95,13 @@ class UpstreamClient:
         heard = False
         try:
             async with aclosing(await client.post_stream(path, body, seconds)) as reply:
-                if reply.status_code != 200 or b"event-stream" not in reply.header(b"content-type"):
+                if reply.status_code != 200 or "event-stream" not in reply.headers.get(
+                    "content-type", ""
+                ):
                     raise await self._refusal(reply, is_retried)
                 events = EventDecoder()
                 is_done = False
-                while not is_done and (data := await reply.read(quiet_until())):
+                while not is_done and (data := await reply.read()):
                     chunks, is_done, failure = self._parse_all(events.feed_data(data), read)
                     for chunk in chunks:
                         usage = chunk.usage or usage
@@ -126,7 +130,7 @@ class UpstreamClient:
         yield last
 
     async def objects(
-        self, client: StreamingClient, path: str, body: Object, quiet_until: Callable[[], float]
+        self, client: StreamingClient, path: str, body: Object
     ) -> AsyncGenerator[list[Object], None]:
         """The events of a stream in another form than OpenAI's, as they come together."""
         try:
@@ -134,7 +138,7 @@ class UpstreamClient:
                 if reply.status_code != 200:
                     raise await self._refusal(reply, False)
                 events = EventDecoder()
-                while data := await reply.read(quiet_until()):
+                while data := await reply.read():
                     with self.expecting(data):
                         found = [loads(text) for text in events.feed_data(data)]
                         fine = list(itertools.takewhile(lambda item: "error" not in item, found))
@@ -149,7 +153,7 @@ class UpstreamClient:
             async with aclosing(await client.post_stream(path, body)) as reply:
                 if reply.status_code != 200:
                     raise await self._refusal(reply, False)
-                return await read_start(reply, sys.maxsize)
+                return await reply.read_all(sys.maxsize)
         except httpx.HTTPError as cause:
             raise self._lost(cause) from None
 
@@ -177,9 +181,9 @@ class UpstreamClient:
             "asked for. Check that `engine` names this server, and that it is recent."
         )
 
-    async def _refusal(self, reply: Incoming, is_retried: bool) -> Exception:
+    async def _refusal(self, reply: "Incoming", is_retried: bool) -> Exception:
         status = reply.status_code
-        data = await read_start(reply)
+        data = await reply.read_all()
         try:
             content = json.loads(data)
         except (ValueError, RecursionError):

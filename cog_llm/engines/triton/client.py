@@ -29,7 +29,7 @@ from ...errors import (
 from ...limits import Limits
 from ...system.fast_json import loads
 from ...system.sse import EventDecoder
-from ...system.transport import StreamingClient, read_start
+from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
 from ..base import Chunk, Connection, Engine, EngineRequest, Logprob
@@ -100,9 +100,9 @@ class TritonConnection(Connection):
         try:
             async with aclosing(await self.client.post_stream(path, body)) as reply:
                 if reply.status_code != 200:
-                    raise _http_error(reply.status_code, await read_start(reply))
+                    raise _http_error(reply.status_code, await reply.read_all())
                 events = EventDecoder()
-                while data := await reply.read(request.quiet_until()):
+                while data := await reply.read():
                     for message in events.feed_data(data):
                         chunk = parse_chunk(message, request.logprobs is not None)
                         heard = True
