@@ -131,6 +131,25 @@ async def test_a_server_without_usage_needs_a_tokenizer(monkeypatch):
         assert counts(await bench(url, *flags, "--tokenizer", SMOLLM2)) == [(8, 0, 3)]
 
 
+async def test_an_openai_stream_that_is_not_whole_is_a_failure():
+    usage = {"prompt_tokens": 8, "completion_tokens": 1}
+    start = event({"choices": [{"text": "a"}], "usage": usage})
+    end = event({"choices": [{"finish_reason": "stop"}]})
+    faults = {
+        "ended before the reply did": start,
+        "no finish reason": start + b"data: [DONE]\n\n",
+        "SSEError": start + end[:-4],
+        "TypeError": event({"choices": [{"text": 5}]}) + end,
+        "Out of memory": start + event({"error": {"message": "Out of memory"}}) + end,
+    }
+    replies = iter([start + end, *faults.values()])
+    async with serving({"/v1/completions": lambda _: (200, next(replies))}) as url:
+        content = await bench(url, "--api", "openai", "-c", 1, "-n", len(faults))
+    messages = content["levels"][0]["error_messages"]
+    for words, message in zip(faults, messages, strict=True):
+        assert words in message
+
+
 async def test_another_cog_model_gets_only_its_own_inputs_and_need_not_stream():
     def predict(body):
         if "event-stream" in body["head"]:

@@ -16,7 +16,7 @@ import pytest
 from pexpect.fdpexpect import fdspawn
 
 from cog_llm.cli import main
-from cog_llm.cli.chat.screen import Flow, escape_logs
+from cog_llm.cli.chat.screen import TextPrinter, escape_logs
 from cog_llm.system.log import logger
 from cog_llm.system.net import free_port
 
@@ -201,10 +201,10 @@ async def test_what_cannot_work_is_refused(serve, capsys, monkeypatch):  # noqa:
 def test_no_control_character_reaches_the_screen_however_it_is_split(caplog):
     text = "".join(map(chr, range(0xA0))) + "\u202e\r\r\né"
     for cut in range(len(text)):
-        flow = Flow(screen := io.StringIO())
+        printer = TextPrinter(screen := io.StringIO())
         for piece in (text[:cut], text[cut:]):
-            flow.add(piece)
-        flow.end_line()
+            printer.add(piece)
+        printer.end_line()
         assert screen.getvalue().endswith("\\x9f\\u202e\\r\né\n")
         assert {c for c in screen.getvalue() if not c.isprintable()} == {"\t", "\n"}
     with escape_logs():

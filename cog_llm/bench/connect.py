@@ -1,4 +1,4 @@
-"""From a URL as a user wrote it to the target that speaks its protocol."""
+"""Finding out which protocol the server at a URL speaks."""
 
 import contextlib
 import re
@@ -10,18 +10,21 @@ from ..engines.keys import KEY_VARIABLE, read_key
 from ..errors import NothingToLoad
 from ..system.net import public_url
 from ..system.transport import StreamingClient
-from .targets import CogTarget, OpenAiTarget, Target, TargetOptions, TritonTarget
+from .targets import CogTarget, OpenAITarget, Target, TargetOptions, TritonTarget
 
-_TARGETS: list[type[Target]] = [TritonTarget, CogTarget, OpenAiTarget]
+_TARGETS: list[type[Target]] = [TritonTarget, CogTarget, OpenAITarget]
 _ROUTE = re.compile(r"(/predictions|(/chat)?/completions|/v2(/models/.*)?)?/*$")
 
 
 @contextlib.asynccontextmanager
 async def connect(url: str, api: str, options: TargetOptions) -> AsyncIterator[Target]:
+    """Give the target for a URL, which may end in a route. `api` is a target's name, or auto."""
     given = httpx.URL(url)
     root = _ROUTE.sub("", given.path, count=1)
-    for kind in [kind for kind in _TARGETS if api in ("auto", kind.name)]:
-        path = root or ("/v1" if kind is OpenAiTarget else "/")
+    for kind in _TARGETS:
+        if api not in ("auto", kind.name):
+            continue
+        path = root or ("/v1" if kind is OpenAITarget else "/")
         async with StreamingClient(given.copy_with(path=path), read_key(KEY_VARIABLE)) as client:
             target = kind(client, options)
             try:

@@ -1,7 +1,6 @@
 """Sending requests: a fixed number at a time, or at a rate whatever the server does."""
 
 import asyncio
-import itertools
 import math
 import random
 from collections.abc import Callable, Coroutine
@@ -18,6 +17,8 @@ _SECONDS_AT_A_RATE = 20
 
 @dataclass(frozen=True, slots=True)
 class Level:
+    """One level of load: a number of streams, or else a rate."""
+
     concurrency: int | None = None
     rate: float | None = None  # requests a second
 
@@ -33,16 +34,18 @@ class Level:
 
 
 async def _in_streams(send: Send, requests: int, streams: int) -> list[Sample]:
-    turns = iter(range(requests))
+    """Keep `streams` requests running until all are sent."""
+    unsent = iter(range(requests))
 
     async def stream() -> list[Sample]:
-        return [await send() for _ in turns]
+        return [await send() for _ in unsent]
 
-    return list(itertools.chain(*await asyncio.gather(*(stream() for _ in range(streams)))))
+    by_stream = await asyncio.gather(*(stream() for _ in range(streams)))
+    return [sample for samples in by_stream for sample in samples]
 
 
 async def _at_rate(send: Send, requests: int, rate: float, rng: random.Random) -> list[Sample]:
-    """Poisson arrivals, by the clock, so that a slow server does not slow its own load."""
+    """Send at Poisson intervals, by the clock, so that a slow server does not slow its load."""
     loop = asyncio.get_running_loop()
     tasks = []
     due = loop.time()

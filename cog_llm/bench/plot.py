@@ -12,7 +12,7 @@ _FORMATS = ("png", "svg", "pdf")
 
 
 def plot_format(path: Path) -> str:
-    """Checked before the run, whose figures could not be plotted afterwards."""
+    """Return the image format that a file's name asks for, if it can be drawn here."""
     name = path.suffix.lower().removeprefix(".")
     if name not in _FORMATS:
         raise InvalidArgument(f"--plot takes a name that ends in {', '.join(_FORMATS)}.")
@@ -25,6 +25,7 @@ def plot_format(path: Path) -> str:
 
 
 def draw(results: Sequence[Object], title: str, image_format: str) -> bytes:
+    """Return the image of the levels' results."""
     from matplotlib.figure import Figure
 
     key = "rate" if results[0]["rate"] else "concurrency"
@@ -32,7 +33,8 @@ def draw(results: Sequence[Object], title: str, image_format: str) -> bytes:
     loads = [result[key] for result in results]
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    speed, *latencies = panels = figure.subplots(1, 1 + len(TIMES))
+    panels = figure.subplots(1, 1 + len(TIMES))
+    speed, *latencies = panels
     speed.plot(loads, [result["tokens_per_second"] for result in results], marker="o")
     speed.set_title("Tokens/s")
     for result in results:
@@ -52,5 +54,6 @@ def draw(results: Sequence[Object], title: str, image_format: str) -> bytes:
         panel.set_xlabel("Requests a second" if key == "rate" else "Streams")
         panel.set_ylim(bottom=0)
         panel.grid(alpha=0.3)
-    figure.savefig(image := io.BytesIO(), format=image_format, dpi=100)
+    image = io.BytesIO()
+    figure.savefig(image, format=image_format, dpi=100)
     return image.getvalue()

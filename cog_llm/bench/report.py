@@ -1,4 +1,4 @@
-"""Samples summed up, for JSON and as a table."""
+"""The figures of a run, as JSON and as a table."""
 
 import statistics
 from collections import Counter
@@ -17,27 +17,29 @@ TIMES = {"time_to_first_token_ms": "First token, ms", "inter_token_ms": "Between
 
 _KINDS_OF_ERROR = 10
 _ROW = "{:>11}  {:>8}  {:>6}  {:>9}  {:>9}  {:>24}  {:>24}"
+_PERCENTILE_NAMES = "".join(f"p{n}".rjust(8) for n in PERCENTILES)
+_HEADINGS = ("Load", "Requests", "Errors", "in / out", "Tokens/s")
 HEADER = "\n".join(
     [
         _ROW.format("", "", "", "Tokens", "", *TIMES.values()),
-        _ROW.format(
-            *("Load", "Requests", "Errors", "in / out", "Tokens/s"),
-            *["".join(f"{f'p{n}':>8}" for n in PERCENTILES)] * len(TIMES),
-        ),
+        _ROW.format(*_HEADINGS, _PERCENTILE_NAMES, _PERCENTILE_NAMES),
     ]
 )
 
 
 def percentiles(seconds: Iterable[float]) -> dict[str, float] | None:
+    """Return the percentiles and the maximum in milliseconds, or None for no values."""
     values = [1000 * value for value in seconds]
     if not values:
         return None
-    cuts = statistics.quantiles(values, n=100, method="inclusive") if values[1:] else values * 99
+    if len(values) == 1:  # `quantiles` needs two
+        values.append(values[0])
+    cuts = statistics.quantiles(values, n=100, method="inclusive")
     return {f"p{n}": round(cuts[n - 1], 3) for n in PERCENTILES} | {"max": round(max(values), 3)}
 
 
 def summarise(level: Level, samples: Sequence[Sample]) -> Object:
-    """Failed requests take up time, but add neither tokens nor latencies."""
+    """Return a level's figures. Failed requests take time, but add no tokens or latencies."""
     good = [sample for sample in samples if not sample.error]
     seconds = max(s.ended for s in samples) - min(s.started for s in samples)
     errors = Counter(sample.error for sample in samples if sample.error)
@@ -66,15 +68,22 @@ def _mean(counts: Iterable[int | None]) -> float | None:
 
 def table_row(result: Object) -> str:
     streams = result["concurrency"]
-    means = ("mean_input_tokens", "mean_output_tokens")
+    if not streams:
+        load = f"{result['rate']:g}/s"
+    else:
+        load = "1 stream" if streams == 1 else f"{streams} streams"
+    means = [result["mean_input_tokens"], result["mean_output_tokens"]]
     return _ROW.format(
-        f"{streams} stream{'s' * (streams > 1)}" if streams else f"{result['rate']:g}/s",
+        load,
         result["requests"],
         result["errors"],
-        " / ".join("?" if result[key] is None else f"{result[key]:.0f}" for key in means),
+        " / ".join("?" if mean is None else f"{mean:.0f}" for mean in means),
         f"{result['tokens_per_second']:.1f}",
-        *(
-            "".join(f"{result[key][f'p{n}']:8.1f}" for n in PERCENTILES) if result[key] else "-"
-            for key in TIMES
-        ),
+        *(_percentile_cells(result[key]) for key in TIMES),
     )
+
+
+def _percentile_cells(times: dict[str, float] | None) -> str:
+    if not times:
+        return "-"
+    return "".join(format(times[f"p{n}"], "8.1f") for n in PERCENTILES)

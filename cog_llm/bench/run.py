@@ -14,6 +14,7 @@ _WARM_UP_TOKENS = 16
 async def measure(
     target: Target, workload: Workload, levels: Sequence[Level], requests: int | None = None
 ) -> AsyncGenerator[Object, None]:
+    """Yield the figures of each level, after one request to warm up."""
     prompts = workload.prompts()
     tokens = workload.output_tokens
     # This also puts a shared prefix in the cache.

@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 
 @dataclass(slots=True)
 class Sample:
+    """The times and sizes of one request's chunks, or its error."""
+
     started: float = field(default_factory=time.perf_counter)
     ended: float = 0.0
     arrivals: list[float] = field(default_factory=list)
@@ -19,6 +21,7 @@ class Sample:
     error: str | None = None
 
     def add(self, size: int) -> None:
+        """Record a chunk that has just arrived, unless it is empty."""
         if size > 0:
             self.arrivals.append(time.perf_counter())
             self.sizes.append(size)
@@ -28,7 +31,7 @@ class Sample:
         self.add(len(text))
 
     def tokens_by_chunk(self) -> list[int]:
-        """Each chunk has a token, and those that are left over go to the long chunks."""
+        """Estimate each chunk's tokens: one each, and those left over go to the long chunks."""
         spare = (self.tokens_out or 0) - len(self.sizes)
         if sum(self.sizes) == self.tokens_out:
             return self.sizes
@@ -42,7 +45,7 @@ class Sample:
         return [1 + after - before for before, after in pairwise(marks)]
 
     def inter_token_times(self) -> Iterator[float]:
-        """The wait for a chunk is shared among its tokens."""
+        """Yield the time that each token took. The wait for a chunk is shared among its tokens."""
         counts = self.tokens_by_chunk()[1:]
         for (before, after), count in zip(pairwise(self.arrivals), counts, strict=True):
             yield from [(after - before) / count] * count

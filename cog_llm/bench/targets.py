@@ -1,11 +1,10 @@
-"""The three protocols, each reduced to timing one request."""
+"""The servers that can be loaded: Cog, OpenAI-compatible and Triton. Each times one request."""
 
 import asyncio
 import contextlib
-import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..engines.triton.client import connect_to_triton
 from ..errors import CogLLMError, NothingToLoad
 from ..limits import Limits
 from ..system.net import redact
+from ..system.openai_client import OpenAIClient, ServerError, raise_for_status
 from ..system.sse import receive_sse
 from ..system.transport import StreamingClient
 from .samples import Sample
@@ -28,12 +28,10 @@ Object = dict[str, Any]
 _SLOT_SECONDS = 0.25
 
 
-class Failed(Exception):
-    """The server did not give a whole reply."""
-
-
 @dataclass(frozen=True, slots=True)
 class TargetOptions:
+    """What the command line says about every request."""
+
     model: str | None = None
     chat: bool = False
     fields: Object = field(default_factory=dict)  # over each request's own; None removes one
@@ -42,6 +40,8 @@ class TargetOptions:
 
 
 class Target(ABC):
+    """A server under load."""
+
     name: str
 
     def __init__(self, client: StreamingClient, options: TargetOptions) -> None:
@@ -53,16 +53,18 @@ class Target(ABC):
         """Learn what the server takes. False if it does not look like this kind."""
 
     @abstractmethod
-    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None: ...
+    async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
+        """Ask for `tokens` tokens, and record in `sample` how they arrive."""
 
     async def time(self, prompt: RandomPrompt, tokens: int) -> Sample:
+        """Time one request. A failure is recorded in the sample, and not raised."""
         sample = Sample()
         try:
             async with asyncio.timeout(self._options.timeout):
                 await self._run(prompt, tokens, sample)
         except TimeoutError:
             sample.error = f"No whole reply within {self._options.timeout:g} s."
-        except (Failed, CogLLMError) as error:
+        except (ServerError, CogLLMError) as error:
             sample.error = self._safe(str(error))
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
             sample.error = self._safe(f"{type(error).__name__}: {error}")
@@ -72,6 +74,7 @@ class Target(ABC):
         return sample
 
     def _safe(self, text: str) -> str:
+        """Return a server's text as one short line, without the key or control characters."""
         key = self._client.headers.get("authorization", "").removeprefix("Bearer ")
         if key:
             text = text.replace(key, "<key>")
@@ -79,9 +82,11 @@ class Target(ABC):
         return text if text.isprintable() else ascii(text)
 
     def _with_fields(self, body: Object) -> Object:
-        return {key: v for key, v in (body | self._options.fields).items() if v is not None}
+        merged = body | self._options.fields
+        return {key: value for key, value in merged.items() if value is not None}
 
     async def _get(self, path: str) -> Object:
+        """Return the JSON object at a path, or an empty one if there is anything else."""
         response = await self._client.get(path, timeout=10)
         with contextlib.suppress(ValueError):
             content = response.json()
@@ -89,24 +94,10 @@ class Target(ABC):
                 return content
         return {}
 
-    @contextlib.asynccontextmanager
-    async def _post(self, path: str, body: Object) -> AsyncIterator[httpx.Response]:
-        deadline = time.monotonic() + _SLOT_SECONDS
-        headers = {"accept": "text/event-stream"}
-        while True:
-            async with self._client.stream("POST", path, json=body, headers=headers) as response:
-                if response.is_success:
-                    yield response
-                    return
-                if response.status_code != 409 or time.monotonic() > deadline:
-                    text = (await response.aread()).decode(errors="replace")
-                    raise Failed(f"HTTP {response.status_code}: {text}")
-            await asyncio.sleep(0.005)
-
 
 class CogTarget(Target):
     name = "cog"
-    _inputs: Object | None = None
+    _inputs: Object | None = None  # the model's, if its schema can be read
     _streams = True
 
     async def discover(self) -> bool:
@@ -124,11 +115,13 @@ class CogTarget(Target):
             del inputs["prompt_template"]
         if self._inputs is not None:
             for name in {"max_tokens", "min_tokens"} - self._inputs.keys():
-                inputs[name.replace("_", "_new_")] = tokens
+                inputs[name.replace("_", "_new_")] = tokens  # such as max_new_tokens
             inputs = {name: value for name, value in inputs.items() if name in self._inputs}
         prediction = await self._predict({"input": self._with_fields(inputs)}, sample)
         if prediction["status"] != "succeeded":
-            raise Failed(prediction.get("error") or f"The prediction is {prediction['status']}.")
+            raise ServerError(
+                prediction.get("error") or f"The prediction is {prediction['status']}."
+            )
         if not sample.arrivals:
             sample.add_text("".join(prediction.get("output") or ()))
         metrics = prediction.get("metrics") or {}
@@ -136,82 +129,93 @@ class CogTarget(Target):
         sample.tokens_out = metrics.get("output_token_count")
 
     async def _predict(self, body: Object, sample: Sample) -> Object:
-        try:
-            if self._streams:
-                return await self._stream(body, sample)
-        except Failed as error:
-            if not str(error).startswith("HTTP 406"):  # a model that does not offer streaming
-                raise
-            self._streams = False
-        response = await self._client.post("/predictions", json=body)
-        if not response.is_success:
-            raise Failed(f"HTTP {response.status_code}: {response.text}")
-        return dict(response.json())
+        """Return the finished prediction, as a stream if the model offers one."""
+        deadline = time.monotonic() + _SLOT_SECONDS
+        while True:
+            streams = self._streams
+            try:
+                return await self._post(body, sample, streams)
+            except ServerError as error:
+                if error.status == 406 and streams:
+                    self._streams = False
+                elif error.status == 409 and time.monotonic() < deadline:
+                    await asyncio.sleep(0.005)
+                else:
+                    raise
 
-    async def _stream(self, body: Object, sample: Sample) -> Object:
-        async with self._post("/predictions", body) as response:
-            if "event-stream" not in response.headers.get("content-type", ""):
-                return dict(json.loads(await response.aread()))
-            async with contextlib.aclosing(receive_sse(response)) as events:
+    async def _post(self, body: Object, sample: Sample, streams: bool) -> Object:
+        headers = {"accept": "text/event-stream"} if streams else {}
+        async with self._client.stream("POST", "/predictions", json=body, headers=headers) as reply:
+            await raise_for_status(reply)
+            if "event-stream" not in reply.headers.get("content-type", ""):
+                await reply.aread()
+                return dict(reply.json())
+            async with contextlib.aclosing(receive_sse(reply)) as events:
                 async for event in events:
                     if event.event == "output":
                         sample.add_text(event.json()["chunk"])
                     elif event.event == "completed":
                         return dict(event.json())
-        raise Failed("The stream ended before the prediction did.")
+        raise ServerError("The stream ended before the prediction did.")
 
 
-class OpenAiTarget(Target):
+class OpenAITarget(Target):
     name = "openai"
-    _model: str | None = None
-    _counts_as_it_goes = False
+
+    def __init__(self, client: StreamingClient, options: TargetOptions) -> None:
+        super().__init__(client, options)
+        self._api = OpenAIClient(client)
+        self._model = options.model
+        self._has_running_usage = False  # whether every chunk can carry the token count
 
     async def discover(self) -> bool:
-        page = await self._get("/models")
-        cards = [card for card in page.get("data") or () if isinstance(card, dict)]
-        self._model = self._options.model or (cards[0].get("id") if len(cards) == 1 else None)
+        try:
+            cards = await self._api.list_models()
+        except ServerError as error:
+            return error.message is not None  # it fails in OpenAI's form
+        if cards is None:
+            return False
         if len(cards) > 1 and not self._model:
             raise NothingToLoad(f"The server has {len(cards)} models. Choose one with --model.")
-        self._counts_as_it_goes = any(card.get("owned_by") in ("vllm", "cog-llm") for card in cards)
-        return "data" in page or "error" in page
+        if cards and not self._model:
+            self._model = cards[0]["id"]
+        self._has_running_usage = any(card.get("owned_by") in ("vllm", "cog-llm") for card in cards)
+        return True
+
+    def _body(self, prompt: RandomPrompt, tokens: int) -> Object:
+        body: Object = {
+            "model": self._model,
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if self._has_running_usage:
+            body["stream_options"]["continuous_usage_stats"] = True
+        if self._options.chat:
+            body["messages"] = [{"role": "user", "content": prompt.text}]
+        else:
+            body["prompt"] = prompt.text
+        return self._with_fields(body)
 
     async def _run(self, prompt: RandomPrompt, tokens: int, sample: Sample) -> None:
-        options = {"continuous_usage_stats": True} if self._counts_as_it_goes else {}
-        body: Object = {"model": self._model, "max_tokens": tokens, "ignore_eos": True}
-        body |= {"temperature": 0, "stream": True}
-        body["stream_options"] = {"include_usage": True, **options}
-        path = "/completions"
-        body["prompt"] = prompt.text
-        if self._options.chat:
-            path = "/chat/completions"
-            body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
-        finished = False
-        async with (
-            self._post(path, self._with_fields(body)) as response,
-            contextlib.aclosing(receive_sse(response)) as events,
-        ):
-            async for event in events:
-                if event.data != "[DONE]":
-                    finished |= self._take(event.json(), sample)
-        if not finished:
-            raise Failed("The stream ended before the reply did.")
-
-    def _take(self, chunk: Object, sample: Sample) -> bool:
-        if chunk.get("error"):
-            raise Failed(json.dumps(chunk["error"]))
-        choice = (chunk.get("choices") or [{}])[0]
-        delta = choice.get("delta") or {}
-        before = sample.tokens_out or 0
-        usage = chunk.get("usage")
-        if usage:
-            sample.tokens_in = int(usage["prompt_tokens"])
-            sample.tokens_out = int(usage["completion_tokens"])
-        if self._counts_as_it_goes and usage:
-            sample.add(int(usage["completion_tokens"]) - before)
-        else:
-            texts = (delta.get(key) for key in ("content", "reasoning_content", "reasoning"))
-            sample.add_text(choice.get("text") or next(filter(None, texts), ""))
-        return bool(choice.get("finish_reason"))
+        path = "chat/completions" if self._options.chat else "completions"
+        is_finished = False
+        async with contextlib.aclosing(
+            self._api.stream(path, self._body(prompt, tokens))
+        ) as deltas:
+            async for delta in deltas:
+                if self._has_running_usage and delta.completion_tokens is not None:
+                    sample.add(delta.completion_tokens - (sample.tokens_out or 0))
+                else:
+                    sample.add_text(delta.reasoning + delta.text)
+                if delta.completion_tokens is not None:
+                    sample.tokens_in = delta.prompt_tokens
+                    sample.tokens_out = delta.completion_tokens
+                is_finished |= bool(delta.finish_reason)
+        if not is_finished:
+            raise ServerError("The reply has no finish reason.")
 
 
 class TritonTarget(Target):

@@ -20,6 +20,8 @@ _FIRST_ID = 100
 
 @dataclass(frozen=True, slots=True)
 class RandomPrompt:
+    """A prompt of one-token words, as text or as ids."""
+
     words: Sequence[int]
 
     @property
@@ -33,6 +35,8 @@ class RandomPrompt:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
+    """The sizes of every request, and the source of their prompts."""
+
     input_tokens: int = 64
     output_tokens: int = 128
     shared_prefix: int = 0  # of the input tokens

@@ -15,6 +15,8 @@ INPUTS = sorted({*offered_in(Offered.CHAT), "system_prompt", "json_schema"} - _N
 
 @dataclass
 class ChatTurn:
+    """A user's message, with the reply so far."""
+
     prompt: str
     content: str = ""
     reasoning: str = ""
@@ -25,12 +27,15 @@ class ChatTurn:
 
 
 class Conversation:
+    """The turns of a chat, and the inputs that go with every request."""
+
     def __init__(self) -> None:
         self.turns: list[ChatTurn] = []
         self.system_prompt: str | None = None  # None leaves it to the deployment
         self.inputs: dict[str, Any] = {}
 
     def set_inputs(self, pairs: Sequence[str]) -> None:
+        """Check and set inputs that are given as NAME=VALUE."""
         given = read_input_flags(pairs, INPUTS)
         for name, value in given.items():
             TYPES[name].check(name, value)
@@ -38,16 +43,22 @@ class Conversation:
         self.inputs |= given
 
     def request(self, prompt: str) -> dict[str, Any]:
-        """The body of a chat completion."""
-        messages = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        """Return the body of the chat completion that answers `prompt`."""
+        messages = []
+        if self.system_prompt:
+            messages.append({"role": "system", "content": self.system_prompt})
         for turn in self.turns:
             if turn.is_answered:
-                thought = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-                messages.append({"role": "user", "content": turn.prompt})
-                messages.append({"role": "assistant", "content": turn.content, **thought})
-        inputs = {"guided_json" if k == "json_schema" else k: v for k, v in self.inputs.items()}
-        return inputs | {
-            "messages": [*messages, {"role": "user", "content": prompt}],
+                answer = {"role": "assistant", "content": turn.content}
+                if turn.reasoning:
+                    answer["reasoning_content"] = turn.reasoning
+                messages += [{"role": "user", "content": turn.prompt}, answer]
+        messages.append({"role": "user", "content": prompt})
+        body = dict(self.inputs)
+        if "json_schema" in body:
+            body["guided_json"] = body.pop("json_schema")
+        return body | {
+            "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }

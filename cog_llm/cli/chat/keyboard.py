@@ -17,7 +17,7 @@ from .screen import note
 
 
 class Keyboard:
-    """Lines that are all known at the start."""
+    """The source of messages. This base class gives the lines of a pipe."""
 
     is_interactive = False
 
@@ -25,18 +25,21 @@ class Keyboard:
         self._lines = iter(lines)
 
     async def message(self) -> str | None:
-        """None at the end."""
+        """Return the next message, or None at the end."""
         return next(self._lines, None)
 
     async def secret(self, label: str) -> str | None:
+        """Ask for a secret without showing it. Return None if nobody gives one."""
         return None
 
 
 class _CtrlC(Exception):
-    """In the place of KeyboardInterrupt, which would stop the event loop."""
+    """Raised in place of KeyboardInterrupt, which would stop the event loop."""
 
 
 class _LineEditor(Keyboard):
+    """Reads messages from a terminal."""
+
     is_interactive = True
 
     def __init__(self, history: History) -> None:
@@ -74,6 +77,8 @@ class _LineEditor(Keyboard):
 
 
 class _SavedHistory(FileHistory):
+    """A history file whose failures do not end the chat."""
+
     def store_string(self, string: str) -> None:
         try:
             super().store_string(string)

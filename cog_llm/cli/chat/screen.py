@@ -1,4 +1,4 @@
-"""Writing to a terminal. Answers go to stdout and all else to stderr, and neither can steer it."""
+"""Writing to a terminal: answers to stdout and all else to stderr, with controls escaped."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
 
 
 def printable(text: str) -> str:
-    """Each control character is spelt out, so that a sequence split over chunks is harmless too."""
+    """Escape each control character, so that a sequence split over chunks is harmless too."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -32,12 +32,13 @@ def _write(stream: TextIO, text: str, style: str = "") -> None:
 
 
 def note(text: str, style: str = DIM) -> None:
+    """Print a line that is no part of an answer."""
     _write(sys.stderr, text, style)
     _write(sys.stderr, "\n")
 
 
-class Flow:
-    """A text that comes in pieces."""
+class TextPrinter:
+    """Prints a text that comes in pieces."""
 
     def __init__(self, stream: TextIO, style: str = "") -> None:
         self._stream = stream
@@ -47,7 +48,7 @@ class Flow:
 
     def add(self, piece: str) -> None:
         text = self._held + piece
-        self._held = "\r" * text.endswith("\r")
+        self._held = "\r" if text.endswith("\r") else ""
         shown = text.removesuffix("\r")
         if shown:
             _write(self._stream, shown, self._style)
@@ -60,7 +61,7 @@ class Flow:
 
 @contextmanager
 def escape_logs() -> Iterator[None]:
-    """A log line may quote an engine, which may quote the model."""
+    """Escape control characters in the log, which may quote the model."""
 
     def escape(record: logging.LogRecord) -> bool:
         record.msg = printable(record.getMessage())

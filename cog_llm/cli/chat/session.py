@@ -10,7 +10,7 @@ from ...errors import CogLLMError, InvalidArgument, brief, suggest
 from .backends import ChatBackend
 from .conversation import INPUTS, ChatTurn, Conversation
 from .keyboard import Keyboard
-from .reply import ShownReply
+from .reply import ReplyPrinter
 from .screen import RED, note
 
 _COMMAND = re.compile(r"(/[a-zA-Z?]+)(?:\s+(.*))?", re.DOTALL)  # and not a path
@@ -28,25 +28,27 @@ To send a message that looks like a command, start it with a space."""
 
 
 class ChatSession:
+    """One chat, from its first message until the user leaves."""
+
     def __init__(
-        self, partner: ChatBackend, conversation: Conversation, keyboard: Keyboard
+        self, backend: ChatBackend, conversation: Conversation, keyboard: Keyboard
     ) -> None:
-        self._partner = partner
+        self._backend = backend
         self._chat = conversation
         self._keyboard = keyboard
         self._replying: asyncio.Task[None] | None = None
         self._is_over = False
 
     async def run(self) -> None:
-        """At a terminal, neither Ctrl-C nor an error ends the chat. In a pipe, both do."""
+        """Answer each line. Ctrl-C and errors end the chat in a pipe, and not at a terminal."""
         if self._keyboard.is_interactive:
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._stop_reply)
-            note(f"Talking to {self._partner.name}. /help lists the commands, and Ctrl-D leaves.")
+            note(f"Talking to {self._backend.name}. /help lists the commands, and Ctrl-D leaves.")
         while not self._is_over and (line := await self._keyboard.message()) is not None:
             try:
                 command = _COMMAND.fullmatch(line)
                 if command:
-                    await self._obey(command[1].lower(), (command[2] or "").strip())
+                    await self._run_command(command[1].lower(), (command[2] or "").strip())
                 elif line.strip():
                     await self._ask(line)
             except CogLLMError as error:
@@ -62,34 +64,31 @@ class ChatSession:
         request = self._chat.request(prompt)
         turn = ChatTurn(prompt)
         self._chat.turns.append(turn)
-        reply = ShownReply(turn)
-        ending = []
+        reply = ReplyPrinter(turn)
+        outcome = ""
 
         async def read() -> None:
-            async with aclosing(self._partner.stream(request)) as chunks:
+            async with aclosing(self._backend.stream(request)) as chunks:
                 async for chunk in chunks:
-                    reply.take(chunk)
+                    reply.add(chunk)
 
         self._replying = asyncio.create_task(read())
         try:
             await self._replying
         except asyncio.CancelledError:
-            ours = asyncio.current_task()
-            if ours and ours.cancelling():  # SIGTERM
+            task = asyncio.current_task()
+            if task and task.cancelling():  # SIGTERM
                 raise
-            ending.append("stopped")
+            outcome = "stopped"
         except CogLLMError:
-            ending.append("failed")
+            outcome = "failed"
             raise
         finally:
-            reply.end()
-            facts = [*ending, *reply.facts()]
-            if facts:
-                note(f"[{'; '.join(facts)}]")
+            reply.finish(outcome)
         if self._keyboard.is_interactive:
             note("")
 
-    async def _obey(self, command: str, rest: str) -> None:
+    async def _run_command(self, command: str, rest: str) -> None:
         chat = self._chat
         if rest and command in _BARE_COMMANDS:
             raise InvalidArgument(f"{command} takes nothing after it. See /help.")
@@ -115,7 +114,8 @@ class ChatSession:
                 if name not in INPUTS:
                     raise InvalidArgument(f"Unknown input {brief(rest)}. {suggest(name, INPUTS)}")
                 chat.inputs.pop(name, None)
-                chat.system_prompt = None if name == "system_prompt" else chat.system_prompt
+                if name == "system_prompt":
+                    chat.system_prompt = None
                 self._show_inputs()
             case "/help" | "/?":
                 note(_HELP, style="")
