@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from .request.keywords import InputArguments
     from .request.results import Completion, TokenLogprob
+    from .server.app import create_app
     from .sync import SyncLLM, SyncStream
     from .text.tool_calls import ToolCall
 
@@ -45,6 +46,7 @@ __all__ = [
     "ToolCallEvent",
     "TritonError",
     "UserError",
+    "create_app",
 ]
 
 # Imported on first use, since the engine's worker imports this package too and needs none of them.
@@ -58,6 +60,7 @@ _LAZY = {
     ),
     ".request.keywords": ("InputArguments",),
     ".request.results": ("Completion", "TokenLogprob"),
+    ".server.app": ("create_app",),
     ".sync": ("SyncLLM", "SyncStream"),
     ".text.tool_calls": ("ToolCall",),
 }

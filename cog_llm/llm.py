@@ -122,6 +122,7 @@ class LLM:
     async def _change(
         self, work: Callable[[], Coroutine[Any, Any, None]], doing: str, *, can_abandon: bool = True
     ) -> None:
+        """Run a start or a reload in a task of its own, which `close` can cancel."""
         task = asyncio.create_task(work())
         self._changes.add(task)
         task.add_done_callback(self._forget)
@@ -137,7 +138,7 @@ class LLM:
         task.result()
 
     def _cancel(self, task: asyncio.Task[None]) -> None:
-        """Only once, since a second cancel would interrupt the task as it stops its engine."""
+        """Cancel a change once. A second cancel would interrupt it as it stops its engine."""
         if task in self._changes:
             self._changes.remove(task)
             task.cancel()
@@ -156,8 +157,7 @@ class LLM:
 
         async def stop() -> None:
             async with self._one_change:
-                # from a start that missed its cancel
-                late = self._started
+                late = self._started  # from a start that missed its cancel
                 self._started = None
                 running = pipeline or late
                 if running:
@@ -215,11 +215,11 @@ class LLM:
         )
 
     async def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
-        """The text and the token ids that the model would get."""
+        """Return the text and the token ids that the model would get."""
         return (await self.prepare([{"prompt": prompt, **inputs}], wait=True)).prompts[0]
 
     async def measure(self, given: Mapping[str, Any]) -> Prompt:
-        """For front ends: a request's prompt, even if it is too long for the model."""
+        """Return a request's prompt, even if it is too long for the model. For front ends."""
         pipeline = self._pipeline
         prompts = replace(pipeline.planner.prompts, max_tokens=MAX_PROMPT_IDS)
         return await in_turn(lambda: prompts.build(pipeline.read(given)))
@@ -233,7 +233,7 @@ class LLM:
         observer: Observer | None = None,
         wait: bool = False,
     ) -> Replies:
-        """For front ends: check and tokenise each request's inputs once, for `n` replies to it.
+        """Check and tokenise each request's inputs once, for `n` replies to it. For front ends.
 
         Sample `i` has the request's seed plus `i`. `defaults` come below the deployment's and the
         model's. With `wait`, a full queue refuses nothing, and the caller bounds how much it sends.
@@ -246,7 +246,7 @@ class LLM:
         for given in requests:
             submit = partial(self._submit, given, defaults)
             if is_small(given.values()):
-                await asyncio.sleep(0)  # as in `Replies.plan`
+                await asyncio.sleep(0)  # a thousand short prompts add up
                 submissions.append(submit())
             else:  # it takes its turn at once, or more large bodies would be parsed ahead of it
                 submissions.append(await in_turn(submit))
@@ -263,7 +263,7 @@ class LLM:
 
     @property
     def healthy(self) -> bool:
-        """True during a restart or a reload too, since requests then wait and are served."""
+        """Whether it can serve. That is so during a restart or a reload too, as requests wait."""
         pipeline = self._started
         return pipeline is not None and (pipeline.limiter.is_shut or pipeline.supervisor.healthy)
 
@@ -282,6 +282,7 @@ class LLM:
 
     @property
     def status(self) -> Status:
+        """The running and queued requests, and the state of each replica."""
         limiter = self._pipeline.limiter
         restarts = self._pipeline.supervisor.restarts
         each = [
@@ -291,12 +292,12 @@ class LLM:
         return Status(limiter.running, limiter.admitted - limiter.running, restarts, tuple(each))
 
     def worker_pids(self) -> list[int]:
-        """The process that runs the model, for each replica that we launched."""
+        """Return the process that runs the model, for each replica that we launched."""
         found = [r.instance.worker_pid() for r in self._pipeline.replicas if r.takes_requests]
         return [pid for pid in found if pid]
 
     async def weights(self) -> Model:
-        """Where the model's files are, after any download and conversion. No engine starts."""
+        """Download and convert the weights if need be, and return them. No engine starts."""
         return self._started.model if self._started else await prepare_model(self.settings)
 
     async def inspect(self, *, download: bool = True) -> ModelInfo | None:

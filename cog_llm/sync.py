@@ -22,7 +22,7 @@ _STOPPED = "The model has been closed. Call `start()` to use it again."
 
 
 class _LoopThread:
-    """It also ends when nothing refers to it, and never keeps the program from exiting."""
+    """Runs an event loop in a daemon thread, until it is stopped or nothing refers to it."""
 
     def __init__(self, llm: LLM) -> None:
         self._loop = asyncio.new_event_loop()
@@ -80,7 +80,7 @@ class SyncStream:
         return self._stream.result
 
     def events(self) -> Iterator[Event]:
-        """The rest of the reply as typed events, which include its tool calls and log-probs."""
+        """Yield the rest of the reply as events, which include its tool calls and log-probs."""
         while event := self._thread.run(self._next(self._stream.events())):
             yield event
 
@@ -109,7 +109,7 @@ class SyncStream:
             self._reader = None
 
     async def _close(self) -> None:
-        """Another thread may be waiting in a read, or Ctrl-C may have just interrupted one."""
+        """Close the stream, and end a read that another thread or a Ctrl-C has left waiting."""
         self._is_closed = True
         reader = self._reader
         if reader:
@@ -147,7 +147,7 @@ class SyncLLM:
         self._lock = threading.Lock()
 
     def _parts(self) -> tuple[LLM, _LoopThread]:
-        """Taken together, since a close in another thread replaces both."""
+        """Return the model and its thread together, since a concurrent close replaces both."""
         with self._lock:
             self._loop_thread = self._loop_thread or _LoopThread(self._llm)
             return self._llm, self._loop_thread
@@ -220,7 +220,7 @@ class SyncLLM:
         return replies
 
     def render(self, prompt: str | None = None, **inputs: Unpack[InputArguments]) -> Prompt:
-        """The text and the token ids that the model would get."""
+        """Return the text and the token ids that the model would get."""
         return self._run(lambda llm: llm.render(prompt, **inputs))
 
     @property

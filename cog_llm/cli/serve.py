@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Return the loop on which the command line runs this command."""
     import uvloop
 
     return uvloop.new_event_loop()

@@ -1,9 +1,9 @@
-"""One reply on its way from the engine to its reader.
+"""Generates one reply, and hands its events to a reader.
 
 A task of its own reads the engine. So the engine's slot is freed as soon as the reply ends, however
-slowly it is read, and what waits for the reader is at most the reply. A reader that falls behind
-gets all the text so far as one event, and none is woken more often than `stream_interval`: a chunk
-costs a front end far more than a token costs us.
+slowly it is read, and what waits for the reader is at most the reply. The reader is woken at most
+once in `stream_interval`, and then gets all the new text as one event: an event costs a front end
+far more than a token costs us.
 """
 
 import asyncio
@@ -15,80 +15,108 @@ from typing import Protocol
 
 from ..engines.base import Chunk, EngineRequest
 from ..engines.resume import remainder
-from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
-from ..request.results import Completion, TokenLogprob
+from ..request.events import EndEvent, Event
+from ..request.results import Completion
 from ..supervisor.supervisor import Supervisor
 from ..system.log import has_own_log, logger
-from ..system.records import changed
-from ..text.output_processor import OutputProcessor, TokenOutputProcessor
-from .free_calls import FreeCalls
-from .pipeline import Submission
+from ..text.output_processor import TokenOutputProcessor
+from .free_calls import try_free_calls
+from .pipeline import Pipeline, Submission
 from .planning import Plan
 from .reasoning_budget import ReasoningBudget
+from .reply import Reply
+from .scoring import score
 from .transcript import Transcript
-
-_TEXTS = (TextEvent, ReasoningEvent)
-# Takes an event in the place of a reader that is waiting, or returns False to leave it to them.
-Bypass = Callable[[TextEvent | ReasoningEvent], bool]
 
 
 class Observer(Protocol):
+    """Counts what generations do, as the server's metrics do."""
+
     def count_tokens(self, count: int, seconds: float, are_first: bool) -> None: ...
 
     def count_ending(self, reason: str, prompt_tokens: int) -> None: ...
 
 
+class Throttle:
+    """Calls a function at most once in the pipeline's interval. An early call is put off."""
+
+    def __init__(self, function: Callable[[], None], pipeline: Pipeline) -> None:
+        self._function = function
+        self._pipeline = pipeline
+        self._earliest = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def call(self) -> None:
+        if self._timer:
+            return
+        delay = self._earliest - time.monotonic()
+        if delay > 0:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._call_now)
+        else:
+            self._call_now()
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _call_now(self) -> None:
+        self._timer = None
+        self._earliest = time.monotonic() + self._pipeline.interval
+        self._function()
+
+
 class Generation:
-    _reply: OutputProcessor
+    """One sample of one prompt. `run` generates it, and calls `wake_reader` when to `take`."""
+
+    # These are set once it has a slot.
     _supervisor: Supervisor
+    _plan: Plan
+    _reply: Reply
 
     def __init__(
-        self, submission: Submission, index: int, sample: int, observer: Observer | None
+        self,
+        submission: Submission,
+        index: int,
+        sample: int,
+        wake_reader: Callable[[], None],
+        observer: Observer | None,
     ) -> None:
         self.result: Completion | None = None
-        self.tokens_in = self.tokens_out = 0
+        self.tokens_in = 0
+        self.tokens_out = 0
         self._submission = submission
         self._pipeline = submission.pipeline
         self._index = index
         self._sample = sample
+        self._wake_reader = wake_reader
+        self._throttle = Throttle(wake_reader, submission.pipeline)
         self._observer = observer
-        self._engine_counts = False  # as it must, if it tokenised the prompt
-        self._engines_reasoning_count = 0
-        self._ids: list[int] = []
-        self._reasoning_budget: ReasoningBudget | None = None
         self._transcript = Transcript(index)
-        self._has_called_freely = False
-        self._taken = 0
-        self._quiet_until = 0.0
-        self._reminder: asyncio.TimerHandle | None = None
-        self._started = self._first_token = self._last_token = time.monotonic()
+        self._events_taken = 0
+        self._has_free_calls = False
+        self._engine_counts = False  # one that sends text tells how many tokens it was
+        self._engine_reasoning_tokens = 0
+        self._started = time.monotonic()
+        self._first_token = self._started
+        self._last_token = self._started
 
     @property
     def reasoning_tokens(self) -> int:
-        counted = len(self._reply.reasoning_tokens) if self.tokens_out else 0
-        return self._engines_reasoning_count or min(counted, self.tokens_out)
+        counted = len(self._reply.output.reasoning_tokens) if self.tokens_out else 0
+        return self._engine_reasoning_tokens or min(counted, self.tokens_out)
 
     def take(self) -> list[Event]:
-        """The events that the reader has not had."""
+        """Return the events that the reader has not had."""
         transcript = self._transcript
         if transcript.events:
             transcript.catch_up(self._reply)
-        events = transcript.events[self._taken :]
-        self._taken = len(transcript.events)
+        events = transcript.events[self._events_taken :]
+        self._events_taken = len(transcript.events)
         return events
 
-    def hand_over(self, bypass: Bypass) -> bool:
-        """Whether all that the reader has not had was one piece of text, and `bypass` took it."""
-        if not self._taken or self._reply.finish_reason:
-            return False  # other events go with the first and the last
-        events = self.take()
-        if len(events) == 1 and isinstance(events[0], _TEXTS) and bypass(events[0]):
-            return True
-        self._taken -= len(events)
-        return False
-
-    async def run(self, wake_reader: Callable[["Generation"], None]) -> None:
-        self._wake_reader = wake_reader
+    async def run(self) -> None:
+        """Wait for a slot, generate the reply, and set `result`."""
         limiter = self._pipeline.limiter
         ending = "cancelled"
         try:
@@ -97,245 +125,165 @@ class Generation:
             async with limiter.slot():
                 self._supervisor = self._pipeline.supervisor
                 with self._supervisor.in_use():
-                    plan = await self._submission.plan()  # the model may have changed meanwhile
-                    if has_own_log.get():
-                        self._log_weights(plan.inputs.lora)
-                    seed = plan.seed(self._sample)
-                    quiet = self._quiet_time if plan.ends_with_its_stream else float
-                    await self._generate(
-                        plan, changed(plan.request, seed=seed % 2**64, quiet_until=quiet)
-                    )
-            if plan.constraint and self._reply.ended_by_model and not self._has_called_freely:
-                await asyncio.to_thread(plan.constraint.check, "".join(self._reply.answer.written))
+                    self._plan = await self._submission.plan()  # a reload may have come between
+                    seed = self._plan.seed(self._sample)
+                    await self._generate(replace(self._plan.request, seed=seed % 2**64))
+            await self._check_constraint()
             ending = self._finish(seed).finish_reason
         except Exception:
             ending = "error"
             raise
         finally:
-            del self._wake_reader  # it may lead back here, and leave a cycle for the collector
-            if self._reminder:
-                self._reminder.cancel()
+            self._throttle.cancel()
             if self._observer:
                 self._observer.count_ending(ending, self.tokens_in)
 
-    def _log_weights(self, lora: str) -> None:
-        info = self._pipeline.info
-        adapter = f" + adapter {info.lora_identities.get(lora, lora)}" if lora else ""
-        logger.info("Weights: %s%s", info.identity, adapter)
+    async def _generate(self, request: EngineRequest) -> None:
+        """Read the engine until the reply ends. Most take one request.
 
-    def _quiet_time(self) -> float:
-        return self._quiet_until
+        With a reasoning budget, a request is dropped where the reasoning must end, the tokens that
+        close it are inserted, and another request goes on from there.
+        """
+        self._begin()
+        budget = self._plan.reasoning_budget
+        is_first = True
+        if not budget:
+            await self._try_free_calls(request)
+        while not self._reply.output.finish_reason:
+            holds_grammar = budget is not None and budget.holds_grammar
+            await self._read(replace(request, grammar=None) if holds_grammar else request, budget)
+            if holds_grammar and not self._reply.output.finish_reason:
+                await self._try_free_calls(request)
+            if budget and not self._reply.output.finish_reason:
+                self._close_reasoning(budget, is_first)
+                is_first = False
+                if holds_grammar:
+                    budget = None  # the rest is the answer, under its grammar
+        if self._plan.scores_afterwards:
+            await self._score()
 
-    async def _generate(self, plan: Plan, request: EngineRequest) -> None:
-        self._reply = plan.new_reply()
-        self._reasoning_budget = plan.reasoning_budget
+    def _begin(self) -> None:
+        plan = self._plan
+        self._reply = self._new_reply()
         self.tokens_in = len(plan.prompt.ids)
         self._transcript.shows_reasoning = plan.shows_reasoning
-        is_first = True
-        if not self._reasoning_budget:
-            await self._try_free_calls(plan, request)
-        while not self._reply.finish_reason:
-            waits = self._reasoning_budget and self._reasoning_budget.holds_grammar
-            leg = remainder(changed(request, grammar=None) if waits else request, self._ids)
-            await self._read(plan, leg)
-            if waits and not self._reply.finish_reason:
-                await self._try_free_calls(plan, request)
-            if not self._reply.finish_reason:
-                self._steer(plan, is_first)
-                is_first = False
-        if plan.scores_afterwards:
-            await self._score(plan)
+        if has_own_log.get():
+            info = self._pipeline.info
+            lora = plan.inputs.lora
+            adapter = f" + adapter {info.lora_identities.get(lora, lora)}" if lora else ""
+            logger.info("Weights: %s%s", info.identity, adapter)
 
-    async def _try_free_calls(self, plan: Plan, request: EngineRequest) -> None:
-        """End the reply with the calls that the model makes without a grammar, if they serve."""
-        if plan.new_free_reply is None:
-            return
-        reply = plan.new_free_reply()
-        so_far = self._reply
-        assert isinstance(reply, TokenOutputProcessor)
-        assert isinstance(so_far, TokenOutputProcessor)
-        for token_id in self._ids:  # the thought, which the reader gets from the other reply
-            reply.feed(token_id)
-        reply.parts.clear()
-        attempt = FreeCalls(reply)
-        if self._reasoning_budget and so_far.is_thinking:
-            closing = replace(self._reasoning_budget, holds_grammar=False).insertion(so_far, True)
-            attempt.insert(closing, with_logprobs=request.logprobs is not None)
-        if not reply.finish_reason:
-            rest = remainder(changed(request, grammar=None), self._ids + attempt.ids)
-            await attempt.read(self._supervisor.generate(rest))
-        forced = plan.constraint if plan.inputs.tools and plan.inputs.tools.forced else None
-        if not await asyncio.to_thread(attempt.serve, forced):
-            return
-        self._transcript.catch_up(so_far)
-        self._reply = reply
-        self._has_called_freely = True
-        self._ids += attempt.ids
-        self._transcript.logprobs += attempt.logprobs
-        self._count_tokens(len(attempt.ids), time.monotonic())
+    def _new_reply(self) -> Reply:
+        return Reply(self._plan.new_reply(), with_logprobs=self._plan.request.logprobs is not None)
 
-    async def _read(self, plan: Plan, request: EngineRequest) -> None:
-        """Until the reply ends, or needs steering."""
+    async def _read(self, request: EngineRequest, budget: ReasoningBudget | None) -> None:
+        """Continue the reply in one request, until it ends or its reasoning must be closed."""
         reply = self._reply
+        output = reply.output
         chunk = Chunk()
-        async with aclosing(self._supervisor.generate(request)) as chunks:
+        async with aclosing(self._supervisor.generate(remainder(request, reply.ids))) as chunks:
             async for chunk in chunks:
                 if chunk.usage:
-                    self._take_usage(plan, *chunk.usage)
+                    self._take_usage(*chunk.usage)
                 if chunk.ids or chunk.text or chunk.reasoning or chunk.call_pieces:
-                    if reply.finish_reason:
+                    if output.finish_reason:
                         break
-                    if not self._take(plan, chunk):
+                    before = output.token_count
+                    goes_on = reply.add(chunk, budget)
+                    self._on_tokens(output.token_count - before)
+                    if not goes_on:
                         return
                 # An engine that tokenised the prompt may tell its length only at the end.
-                if reply.finish_reason and (self.tokens_in or reply.answer.met_stop):
+                if output.finish_reason and (self.tokens_in or output.answer.met_stop):
                     break
-        is_held_back = self._reasoning_budget and self._reasoning_budget.holds_grammar
-        if not (reply.finish_reason or (is_held_back and chunk.finish_reason != "length")):
-            reply.ended_by_model = chunk.finish_reason == "stop" and not chunk.tool_calls
-            reply.finish(chunk.finish_reason or "stop")
-            is_cut = chunk.finish_reason == "length"  # and so the last call is only text
-            reply.parts += [*chunk.tool_calls[: -1 if is_cut else None]]
-            reply.parts += [call.as_cut_text() for call in chunk.tool_calls[-1:] if is_cut]
+        answer_is_to_come = budget and budget.holds_grammar and chunk.finish_reason != "length"
+        if not (output.finish_reason or answer_is_to_come):
+            reply.end(chunk)
 
-    def _steer(self, plan: Plan, is_first: bool) -> None:
-        reasoning_budget = self._reasoning_budget
-        reply = self._reply
-        assert reasoning_budget
-        assert isinstance(reply, TokenOutputProcessor)
-        if not (reply.splitter and reply.splitter.has_reasoned):
-            # It went straight to an answer, which must be written again under the grammar.
-            self._reply = reply = plan.new_reply()
-            self._ids = []
-            self._transcript.logprobs = []
-            assert isinstance(reply, TokenOutputProcessor)
-        for token_id in reasoning_budget.insertion(reply, is_first):
-            if not reply.finish_reason:
-                self._ids.append(token_id)
-                if plan.request.logprobs is not None:
-                    self._transcript.logprobs.append(TokenLogprob(token_id, 0.0))
-                reply.feed(token_id)
-        self.tokens_out = reply.token_count
-        if reasoning_budget.holds_grammar:
-            self._reasoning_budget = None
-            reply.begin_answer()
-
-    def _take_usage(self, plan: Plan, tokens_in: int, tokens_out: int, thought: int) -> None:
-        self.tokens_in = len(plan.prompt.ids) or tokens_in
-        if tokens_out and not isinstance(
-            self._reply, TokenOutputProcessor
-        ):  # we only count its chunks
+    def _take_usage(self, tokens_in: int, tokens_out: int, reasoning_tokens: int) -> None:
+        self.tokens_in = len(self._plan.prompt.ids) or tokens_in
+        if tokens_out and not isinstance(self._reply.output, TokenOutputProcessor):
             self.tokens_out = tokens_out
             self._engine_counts = True
-            self._engines_reasoning_count = thought
+            self._engine_reasoning_tokens = reasoning_tokens
 
-    def _take(self, plan: Plan, chunk: Chunk) -> bool:
-        """Returns False if the reply needs steering."""
-        reply = self._reply
-        transcript = self._transcript
+    def _on_tokens(self, count: int) -> None:
+        """Count the reply's new tokens, and wake the reader if they bring it something."""
+        if not count:
+            return
         now = time.monotonic()
-        before = reply.token_count
-        goes_on = True
-        if isinstance(reply, TokenOutputProcessor):
-            goes_on = self._take_ids(reply, chunk)
-        else:
-            reply.feed_text(chunk.text, chunk.reasoning)
-            reply.parts += chunk.call_pieces
-        if reply.token_count == before:
-            return goes_on
-        is_first = self._count_tokens(reply.token_count - before, now)
-        # Text goes out together with its log-probs, so it waits if they come afterwards.
-        if not (self._reminder or plan.scores_afterwards) and (is_first or transcript.lags(reply)):
-            if now >= self._quiet_until:
-                self._announce()
-            else:
-                wait = self._quiet_until - now
-                self._reminder = asyncio.get_running_loop().call_later(wait, self._announce)
-        return goes_on
-
-    def _count_tokens(self, count: int, now: float) -> bool:
-        """Note that the reply has grown, and return whether these are its first tokens."""
         if not self._engine_counts:
-            self.tokens_out = self._reply.token_count
-        is_first = not self._transcript.events
-        if is_first:
+            self.tokens_out = self._reply.output.token_count
+        are_first = not self._transcript.events
+        if are_first:
             self._first_token = now
             self._transcript.begin()
         if self._observer:
-            seconds = now - self._last_token
-            self._last_token = now
-            self._observer.count_tokens(count, seconds, is_first)
-        return is_first
+            self._observer.count_tokens(count, now - self._last_token, are_first)
+        self._last_token = now
 
-    def _take_ids(self, reply: TokenOutputProcessor, chunk: Chunk) -> bool:
-        reasoning_budget = self._reasoning_budget
-        if not (reasoning_budget or chunk.logprobs) and reply.feed_if_plain(chunk.ids):
-            self._ids += chunk.ids
-            return True
-        for place, token_id in enumerate(chunk.ids):
-            if reasoning_budget and reasoning_budget.stops_before(reply, token_id):
-                return False
-            self._ids.append(token_id)
-            if chunk.logprobs:
-                logprob = chunk.logprobs[place]
-                self._transcript.logprobs.append(TokenLogprob(token_id, logprob.value, logprob.top))
-            reply.feed(token_id)
-            if reply.finish_reason:
-                break
-            if reasoning_budget and reasoning_budget.stops_after(reply):
-                return False
-        return True
+        if self._plan.scores_afterwards:
+            return  # text goes out together with its log-probs
+        if self._transcript.is_behind(self._reply):
+            self._throttle.call()
+        elif are_first:
+            self._wake_reader()  # past the throttle, so that the first text does not wait
 
-    def _announce(self) -> None:
-        self._reminder = None
-        # The first text never waits, even if the first token had none.
-        if len(self._transcript.events) > 1 or self._transcript.lags(self._reply):
-            self._quiet_until = time.monotonic() + self._pipeline.interval
-        self._wake_reader(self)
+    async def _try_free_calls(self, request: EngineRequest) -> None:
+        """End the reply with the calls that the model makes without a grammar, if they will do."""
+        so_far = self._reply
+        attempt = await try_free_calls(self._plan, request, so_far, self._supervisor)
+        if attempt:
+            self._transcript.catch_up(so_far)
+            self._reply = attempt
+            self._has_free_calls = True
+            self._on_tokens(len(attempt.ids) - len(so_far.ids))
 
-    async def _score(self, plan: Plan) -> None:
-        """Get the log-probs that did not come with the tokens."""
-        shared = plan.scored_prompt
-        ids = self._ids if plan.request.logprobs is None else []
-        async with shared.lock:  # the first reply to end takes the prompt along
-            with_prompt = plan.inputs.prompt_logprobs and not shared.tokens
-            if with_prompt:
-                scored = await self._scores(plan.scoring_request(ids, with_prompt=True))
-                first = TokenLogprob(plan.prompt.ids[0], None)  # nothing comes before it
-                shared.tokens = [first, *scored[: len(scored) - len(ids)]]
-        if not with_prompt:
-            scored = await self._scores(plan.scoring_request(ids, with_prompt=False))
-        self._transcript.start.prompt_logprobs = shared.tokens
-        self._transcript.logprobs += scored[len(scored) - len(ids) :]
+    def _close_reasoning(self, budget: ReasoningBudget, is_first: bool) -> None:
+        """Insert the tokens that take the reply to where its answer begins."""
+        parser = self._reply.output.splitter
+        if not (parser and parser.has_reasoned):
+            # It went straight to an answer, which must be written again under the grammar.
+            self._reply = self._new_reply()
+        output = self._reply.token_output
+        self._reply.insert(budget.insertion(output, is_first))
+        self.tokens_out = output.token_count
+        if budget.holds_grammar:
+            output.begin_answer()
 
-    async def _scores(self, request: EngineRequest) -> list[TokenLogprob]:
-        scored: list[TokenLogprob] = []
-        if not request.max_tokens:
-            return scored
-        async with aclosing(self._supervisor.generate(request)) as chunks:
-            async for chunk in chunks:
-                pairs = zip(chunk.ids, chunk.logprobs, strict=True)
-                scored += [TokenLogprob(i, logprob.value, logprob.top) for i, logprob in pairs]
-        return scored
+    async def _score(self) -> None:
+        reply = self._reply
+        unscored = [] if reply.with_logprobs else reply.ids
+        reply.logprobs += await score(self._plan, unscored, self._supervisor)
+        self._transcript.start.prompt_logprobs = self._plan.scored_prompt.tokens
+
+    async def _check_constraint(self) -> None:
+        """Refuse a whole answer that a gap in the engine's grammar let through."""
+        constraint = self._plan.constraint
+        output = self._reply.output
+        if constraint and output.ended_by_model and not self._has_free_calls:
+            await asyncio.to_thread(constraint.check, "".join(output.answer.written))
 
     def _finish(self, seed: int) -> Completion:
         transcript = self._transcript
-        reason = self._reply.finish_reason
+        reason = self._reply.output.finish_reason
         assert reason
         transcript.begin()
         transcript.catch_up(self._reply)
         summary = transcript.summary()
-        self.result = result = Completion(
+        result = Completion(
             finish_reason="tool_calls" if summary["tool_calls"] and reason == "stop" else reason,
             input_token_count=self.tokens_in,
             output_token_count=self.tokens_out,
             reasoning_token_count=self.reasoning_tokens,
-            stop_sequence=self._reply.answer.stop,
+            stop_sequence=self._reply.output.answer.stop,
+            logprobs=self._reply.logprobs,
             seed=seed,
             time_to_first_token=self._first_token - self._started,
             total_time=time.monotonic() - self._started,
             **summary,
         )
+        self.result = result
         transcript.events.append(EndEvent(self._index, result))
         settings = self._pipeline.settings
         if self._submission.inputs.log_performance_metrics or settings.log_performance_metrics:

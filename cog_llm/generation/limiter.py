@@ -1,18 +1,15 @@
-"""How many requests may be in the engine, and how many may wait for it."""
+"""Limits how many requests are in the engine, and how many wait for it."""
 
 import asyncio
-import time
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from ..errors import LimitExceeded, QueueFull
 
-_RUSH_REQUESTS = 16
-_RUSH_SECONDS = 0.08
-
 
 class ConcurrencyLimiter:
+    """A request enters, takes a slot while it is in the engine, and leaves."""
+
     def __init__(self, slots: int, queue_length: int) -> None:
         self.admitted = 0  # preparing, waiting or running
         self.running = 0
@@ -21,19 +18,13 @@ class ConcurrencyLimiter:
         self._open = asyncio.Event()
         self._idle = asyncio.Event()
         self._open.set()
-        self._arrivals: deque[float] = deque(maxlen=_RUSH_REQUESTS)
-
-    @property
-    def is_rushed(self) -> bool:
-        """Whether requests are coming about as fast as we can take them in."""
-        is_many = len(self._arrivals) == _RUSH_REQUESTS
-        return is_many and time.monotonic() - self._arrivals[0] < _RUSH_SECONDS
 
     @property
     def is_shut(self) -> bool:
         return not self._open.is_set()
 
     def check_room(self, count: int = 1) -> None:
+        """Raise unless `count` more requests fit."""
         if count > self._capacity:
             raise LimitExceeded(
                 f"The request asks for {count} replies, and the model takes {self._capacity} at "
@@ -46,10 +37,10 @@ class ConcurrencyLimiter:
             )
 
     def enter(self, count: int, *, wait: bool) -> None:
+        """Admit `count` requests. With `wait`, a full queue does not refuse them."""
         if not wait:
             self.check_room(count)
         self.admitted += count
-        self._arrivals.append(time.monotonic())
 
     def leave(self) -> None:
         self.admitted -= 1

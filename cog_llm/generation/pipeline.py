@@ -11,7 +11,6 @@ from ..limits import is_small
 from ..request.images import load_images
 from ..request.inputs import Inputs
 from ..request.results import ModelInfo
-from ..supervisor.gathering import MAX_INTERVALS
 from ..supervisor.replica import Replica, State
 from ..supervisor.supervisor import Supervisor
 from ..system.log import logger
@@ -27,7 +26,7 @@ _HEAVY_BYTES = 64 << 10
 
 @dataclass(slots=True)
 class Pipeline:
-    """A reload replaces every part but the gate, all at once."""
+    """The parts of a running model. A reload replaces all but the limiter at once."""
 
     settings: Settings
     model: Model
@@ -39,12 +38,12 @@ class Pipeline:
 
     @property
     def interval(self) -> float:
-        """The least seconds between a stream's chunks. In a burst, first tokens come first."""
-        return self.settings.stream_interval * (MAX_INTERVALS if self.limiter.is_rushed else 1)
+        """The least seconds between a stream's events."""
+        return self.settings.stream_interval
 
     @property
     def replicas(self) -> list[Replica]:
-        """In each place of the machine, the one that is there now."""
+        """The current replicas. During a reload, some still have the old weights."""
         now = self.supervisor.replicas
         before = (self.outgoing or self.supervisor).replicas
         pairs = zip(now, before, strict=True)
@@ -75,7 +74,7 @@ class Submission:
         self._planned: tuple[Planner, Plan] | None = None
 
     async def plan(self) -> Plan:
-        """This is where a bad prompt is refused. After a reload it is planned again."""
+        """Render and tokenise the prompt, or refuse it. The plan is kept until a reload."""
         inputs = self.inputs
         planner = self.pipeline.planner
         settings = self.pipeline.settings

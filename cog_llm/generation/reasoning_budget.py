@@ -1,4 +1,4 @@
-"""Stepping into a reply: to close a thought that is too long, or to switch its grammar on.
+"""Interrupts a reply to close reasoning that is too long, or to switch its grammar on.
 
 Either way the engine's request is dropped, a few tokens are added, and another request goes on from
 the ids so far. That needs nothing of the engine, and its prefix cache makes it cheap.
@@ -10,16 +10,18 @@ from ..text.output_processor import TokenOutputProcessor
 from ..text.reasoning import ReasoningMarkers
 from ..text.tokenizer import Tokenizer
 
-# A thought may run this far over its budget to finish a character.
+# Reasoning may run this far over its budget to finish a character.
 GRACE_TOKENS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningBudget:
+    """Says where a reply's reasoning must end, and with which tokens."""
+
     tokenizer: Tokenizer
     markers: ReasoningMarkers
-    budget: int  # tokens of thought
-    holds_grammar: bool  # it applies from the end of the thought
+    budget: int  # tokens of reasoning
+    holds_grammar: bool  # the grammar applies only after the reasoning
     may_call: bool
 
     def stops_before(self, reply: TokenOutputProcessor, token_id: int) -> bool:
@@ -32,7 +34,7 @@ class ReasoningBudget:
         return over >= (GRACE_TOKENS if reply.is_inside_character else 0)
 
     def insertion(self, reply: TokenOutputProcessor, is_first: bool) -> list[int]:
-        """The tokens that take the reply to where its answer begins."""
+        """Return the tokens that take the reply to where its answer begins."""
         form = self.markers.form
         splitter = reply.splitter
         assert splitter

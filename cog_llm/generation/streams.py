@@ -1,4 +1,4 @@
-"""Reading replies: several together, or the text of one."""
+"""What a caller reads: the events of several replies together, or the text of one."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -8,7 +8,7 @@ from functools import partial
 from ..errors import EngineStopped
 from ..request.events import EndEvent, Event, ReasoningEvent, TextEvent
 from ..request.results import Completion, Prompt, usage
-from .generation import Bypass, Generation, Observer
+from .generation import Generation, Observer
 from .pipeline import Submission
 
 
@@ -31,97 +31,76 @@ class Replies:
         self._n = n
         self._wait = wait
         self._limiter = submissions[0].pipeline.limiter
-        self._generations = [
-            Generation(submissions[index // n], index, index % n, observer)
-            for index in range(len(submissions) * n)
-        ]
+        # The index of a reply that has new events, and whether its task has ended.
+        self._news: asyncio.Queue[tuple[int, bool]] = asyncio.Queue()
+        self._generations: list[Generation] = []
+        for index in range(len(submissions) * n):
+            wake_reader = partial(self._news.put_nowait, (index, False))
+            generation = Generation(
+                submissions[index // n], index, index % n, wake_reader, observer
+            )
+            self._generations.append(generation)
 
     async def plan(self) -> None:
-        """Tokenise every prompt, so that a bad one is refused before anything runs.
-
-        It pauses around each. A thousand short prompts add up, and a burst costs less when its
-        requests take each stage together, while that code is in the processor's caches.
-        """
+        """Tokenise every prompt, so that a bad one is refused before anything runs."""
         for submission in self._submissions:
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # a thousand short prompts add up
             await self._limiter.until_open()
-            self.prompts += [(await submission.plan()).prompt] * self._n
-        await asyncio.sleep(0)
+            plan = await submission.plan()
+            self.prompts += [plan.prompt] * self._n
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        """One reply's failure ends them all."""
-        async with aclosing(self.batches()) as batches:
-            async for batch in batches:
-                for event in batch:
-                    yield event
-
-    async def batches(self, bypass: Bypass | None = None) -> AsyncGenerator[list[Event], None]:
-        """The same, with those that are ready together, for a front end to send at once.
-
-        Waking the reader costs more than sending a piece of text. So while it has nothing else to
-        read, text is offered to `bypass`, which must not raise.
-        """
-        news: dict[Generation, None] = {}  # a set that keeps its order
-        ended: set[Generation] = set()  # and their places at the gate are free
-        loop = asyncio.get_running_loop()
-        arrived = loop.create_future()
-
-        def wake(generation: Generation) -> None:
-            news[generation] = None
-            if not arrived.done():
-                arrived.set_result(None)
-
-        def tell(generation: Generation) -> None:
-            if arrived.done() or not (bypass and generation.hand_over(bypass)):
-                wake(generation)
-
-        def on_done(generation: Generation, task: asyncio.Task[None]) -> None:
-            self._limiter.leave()
-            ended.add(generation)
-            wake(generation)
-            if not task.cancelled():
-                task.exception()  # a reader that has left will not ask for it
-
+        """Run the replies, and yield their events as they come. One's failure ends them all."""
         self._limiter.enter(len(self._generations), wait=self._wait)
-        tasks = {g: asyncio.create_task(g.run(tell)) for g in self._generations}
-        for generation, task in tasks.items():
-            task.add_done_callback(partial(on_done, generation))
+        tasks = {}
+        for index, generation in enumerate(self._generations):
+            tasks[index] = asyncio.create_task(generation.run())
+            tasks[index].add_done_callback(partial(self._on_done, index))
         try:
             while tasks:
-                if not news:
-                    await (arrived := loop.create_future())
-                del news[generation := next(iter(news))]
-                is_done = generation in ended
-                batch = generation.take()
-                if batch:
-                    yield batch
+                index, is_done = await self._news.get()
+                for event in self._generations[index].take():
+                    yield event
                 if is_done:
-                    task = tasks.pop(generation)
-                    if task.cancelled():
-                        raise EngineStopped(
-                            "The model is shutting down. Send the request elsewhere."
-                        )
-                    task.result()
+                    _raise_if_failed(tasks.pop(index))
         finally:
             cancelled = [task for task in tasks.values() if task.cancel()]
             if cancelled:
                 await asyncio.wait(cancelled)
 
+    batches = events
+
+    def _on_done(self, index: int, task: asyncio.Task[None]) -> None:
+        self._limiter.leave()
+        self._news.put_nowait((index, True))
+        if not task.cancelled():
+            task.exception()  # a reader that has left will not ask for it
+
     async def results(self) -> list[Completion]:
-        async with aclosing(self.batches()) as batches:
-            ends = {e.index: e.result async for b in batches for e in b if isinstance(e, EndEvent)}
-        return [ends[index] for index in sorted(ends)]
+        """Run the replies, and return them whole, in order."""
+        results = {}
+        async with aclosing(self.events()) as events:
+            async for event in events:
+                if isinstance(event, EndEvent):
+                    results[event.index] = event.result
+        return [results[index] for index in sorted(results)]
 
     def result(self, index: int) -> Completion | None:
         return self._generations[index].result
 
     def usage(self) -> dict[str, int]:
-        """The tokens so far. A prompt counts once, however many replies it gets."""
+        """Count the tokens so far. A prompt counts once, however many replies it gets."""
         tokens_in = sum(generation.tokens_in for generation in self._generations[:: self._n])
         return usage(tokens_in, sum(generation.tokens_out for generation in self._generations))
 
     def reasoning_tokens(self) -> int:
         return sum(generation.reasoning_tokens for generation in self._generations)
+
+
+def _raise_if_failed(task: asyncio.Task[None]) -> None:
+    if task.cancelled():
+        raise EngineStopped("The model is shutting down. Send the request elsewhere.")
+    task.result()
 
 
 class Stream:
@@ -140,7 +119,7 @@ class Stream:
         return result
 
     def events(self) -> AsyncGenerator[Event, None]:
-        """The rest of the reply as typed events, which tell thought, answer and calls apart."""
+        """Return the rest of the reply as events, which tell reasoning, answer and calls apart."""
         return self._events
 
     def __aiter__(self) -> "Stream":

@@ -1,4 +1,4 @@
-"""A reply's parts as events, and at its end as one result."""
+"""Turns a reply into the events that its reader gets, and at its end into one result."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,91 +12,88 @@ from ..request.events import (
     ToolCallDeltaEvent,
     ToolCallEvent,
 )
-from ..request.results import TokenLogprob
-from ..text.output_processor import OutputProcessor
 from ..text.reasoning import Reasoning
-from ..text.tool_calls import ToolCall, ToolCallDelta
+from ..text.tool_calls import ToolCallDelta
+from .reply import Reply
 
 
 class Transcript:
+    """The events of one reply so far."""
+
     def __init__(self, index: int) -> None:
         self.start = StartEvent(index)
         self.events: list[Event] = []
-        self.logprobs: list[TokenLogprob] = []
         self.shows_reasoning = True
         self._index = index
-        self._placed = 0  # how many of the log-probs are in events
+        self._logprobs_placed = 0  # in events
 
     def begin(self) -> None:
         if not self.events:
             self.events.append(self.start)
 
-    def lags(self, reply: OutputProcessor) -> bool:
-        return bool(reply.parts) or self._placed < len(self.logprobs)
+    def is_behind(self, reply: Reply) -> bool:
+        return bool(reply.output.parts) or self._logprobs_placed < len(reply.logprobs)
 
-    def catch_up(self, reply: OutputProcessor) -> None:
-        """Neighbouring parts of one kind become one event."""
-        parts = reply.parts
-        if len(parts) == 1 and type(parts[0]) is str and self.events and not self.logprobs:
-            self.events.append(TextEvent(self._index, parts[0]))  # as nearly always
-            parts.clear()
-            return
-        if not self.lags(reply):
+    def catch_up(self, reply: Reply) -> None:
+        """Move the reply's new parts into events. Neighbours of one kind become one event."""
+        if not self.is_behind(reply):
             return
         self.begin()
         new: list[Event] = []
-        for kind, run in itertools.groupby(reply.parts, type):
-            new += self._events(kind, list(run))
-        reply.parts.clear()
-        if self.logprobs:
+        for kind, run in itertools.groupby(reply.output.parts, type):
+            new += self._events_for(kind, list(run))
+        reply.output.parts.clear()
+        if reply.logprobs:
             self._place_logprobs(reply, new)
-        self.events += [e for e in new if self.shows_reasoning or type(e) is not ReasoningEvent]
+        if not self.shows_reasoning:
+            new = [event for event in new if not isinstance(event, ReasoningEvent)]
+        self.events += new
 
-    def _events(self, kind: type, run: Sequence[Any]) -> list[Event]:
+    def _events_for(self, kind: type, parts: Sequence[Any]) -> list[Event]:
         index = self._index
         if kind is str:
-            return [TextEvent(index, "".join(run))]
+            return [TextEvent(index, "".join(parts))]
         if kind is Reasoning:
-            text = "".join(p.text for p in run)
-            inline = "".join(p.inline for p in run)
+            text = "".join(part.text for part in parts)
+            inline = "".join(part.inline for part in parts)
             return [ReasoningEvent(index, text, inline)]
         if kind is ToolCallDelta:
-            calls = itertools.groupby(run, lambda piece: (piece.id, piece.name))
+            calls = itertools.groupby(parts, lambda delta: (delta.id, delta.name))
             return [
-                ToolCallDeltaEvent(index, *call, "".join(piece.arguments for piece in pieces))
-                for call, pieces in calls
+                ToolCallDeltaEvent(index, *call, "".join(delta.arguments for delta in deltas))
+                for call, deltas in calls
             ]
-        return [ToolCallEvent(index, call) for call in run]
+        return [ToolCallEvent(index, call) for call in parts]
 
-    def _place_logprobs(self, reply: OutputProcessor, new: list[Event]) -> None:
-        places = range(self._placed, min(reply.settled, len(self.logprobs)))
-        self._placed = places.stop
-        thought = [self.logprobs[n] for n in places if n in reply.reasoning_tokens]
-        if thought:
-            events = [event for event in new if isinstance(event, ReasoningEvent)]
-            if not events:
-                new.insert(0, (events := [ReasoningEvent(self._index, "", "")])[0])
-            events[0].logprobs = thought
-        answer = [self.logprobs[n] for n in places if n not in reply.reasoning_tokens]
-        if answer:
-            texts = [event for event in new if isinstance(event, TextEvent)]
-            if not texts:
-                new.append((texts := [TextEvent(self._index, "")])[0])
-            texts[-1].logprobs = answer
+    def _place_logprobs(self, reply: Reply, new: list[Event]) -> None:
+        """Attach the new log-probs to the first reasoning event and the last text event."""
+        output = reply.output
+        places = range(self._logprobs_placed, min(output.settled, len(reply.logprobs)))
+        self._logprobs_placed = places.stop
+
+        of_reasoning = [reply.logprobs[n] for n in places if n in output.reasoning_tokens]
+        reasoning = [event for event in new if isinstance(event, ReasoningEvent)]
+        if of_reasoning and reasoning:
+            reasoning[0].logprobs = of_reasoning
+        elif of_reasoning:
+            new.insert(0, ReasoningEvent(self._index, "", "", of_reasoning))
+
+        of_answer = [reply.logprobs[n] for n in places if n not in output.reasoning_tokens]
+        texts = [event for event in new if isinstance(event, TextEvent)]
+        if of_answer and texts:
+            texts[-1].logprobs = of_answer
+        elif of_answer:
+            new.append(TextEvent(self._index, "", of_answer))
 
     def summary(self) -> dict[str, Any]:
-        """The fields of a `Completion` that the events make up."""
+        """Return the fields of a `Completion` that the events make up."""
         texts = [event for event in self.events if isinstance(event, TextEvent | ReasoningEvent)]
         answers = [event for event in texts if isinstance(event, TextEvent)]
-        calls: list[ToolCall] = [e.call for e in self.events if isinstance(e, ToolCallEvent)]
-        text = "".join(event.inline for event in texts)
-        is_plain = len(answers) == len(texts)
         return {
-            "text": text,
-            "answer": text if is_plain else "".join(event.text for event in answers),
+            "text": "".join(event.inline for event in texts),
+            "answer": "".join(event.text for event in answers),
             "reasoning": "".join(e.text for e in texts if isinstance(e, ReasoningEvent)),
-            "tool_calls": calls,
-            "logprobs": self.logprobs,
+            "tool_calls": [e.call for e in self.events if isinstance(e, ToolCallEvent)],
             "answer_logprobs": [token for event in answers for token in event.logprobs],
             "prompt_logprobs": list(self.start.prompt_logprobs),
         }

@@ -1,52 +1,66 @@
-"""The web app: some dialects' routes behind one key, one set of limits and one set of metrics."""
+"""Builds the ASGI app: every dialect's routes, behind one key and one set of metrics."""
 
-from collections.abc import Sequence
+import asyncio
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
-from starlette.types import ASGIApp
 
 from .. import __version__
-from ..errors import CogLLMError
 from ..llm import LLM
-from .dialect import Dialect
-from .failures import coded
-from .guard import Guard, Keyless
+from . import monitoring, ruler, tokens
+from .anthropic import routes as anthropic
+from .error_responses import error_response
 from .metrics import Metrics
-from .monitoring import Monitoring
-from .shortcut import Shortcut
-from .streaming import Json
-
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "5"},
-}
+from .middleware import CatchErrors, CheckOrigin, CountRequests, RequireKey
+from .openai import routes as openai
+from .origins import Origins
+from .page import routes as page
+from .responses import routes as responses
+from .responses.store import ResponseStore
 
 
-def build_app(llm: LLM, dialects: Sequence[type[Dialect]]) -> ASGIApp:
-    """Every route but /metrics and the keyless ones answers 503 until the model has started."""
-    # The interactive pages would load scripts from other hosts.
+def create_app(llm: LLM) -> FastAPI:
+    """Return the ASGI app of `cog-llm serve`, to run under any server or mount in your own app.
+
+    ::
+
+        llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+        @asynccontextmanager
+        async def lifespan(app):
+            async with llm:
+                yield
+
+        app = FastAPI(lifespan=lifespan)
+        app.mount("/llm", create_app(llm))
+
+    The app neither starts nor closes `llm`. You do, in the event loop that serves the app. While it
+    is not running, the model's routes and /health answer 503 with E2006.
+
+    The app checks `api_key`, `cors_origins` and the limits on a body. The number of connections,
+    and the time that a request may take to arrive, are for your server to limit.
+    """
+    if not isinstance(llm, LLM):
+        raise TypeError(f"create_app takes a cog_llm.LLM, not a {type(llm).__name__}.")
+    # The interactive docs would load scripts from other hosts.
     app = FastAPI(title="cog-llm", version=__version__, docs_url=None, redoc_url=None)
-    metrics = Metrics(llm)
-    by_path = {}
-    monitoring = Monitoring(llm, metrics)
-    for dialect in [*(kind(llm, metrics) for kind in dialects), monitoring]:
-        for method, path, handler in dialect.routes():
-            is_api = not isinstance(dialect, Keyless)
-            app.add_api_route(path, handler, methods=[method], include_in_schema=is_api)
-            by_path[path] = dialect
+    app.state.llm = llm
+    app.state.metrics = Metrics(llm)
+    app.state.responses = ResponseStore()
+    app.state.parsing = asyncio.Lock()
+    for module in (openai, responses, anthropic, tokens, ruler, monitoring, page):
+        app.include_router(module.router)
+    app.add_exception_handler(HTTPException, _on_unknown_route)
 
-    def refuse(cause: Exception, path: str) -> Response:
-        error = coded(cause)
-        headers = {**_HEADERS.get(error.status, {}), **(getattr(cause, "headers", None) or {})}
-        return Json(by_path.get(path, monitoring).error_body(error), error.status, headers)
+    # A request passes these from the last to the first.
+    key = llm.settings.api_key
+    if key:
+        app.add_middleware(RequireKey, key=key, open_paths={"/health", *page.FILES})
+    app.add_middleware(CatchErrors)
+    app.add_middleware(CheckOrigin, origins=Origins(llm.settings.cors_origins, has_key=bool(key)))
+    app.add_middleware(CountRequests, metrics=app.state.metrics)
+    return app
 
-    async def on_failure(request: Request, cause: Exception) -> Response:
-        return refuse(cause, request.scope["path"])
 
-    for kind in (CogLLMError, HTTPException, Exception):
-        app.add_exception_handler(kind, on_failure)
-    keyless = [path for path, dialect in by_path.items() if isinstance(dialect, Keyless)]
-    return Guard(Shortcut(app, refuse), llm.settings, keyless, metrics, refuse)
+async def _on_unknown_route(request: Request, cause: Exception) -> Response:
+    return error_response(cause, request.scope)

@@ -1,25 +1,27 @@
 """The routes for health checks and Prometheus."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 
+from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.responses import Response
 
 from ..errors import EngineUnhealthy
-from .dialect import Dialect, Route
+from .routing import AppLLM, AppMetrics
 from .streaming import Json
 
+router = APIRouter()
 
-class Monitoring(Dialect):
-    def routes(self) -> Sequence[Route]:
-        return [("GET", "/health", self.health), ("GET", "/metrics", self.prometheus)]
 
-    async def health(self) -> Response:
-        if not (self.llm.info and self.llm.healthy):  # the first raises until it has started
-            raise EngineUnhealthy("The engine does not generate. The server's log says why.")
-        replicas = [asdict(replica) for replica in self.llm.status.replicas]
-        return Json({"status": "ok"} | ({"replicas": replicas} if replicas[1:] else {}))
+@router.get("/health")
+async def health(llm: AppLLM) -> Response:
+    replicas = llm.status.replicas  # which raises until it has started
+    if not llm.healthy:
+        raise EngineUnhealthy("The engine does not generate. The server's log says why.")
+    if len(replicas) == 1:
+        return Json({"status": "ok"})
+    return Json({"status": "ok", "replicas": [asdict(replica) for replica in replicas]})
 
-    async def prometheus(self) -> Response:
-        return Response(self.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+@router.get("/metrics")
+async def prometheus(metrics: AppMetrics) -> Response:
+    return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)

@@ -1,18 +1,17 @@
 """The dialect of NVIDIA's RULER benchmark: https://github.com/NVIDIA/RULER"""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
+from fastapi import APIRouter, Response
 from pydantic import Field
-from starlette.responses import Response
 
-from ..errors import CogLLMError, UnsupportedOption
+from ..errors import UnsupportedOption
 from ..limits import MAX_PROMPTS
-from ..system.log import logger
+from ..llm import LLM
 from .bodies import RAW_PROMPT, Object, Texts
-from .dialect import Dialect, Route
 from .openai.bodies import OpenAiBody
-from .streaming import Deferred
+from .routing import AppLLM, AppMetrics, BoundedRoute
+from .streaming import Json
 
 _INPUTS = {
     "tokens_to_generate": "max_tokens",
@@ -37,7 +36,7 @@ class RulerBody(OpenAiBody):
     max_attention_window_size: int | None = None
 
     def defaults(self) -> Object:
-        """These come below the deployment's and the model's."""
+        """Return RULER's defaults, which come below the deployment's and the model's."""
         left_out = _INPUTS.keys() - self.model_fields_set
         return {"add_bos": False} | {_INPUTS[name]: getattr(self, name) for name in left_out}
 
@@ -49,32 +48,24 @@ class RulerBody(OpenAiBody):
         return [shared | {"prompt": prompt} for prompt in self.prompts]
 
 
-class Ruler(Dialect):
-    def routes(self) -> Sequence[Route]:
-        return [("PUT", "/generate", self.ruler)]
+router = APIRouter(route_class=BoundedRoute)
 
-    def error_body(self, error: CogLLMError) -> Any:
-        logger.warning("PUT /generate failed, and RULER will score this as an answer: %s", error)
-        return [str(error)]  # its client breaks on anything but a list
 
-    async def ruler(self, body: RulerBody) -> Response:
-        async def make() -> list[str]:
-            self._check_window(body.max_attention_window_size)
-            requests = body.requests()
-            defaults = body.defaults()
-            replies = await self.llm.prepare(requests, defaults=defaults, observer=self.metrics)
-            return [result.text for result in await replies.results()]
+@router.put("/generate")
+async def ruler(body: RulerBody, llm: AppLLM, metrics: AppMetrics) -> Response:
+    _check_window(llm, body.max_attention_window_size)
+    replies = await llm.prepare(body.requests(), defaults=body.defaults(), observer=metrics)
+    return Json([result.text for result in await replies.results()])
 
-        return Deferred(make, self)
 
-    def _check_window(self, asked: int | None) -> None:
-        """A window is fixed at the start. Any that spans the context is the same as none."""
-        deployed = str(self.llm.settings.engine_args.get("max_attention_window_size", ""))
-        context = self.llm.info.context_length
-        window = min(int(deployed), context) if deployed.isdigit() else context
-        if asked is not None and min(asked, context) != window:
-            raise UnsupportedOption(
-                f"max_attention_window_size is {window} in this deployment, and a request cannot "
-                "change it. Send that, or leave it out.",
-                "max_attention_window_size",
-            )
+def _check_window(llm: LLM, asked: int | None) -> None:
+    """Refuse any window but the deployment's. One that spans the context is the same as none."""
+    deployed = str(llm.settings.engine_args.get("max_attention_window_size", ""))
+    context = llm.info.context_length
+    window = min(int(deployed), context) if deployed.isdigit() else context
+    if asked is not None and min(asked, context) != window:
+        raise UnsupportedOption(
+            f"max_attention_window_size is {window} in this deployment, and a request cannot "
+            "change it. Send that, or leave it out.",
+            "max_attention_window_size",
+        )

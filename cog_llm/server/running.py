@@ -1,4 +1,4 @@
-"""Serving every HTTP dialect under uvicorn, from loading the model to draining its streams."""
+"""Runs the app under uvicorn, from loading the model to draining its streams."""
 
 import asyncio
 import contextlib
@@ -15,44 +15,39 @@ from ..config import Settings
 from ..llm import LLM
 from ..system.log import logger
 from ..system.net import listen, url_of
-from .anthropic.routes import Anthropic
-from .app import build_app
-from .connections import IDLE_SECONDS, BoundedConnection, connection_limit, sweep
-from .lines import Outbox
-from .openai.routes import OpenAi
-from .page.routes import ChatPage
-from .responses.routes import Responses
-from .ruler import Ruler
-from .tokens import Tokens
-
-DIALECTS = (OpenAi, Responses, Anthropic, Tokens, Ruler, ChatPage)
+from .app import create_app
+from .connections import IDLE_SECONDS, MAX_HEAD_BYTES, BoundedConnection, Connections
 
 # Streams that are cut off get this long to deliver their error.
-_LAST_WORDS_SECONDS = 2
+_LAST_EVENT_SECONDS = 2
 _OBJECTS_A_REQUEST = 150
 
 
 class HttpServer(uvicorn.Server):
+    """uvicorn with our limits on connections, and without its own handling of signals."""
+
     def __init__(self, llm: LLM) -> None:
-        connection = partial(BoundedConnection, connection_limit(llm.settings), Outbox())
+        self._connections = Connections(llm.settings)
         config = uvicorn.Config(
-            build_app(llm, DIALECTS),
-            lifespan="off",
-            http=cast("Any", connection),
-            proxy_headers=False,
-            ws="none",
-            log_config=None,
-            access_log=False,
+            create_app(llm),
+            http=cast("Any", partial(BoundedConnection, self._connections)),
+            h11_max_incomplete_event_size=16 * MAX_HEAD_BYTES,  # ours comes first, with a code
             timeout_keep_alive=IDLE_SECONDS,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            log_config=None,
+            log_level="error",
+            access_log=False,
         )
         super().__init__(config)
 
     async def serve(self, sockets: list[socket] | None = None) -> None:
-        sweeping = asyncio.create_task(sweep(self.server_state.connections))
+        sweeper = asyncio.create_task(self._connections.close_late_ones())
         try:
             await super().serve(sockets)
         finally:
-            sweeping.cancel()
+            sweeper.cancel()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -81,5 +76,5 @@ async def serve_http(settings: Settings, host: str, port: int) -> None:
                 await asyncio.wait([serving], timeout=settings.drain_timeout)
             finally:
                 await llm.close()
-                await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
+                await asyncio.wait([serving], timeout=_LAST_EVENT_SECONDS)
                 serving.cancel()

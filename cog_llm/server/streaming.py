@@ -1,128 +1,102 @@
-"""Sending JSON and events, and stopping the work as soon as the client has left."""
+"""Sends JSON and server-sent events, and stops the work as soon as the client has left."""
 
 import asyncio
-import itertools
-import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ..system.fast_json import Bulky, ascii_dumps
-from .dialect import Dialect
-from .failures import coded
-from .lines import LINE, ClientLine
+from ..system.fast_json import ascii_dumps, dumps
+from .bodies import Object
+from .error_responses import coded, error_body
 
-_HOLE = secrets.token_hex()  # which no caller can put in a model's name
-_SEND_BYTES = 1 << 16
-_JSON_HEADERS = [(b"content-type", b"application/json")]
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-Stencil = Callable[[Callable[[str], list[Any]]], Callable[[str], bool]]  # as `Deferred` has
+KEEP_ALIVE_SECONDS = 15.0
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return ascii_dumps(content)
+        return dumps(content)
 
 
-class Deferred(Response):
-    """A response whose content is made while the connection is watched.
+class EventStream(StreamingResponse):
+    """Server-sent events in the form of OpenAI's chats: only data, and `[DONE]` at the end.
 
-    `make` returns JSON content, or a generator of lists of events. Nothing is sent before the
-    first, so a failure up to then still gets its own status.
+    The headers wait for the first event, so a failure up to then still gets its own status. A later
+    one is sent as the last event.
     """
 
-    _line: ClientLine
+    media_type = "text/event-stream"
+    last_frame = b"data: [DONE]\n\n"
 
-    def __init__(self, make: Callable[[], Awaitable[Any]], dialect: Dialect) -> None:
-        self._make = make
-        self._dialect = dialect
-        self._has_begun = False
+    def __init__(self, events: AsyncGenerator[Object, None]) -> None:
+        super().__init__([], headers={"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._events = events
+
+    def frame(self, event: Object) -> bytes:
+        return b"data: %s\n\n" % ascii_dumps(event)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._line = line = scope[LINE]
+        # Starlette itself closes no generator, and under ASGI 2.4 sees a client leave only when it
+        # next sends.
+        async with cancel_on_disconnect(receive), aclosing(self._events):
+            first = await anext(self._events)
+            async with aclosing(self._frames(first, scope, send)) as self.body_iterator:
+                await self.stream_response(send)
+
+    async def _frames(self, first: Object, scope: Scope, send: Send) -> AsyncGenerator[bytes, None]:
+        comments = asyncio.create_task(_keep_alive(send))
         try:
-            async with asyncio.timeout(None) as patience:
-                line.watch(lambda: patience.reschedule(0))
-                try:
-                    await self._respond(scope, receive, send)
-                finally:
-                    line.watch(None)
-        except TimeoutError:
-            if not patience.expired():
-                raise
-            if not self._has_begun:
-                await Response(status_code=499)(scope, receive, send)  # only the metrics see it
+            yield self.frame(first)
+            async for event in self._events:
+                yield self.frame(event)
+            last = self.last_frame
+        except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
+            last = self.frame(error_body(coded(cause), scope))
+        finally:
+            comments.cancel()
+        yield last
 
-    def stencil(self, events_with: Callable[[str], list[Any]]) -> Callable[[str], bool]:
-        """Frames them once. The result sends them with any text, after all that were yielded.
 
-        It returns False if it cannot do so now, and they must then be yielded too.
-        """
-        frames = b"".join(map(self._dialect.frame, events_with(_HOLE)))
-        parts = frames.split(ascii_dumps(_HOLE))
-        insert = self._line.insert
-        return lambda text: len(parts) > 1 and insert(ascii_dumps(text).join(parts))
+class NamedEventStream(EventStream):
+    """Server-sent events that are named by their `type`, and whose last says so itself."""
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        making = self._make()
-        del self._make  # it may refer to this response, and the cycle would keep the body alive
-        content = await making
-        if isinstance(content, Bulky):
-            await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-            self._has_begun = True
-            await _send_pieces(send, content.pieces())
-            await _send_body(send, b"", more=False)
-            return
-        if not isinstance(content, AsyncGenerator):
-            await Json(content)(scope, receive, send)
-            return
-        async with aclosing(content):
-            first = await anext(content)
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            self._has_begun = self._line.is_between_events = True
+    last_frame = b""
+
+    def frame(self, event: Object) -> bytes:
+        name = event.get("type", "error").encode()
+        return b"event: %s\ndata: %s\n\n" % (name, ascii_dumps(event))
+
+
+async def _keep_alive(send: Send) -> None:
+    """Send a comment now and then, or a proxy could take an engine's restart for a dead stream."""
+    comment = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
+    with suppress(OSError):  # the client has left
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await send(comment)
+
+
+@asynccontextmanager
+async def cancel_on_disconnect(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block and raise ClientDisconnect if the client leaves. Read the body first."""
+    deadline = asyncio.timeout(None)
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            watcher = asyncio.create_task(watch())
             try:
-                await self._send_events(send, first)
-                self._line.flush()
-                async for events in content:
-                    await self._send_events(send, events)
-                error = None
-            except Exception as cause:  # noqa: BLE001 - the status has gone, so say it in an event
-                error = coded(cause)
+                yield
             finally:
-                self._line.is_between_events = False
-        await _send_body(send, self._dialect.last_frame(error), more=False)
-
-    def _send_events(self, send: Send, events: list[Any]) -> Awaitable[None]:
-        if type(events[0]) is Bulky:
-            return self._send_bulky_events(send, events)
-        return _send_body(send, b"".join(map(self._dialect.frame, events)))
-
-    async def _send_bulky_events(self, send: Send, events: list[Bulky]) -> None:
-        self._line.is_between_events = False  # a comment must not fall inside an event
-        for event in events:
-            head = self._dialect.frame_head(event)
-            await _send_pieces(send, itertools.chain([head], event.pieces(), [b"\n\n"]))
-        self._line.is_between_events = True
-
-
-async def _send_pieces(send: Send, pieces: Iterable[bytes]) -> None:
-    gathered = bytearray()
-    for piece in pieces:
-        gathered += piece
-        if len(gathered) > _SEND_BYTES:
-            await _send_body(send, bytes(gathered))
-            gathered.clear()
-            await asyncio.sleep(0)
-    await _send_body(send, bytes(gathered))
-
-
-def _send_body(send: Send, body: bytes, *, more: bool = True) -> Awaitable[None]:
-    return send({"type": "http.response.body", "body": body, "more_body": more})
+                watcher.cancel()
+    except TimeoutError:
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise

@@ -1,30 +1,33 @@
-"""Tokenising and detokenising for clients that have no tokenizer of their own."""
+"""The tokenizer's routes, for clients that have no tokenizer of their own.
+
+lm-evaluation-harness drops its own tokenizer wherever it finds /tokenizer_info. It then fails on
+--apply_chat_template and ignores add_bos_token, so a user must choose that by a base URL that ends
+in /lm-eval.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sized
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar
 
+from fastapi import APIRouter, Response
 from pydantic import Field
-from starlette.responses import Response
 
 from ..errors import ConflictingInputs, InvalidArgument, UnsupportedOption, brief
 from ..limits import MAX_PROMPT_BYTES, MAX_PROMPT_IDS, check_limit, text_size
-from ..system.fast_json import Bulky
+from ..llm import LLM
 from ..system.tasks import in_turn
 from ..text.tokenizer import Tokenizer
 from .bodies import Body, Ids, Objects
-from .dialect import Dialect, Route
-from .openai.routes import OpenAi
 from .openai.service import chosen_adapter, own_tokenizer, prompt_ids
-from .streaming import Deferred, Json
+from .routing import AppLLM, BoundedRoute
+from .streaming import Json
 
 T = TypeVar("T")
 
-# lm-evaluation-harness drops its own tokenizer wherever it finds /tokenizer_info. It then fails on
-# --apply_chat_template and ignores add_bos_token, so a user must choose that by the base URL.
-_HARNESS = "/lm-eval"
-_LITTLE = 1 << 16  # characters or ids
+_SHORT = 1 << 16  # characters or ids
+
+router = APIRouter(route_class=BoundedRoute)
 
 
 class TokenizeBody(Body):
@@ -50,78 +53,72 @@ class DetokenizeBody(Body):
     tokens: Annotated[Ids, Field(max_length=MAX_PROMPT_IDS)]
 
 
-class Tokens(Dialect):
-    def routes(self) -> Sequence[Route]:
-        usual: list[Route] = [
-            ("POST", "/tokenize", self.tokenize),
-            ("POST", "/detokenize", self.detokenize),
-        ]
-        more: list[Route] = [
-            ("GET", "/tokenizer_info", self.tokenizer_info),
-            ("POST", "/v1/completions", OpenAi(self.llm, self.metrics).completions),
-        ]
-        return usual + [(method, _HARNESS + path, run) for method, path, run in usual + more]
-
-    async def tokenize(self, body: TokenizeBody) -> Response:
-        async def make() -> Bulky:
-            tokenizer = self._tokenizer(body.model)
-            if (body.prompt is None) == (body.messages is None):
-                raise InvalidArgument("Send either a prompt or messages.", "prompt")
-            if body.prompt is None:
-                ids = await self._chat_ids(body)
-            else:
-                ids = await self._raw_ids(tokenizer, body.prompt, body)
-            spelt = None
-            spell = cache(tokenizer.backend.id_to_token)
-            if body.return_token_strs:
-                spelt = await _aside(ids, lambda: [*map(spell, ids)])
-            context = self.llm.info.context_length
-            return Bulky(count=len(ids), max_model_len=context, tokens=ids, token_strs=spelt)
-
-        return Deferred(make, self)
-
-    async def detokenize(self, body: DetokenizeBody) -> Response:
-        async def make() -> dict[str, str]:
-            tokenizer = self._tokenizer(body.model)
-            return {"prompt": await _aside(body.tokens, lambda: _decoded(tokenizer, body.tokens))}
-
-        return Deferred(make, self)
-
-    async def tokenizer_info(self) -> Response:
-        pretrained = self._tokenizer(None).pretrained
-        names = ("bos_token", "eos_token", "pad_token", "unk_token")
-        info: dict[str, Any] = {name: pretrained.special_tokens_map.get(name) for name in names}
-        info["tokenizer_class"] = type(pretrained).__name__
-        info["model_max_length"] = self.llm.info.context_length
-        return Json(info | {"chat_template": self.llm.chat_template})
-
-    def _tokenizer(self, model: str | None) -> Tokenizer:
-        chosen_adapter(self.llm, model, None)
-        return own_tokenizer(self.llm)
-
-    async def _chat_ids(self, body: TokenizeBody) -> list[int]:
-        if body.add_special_tokens:
-            raise UnsupportedOption(
-                "A chat template adds the special tokens itself. Leave add_special_tokens out.",
-                "add_special_tokens",
-            )
-        inputs = body.given_options() | {"messages": body.messages}
-        return await prompt_ids(self.llm, body.model, inputs)
-
-    async def _raw_ids(self, tokenizer: Tokenizer, text: str, body: TokenizeBody) -> list[int]:
-        for name in body.given_options():
-            raise ConflictingInputs(f"{name} needs messages, not a prompt.", name)
-
-        def encode() -> list[int]:
-            check_limit("prompt", text_size("prompt", text), MAX_PROMPT_BYTES, "bytes")
-            return tokenizer.encode(text, add_bos=body.add_special_tokens is not False)
-
-        return await _aside(text, encode)
+@router.post("/tokenize")
+@router.post("/lm-eval/tokenize")
+async def tokenize(body: TokenizeBody, llm: AppLLM) -> Response:
+    tokenizer = _tokenizer(llm, body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidArgument("Send either a prompt or messages.", "prompt")
+    if body.prompt is None:
+        ids = await _chat_ids(llm, body)
+    else:
+        ids = await _prompt_ids(tokenizer, body.prompt, body)
+    names = None
+    if body.return_token_strs:
+        name_of = cache(tokenizer.backend.id_to_token)  # so that equal names share their memory
+        names = await _in_thread(ids, lambda: [name_of(token_id) for token_id in ids])
+    context = llm.info.context_length
+    return Json({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
 
 
-async def _aside(given: Sized, work: Callable[[], T]) -> T:
-    """Small work must not wait in line behind a book."""
-    return await (asyncio.to_thread(work) if len(given) <= _LITTLE else in_turn(work))
+@router.post("/detokenize")
+@router.post("/lm-eval/detokenize")
+async def detokenize(body: DetokenizeBody, llm: AppLLM) -> Response:
+    tokenizer = _tokenizer(llm, body.model)
+    return Json({"prompt": await _in_thread(body.tokens, lambda: _decoded(tokenizer, body.tokens))})
+
+
+@router.get("/lm-eval/tokenizer_info")
+async def tokenizer_info(llm: AppLLM) -> Response:
+    pretrained = own_tokenizer(llm).pretrained
+    names = ("bos_token", "eos_token", "pad_token", "unk_token")
+    info: dict[str, Any] = {name: pretrained.special_tokens_map.get(name) for name in names}
+    info["tokenizer_class"] = type(pretrained).__name__
+    info["model_max_length"] = llm.info.context_length
+    info["chat_template"] = llm.chat_template
+    return Json(info)
+
+
+def _tokenizer(llm: LLM, model: str | None) -> Tokenizer:
+    chosen_adapter(llm, model, None)  # which refuses a wrong name
+    return own_tokenizer(llm)
+
+
+async def _chat_ids(llm: LLM, body: TokenizeBody) -> list[int]:
+    if body.add_special_tokens:
+        raise UnsupportedOption(
+            "A chat template adds the special tokens itself. Leave add_special_tokens out.",
+            "add_special_tokens",
+        )
+    return await prompt_ids(llm, body.model, body.given_options() | {"messages": body.messages})
+
+
+async def _prompt_ids(tokenizer: Tokenizer, text: str, body: TokenizeBody) -> list[int]:
+    for name in body.given_options():
+        raise ConflictingInputs(f"{name} needs messages, not a prompt.", name)
+
+    def encode() -> list[int]:
+        check_limit("prompt", text_size("prompt", text), MAX_PROMPT_BYTES, "bytes")
+        return tokenizer.encode(text, add_bos=body.add_special_tokens is not False)
+
+    return await _in_thread(text, encode)
+
+
+async def _in_thread(given: Sized, work: Callable[[], T]) -> T:
+    """Run work off the event loop. Only long inputs queue for the one busy thread."""
+    if len(given) <= _SHORT:
+        return await asyncio.to_thread(work)
+    return await in_turn(work)
 
 
 def _decoded(tokenizer: Tokenizer, ids: list[int]) -> str:

@@ -19,7 +19,7 @@ IMPORTING = threading.Lock()
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Raises the first failure itself, not a group."""
+    """Open a TaskGroup that raises its first failure itself, and not in a group."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -84,7 +84,7 @@ async def in_background(read: Callable[[], T]) -> T:
 
 
 async def in_turn(work: Callable[[], T]) -> T:
-    """For work that keeps Python busy. One thread does it all, since each more slows the loop."""
+    """Run work that keeps Python busy in one shared thread, since each more slows the loop."""
     return await asyncio.wrap_future(_one_thread().submit(work))
 
 

@@ -3,24 +3,17 @@
 import json
 
 import anthropic
-import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.scripted_triton import INPUTS, ScriptedTriton, event, tokens
-from tests.support.tiny_tokenizer import CHAT_TEMPLATE, EOS, write_model, write_tokenizer
+from tests.support.scripted_triton import event, tokens
+from tests.support.tiny_tokenizer import EOS
 
 THOUGHT = "<think>\nHm. Né.\n</think>\n\n"
 NUMBER = {"type": "object", "properties": {"m": {"type": "integer"}}, "required": ["m"]}
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}}
 LONG = json.dumps({"port": "Brest, " * 20})
-# It shows past thoughts and the switch, so that a test can see them reach the prompt.
-_TEMPLATE = CHAT_TEMPLATE.replace(
-    "{{ m.content }}",
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}",
-).replace("{{ mood }}", "{% if enable_thinking is defined %}[{{ enable_thinking }}]{% endif %}")
 _RESPONSE_EVENT, _MESSAGE_EVENT = map(TypeAdapter, (ResponseStreamEvent, RawMessageStreamEvent))
 
 
@@ -29,7 +22,7 @@ def call(arguments='{"port": "Brest"}'):
 
 
 class Speaker:
-    """Writes `text`, or `constrained` under a grammar, or `after` once its thought is closed."""
+    """Writes `text`, or `constrained` under a grammar, or `after` once its reasoning is closed."""
 
     def __init__(self, triton, tokenizer):
         self.text, self.constrained, self.after = "Four metres.", '{"m": 4}', "Four."
@@ -58,32 +51,6 @@ class Speaker:
 
     def pieces(self, text):
         return tokens(*self.tokenizer.encode_further(text))
-
-
-@pytest.fixture
-async def triton():
-    inputs = [*INPUTS, "guided_decoding_guide", "guided_decoding_guide_type"]
-    async with ScriptedTriton(inputs, {"guided_decoding_backend": "xgrammar"}) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def thinking_model(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("thinker"), max_position_embeddings=4096)
-    return write_tokenizer(folder, _TEMPLATE)
-
-
-@pytest.fixture
-def speaker(triton, tokenizers):
-    return Speaker(triton, tokenizers["byte-fallback"])
-
-
-@pytest.fixture
-async def http(serve, thinking_model, speaker):
-    async with serve(model=thinking_model, stream_interval=0) as client, claude(client) as sdk:
-        client.claude = sdk
-        speaker.triton.requests.clear()
-        yield client
 
 
 def claude(http, api_key="x"):

@@ -7,67 +7,22 @@ import shutil
 import sys
 from pathlib import Path
 
-import httpx
 import openai
+import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from cog_llm import limits
-from cog_llm.config import load_settings
 from cog_llm.request.merging import merged
 from cog_llm.server.openai.bodies import ChatBody
-from cog_llm.server.running import serve_http
 from cog_llm.system.log import warn_once
-from cog_llm.system.net import free_port
 from tests.support.cog_client import CogClient
 from tests.support.processes import Server, eventually, run_cli
 from tests.support.scripted_triton import CUT, HANG, event, tokens
 from tests.support.tiny_tokenizer import EOS
 from tests.text.test_tool_calls import OSLO, TOOLS
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-HI = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
-
-
-@pytest.fixture
-def serve(triton, tiny_model, caplog):
-    @contextlib.asynccontextmanager
-    async def start(**settings):
-        port = free_port()
-        settings = load_settings({"model": tiny_model, "engine_url": triton.url} | settings)
-        task = asyncio.create_task(serve_http(settings, "127.0.0.1", port))
-        await eventually(lambda: task.done() or f"{port}/v1" in caplog.text)
-        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
-            http.server = task
-            http.sdk = openai.AsyncOpenAI(
-                base_url=f"{http.base_url}/v1", api_key="x", max_retries=0
-            )
-            try:
-                yield http
-            finally:
-                await http.sdk.close()
-                task.cancel()
-                await asyncio.wait([task])
-
-    return start
-
-
-@pytest.fixture
-async def http(serve):
-    async with serve() as client:
-        yield client
-
-
-def error_of(response):
-    error = response.json()["error"]
-    assert error["message"].startswith(f"{error['code']} ")
-    assert error["type"]
-    return response.status_code, error["code"], error["param"]
-
-
-async def samples(http):
-    families = text_string_to_metric_families((await http.get("/metrics")).text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+from .support import CHAT, HI, TEXT, error_of, samples
+from .support import serve as serve
 
 
 async def test_bad_input_is_refused_by_name_before_any_stream(http, triton):
@@ -84,6 +39,8 @@ async def test_bad_input_is_refused_by_name_before_any_stream(http, triton):
         (CHAT, {"n": 0}, "E1100", "n"),
         (CHAT, {"stop": ["\ud800"]}, "E1100", "stop"),
         (CHAT, {"temprature": 1}, "E1100", "temprature"),
+        (CHAT, {"{name}\ud800": 1}, "E1100", "{name}?"),
+        (CHAT, {"stream_options": {"include_usage": []}}, "E1100", "stream_options"),
         (CHAT, {"logit_bias": {"5": 1}}, "E1103", "logit_bias"),
         (CHAT, {"top_logprobs": 1}, "E1100", "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 1}, "E1103", "logprobs"),
@@ -136,6 +93,7 @@ async def test_the_key_guards_all_but_health(serve):
         assert (await http.get("/v1/models", headers=right)).status_code == 200
 
 
+@pytest.mark.slow
 def test_listening_beyond_loopback_without_a_key_is_warned_of():
     # An address that is reserved for documentation, so nothing is ever bound.
     arguments = ("serve", "--host", "192.0.2.1")
@@ -190,6 +148,7 @@ async def test_calls_that_the_model_chooses_stream_as_openais_do(
     assert (whole.finish_reason, calls[0].function.arguments) == ("tool_calls", '{"city": "Oslo"}')
 
 
+@pytest.mark.slow
 async def test_the_cog_predictor_gives_calls_in_one_format(triton, tiny_model, tokenizers):
     server = Server("--api", "cog", "--model", tiny_model, "--engine-url", triton.url)
     await asyncio.to_thread(server.__enter__)
@@ -245,39 +204,46 @@ async def test_rulers_defaults_come_below_the_deployments(serve, triton):
     assert triton.requests[-1].items() >= wanted.items()
 
 
-async def test_ruler_gets_its_defaults_and_always_a_list(http, triton, caplog):
-    triton.script = [go := asyncio.Event(), *tokens(EOS)]
-    request = asyncio.create_task(
-        http.put("/generate", json={"prompts": ["a", "b", "c"], "min_p": 0})
-    )
-    await eventually(lambda: triton.open_streams == 3)
-    go.set()
-    assert (await request).json() == ["", "", ""]
-    defaults = {"request_output_len": 64, "temperature": 1, "seed": 0, "repetition_penalty": 1.2}
-    assert triton.requests[-1].items() >= defaults.items()
-    assert 1 not in triton.requests[-1]["input_ids"]
-    triton.script = [CUT]
-    for body, status, code in [
-        ({}, 400, "E1100"),
-        ({"prompts": ["a"], "max_attention_window_size": 8}, 400, "E1103"),
-        ({"prompts": ["a"]}, 502, "E2105"),
-    ]:
-        response = await http.put("/generate", json=body)
-        assert (response.status_code, [message[:5] for message in response.json()]) == (
-            status,
-            [code],
+async def test_ruler_gets_its_defaults_and_always_a_list(serve, triton, caplog):
+    async with serve() as http:
+        triton.script = [go := asyncio.Event(), *tokens(EOS)]
+        request = asyncio.create_task(
+            http.put("/generate", json={"prompts": ["a", "b", "c"], "min_p": 0})
         )
-        assert f"RULER will score this as an answer: {code}" in caplog.text
+        await eventually(lambda: triton.open_streams == 3)
+        go.set()
+        assert (await request).json() == ["", "", ""]
+        defaults = {
+            "request_output_len": 64,
+            "temperature": 1,
+            "seed": 0,
+            "repetition_penalty": 1.2,
+        }
+        assert triton.requests[-1].items() >= defaults.items()
+        assert 1 not in triton.requests[-1]["input_ids"]
+        triton.script = [CUT]
+        for body, status, code in [
+            ({}, 400, "E1100"),
+            ({"prompts": ["a"], "max_attention_window_size": 8}, 400, "E1103"),
+            ({"prompts": ["a"]}, 502, "E2105"),
+        ]:
+            response = await http.put("/generate", json=body)
+            assert (response.status_code, [message[:5] for message in response.json()]) == (
+                status,
+                [code],
+            )
+            assert f"RULER will score this as an answer: {code}" in caplog.text
 
 
-async def test_a_failure_has_a_status_before_the_first_token_and_is_an_event_after(http, triton):
-    triton.script = [event({"error": "boom"})]
-    assert error_of(await http.post(CHAT, json=HI | {"stream": True}))[:2] == (502, "E2100")
-    triton.script = [*tokens(300), go := asyncio.Event(), CUT]
-    stream = await http.sdk.chat.completions.create(**HI, stream=True)
-    go.set()
-    with pytest.raises(openai.APIError, match="E2105"):
-        _ = [chunk async for chunk in stream]
+async def test_a_failure_has_a_status_before_the_first_token_and_is_an_event_after(serve, triton):
+    async with serve() as http:
+        triton.script = [event({"error": "boom"})]
+        assert error_of(await http.post(CHAT, json=HI | {"stream": True}))[:2] == (502, "E2100")
+        triton.script = [*tokens(300), go := asyncio.Event(), CUT]
+        stream = await http.sdk.chat.completions.create(**HI, stream=True)
+        go.set()
+        with pytest.raises(openai.APIError, match="E2105"):
+            _ = [chunk async for chunk in stream]
 
 
 @pytest.mark.parametrize(
@@ -325,19 +291,32 @@ async def test_health_follows_the_engine(serve, triton):
 
 
 async def test_at_shutdown_streams_may_finish_and_the_rest_get_an_error(serve, triton):
-    async with serve(drain_timeout=2) as http:
+    async with serve(drain_timeout=600) as http:
         triton.script = [*tokens(300), go := asyncio.Event(), *tokens(EOS)]
-        short = await http.sdk.chat.completions.create(**HI, stream=True)
-        triton.script = [*tokens(300), HANG]
-        endless = await http.sdk.chat.completions.create(**HI, stream=True)
+        stream = await http.sdk.chat.completions.create(**HI, stream=True)
         http.server.cancel()
-        await asyncio.sleep(0.3)
+        await eventually(lambda: not is_listening(http.base_url.port))
         go.set()
-        assert [chunk async for chunk in short][-1].choices[0].finish_reason == "stop"
+        assert [chunk async for chunk in stream][-1].choices[0].finish_reason == "stop"
+        await asyncio.wait([http.server])
+    triton.script = tokens(EOS)
+    async with serve(drain_timeout=0.1) as http:
+        triton.script = [*tokens(300), HANG]
+        stream = await http.sdk.chat.completions.create(**HI, stream=True)
+        http.server.cancel()
         with pytest.raises(openai.APIError, match="E2006"):
-            _ = [chunk async for chunk in endless]
+            _ = [chunk async for chunk in stream]
+        await asyncio.wait([http.server])
 
 
+def is_listening(port):
+    return any(
+        each.laddr.port == port and each.status == psutil.CONN_LISTEN
+        for each in psutil.Process().net_connections()
+    )
+
+
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tiny_model):
     with Server(
         "--model", tiny_model, "--context-length", 256, "--defaults", "{max_tokens: 4}"

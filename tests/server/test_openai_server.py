@@ -16,6 +16,8 @@ from tests import reference
 from tests.support import SMOLLM2
 from tests.support.processes import STUB, Server, descendants
 
+pytestmark = pytest.mark.slow
+
 GREEDY = reference.load("smollm2.json")
 SKY, FRANCE = GREEDY["Why is the sky blue?"], GREEDY["What is the capital of France?"]
 PARROTS = GREEDY["Repeat exactly: ok 🦜 鬱 naïve"]

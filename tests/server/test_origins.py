@@ -7,7 +7,7 @@ from cog_llm.config import load_settings
 from cog_llm.server.origins import Origins
 from tests.support.processes import assert_refused, run_cli
 
-from .test_openai_edges import CHAT, HI, error_of, serve  # noqa: F401 - a fixture
+from .support import CHAT, HI, error_of
 
 APP = "https://app.example"
 SHORT = HI | {"max_tokens": 2}
@@ -26,8 +26,8 @@ def listed(value):
 
 def passes(origin, more=None, origins=(), has_key=False):
     headers = {"host": "127.0.0.1:8000", "content-type": "application/json", "origin": origin}
-    raw = {name.encode(): value.encode() for name, value in (headers | (more or {})).items()}
-    return Origins(listed(origins), has_key=has_key).refusal("POST", raw) is None
+    headers |= more or {}
+    return Origins(listed(origins), has_key=has_key).refusal("POST", headers) is None
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_origins_are_read_as_people_write_them():
             listed(value)
 
 
-async def test_a_keyless_server_does_not_generate_for_a_stranger(serve, triton):  # noqa: F811
+async def test_a_keyless_server_does_not_generate_for_a_stranger(serve, triton):
     async with serve() as http:
         triton.requests.clear()
         for response in [
@@ -123,7 +123,7 @@ async def test_a_keyless_server_does_not_generate_for_a_stranger(serve, triton):
         assert error_of(await http.options(CHAT))[:2] == (405, "E1011")
 
 
-async def test_a_listed_origin_can_read_streams_and_errors(serve):  # noqa: F811
+async def test_a_listed_origin_can_read_streams_and_errors(serve):
     async with serve(cors_origins=APP, api_key="k") as http:
         page, keyed = {"origin": APP}, {"origin": APP, "authorization": "Bearer k"}
         responses = [
@@ -151,5 +151,6 @@ async def test_a_listed_origin_can_read_streams_and_errors(serve):  # noqa: F811
         assert (await http.post(CHAT, json=SHORT, headers=page | PREFLIGHT)).status_code == 401
 
 
+@pytest.mark.slow
 def test_cogs_server_refuses_the_setting():
     assert_refused(run_cli("serve", "--api", "cog", "--cors-origins", APP), "cors_origins")

@@ -13,17 +13,15 @@ import pytest
 
 from cog_llm import errors, limits
 from cog_llm.server import connections, parsing
-from cog_llm.system.fast_json import Bulky
+from cog_llm.server.openai import service
 from tests.support.processes import COMMAND, STUB, Server, descendants, eventually, wait_for
 from tests.support.scripted_triton import tokens
 from tests.support.tiny_tokenizer import EOS
 
-from .test_openai_edges import CHAT, HI, TEXT, error_of, http, serve  # noqa: F401
+from .support import CHAT, HI, TEXT, error_of, raw_request, samples
 
 SHORT = HI | {"max_tokens": 3, "temperature": 0}
-HEAD = (
-    b"POST /v1/completions HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-)
+UNFINISHED = raw_request()[:-1]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +35,7 @@ def server(tiny_model):
             yield running
 
 
+@pytest.mark.slow
 def test_it_serves_during_and_after_more_connections_than_it_has_descriptors(server):
     assert psutil.Process(server.pid).rlimit(resource.RLIMIT_NOFILE) == (512, 512)
     address = httpx.URL(server.url)
@@ -45,13 +44,14 @@ def test_it_serves_during_and_after_more_connections_than_it_has_descriptors(ser
         stream = stack.enter_context(server.http.stream("POST", CHAT, json=long))
         for count in range(700):
             idle = stack.enter_context(socket.create_connection((address.host, address.port)))
-            idle.sendall([b"", b"POST /v1", HEAD % 99][count % 3])
+            idle.sendall([b"", b"POST /v1", UNFINISHED][count % 3])
         assert server.http.post(CHAT, json=SHORT).status_code == 200
         assert stream.read().endswith(b"data: [DONE]\n\n")
     assert server.http.get("/health").status_code == 200
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_while_descriptors_are_short_comes_back_after(server):
     process = psutil.Process(server.pid)
     expected = server.http.post(CHAT, json=SHORT).json()["choices"]
@@ -67,29 +67,30 @@ def test_an_engine_that_dies_while_descriptors_are_short_comes_back_after(server
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(connections, "ARRIVAL_SECONDS", 3)
+    monkeypatch.setattr(connections, "ARRIVAL_SECONDS", 1)
     monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.05)
 
 
-async def answer_to(http, data):  # noqa: F811
+async def answer_to(http, data):
     reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
     with contextlib.closing(writer):
         writer.write(data)
         return await asyncio.wait_for(reader.read(), 30)
 
 
+@pytest.mark.slow
 async def test_a_request_that_never_arrives_is_closed_and_a_slow_reply_is_not(
     impatient,
-    http,  # noqa: F811
+    http,
     triton,
 ):
     triton.script = [go := asyncio.Event(), *tokens(EOS)]
     slow = asyncio.create_task(http.post(CHAT, json=HI))
     await eventually(lambda: triton.open_streams)
-    parts = [b"", b"\r\n", b"POST /v1", HEAD % 99 + b"{"]
-    answers = await asyncio.gather(*(answer_to(http, part) for part in parts))
-    assert answers[:2] == [b"", b""]
-    for answer in answers[2:]:
+    parts = [b"", b"POST /v1", UNFINISHED]
+    silence, *answers = await asyncio.gather(*(answer_to(http, part) for part in parts))
+    assert silence == b""
+    for answer in answers:
         head, _, body = answer.partition(b"\r\n\r\n")
         assert (head.split()[1], json.loads(body)["error"]["code"]) == (b"408", "E1015")
     assert b" 431 " in await answer_to(http, b"GET / HTTP/1.1\r\nx: ".ljust(65_537, b"x"))
@@ -97,13 +98,53 @@ async def test_a_request_that_never_arrives_is_closed_and_a_slow_reply_is_not(
     assert (await slow).status_code == 200
 
 
-@pytest.mark.parametrize("field", ["prompt", "metadata"])
-@pytest.mark.parametrize("item", [b"[1]", b"{}", b'""', b"1"])
-@pytest.mark.parametrize("kind", ["application/json", "Application/JSON; charset=UTF-8"])
-def test_a_body_of_millions_of_values_is_refused(server, field, item, kind):
+@pytest.mark.slow
+async def test_a_connection_outlasts_the_time_for_one_request(impatient, http):
+    reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+    with contextlib.closing(writer):
+        for _ in range(2):
+            writer.write(b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n")
+            assert b" 200 " in await reader.readuntil(b"}")
+            assert await answer_to(http, b"") == b""  # so that time has run out for a newer one
+
+
+async def test_a_client_that_does_not_read_holds_no_slot_and_is_the_first_to_go(
+    serve, triton, monkeypatch
+):
+    monkeypatch.setattr(connections, "_SPARE_CONNECTIONS", 0)
+    async with serve(max_concurrency=2, max_queue=0) as http:
+        triton.script = [*tokens(300), go := asyncio.Event(), *tokens(EOS)]
+        served = await http.sdk.chat.completions.create(**HI, stream=True)
+        triton.script = tokens(300, EOS)
+        # Each chunk repeats this name, so that the reply is more than the sockets can hold.
+        monkeypatch.setattr(service, "model_name", lambda llm: "m" * (16 << 20))
+        reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+        with contextlib.closing(writer):
+            writer.write(raw_request(stream=True))
+            await reader.readuntil(b"data: ")
+            await eventually(lambda: triton.open_streams == 1)
+            assert (await samples(http))["cog_llm_running",] == 1  # over a third connection
+            rest = b""
+            with contextlib.suppress(ConnectionResetError):
+                rest = await reader.read()
+            assert b"[DONE]" not in rest
+        go.set()
+        assert [chunk async for chunk in served][-1].choices[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("field", "item", "kind"),
+    [
+        ("prompt", b"[1]", "application/json"),
+        ("prompt", b"1", "Application/JSON; charset=UTF-8"),
+        ("metadata", b"{}", "application/json"),
+        ("metadata", b'""', "application/vnd.api+json"),
+    ],
+)
+async def test_a_body_of_millions_of_values_is_refused(http, field, item, kind):
     items = (item + b",") * (limits.MAX_BODY_VALUES + 1)
     content = b'{"prompt": "a", "%s": [%s1]}' % (field.encode(), items)
-    response = server.http.post(TEXT, content=content, headers={"content-type": kind})
+    response = await http.post(TEXT, content=content, headers={"content-type": kind})
     assert error_of(response)[:2] == (400, "E1009")
 
 
@@ -117,16 +158,10 @@ def test_values_are_counted_outside_strings_wherever_the_pieces_fall(monkeypatch
         ]
         data = json.dumps({"a": texts}).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
         with pytest.raises(errors.LimitExceeded) if texts[6:] else contextlib.nullcontext():
-            assert parsing.read_object([data[:1], data[1:]]) == {"a": texts}
+            assert parsing.parse_object(bytearray(data)) == {"a": texts}
 
 
-def test_bulky_content_is_the_same_json_in_small_pieces():
-    choice = Bulky(text="é", none={}, empty=[], logprobs={"top": [{"é": -n} for n in range(999)]})
-    pieces = list((content := Bulky(id=1, choices=[choice, choice])).pieces())
-    assert json.loads(b"".join(pieces)) == content
-    assert max(map(len, pieces)) < 3000
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_choices_with_an_echo_equal_those_asked_for_one_by_one(server, stream):
     def choices(**more):

@@ -7,6 +7,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from cog_llm import LLM
 from cog_llm.text.chat_template.capabilities import EFFORTS
 from tests.support.browser import chromium
 from tests.support.file_server import FileServer
@@ -16,7 +17,9 @@ from tests.support.speaker import Speaker
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, write_model, write_tokenizer
 
 from .markdown_cases import CASES, SLOW_FOR_A_NAIVE_PARSER
-from .test_openai_edges import CHAT, HI, serve  # noqa: F401 - a fixture
+from .support import CHAT, HI, mounted, under_uvicorn
+
+pytestmark = pytest.mark.slow
 
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
 POST = """async ([url, body, options]) => {
@@ -46,7 +49,7 @@ def model(triton, tokenizers):
 
 
 @pytest.fixture
-def visit(browser, serve):  # noqa: F811
+def visit(browser, serve):
     @contextlib.asynccontextmanager
     async def start(device=None, host="127.0.0.1", **settings):
         async with serve(**settings) as http, await browser.new_context(**device or {}) as context:
@@ -164,7 +167,7 @@ async def test_a_reply_that_breaks_says_so(visit, model):
 
 
 @pytest.mark.parametrize("form", ["separate", "inline"])
-async def test_the_thought_is_folded(visit, model, tmp_path, form):
+async def test_the_reasoning_is_folded(visit, model, tmp_path, form):
     folder = write_tokenizer(write_model(tmp_path / "thinker"), CHAT_TEMPLATE + "{# </think> #}")
     async with visit(model=folder, reasoning_format=form) as page:
         model.says("<think>\nHm, *so*.", rest := asyncio.Event(), "\n</think>\n\nFour.")
@@ -192,6 +195,19 @@ async def test_the_page_asks_for_the_key(visit, model):
         await ended(page, "Open.")
         await page.reload()
         await expect(page.locator("#state")).to_contain_text("tiny")
+
+
+async def test_the_page_works_where_the_app_is_mounted(browser, model, triton, tiny_model):
+    app = mounted(LLM(tiny_model, engine_url=triton.url))
+    async with under_uvicorn(app) as url, await browser.new_page() as page:
+        failures = []
+        page.on("response", lambda answer: answer.status >= 400 and failures.append(answer.url))
+        await page.goto(f"{url}/llm")
+        await expect(page.locator("#state")).to_contain_text("tiny")
+        model.says("Here.")
+        await send(page, "Where?")
+        await ended(page, "Here.")
+        assert not failures
 
 
 async def test_it_waits_for_the_model_and_offers_its_adapters(visit):
@@ -258,7 +274,7 @@ async def test_a_rebound_name_gets_the_page_but_no_reply(visit, triton):
         assert not triton.requests
 
 
-async def test_only_a_listed_origin_can_make_the_model_generate(browser, serve, triton, model):  # noqa: F811
+async def test_only_a_listed_origin_can_make_the_model_generate(browser, serve, triton, model):
     with FileServer({"/a": b"a page"}) as site:
         async with serve(cors_origins="http://listed.test:*") as http:
             url, body = f"{http.base_url}{CHAT}", HI | {"stream": True}

@@ -4,17 +4,17 @@ import io
 import sys
 import zipfile
 
+import pytest
+
 from cog_llm.cog.scaffold.wheel import wheel_bytes
 from cog_llm.server.page.routes import STATIC
 from tests.support import ROOT
 from tests.support.processes import run_cli
 
-from .test_openai_edges import serve  # noqa: F401 - a fixture
-
 FILES = {file.name: file.read_bytes() for file in STATIC.iterdir()}
 
 
-async def test_only_the_pages_own_files_need_no_key(serve):  # noqa: F811
+async def test_only_the_pages_own_files_need_no_key(serve):
     async with serve(api_key="k") as http:
         for name, content in FILES.items():
             response = await http.get("/" if name == "index.html" else f"/static/{name}")
@@ -29,6 +29,7 @@ async def test_only_the_pages_own_files_need_no_key(serve):  # noqa: F811
         assert not {"/", "/static/chat.js"} & described.json()["paths"].keys()
 
 
+@pytest.mark.slow
 def test_a_built_wheel_and_a_projects_wheel_have_the_page(tmp_path):
     command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     assert run_cli(command=command, cwd=ROOT).returncode == 0

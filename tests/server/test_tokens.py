@@ -3,10 +3,10 @@
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 from tests.text.test_tool_calls import TOOLS
 
-from .test_openai_edges import CHAT, HI, error_of, http, serve  # noqa: F401 - fixtures
+from .support import CHAT, HI, error_of
 
 
-async def test_text_becomes_the_ids_of_transformers_and_comes_back(http, tokenizers):  # noqa: F811
+async def test_text_becomes_the_ids_of_transformers_and_comes_back(http, tokenizers):
     pretrained = tokenizers["byte-fallback"].pretrained
     for text in ("", "Hello  there 🦜</s>", "the dog " * 20_000):
         for special in (None, True, False):
@@ -21,7 +21,7 @@ async def test_text_becomes_the_ids_of_transformers_and_comes_back(http, tokeniz
         assert (await http.post("/detokenize", json={"tokens": ids})).json() == {"prompt": text}
 
 
-async def test_a_chat_has_the_ids_that_the_engine_would_get(http, triton):  # noqa: F811
+async def test_a_chat_has_the_ids_that_the_engine_would_get(http, triton):
     begun = [*HI["messages"], {"role": "assistant", "content": "So<|eot|>"}]
     for more in (
         {},
@@ -35,7 +35,7 @@ async def test_a_chat_has_the_ids_that_the_engine_would_get(http, triton):  # no
         assert found["tokens"] == triton.requests[-1]["input_ids"]
 
 
-async def test_the_info_has_what_lm_evaluation_harness_reads(serve, tmp_path):  # noqa: F811
+async def test_the_info_has_what_lm_evaluation_harness_reads(serve, tmp_path):
     (path := tmp_path / "chat.jinja").write_text(other := CHAT_TEMPLATE + "!")
     for settings, template in (({}, CHAT_TEMPLATE), ({"chat_template": path}, other)):
         async with serve(**settings) as client:
@@ -44,7 +44,7 @@ async def test_the_info_has_what_lm_evaluation_harness_reads(serve, tmp_path):  
         assert info["chat_template"] == template
 
 
-async def test_the_harness_finds_our_tokenizer_only_under_its_own_base_url(http, triton):  # noqa: F811
+async def test_the_harness_finds_our_tokenizer_only_under_its_own_base_url(http, triton):
     assert error_of(await http.get("/tokenizer_info")) == (404, "E1011", None)
     body = {"prompt": "the dog", "add_special_tokens": False}
     ids = (await http.post("/lm-eval/tokenize", json=body)).json()["tokens"]
@@ -54,7 +54,7 @@ async def test_the_harness_finds_our_tokenizer_only_under_its_own_base_url(http,
     assert (reply.json()["object"], triton.requests[-1]["input_ids"]) == ("text_completion", ids)
 
 
-async def test_bad_input_is_refused(http):  # noqa: F811
+async def test_bad_input_is_refused(http):
     for path, body, code, param in [
         ("/tokenize", {}, "E1100", "prompt"),
         ("/tokenize", HI | {"prompt": "a"}, "E1100", "prompt"),

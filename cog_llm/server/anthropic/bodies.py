@@ -87,15 +87,15 @@ class MessageBody(Body):
     system: str | Objects = ""
     stop_sequences: Texts | None = None
     tools: Objects = Field(default_factory=list)
-    tool_choice: Object = Field(default_factory=dict)
-    thinking: Object | None = None
-    output_config: Object = Field(default_factory=dict)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Object | None = None  # the older name of output_config.format
     stream: bool = False
 
     @property
     def hides_reasoning(self) -> bool:
-        return (self.thinking or {}).get("display") == "omitted"
+        return self.thinking is not None and self.thinking.display == "omitted"
 
     @property
     def eager_tools(self) -> set[str]:
@@ -104,8 +104,8 @@ class MessageBody(Body):
     def inputs(self) -> Object:
         check_limit("messages", len(self.messages), MAX_MESSAGES, "items")
         check_limit("tools", len(self.tools), MAX_TOOLS, "items")
-        config = OutputConfig.read_in("output_config", self.output_config)
-        choice = ToolChoice.read_in("tool_choice", self.tool_choice)
+        config = self.output_config
+        choice = self.tool_choice
         messages, is_prefilled = as_chat(self.system, self.messages)
         stops = self.stop_sequences
         inputs = self.given_options() | choice.inputs()
@@ -114,11 +114,11 @@ class MessageBody(Body):
             "continue_final_message": is_prefilled,
             "stop": None if stops is None else check_stops("stop_sequences", stops),
             "tools": [_tool(tool, f"tools[{n}]") for n, tool in enumerate(self.tools)],
-            "json_schema": self._schema(config),
+            "json_schema": self._schema(),
             "reasoning_effort": config.effort,
         }
         if self.thinking is not None:
-            inputs |= Thinking.read_in("thinking", self.thinking).inputs(config.effort)
+            inputs |= self.thinking.inputs(config.effort)
         if is_prefilled and (inputs["json_schema"] is not None or choice.type in ("any", "tool")):
             raise ConflictingInputs(
                 "A schema or a forced call decides how the reply begins, so it cannot be "
@@ -127,8 +127,9 @@ class MessageBody(Body):
             )
         return inputs
 
-    def _schema(self, config: OutputConfig) -> Object | None:
-        forms = [form for form in (config.format, self.output_format) if form is not None]
+    def _schema(self) -> Object | None:
+        given = (self.output_config.format, self.output_format)
+        forms = [form for form in given if form is not None]
         if len(forms) > 1:
             raise ConflictingInputs(
                 "output_format is the older name of output_config.format. Send one.",
@@ -148,7 +149,7 @@ class MessageBody(Body):
 def _tool(given: Object, where: str) -> Object:
     if given.get("type") not in (None, "custom"):
         raise refused_type(given["type"], where, "only custom tools, with an input_schema")
-    tool = CustomTool.read_in(where, given)
+    tool = CustomTool.read(given, where)
     return function_tool(
         tool.name, tool.description, tool.input_schema, tool.strict, Examples=tool.input_examples
     )

@@ -1,4 +1,4 @@
-"""A reply as Anthropic's message with its content blocks, and as the events that build it."""
+"""Renders a reply as Anthropic's message, and as the events that build it."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ from .bodies import MessageBody
 
 _DELTAS = {
     "text": ("text_delta", "text"),
-    "thought": ("thinking_delta", "thinking"),
+    "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
 
@@ -37,11 +37,11 @@ class MessageWriter(BlockWriter):
         }
 
     def streams_arguments(self, tool: str) -> bool:
-        """The SDKs complete JSON that is cut off, so a call that broke would pass for whole."""
+        # The SDKs complete JSON that is cut off, so a call that broke would pass for whole.
         return tool in self._eager
 
     def can_show(self, call: ToolCall) -> bool:
-        """A hosted API's arguments may be any text."""
+        # A hosted API's arguments may be any text.
         try:
             return isinstance(json.loads(call.arguments), dict)
         except (ValueError, RecursionError):
@@ -59,12 +59,12 @@ class MessageWriter(BlockWriter):
         self._emit("start", block, content_block=self._shown(block, ""))
 
     def add(self, block: Block, text: str, logprobs: Sequence[TokenLogprob]) -> None:
-        if not (block.kind == "thought" and self._hides_reasoning):
+        if not (block.kind == "reasoning" and self._hides_reasoning):
             kind, key = _DELTAS[block.kind]
             self._emit("delta", block, delta={"type": kind, key: text})
 
     def close(self, block: Block) -> None:
-        if block.kind == "thought":
+        if block.kind == "reasoning":
             signature = self._shown(block, block.text)["signature"]
             self._emit("delta", block, delta={"type": "signature_delta", "signature": signature})
         self._emit("stop", block)
@@ -99,8 +99,9 @@ class MessageWriter(BlockWriter):
         if block.kind == "call":
             call = {"type": "tool_use", "id": block.call_id, "name": block.name}
             return call | {"input": json.loads(text or "{}")}
-        # Clients send a thought back only if it has a signature.
-        shown, hidden = ("", text) if self._hides_reasoning else (text, "")
+        # Clients send reasoning back only if it has a signature.
+        shown = "" if self._hides_reasoning else text
+        hidden = text if self._hides_reasoning else ""
         return {"type": "thinking", "thinking": shown, "signature": text and sealed(hidden)}
 
     def _emit(self, step: str, block: Block, **fields: object) -> None:

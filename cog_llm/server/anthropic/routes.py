@@ -1,59 +1,39 @@
-"""The routes of Anthropic's Messages API, and its shape of error."""
+"""The routes of Anthropic's Messages API."""
 
-from collections.abc import Sequence
-from typing import Any
+from fastapi import APIRouter, Response
 
-from starlette.responses import Response
-
-from ...errors import CogLLMError
-from ..blocks.reading import aside_if_big
-from ..dialect import NamedEvents, Route
+from ..blocks.reading import in_thread_if_big
 from ..openai.service import prompt_ids, submit
-from ..streaming import Deferred
+from ..routing import AppLLM, AppMetrics, BoundedRoute
+from ..streaming import Json, NamedEventStream
 from .bodies import MessageBody
 from .rendering import MessageWriter
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
+# The dialect's names for our inputs, for the `param` of an error.
 _NAMES = {
-    **dict.fromkeys(("prompt", "image", "continue_final_message"), "messages"),
-    **dict.fromkeys(("reasoning_effort", "max_reasoning_tokens"), "thinking"),
+    "prompt": "messages",
+    "image": "messages",
+    "continue_final_message": "messages",
+    "reasoning_effort": "thinking",
+    "max_reasoning_tokens": "thinking",
     "json_schema": "output_config.format",
 }
 
+router = APIRouter(route_class=BoundedRoute)
 
-class Anthropic(NamedEvents):
-    def routes(self) -> Sequence[Route]:
-        return [
-            ("POST", "/v1/messages", self.create_message),
-            ("POST", "/v1/messages/count_tokens", self.count_tokens),
-        ]
 
-    def error_body(self, error: CogLLMError) -> Any:
-        usual = "invalid_request_error" if error.status < 500 else "api_error"
-        fields = {"message": str(error), "code": error.code, "param": error.param}
-        return {"type": "error", "error": {"type": _ERROR_TYPES.get(error.status, usual), **fields}}
+@router.post("/v1/messages")
+async def create_message(body: MessageBody, llm: AppLLM, metrics: AppMetrics) -> Response:
+    inputs = await in_thread_if_big(vars(body).values(), body.inputs)
+    replies, name = await submit(llm, body.model, [inputs], names=_NAMES, observer=metrics)
+    writer = MessageWriter(replies, name, body, llm.info.context_length)
+    if body.stream:
+        return NamedEventStream(writer.stream())
+    return Json(await writer.whole())
 
-    async def create_message(self, body: MessageBody) -> Response:
-        async def make() -> Any:
-            inputs = await aside_if_big(vars(body).values(), body.inputs)
-            replies, name = await submit(
-                self.llm, body.model, [inputs], names=_NAMES, observer=self.metrics
-            )
-            writer = MessageWriter(replies, name, body, self.llm.info.context_length)
-            return writer.stream() if body.stream else await writer.whole()
 
-        return Deferred(make, self)
-
-    async def count_tokens(self, body: MessageBody) -> Response:
-        async def make() -> Any:
-            inputs = await aside_if_big(vars(body).values(), body.inputs)
-            return {"input_tokens": len(await prompt_ids(self.llm, body.model, inputs))}
-
-        return Deferred(make, self)
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: MessageBody, llm: AppLLM) -> Response:
+    inputs = await in_thread_if_big(vars(body).values(), body.inputs)
+    ids = await prompt_ids(llm, body.model, inputs)
+    return Json({"input_tokens": len(ids)})

@@ -1,4 +1,4 @@
-"""Anthropic's turns and their content blocks as the messages of a chat."""
+"""Converts Anthropic's turns and their content blocks to the messages of a chat."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ from ..bodies import Object
 
 
 def as_chat(system: object, turns: Sequence[Object]) -> tuple[list[Object], bool]:
-    """The messages, and whether the last is the start of the reply."""
+    """Return the messages, and whether the last is the start of the reply."""
     messages: list[Object] = []
     if system:
         messages.append({"role": "system", "content": _parts(system, "system")})
@@ -52,7 +52,7 @@ def as_chat(system: object, turns: Sequence[Object]) -> tuple[list[Object], bool
 
 
 def _turn(messages: list[Object], role: str) -> Object:
-    """Neighbours with one role are one turn."""
+    """Return the turn to add to. Neighbours with one role are one turn."""
     if not messages or messages[-1]["role"] != role:
         messages.append({"role": role, "content": []})
     return messages[-1]
@@ -65,8 +65,8 @@ def _add_reply(turn: Object, content: object, where: str) -> None:
             if text:
                 turn["content"].append(text_part(text))
         elif kind == "thinking":
-            thought = needed(block, "thinking", str, place)
-            add_reasoning(turn, thought or unsealed(block.get("signature")))
+            reasoning = needed(block, "thinking", str, place)
+            add_reasoning(turn, reasoning or unsealed(block.get("signature")))
         elif kind == "redacted_thinking":
             add_reasoning(turn, unsealed(block.get("data")))
         elif kind == "tool_use":

@@ -1,1 +1,1 @@
-"""What the dialects share whose turns are lists of blocks: thoughts, texts and calls."""
+"""What the dialects share whose turns are lists of blocks: reasoning, text and calls."""

@@ -1,4 +1,4 @@
-"""The parts of a request's blocks, checked and brought to the form of a chat."""
+"""Checks the parts of a request's blocks, and brings them to the form of a chat."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -21,12 +21,15 @@ _FEW_BYTES = 1 << 16
 _KINDS: dict[type, str] = {str: "text", dict: "an object", list: "a list"}
 
 
-async def aside_if_big(values: Iterable[object], work: Callable[[], T], also_bytes: int = 0) -> T:
+async def in_thread_if_big(
+    values: Iterable[object], work: Callable[[], T], also_bytes: int = 0
+) -> T:
     """Do work on these values, and on so much JSON, off the event loop unless it is little."""
     return work() if also_bytes <= _FEW_BYTES and is_small(values) else await in_turn(work)
 
 
 def needed(block: Object, key: str, kind: type[T], where: str) -> T:
+    """Return a field that a block must have."""
     value = block.get(key)
     if not isinstance(value, kind):
         raise InvalidMessages(f"{where} needs {_KINDS[kind]} as {key}, not {brief(value)}.", where)
@@ -34,7 +37,7 @@ def needed(block: Object, key: str, kind: type[T], where: str) -> T:
 
 
 def blocks_in(content: object, where: str, plain: str) -> Iterator[tuple[Any, Object, str]]:
-    """Each block with its type and its place. Text alone is one block of the type `plain`."""
+    """Yield each block with its type and its place. Text alone is one block of the type `plain`."""
     if isinstance(content, str):
         content = [{"type": plain, "text": content}]
     if not isinstance(content, list):
@@ -57,10 +60,10 @@ def text_part(text: str) -> Object:
     return {"type": "text", "text": text}
 
 
-def add_reasoning(turn: Object, thought: str) -> None:
-    """Keep a thought with its turn's others, until `join_thoughts`."""
-    if thought:
-        turn.setdefault("reasoning_content", []).append(thought)
+def add_reasoning(turn: Object, reasoning: str) -> None:
+    """Keep a block of reasoning with its turn's others, until `join_reasoning`."""
+    if reasoning:
+        turn.setdefault("reasoning_content", []).append(reasoning)
 
 
 def join_reasoning(messages: Iterable[Object]) -> None:
@@ -77,7 +80,7 @@ def add_call(turn: Object, call_id: str, name: str, arguments: object) -> None:
 def function_tool(
     name: str, description: str | None, parameters: Object | None, strict: bool, **notes: object
 ) -> Object:
-    """Templates have no place for `notes` on a tool, so they go into its description."""
+    """Return a chat's tool. Templates have no place for `notes`, so they join its description."""
     for label, note in notes.items():
         if note:
             json_size("tools", note)
@@ -85,4 +88,6 @@ def function_tool(
             description = f"{description or ''}\n{label}: {written}".lstrip("\n")
     fields = {"name": name, "description": description, "parameters": parameters}
     function: Object = {key: value for key, value in fields.items() if value is not None}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""A reply's events as blocks, of which one is open at a time."""
+"""Groups a reply's events into blocks, of which one is open at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
@@ -21,9 +21,9 @@ from ...request.results import Completion, TokenLogprob
 from ...system.tasks import in_turn
 from ...text.tool_calls import ToolCall
 from ..bodies import Object
-from ..openai.rendering import FEW_LOGPROBS, count_logprobs
+from ..openai.rendering import has_many_logprobs
 
-Kind = Literal["thought", "text", "call"]
+Kind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True)
@@ -41,9 +41,9 @@ class Block:
 
 
 class BlockWriter(ABC):
-    """A whole reply is what its stream adds up to, so the two cannot differ.
+    """Builds a reply's blocks. A subclass is told of each step, and adds its events to `events`.
 
-    A subclass is told of each step, and adds the dialect's events for it to `events`.
+    A whole reply is what its stream adds up to, so the two cannot differ.
     """
 
     def __init__(self, replies: Replies) -> None:
@@ -55,30 +55,27 @@ class BlockWriter(ABC):
         self._early: list[TokenLogprob] = []  # of tokens whose text is still to come
         self._is_streamed = True
 
-    async def stream(self) -> AsyncGenerator[list[Object], None]:
-        async with aclosing(self.replies.batches()) as batches:
-            async for batch in batches:
-                if sum(map(count_logprobs, batch)) > FEW_LOGPROBS:
-                    await in_turn(partial(self._take_all, batch))
+    async def stream(self) -> AsyncGenerator[Object, None]:
+        """Run the reply, and yield the dialect's events."""
+        async with aclosing(self.replies.events()) as events:
+            async for event in events:
+                if has_many_logprobs(event):
+                    await in_turn(partial(self._take, event))
                 else:
-                    self._take_all(batch)
-                if isinstance(batch[-1], EndEvent):
-                    await self.end(batch[-1].result)
-                if self.events:
-                    events = self.events
-                    self.events = []
-                    yield events
+                    self._take(event)
+                if isinstance(event, EndEvent):
+                    await self.end(event.result)
+                for rendered in self.events:
+                    yield rendered
+                self.events.clear()
 
     async def whole(self) -> Object:
+        """Run the reply, and return it as one object."""
         self._is_streamed = False
         async with aclosing(self.stream()) as stream:
             async for _ in stream:
                 pass
         return self.content()
-
-    def _take_all(self, events: Sequence[Event]) -> None:
-        for event in events:
-            self._take(event)
 
     def _take(self, event: Event) -> None:
         if self._open and self._open.kind == "call":
@@ -94,7 +91,7 @@ class BlockWriter(ABC):
                     self._early = []
                     self._add(self._block_for("text"), text, logprobs)
             case ReasoningEvent(_, text) if text:
-                self._add(self._block_for("thought"), text)
+                self._add(self._block_for("reasoning"), text)
             case ToolCallDeltaEvent(_, call_id, name, arguments):
                 if self._is_streamed and self.streams_arguments(name):
                     self._add(self._block_for("call", call_id, name), arguments)
@@ -106,22 +103,25 @@ class BlockWriter(ABC):
             case EndEvent(_, result):
                 is_cut = result.finish_reason == "length"
                 # Clients look for an answer, even if it is empty.
-                if all(b.kind == "thought" and not is_cut for b in self.blocks):
+                if all(b.kind == "reasoning" and not is_cut for b in self.blocks):
                     self._block_for("text")
                 self._close(is_whole=not is_cut)
 
     def _take_beside_call(self, block: Block, event: Event) -> None:
-        """A hosted API may mix its calls' pieces, so only the end shows that a call broke."""
+        """Take an event while a call is open, holding back all that is not more of that call.
+
+        A hosted API may mix its calls' pieces, so only the end shows that a call broke.
+        """
         match event:
             case ToolCallDeltaEvent(_, block.call_id, block.name, arguments):
                 self._add(block, arguments)
                 return
             case ToolCallEvent(_, call) if (
                 call.id == block.call_id
-                and call.arguments.startswith(sent := block.text)
+                and call.arguments.startswith(block.text)
                 and self.can_show(call)
             ):
-                self._add(block, call.arguments[len(sent) :])
+                self._add(block, call.arguments.removeprefix(block.text))
                 self._close()
             case EndEvent():
                 self._held.append(event)
@@ -131,7 +131,8 @@ class BlockWriter(ABC):
                 return
         held = self._held
         self._held = []
-        self._take_all(held)
+        for earlier in held:
+            self._take(earlier)
 
     def _block_for(self, kind: Kind, call_id: str = "", name: str = "") -> Block:
         if not (self._open and self._open.kind == kind):
@@ -159,7 +160,7 @@ class BlockWriter(ABC):
         return True
 
     def can_show(self, call: ToolCall) -> bool:
-        """If not, the call is given as text."""
+        """Whether the dialect can hold this call. If not, it is given as text."""
         return True
 
     @abstractmethod
@@ -179,4 +180,4 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def content(self) -> Object:
-        """The reply as one object."""
+        """Return the reply as one object."""

@@ -21,6 +21,8 @@ def note_verbosity(verbosity: Verbosity) -> None:
 
 
 class OpenAiBody(Body):
+    """Knows the fields that OpenAI's clients may send and we do not use."""
+
     # They label a request, or tune how a provider serves it.
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
@@ -70,6 +72,8 @@ class ResponseFormat(BaseModel, frozen=True):
 
 
 class SamplingBody(OpenAiBody):
+    """The fields that chats and completions share."""
+
     options = frozenset(offered_in(Offered.HTTP))
 
     model: str | None = None
@@ -84,7 +88,7 @@ class SamplingBody(OpenAiBody):
     do_sample: bool = True
 
     def inputs(self) -> Object:
-        """All but the prompt."""
+        """Return every input but the prompt."""
         greedy = {} if self.do_sample else {"temperature": 0}
         return self.given_options() | {
             **greedy,
@@ -94,7 +98,7 @@ class SamplingBody(OpenAiBody):
         }
 
     def limit(self) -> object:
-        """lm-evaluation-harness always adds a max_tokens, though its task has max_new_tokens."""
+        """Return the token limit. lm-evaluation-harness adds max_tokens beside a task's own."""
         limits = (self.max_new_tokens, self._usual_limit(), self.max_gen_toks)
         return next((limit for limit in limits if limit is not None), None)
 

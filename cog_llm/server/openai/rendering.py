@@ -1,10 +1,10 @@
-"""Replies in OpenAI's JSON: whole, or as the chunks of a stream."""
+"""Renders replies as OpenAI's JSON: whole, or as the chunks of a stream."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cache, partial
@@ -20,80 +20,69 @@ from ...request.events import (
     ToolCallEvent,
 )
 from ...request.results import Completion, TokenLogprob, usage
-from ...system.fast_json import Bulky
 from ...system.tasks import in_turn
 from ...text.detokenizer import Detokenizer
 from ...text.tokenizer import Tokenizer
 from ...text.tool_calls import ToolCall
 from ..bodies import Object
-from ..streaming import Stencil
 from .bodies import CompletionBody, StreamOptions
 
-FEW_LOGPROBS = 64
-
-Words = TextEvent | ReasoningEvent
+# An event with more is rendered in a thread.
+_FEW_LOGPROBS = 64
 
 
 class Renderer(ABC):
+    """Renders the replies to one request. It needs a tokenizer only for log-probs."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, replies: Replies, model: str, tokenizer: Tokenizer | None) -> None:
-        """With a tokenizer, choices have log-probs."""
+        self.has_logprobs = tokenizer is not None
         self._replies = replies
         self._tokenizer = tokenizer
         reply_id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
 
     async def whole(self) -> Object:
+        """Run the replies, and return the completion."""
         results = await self._replies.results()
 
-        def render() -> Object:
-            kind = Bulky if self._tokenizer else dict
-            listed = [kind(index=n, **self._whole_choice(n, one)) for n, one in enumerate(results)]
-            return kind(self._head, object=self.whole_object, choices=listed, usage=self._usage())
+        def render() -> list[Object]:
+            return [{"index": n, **self._whole_choice(n, one)} for n, one in enumerate(results)]
 
-        return await in_turn(render) if self._tokenizer else render()
+        choices = await in_turn(render) if self.has_logprobs else render()
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+        }
 
-    async def chunks(
-        self, options: StreamOptions, stencil: Stencil | None = None
-    ) -> AsyncGenerator[list[Object], None]:
-        """With a `stencil`, most plain text is sent through that and not yielded."""
+    async def stream(self, options: StreamOptions) -> AsyncGenerator[Object, None]:
+        """Run the replies, and yield the chunks of their stream."""
         head: Object = self._head | {"object": self.chunk_object}
-        head |= {"usage": None} if options.include_usage else {}
-        counts_as_it_goes = options.include_usage and options.continuous_usage_stats
-        is_plain = not (counts_as_it_goes or self._tokenizer)
-        bypass = self._bypass(head, stencil) if stencil and is_plain else None
-        async with aclosing(self._replies.batches(bypass)) as batches:
-            async for batch in batches:
-                if counts_as_it_goes:
-                    head["usage"] = self._usage()
-                if self._tokenizer and sum(map(count_logprobs, batch)) > FEW_LOGPROBS:
-                    chunks = await in_turn(partial(self._chunks, head, batch, is_bulky=True))
-                else:
-                    chunks = self._chunks(head, batch)
-                if chunks:
-                    yield chunks
         if options.include_usage:
-            yield [head | {"choices": [], "usage": self._usage()}]
+            head["usage"] = None
+        async with aclosing(self._replies.events()) as events:
+            async for event in events:
+                if options.include_usage and options.continuous_usage_stats:
+                    head["usage"] = self._usage()
+                if self.has_logprobs and has_many_logprobs(event):
+                    fields = await in_turn(partial(self._chunk_choice, event))
+                else:
+                    fields = self._chunk_choice(event)
+                if fields:
+                    choice = {"index": event.index, "logprobs": None, "finish_reason": None}
+                    yield {**head, "choices": [choice | fields]}
+        if options.include_usage:
+            yield {**head, "choices": [], "usage": self._usage()}
 
-    def _bypass(self, head: Object, stencil: Stencil) -> Callable[[Words], bool]:
-        senders: dict[tuple[type, int], Callable[[str], bool]] = {}
-
-        def bypass(event: Words) -> bool:
-            send = senders.get(key := (type(event), event.index))
-            if send is None:
-                send = senders[key] = stencil(lambda text: self._chunks(head, [_like(event, text)]))
-            return event.text == event.inline != "" and send(event.text)
-
-        return bypass
-
-    def _chunks(self, head: Object, batch: list[Event], *, is_bulky: bool = False) -> list[Object]:
-        choices = [_whole(e, choice) for e in batch if (choice := self._chunk_choice(e))]
-        if is_bulky:
-            return [Bulky(head, choices=[Bulky(choice)]) for choice in choices]
-        return [{**head, "choices": [choice]} for choice in choices]
+    async def chunks(self, options: StreamOptions) -> AsyncGenerator[list[Object], None]:
+        async with aclosing(self.stream(options)) as chunks:
+            async for chunk in chunks:
+                yield [chunk]
 
     def _usage(self) -> Object:
         return self._replies.usage()
@@ -106,6 +95,8 @@ class Renderer(ABC):
 
 
 class ChatRenderer(Renderer):
+    """For /v1/chat/completions. With `inline`, the reasoning stays in the content."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -128,9 +119,10 @@ class ChatRenderer(Renderer):
 
     def _usage(self) -> Object:
         counts = super()._usage()
-        thought = self._replies.reasoning_tokens()
-        details = {"completion_tokens_details": {"reasoning_tokens": thought}}
-        return counts | details if thought or self._thinks else counts
+        reasoning_tokens = self._replies.reasoning_tokens()
+        if reasoning_tokens or self._thinks:
+            counts["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return counts
 
     def _whole_choice(self, index: int, result: Completion) -> Object:
         content = result.text if self._inline else result.answer
@@ -145,8 +137,6 @@ class ChatRenderer(Renderer):
         return {"message": message, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
     def _chunk_choice(self, event: Event) -> Object | None:
-        if type(event) is TextEvent and not event.logprobs:  # nearly every one
-            return {"delta": {"content": event.text}}
         match event:
             case ReasoningEvent(_, text) if not self._inline:
                 return {"delta": _reasoning(text)} if text else None
@@ -168,7 +158,7 @@ class ChatRenderer(Renderer):
                 return {"delta": {}, "finish_reason": result.finish_reason}
 
     def _call_delta(self, index: int, piece: ToolCall) -> Object:
-        """A client joins every field of a call's pieces, so only the first has its id and name."""
+        """Render a piece of a call. Only the first has its id and name, as clients join them."""
         places = self._places[index]
         more = {"function": {"arguments": piece.arguments}}
         fields = more if piece.id in places else piece.as_openai()
@@ -181,11 +171,12 @@ class ChatRenderer(Renderer):
 
 
 class LogprobLister:
-    """Log-probs in the form of a chat's."""
+    """Renders log-probs in the form of a chat's."""
 
     def __init__(self, tokenizer: Tokenizer, no_bytes: list[int] | None = None) -> None:
-        self._bytes = data = tokenizer.token_bytes
-        self._spelt = cache(lambda n: (tokenizer.spell(n), [*data[n]] or no_bytes))
+        token_bytes = tokenizer.token_bytes
+        self._bytes = token_bytes
+        self._spelt = cache(lambda n: (tokenizer.spell(n), list(token_bytes[n]) or no_bytes))
 
     def __call__(self, tokens: Sequence[TokenLogprob]) -> list[Object]:
         def entry(token_id: int, logprob: float | None) -> Object:
@@ -200,6 +191,8 @@ class LogprobLister:
 
 
 class TextRenderer(Renderer):
+    """For /v1/completions."""
+
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
@@ -246,7 +239,7 @@ class TextRenderer(Renderer):
         tokens: Sequence[TokenLogprob],
         echoed: Sequence[TokenLogprob] | None = None,
     ) -> Object:
-        """Unless `echoed` is None the prompt comes first, with those log-probs."""
+        """Render text. Unless `echoed` is None, the prompt comes first, with those log-probs."""
         prompt = "" if echoed is None else self._replies.prompts[index].text
         if self._echoes_only:
             text = ""
@@ -270,15 +263,6 @@ class TextRenderer(Renderer):
         return {"text": prompt + text, "logprobs": logprobs}
 
 
-def _like(event: Words, text: str) -> Words:
-    is_answer = isinstance(event, TextEvent)
-    return TextEvent(event.index, text) if is_answer else ReasoningEvent(event.index, text, text)
-
-
-def _whole(event: Event, choice: Object) -> Object:
-    return {"index": event.index, "logprobs": None, "finish_reason": None, **choice}
-
-
 def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list[int]) -> Object:
     return {
         "tokens": [tokenizer.spell(token.id) for token in tokens],
@@ -288,12 +272,13 @@ def _columns(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob], offsets: list
     }
 
 
-def count_logprobs(event: Event) -> int:
-    return len(getattr(event, "logprobs", ())) + len(getattr(event, "prompt_logprobs", ()))
+def has_many_logprobs(event: Event) -> bool:
+    count = len(getattr(event, "logprobs", ())) + len(getattr(event, "prompt_logprobs", ()))
+    return count > _FEW_LOGPROBS
 
 
 def _reasoning(text: str) -> Object:
-    """Under both names that clients look for."""
+    """Return reasoning under both names that clients look for."""
     return {"reasoning_content": text, "reasoning": text}
 
 
@@ -306,9 +291,10 @@ def _prompt_offsets(
         yield min(offset, len(prompt))
         offset += len(decoder.feed(token.id))
         # A special token takes room only if the prompt spelt it out.
-        is_special = not tokenizer.token_bytes[token.id]
-        if is_special and prompt.startswith(name := tokenizer.spell(token.id), offset):
-            offset += len(name)
+        if not tokenizer.token_bytes[token.id]:
+            name = tokenizer.spell(token.id)
+            if prompt.startswith(name, offset):
+                offset += len(name)
 
 
 def _alternatives(tokenizer: Tokenizer, token: TokenLogprob) -> dict[str, float] | None:

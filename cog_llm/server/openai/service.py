@@ -1,4 +1,4 @@
-"""From a request's body to its replies, the same over HTTP and in a batch file."""
+"""Turns a request's body into its replies, in the same way over HTTP and in a batch file."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ def no_such_model(llm: LLM, name: str | None) -> ModelNotFound:
 
 
 def chosen_adapter(llm: LLM, model: str | None, lora: object) -> object:
-    """Where there are adapters, a misspelt name must not get the base's text."""
+    """Return the adapter that a request names. Beside adapters, a misspelt model is refused."""
     is_strict = llm.settings.served_model_name or llm.settings.loras
     if is_strict and model not in (None, *model_names(llm)):
         raise no_such_model(llm, model)
@@ -50,7 +50,7 @@ def own_tokenizer(llm: LLM) -> Tokenizer:
 
 
 async def prompt_ids(llm: LLM, model: str | None, inputs: Object) -> list[int]:
-    """Those of a request's prompt, which need not fit the context."""
+    """Return the ids of a request's prompt, which need not fit the context."""
     chosen_adapter(llm, model, inputs.get("lora"))
     own_tokenizer(llm)
     ids = (await llm.measure(inputs)).ids
@@ -73,7 +73,10 @@ async def submit(
     observer: Observer | None = None,
     wait: bool = False,
 ) -> tuple[Replies, str]:
-    """The replies and their model's name. `names` are the dialect's for our inputs."""
+    """Prepare replies, and return them with their model's name.
+
+    `names` has the dialect's names for our inputs, for the `param` of an error.
+    """
     lora = chosen_adapter(llm, model, requests[0].get("lora"))
     defaults = _OPENAIS_DEFAULTS | {"max_tokens": max_tokens}
     requests = [_with_openais_top_p(request) | {"lora": lora} for request in requests]
@@ -92,6 +95,7 @@ async def prepare(
     observer: Observer | None = None,
     wait: bool = False,
 ) -> Renderer:
+    """Check and tokenise a request, and return the renderer that runs it."""
     requests = body.requests()
     replies, name = await submit(
         llm,
@@ -113,7 +117,7 @@ async def prepare(
 
 
 def _with_openais_top_p(request: Object) -> Object:
-    """In these dialects 0 keeps only the likeliest token. Our own input takes it for off."""
+    """Make a top_p of 0 keep only the likeliest token, as OpenAI's does. For us it means off."""
     top_p = request.get("top_p")
     is_zero = top_p == 0 and not isinstance(top_p, bool)
     return request | {"top_p": MIN_TOP_P} if is_zero else request

@@ -1,17 +1,18 @@
-"""Serving the page's files."""
+"""Serves the chat page's files."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from starlette.responses import Response
-
-from ..dialect import Route
-from ..guard import Keyless
+from fastapi import APIRouter, Response
 
 STATIC = Path(__file__).with_name("static")
 
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_TYPES[".svg"] = "image/svg+xml"
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
@@ -27,14 +28,12 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
-
-class ChatPage(Keyless):
-    def routes(self) -> Sequence[Route]:
-        return [
-            ("GET", "/" if file.name == "index.html" else f"/static/{file.name}", _handler(file))
-            for file in sorted(STATIC.glob("*"))
-            if file.suffix in _TYPES
-        ]
+# By their paths. They hold nothing that the API key protects.
+FILES = {
+    "/" if file.name == "index.html" else f"/static/{file.name}": file
+    for file in sorted(STATIC.glob("*"))
+    if file.suffix in _TYPES
+}
 
 
 def _handler(file: Path) -> Callable[[], Awaitable[Response]]:
@@ -44,3 +43,8 @@ def _handler(file: Path) -> Callable[[], Awaitable[Response]]:
         return Response(content, headers=_HEADERS, media_type=_TYPES[file.suffix])
 
     return send_file
+
+
+router = APIRouter(include_in_schema=False)
+for path, file in FILES.items():
+    router.add_api_route(path, _handler(file))

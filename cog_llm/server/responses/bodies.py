@@ -64,10 +64,6 @@ class TextFormat(Body):
     schema_: Object | None = Field(None, alias="schema")
     description: str = ""
 
-    @classmethod
-    def names(cls) -> frozenset[str]:  # type: ignore[override]
-        return frozenset({"type", "schema", "description"})
-
     def wanted_schema(self) -> Object | None:
         if (self.type == "json_schema") != (self.schema_ is not None):
             raise InvalidArgument(
@@ -92,6 +88,7 @@ class ResponseBody(Body):
     input: str | Objects = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
+    # A response repeats these four as they came, so `inputs` validates them further.
     tools: Objects = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Object = "auto"
     text: Object = Field(default_factory=dict)
@@ -120,31 +117,31 @@ class ResponseBody(Body):
         return bool(self.reasoning.get("summary") or self.reasoning.get("generate_summary"))
 
     def inputs(self) -> Object:
-        """All but the messages."""
+        """Return every input but the messages."""
         for name in ("tools", "tool_choice", "text", "metadata"):  # a response repeats these
             check_limit(name, json_size(name, getattr(self, name)), MAX_SCHEMA_BYTES, "bytes")
         check_limit("tools", len(self.tools), MAX_TOOLS, "items")
         if not _INCLUDABLE.issuperset(self.include):
             known = ", ".join(sorted(_INCLUDABLE))
             raise InvalidArgument(f"include takes only these: {known}.", "include")
-        text = TextOptions.read_in("text", self.text)
+        text = TextOptions.read(self.text, "text")
         note_verbosity(text.verbosity)
         wants_logprobs = self.top_logprobs or _LOGPROBS in self.include
         return self.given_options() | {
             "tools": [_tool(tool, f"tools[{n}]") for n, tool in enumerate(self.tools)],
             "tool_choice": _choice(self.tool_choice),
-            "json_schema": TextFormat.read_in("text.format", text.format).wanted_schema(),
-            "reasoning_effort": ReasoningOptions.read_in("reasoning", self.reasoning).effort,
+            "json_schema": TextFormat.read(text.format, "text.format").wanted_schema(),
+            "reasoning_effort": ReasoningOptions.read(self.reasoning, "reasoning").effort,
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if wants_logprobs else None,
         }
 
     def format_description(self) -> str | None:
-        text = TextOptions.read_in("text", self.text)
-        return TextFormat.read_in("text.format", text.format).description
+        text = TextOptions.read(self.text, "text")
+        return TextFormat.read(text.format, "text.format").description
 
     def repeated(self) -> Object:
-        """What a response says of its request."""
+        """Return the fields in which a response repeats its request."""
         options = self.given_options()
         same = ("instructions", "previous_response_id", "max_output_tokens", "top_logprobs")
         return {
@@ -167,7 +164,7 @@ def _tool(given: Object, where: str) -> Object:
             f"{where} has the form of a chat's tool. Put its name and parameters beside its type.",
             where,
         )
-    tool = FunctionTool.read_in(where, given)
+    tool = FunctionTool.read(given, where)
     return function_tool(
         tool.name, tool.description, tool.parameters, tool.strict, Returns=tool.output_schema
     )

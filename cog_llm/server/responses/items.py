@@ -1,4 +1,4 @@
-"""A conversation's items as the messages of a chat."""
+"""Converts a conversation's items to the messages of a chat."""
 
 from collections.abc import Sequence
 
@@ -52,9 +52,9 @@ def _add(messages: list[Object], item: Object, where: str) -> None:
             else:
                 messages.append({"role": role, "content": parts})
         case "reasoning":
-            thought = _thought(item, where)
-            if thought:
-                add_reasoning(_turn(messages), thought)
+            reasoning = _reasoning(item, where)
+            if reasoning:
+                add_reasoning(_turn(messages), reasoning)
         case "function_call":
             call = (needed(item, key, str, where) for key in ("call_id", "name", "arguments"))
             add_call(_turn(messages, for_call=True), *call)
@@ -66,7 +66,7 @@ def _add(messages: list[Object], item: Object, where: str) -> None:
 
 
 def _turn(messages: list[Object], *, for_call: bool = False) -> Object:
-    """A reply's items make one turn, which is over if it has text and makes no call."""
+    """Return the assistant's turn to add to. One is over if it has text and makes no call."""
     last = messages[-1] if messages else {}
     if last.get("role") != "assistant" or (
         last["content"] and not (for_call or "tool_calls" in last)
@@ -93,7 +93,7 @@ def _parts(content: object, where: str) -> list[Object]:
     return parts
 
 
-def _thought(item: Object, where: str) -> str:
+def _reasoning(item: Object, where: str) -> str:
     for key in ("content", "summary"):
         parts = blocks_in(item.get(key) or [], f"{where}.{key}", "text")
         text = "\n\n".join(needed(part, "text", str, place) for _, part, place in parts)

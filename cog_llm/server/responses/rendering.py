@@ -1,4 +1,4 @@
-"""A reply as a response with its items, and as the events that build it."""
+"""Renders a reply as a response with its items, and as the events that build it."""
 
 import itertools
 import secrets
@@ -8,25 +8,25 @@ from contextlib import aclosing
 
 from ...llm import Replies
 from ...request.results import Completion, TokenLogprob
-from ...system.fast_json import Bulky
 from ...text.tokenizer import Tokenizer
 from ..blocks.sealing import sealed
 from ..blocks.writing import Block, BlockWriter
 from ..bodies import Object
-from ..dialect import openai_error
-from ..failures import coded
+from ..error_responses import coded, openai_error
 from ..openai.rendering import LogprobLister
 from .bodies import ResponseBody
 
-_ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 def _new_id(prefix: str) -> str:
-    """Whoever knows an id can read what is stored under it, so it cannot be guessed."""
+    """Return an id that cannot be guessed, since whoever knows it can read what it names."""
     return f"{prefix}_{secrets.token_hex(24)}"
 
 
 class ResponseWriter(BlockWriter):
+    """Renders a response. A tokenizer gives it log-probs, and `keep` gets it before the client."""
+
     def __init__(
         self,
         replies: Replies,
@@ -35,18 +35,15 @@ class ResponseWriter(BlockWriter):
         tokenizer: Tokenizer | None,
         keep: Callable[[Object], Awaitable[None]] | None,
     ) -> None:
-        """With a tokenizer, texts have log-probs. `keep` gets the response before the client."""
         super().__init__(replies)
         self._keep = keep
         self._seals = body.wants_seals
         self._as_summary = body.wants_summary
         self._lister = LogprobLister(tokenizer, no_bytes=[]) if tokenizer else None
-        self._kind = Bulky if tokenizer else dict
         self._numbers = itertools.count()
         self._output: list[Object] = []  # the items that are done
-        # of the open one
-        self._item_id = ""
-        self._logprobs = list[Object]()
+        self._item_id = ""  # of the open item
+        self._logprobs: list[Object] = []  # of the open item
         self._fields: Object = {
             "id": _new_id("resp"),
             "object": "response",
@@ -59,16 +56,16 @@ class ResponseWriter(BlockWriter):
         }
 
     def content(self) -> Object:
-        return self._kind(self._fields, output=[*self._output])
+        return self._fields | {"output": [*self._output]}
 
-    async def events_or_failure(self) -> AsyncGenerator[list[Object], None]:
-        """A failure after the first event ends the response, in the same numbering."""
+    async def events_or_failure(self) -> AsyncGenerator[Object, None]:
+        """Yield the events. A failure after the first ends the response, in the same numbering."""
         has_begun = False
         try:
             async with aclosing(self.stream()) as stream:
-                async for events in stream:
+                async for event in stream:
                     has_begun = True
-                    yield events
+                    yield event
         except Exception as cause:
             if not has_begun:
                 raise
@@ -79,7 +76,8 @@ class ResponseWriter(BlockWriter):
             failure = {"code": "server_error", "message": error["message"]}
             self._fields |= {"status": "failed", "error": failure}
             self._emit("response.failed", response=self.content())
-            yield self.events
+            for event in self.events:
+                yield event
 
     def begin(self) -> None:
         self._emit("response.created", response=self.content())
@@ -107,13 +105,14 @@ class ResponseWriter(BlockWriter):
         if block.kind == "call":
             self._emit_in(block, "text", "done", name=block.name, arguments=block.text)
         else:
-            parts.append(part := self._part(block))
+            part = self._part(block)
+            parts.append(part)
             self._emit_in(
                 block, "text", "done", **{k: part[k] for k in ("text", "logprobs") if k in part}
             )
             self._emit_in(block, "part", "done", part=part)
         item = self._item(block, "completed" if block.is_whole else "incomplete", parts)
-        if block.kind == "thought" and self._seals:
+        if block.kind == "reasoning" and self._seals:
             item["encrypted_content"] = sealed(block.text)
         self._output.append(item)
         self._emit("response.output_item.done", output_index=block.index, item=item)
@@ -139,7 +138,7 @@ class ResponseWriter(BlockWriter):
         self._emit(f"response.{response['status']}", response=response)
 
     def _item(self, block: Block, status: str, parts: list[Object]) -> Object:
-        item: Object = self._kind(id=self._item_id, status=status)
+        item: Object = {"id": self._item_id, "status": status}
         if block.kind == "call":
             item.update(type="function_call", call_id=block.call_id, name=block.name)
             item.update(arguments=block.text)
@@ -154,20 +153,23 @@ class ResponseWriter(BlockWriter):
     def _part(self, block: Block) -> Object:
         if block.kind == "text":
             logprobs = [*self._logprobs]
-            return self._kind(
-                type="output_text", text=block.text, annotations=[], logprobs=logprobs
-            )
+            return {
+                "type": "output_text",
+                "text": block.text,
+                "annotations": [],
+                "logprobs": logprobs,
+            }
         return {
             "type": "summary_text" if self._as_summary else "reasoning_text",
             "text": block.text,
         }
 
     def _emit_in(self, block: Block, level: str, step: str, **fields: object) -> None:
-        """An event about a block's `part`, or about the `text` inside that."""
+        """Add an event about a block's `part`, or about the `text` inside that."""
         place: Object = {"item_id": self._item_id, "output_index": block.index}
         if block.kind == "call":
             name = "function_call_arguments"
-        elif block.kind == "thought" and self._as_summary:
+        elif block.kind == "reasoning" and self._as_summary:
             name = f"reasoning_summary_{level}"
             place["summary_index"] = 0
         else:
@@ -177,4 +179,4 @@ class ResponseWriter(BlockWriter):
         self._emit(f"response.{name}.{step}", **place, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:
-        self.events.append(self._kind(type=kind, sequence_number=next(self._numbers), **fields))
+        self.events.append({"type": kind, "sequence_number": next(self._numbers), **fields})

@@ -1,55 +1,53 @@
 """The routes of the Responses API."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Annotated
 
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from ...errors import UnsupportedOption
-from ...llm import LLM
-from ..dialect import NamedEvents, Route
-from ..metrics import Metrics
 from ..openai.service import prompt_ids
-from ..streaming import Deferred, Json
+from ..routing import AppLLM, AppMetrics, BoundedRoute
+from ..streaming import Json, NamedEventStream
 from .bodies import ResponseBody
 from .service import prepare_response, read_request
 from .store import ResponseStore
 
 
-class Responses(NamedEvents):
-    def __init__(self, llm: LLM, metrics: Metrics) -> None:
-        super().__init__(llm, metrics)
-        self._store = ResponseStore()
+async def _store(request: Request) -> ResponseStore:
+    store: ResponseStore = request.app.state.responses
+    return store
 
-    def routes(self) -> Sequence[Route]:
-        return [
-            ("POST", "/v1/responses", self.create_response),
-            ("POST", "/v1/responses/input_tokens", self.count_input_tokens),
-            ("GET", "/v1/responses/{response_id}", self.get_response),
-            ("DELETE", "/v1/responses/{response_id}", self.delete_response),
-        ]
 
-    async def create_response(self, body: ResponseBody) -> Response:
-        async def make() -> Any:
-            writer = await prepare_response(self.llm, body, self._store, observer=self.metrics)
-            return writer.events_or_failure() if body.stream else await writer.whole()
+AppStore = Annotated[ResponseStore, Depends(_store)]
 
-        return Deferred(make, self)
+router = APIRouter(route_class=BoundedRoute)
 
-    async def count_input_tokens(self, body: ResponseBody) -> Response:
-        async def make() -> Any:
-            request = await read_request(body, self._store)
-            ids = await prompt_ids(self.llm, body.model, request.inputs)
-            return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
-        return Deferred(make, self)
+@router.post("/v1/responses")
+async def create_response(
+    body: ResponseBody, llm: AppLLM, store: AppStore, metrics: AppMetrics
+) -> Response:
+    writer = await prepare_response(llm, body, store, observer=metrics)
+    if body.stream:
+        return NamedEventStream(writer.events_or_failure())
+    return Json(await writer.whole())
 
-    async def get_response(self, response_id: str, request: Request) -> Response:
-        if request.query_params.get("stream", "false") != "false":
-            raise UnsupportedOption("A stored response cannot stream. Leave stream out.", "stream")
-        return Response(self._store.get(response_id).response, media_type="application/json")
 
-    async def delete_response(self, response_id: str) -> Response:
-        self._store.remove(response_id)
-        return Json({"id": response_id, "object": "response", "deleted": True})
+@router.post("/v1/responses/input_tokens")
+async def count_input_tokens(body: ResponseBody, llm: AppLLM, store: AppStore) -> Response:
+    request = await read_request(body, store)
+    ids = await prompt_ids(llm, body.model, request.inputs)
+    return Json({"object": "response.input_tokens", "input_tokens": len(ids)})
+
+
+@router.get("/v1/responses/{response_id}")
+async def get_response(response_id: str, store: AppStore, stream: str = "false") -> Response:
+    if stream != "false":
+        raise UnsupportedOption("A stored response cannot stream. Leave stream out.", "stream")
+    return Response(store.get(response_id).response, media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, store: AppStore) -> Response:
+    store.remove(response_id)
+    return Json({"id": response_id, "object": "response", "deleted": True})

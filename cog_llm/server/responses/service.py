@@ -1,4 +1,4 @@
-"""From a request's body to its response, the same over HTTP and in a batch file."""
+"""Turns a request's body into its response, in the same way over HTTP and in a batch file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from ...limits import MAX_BODY_BYTES, check_limit, json_size
 from ...llm import LLM, Observer
 from ...request.merging import merged
 from ...request.messages import with_note
-from ...system.fast_json import Bulky, dumps, loads
-from ..blocks.reading import aside_if_big, needed
+from ...system.fast_json import dumps, loads
+from ..blocks.reading import in_thread_if_big, needed
 from ..bodies import Object
 from ..openai.service import submit
 from .bodies import ResponseBody
@@ -34,11 +34,12 @@ class ResponseRequest:
 
 
 async def read_request(body: ResponseBody, store: ResponseStore | None) -> ResponseRequest:
-    """Stored JSON is only gathered on the event loop. Parsing it may take long."""
+    """Return a request's inputs, with the stored items that it refers to."""
+    # The store is read on the event loop. Parsing what it holds may need a thread.
     before = []
     previous = body.previous_response_id
     if previous:
-        before = _at_hand(store, "previous_response_id").conversation(previous)
+        before = _required_store(store, "previous_response_id").conversation(previous)
     inputs = [s.input for s in before]
     outputs = [list(s.output.values()) for s in before]
     found = [_referred(item, store, f"input[{n}]") for n, item in enumerate(body.items)]
@@ -56,10 +57,10 @@ async def read_request(body: ResponseBody, store: ResponseStore | None) -> Respo
         given["messages"] = with_note(messages, body.format_description())
         return ResponseRequest(given, items)
 
-    return await aside_if_big(vars(body).values(), read, also_bytes=size)
+    return await in_thread_if_big(vars(body).values(), read, also_bytes=size)
 
 
-def _at_hand(store: ResponseStore | None, param: str) -> ResponseStore:
+def _required_store(store: ResponseStore | None, param: str) -> ResponseStore:
     if store is None:
         raise UnsupportedOption(
             f"A batch stores no responses, so {param} can refer to none. Send the whole "
@@ -70,14 +71,15 @@ def _at_hand(store: ResponseStore | None, param: str) -> ResponseStore:
 
 
 def _referred(item: Object, store: ResponseStore | None, where: str) -> bytes | None:
+    """Return the stored item that this one stands for, if it stands for one."""
     kind = item.get("type")
     if kind == "item_reference" or (not kind and "id" in item and "role" not in item):
         item_id = needed(item, "id", str, where)
-        kept = _at_hand(store, where).item(item_id)
+        kept = _required_store(store, where).item(item_id)
         if kept is None:
             raise not_stored("item", item_id, where)
         return kept
-    # Some clients keep only the id of a thought that has no summary.
+    # Some clients keep only the id of reasoning that has no summary.
     is_bare = kind == "reasoning" and not (item.get("content") or item.get("summary"))
     return store.item(item["id"]) if store and is_bare and isinstance(item.get("id"), str) else None
 
@@ -91,7 +93,7 @@ async def prepare_response(
     observer: Observer | None = None,
     wait: bool = False,
 ) -> ResponseWriter:
-    """`shared` are inputs that the body's own replace."""
+    """Check and tokenise a request, and return its writer. The body's inputs replace `shared`."""
     request = await read_request(body, store)
     inputs = merged(shared or {}, {k: v for k, v in request.inputs.items() if v is not None})
     replies, name = await submit(
@@ -101,7 +103,7 @@ async def prepare_response(
     async def keep(response: Object) -> None:
         assert store
         items = request.items
-        store.add(await aside_if_big([items, response], lambda: _stored(response, items)))
+        store.add(await in_thread_if_big([items, response], lambda: _stored(response, items)))
 
     tokenizer = None if inputs.get("logprobs") is None else llm.info.tokenizer
     return ResponseWriter(replies, name, body, tokenizer, keep if store and body.store else None)
@@ -111,14 +113,14 @@ def _stored(response: Object, items: list[Object]) -> StoredResponse:
     return StoredResponse(
         response["id"],
         response["previous_response_id"],
-        b"".join(response.pieces()) if isinstance(response, Bulky) else _compact(response),
+        _compact(response),
         _compact(items),
         {item["id"]: _compact(_without_logprobs(item)) for item in response["output"]},
     )
 
 
 def _compact(content: object) -> bytes:
-    """A copy, since orjson's own bytes keep all the room that it set aside for them."""
+    """Return JSON to keep. It is a copy, as orjson's bytes hold all the room set aside for them."""
     return bytes(memoryview(dumps(content)))
 
 

@@ -1,4 +1,4 @@
-"""The latest responses, in memory, for `previous_response_id` and references to their items.
+"""Keeps the latest responses in memory, for `previous_response_id` and references to items.
 
 They are kept as JSON, so their size is known and the garbage collector has nothing to walk. Each
 holds only its own turn. Going on from one counts as a later use of those before it, so that a
@@ -59,7 +59,7 @@ class ResponseStore:
         return stored
 
     def conversation(self, response_id: str) -> list[StoredResponse]:
-        """The responses up to this one, from the first."""
+        """Return the responses up to this one, from the first."""
         found = self._use(self.get(response_id, "previous_response_id"))
         lost = found[-1].previous
         if lost:
@@ -74,6 +74,7 @@ class ResponseStore:
         return stored.output[item_id]
 
     def _use(self, stored: StoredResponse) -> list[StoredResponse]:
+        """Mark a response and those before it as recently used, and return them."""
         found = list(self._back_from(stored))
         for each in found:
             self._responses.move_to_end(each.id)

@@ -5,17 +5,17 @@ import { markdown } from "./markdown.js";
 
 const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit" };
 
-// Under `reasoning_format: inline`, the thought comes at the start of the content.
+// Under `reasoning_format: inline`, the reasoning comes at the start of the content.
 export function parts({ content, reasoning }) {
   const inline = !reasoning && /^\s*<think>(.*?)(?:<\/think>\s*|$)/s.exec(content);
-  if (!inline) return { thought: reasoning, answer: content };
-  return { thought: inline[1].trim(), answer: content.slice(inline[0].length) };
+  if (!inline) return { reasoning, answer: content };
+  return { reasoning: inline[1].trim(), answer: content.slice(inline[0].length) };
 }
 
 export class TurnView {
   #summary = element("summary");
-  #thought = element("div", { className: "markdown" });
-  #fold = element("details", { className: "thought" }, [this.#summary, this.#thought]);
+  #reasoning = element("div", { className: "markdown" });
+  #fold = element("details", { className: "reasoning" }, [this.#summary, this.#reasoning]);
   #answer = element("div", { className: "answer markdown" });
   #error = element("p", { className: "error" });
   #facts = element("span", { className: "facts" });
@@ -40,12 +40,12 @@ export class TurnView {
 
   draw() {
     const { turn } = this;
-    const { thought, answer } = parts(turn);
+    const { reasoning, answer } = parts(turn);
     this.node.ariaBusy = String(!turn.ending);
     this.node.classList.toggle("unanswered", !answer.trim());
-    this.#fold.hidden = !thought;
+    this.#fold.hidden = !reasoning;
     this.#summary.textContent = turn.ending || answer ? "Thought" : "Thinking…";
-    if (this.#fold.open) patch(this.#thought, markdown(thought));
+    if (this.#fold.open) patch(this.#reasoning, markdown(reasoning));
     patch(this.#answer, markdown(answer));
     this.#error.hidden = !turn.error;
     this.#error.textContent = turn.error ?? "";

@@ -1,7 +1,5 @@
 """Anthropic's Messages API, on the real server over a scripted Triton."""
 
-# ruff: noqa: F811 - fixtures are imported
-
 import asyncio
 import json
 
@@ -12,7 +10,7 @@ from anthropic.types import ErrorResponse
 from tests.support.scripted_triton import CUT, tokens
 from tests.support.tiny_tokenizer import EOS
 
-from .dialects import (
+from ..dialects import (
     LONG,
     NUMBER,
     PORT,
@@ -23,7 +21,7 @@ from .dialects import (
     message_events,
     steps,
 )
-from .test_openai_edges import CHAT, error_of, samples, serve  # noqa: F401
+from ..support import CHAT, error_of, samples
 
 PATH = "/v1/messages"
 USER = {"role": "user", "content": "hi"}
@@ -54,8 +52,10 @@ async def both(http, **body):
     return whole
 
 
-async def test_a_thought_a_text_and_calls_are_blocks_with_every_event(http, speaker):
+async def test_reasoning_text_and_calls_are_blocks_with_every_event(http, speaker):
     speaker.text = f"{THOUGHT}Let me see.{call()}{call(LONG)}"
+    counter = ("cog_llm_generations_total", "tool_calls")
+    before = (await samples(http)).get(counter, 0)
     whole = await both(http, tools=[TIDE])
     assert shown(whole) == ["Hm. Né.", "Let me see.", {"port": "Brest"}, json.loads(LONG)]
     assert [block.type for block in whole.content] == ["thinking", "text", *["tool_use"] * 2]
@@ -67,7 +67,7 @@ async def test_a_thought_a_text_and_calls_are_blocks_with_every_event(http, spea
     assert whole.usage.input_tokens == events[0].message.usage.input_tokens == tokens_in
     assert whole.usage.output_tokens == len(speaker.pieces(speaker.text)) + 1
     assert whole.usage.output_tokens_details.thinking_tokens == len(speaker.pieces(THOUGHT))
-    assert (await samples(http))["cog_llm_generations_total", "tool_calls"] == 4
+    assert (await samples(http))[counter] == before + 4
 
 
 async def test_blocks_give_the_prompt_of_the_same_chat(http, speaker):
@@ -221,6 +221,8 @@ async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
         ({"tools": [{"name": "tide"}]}, "E1100", "tools[0]", "input_schema"),
         ({"tool_choice": {"type": "tool"}}, "E1100", "tool_choice", "name"),
         ({"thinking": {"type": "between_tools"}}, "E1100", "thinking", "adaptive"),
+        ({"thinking": {"type": "adaptive", "dispaly": 1}}, "E1100", "thinking", "'display'"),
+        ({"output_config": {"task_budget": 1}}, "E1103", "output_config", "task_budget"),
         ({"output_config": {"format": {}}}, "E1100", "output_config.format", "json_schema"),
         ({"stop_sequences": ["a"] * 300}, "E1009", "stop_sequences", "256"),
         ({"mcp_servers": [{}]}, "E1103", "mcp_servers", "mcp_servers"),

@@ -3,6 +3,7 @@
 import base64
 
 import httpx
+import pytest
 
 from cog_llm import LLM, Completion, ToolCall
 from cog_llm.request.events import (
@@ -18,13 +19,14 @@ from tests.support.stand_ins import openai_server
 from tests.test_images import PNG, data_url, question, seeing, vision_model  # noqa: F401
 
 from .dialects import as_message, as_response
-from .test_openai_edges import error_of
+from .support import error_of
 
 
 def client(url):
     return httpx.AsyncClient(base_url=url, trust_env=False)
 
 
+@pytest.mark.slow
 async def test_images_reach_the_engine_and_cannot_be_counted(seeing, stand_ins):  # noqa: F811
     image = {"type": "input_image", "image_url": data_url(PNG), "detail": "auto"}
     items = [{"role": "user", "content": [image, {"type": "input_text", "text": "What?"}]}]
@@ -68,19 +70,23 @@ async def test_calls_whose_pieces_are_mixed_come_one_after_another():
         def usage(self):
             return {"prompt_tokens": 1}
 
-        async def batches(self):
-            yield [StartEvent(0), ToolCallDeltaEvent(0, "a", "f", '{"a":')]
-            yield [ToolCallDeltaEvent(0, "b", "f", '{"b":'), TextEvent(0, "So.")]
-            yield [ToolCallDeltaEvent(0, "a", "f", " 1"), ToolCallDeltaEvent(0, "b", "f", " 2")]
-            yield [ToolCallEvent(0, call) for call in calls]
-            yield [EndEvent(0, Completion("So.", "tool_calls", 1, 1, 0, 1, 1))]
+        async def events(self):
+            yield StartEvent(0)
+            yield ToolCallDeltaEvent(0, "a", "f", '{"a":')
+            yield ToolCallDeltaEvent(0, "b", "f", '{"b":')
+            yield TextEvent(0, "So.")
+            yield ToolCallDeltaEvent(0, "a", "f", " 1")
+            yield ToolCallDeltaEvent(0, "b", "f", " 2")
+            for call in calls:
+                yield ToolCallEvent(0, call)
+            yield EndEvent(0, Completion("So.", "tool_calls", 1, 1, 0, 1, 1))
 
     calls = [ToolCall("f", '{"a": 1}', "a"), ToolCall("f", '{"b": 2}', "b"), ToolCall("f", "{no")]
     body = MessageBody.read(
         {"messages": [], "tools": [{"name": "f", "eager_input_streaming": True}]}
     )
     writer = MessageWriter(Mixed(), "m", body, 100)
-    events = [event async for batch in writer.stream() for event in batch]
+    events = [event async for event in writer.stream()]
     indices = [event["index"] for event in events if "index" in event]
     assert indices == sorted(indices)
     assert [(block.kind, block.text, block.is_whole) for block in writer.blocks] == [

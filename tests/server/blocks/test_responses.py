@@ -9,12 +9,13 @@ from openai.types.responses import Response
 
 from cog_llm import LLM
 from cog_llm.server.responses import store
+from cog_llm.system.log import warn_once
 from tests.batch.support import Batch, write
 from tests.support.processes import eventually
 from tests.support.scripted_triton import CUT, HANG, tokens
 from tests.support.tiny_tokenizer import EOS
 
-from .dialects import (
+from ..dialects import (
     LONG,
     NUMBER,
     PORT,
@@ -24,7 +25,7 @@ from .dialects import (
     response_events,
     steps,
 )
-from .test_openai_edges import CHAT, error_of, samples, serve  # noqa: F401
+from ..support import CHAT, error_of, samples
 
 PATH = "/v1/responses"
 TIDE = {"type": "function", "name": "tide", "description": "The tide.", "parameters": PORT}
@@ -64,7 +65,7 @@ def shown(response):
     return [(item.type, text_of(item), item.status) for item in response.output]
 
 
-async def test_a_thought_a_text_and_calls_are_items_with_every_event(http, speaker):
+async def test_reasoning_text_and_calls_are_items_with_every_event(http, speaker):
     speaker.text = f"{THOUGHT}Let me see.{call()}{call(LONG)}"
     whole, events = await both(http, tools=[TIDE], metadata={"a": "b"}, temperature=0.5)
     assert shown(whole) == [
@@ -176,7 +177,8 @@ async def test_formats_and_forced_calls_have_a_grammar(http, speaker):
     assert "Height" in speaker.prompt
 
 
-async def test_a_thought_comes_in_the_form_asked_for_and_goes_back_in_any(http, speaker, caplog):
+async def test_reasoning_comes_in_the_form_asked_for_and_goes_back_in_any(http, speaker, caplog):
+    warn_once.cache_clear()
     speaker.text = THOUGHT + "Four metres."
     options = {"reasoning": {"summary": "auto", "effort": "low"}, "store": False}
     whole, events = await both(http, **options, include=["reasoning.encrypted_content"])
@@ -322,27 +324,29 @@ async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
     assert not triton.requests
 
 
-async def test_a_failure_has_a_status_or_ends_the_stream_and_is_not_stored(http, speaker, triton):
-    body = {"model": "m", "input": "hi", "stream": True}
-    triton.script = [b'data: {"error": "no"}\n\n']
-    assert (await http.post(PATH, json=body)).status_code == 502
-    triton.script = [*speaker.pieces("Four metres."), CUT]
-    *_, error, failed = response_events(await http.post(PATH, json=body))
-    assert (error.type, error.code[:2], failed.response.status) == ("error", "E2", "failed")
-    assert failed.response.error.message == error.message
-    assert (await http.get(f"{PATH}/{failed.response.id}")).status_code == 404
-    with pytest.raises(openai.APIError, match=error.code):
-        [item async for item in await http.sdk.responses.create(**body)]
+async def test_a_failure_has_a_status_or_ends_the_stream_and_is_not_stored(serve, speaker, triton):
+    async with serve() as http:
+        body = {"model": "m", "input": "hi", "stream": True}
+        triton.script = [b'data: {"error": "no"}\n\n']
+        assert (await http.post(PATH, json=body)).status_code == 502
+        triton.script = [*speaker.pieces("Four metres."), CUT]
+        *_, error, failed = response_events(await http.post(PATH, json=body))
+        assert (error.type, error.code[:2], failed.response.status) == ("error", "E2", "failed")
+        assert failed.response.error.message == error.message
+        assert (await http.get(f"{PATH}/{failed.response.id}")).status_code == 404
+        with pytest.raises(openai.APIError, match=error.code):
+            [item async for item in await http.sdk.responses.create(**body)]
 
 
-async def test_a_client_that_leaves_frees_the_engine_and_is_counted(http, speaker, triton):
-    triton.script = [*speaker.pieces("Four"), HANG]
-    async with await http.sdk.responses.create(model="m", input="hi", stream=True) as stream:
-        await anext(stream)
-    await eventually(lambda: not triton.open_streams)
-    found = await samples(http)
-    assert found["cog_llm_generations_total", "cancelled"] == 1
-    assert found["cog_llm_http_requests_total", PATH, "200"] == 1
+async def test_a_client_that_leaves_frees_the_engine_and_is_counted(serve, speaker, triton):
+    async with serve() as http:
+        triton.script = [*speaker.pieces("Four"), HANG]
+        async with await http.sdk.responses.create(model="m", input="hi", stream=True) as stream:
+            await anext(stream)
+        await eventually(lambda: not triton.open_streams)
+        found = await samples(http)
+        assert found["cog_llm_generations_total", "cancelled"] == 1
+        assert found["cog_llm_http_requests_total", PATH, "200"] == 1
 
 
 async def test_lines_of_a_batch_file_run_and_resume(triton, tiny_model):

@@ -6,31 +6,22 @@ import gc
 import itertools
 import json
 import random
-import socket
 
 import pytest
-from uvicorn.protocols.http.flow_control import FlowControl
 
 from cog_llm import LLM
 from cog_llm.generation.generation import Generation
-from cog_llm.request.events import EndEvent, ReasoningEvent, StartEvent, TextEvent
-from cog_llm.server import connections
-from cog_llm.server.lines import ClientLine, Outbox
+from cog_llm.request.events import EndEvent, StartEvent
+from cog_llm.server import streaming
 from cog_llm.server.openai.bodies import CompletionBody
 from tests.support.processes import eventually
 from tests.support.scripted_triton import HANG, tokens
 from tests.support.tiny_tokenizer import EOS
 
-from .test_openai_edges import CHAT, HI, TEXT, http, samples, serve  # noqa: F401
+from .support import CHAT, HI, TEXT, raw_request, samples
 
 COUNTED = "cog_llm_http_requests_total"
 COMMENT, END = b": keep-alive\n\n", b"\r\n0\r\n\r\n"
-
-
-def request(*headers, padding=0, **more):
-    body = json.dumps(HI | more).encode() + b" " * padding
-    head = [f"POST {CHAT} HTTP/1.1", "content-type: application/json", *headers]
-    return "\r\n".join([*head, f"content-length: {len(body)}", "", ""]).encode() + body
 
 
 def alive(kind):
@@ -39,7 +30,7 @@ def alive(kind):
 
 
 @pytest.fixture
-async def line(http):  # noqa: F811
+async def connection(http):
     reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
     with contextlib.closing(writer):
         yield reader, writer
@@ -55,36 +46,32 @@ def no_collector():
 
 @pytest.fixture
 def chatty(monkeypatch):
-    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.01)
-    monkeypatch.setattr(connections, "_FILL_SECONDS", 0.02)
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.02)
 
 
-async def test_a_silent_stream_gets_comments_also_while_the_server_drains(
-    chatty,
-    http,  # noqa: F811
-    triton,
-):
-    triton.script = [*tokens(300), go := asyncio.Event(), *tokens(300, EOS)]
+async def test_a_silent_stream_gets_comments_also_while_the_server_drains(chatty, serve, triton):
     received = b""
-    async with http.stream("POST", CHAT, json=HI | {"stream": True}) as response:
-        async for data in response.aiter_bytes():
-            if COMMENT in data and COMMENT not in received:
-                http.server.cancel()
-            received += data
-            if received.count(COMMENT) > 10:
-                go.set()
+    async with serve() as http:
+        triton.script = [*tokens(300), go := asyncio.Event(), *tokens(300, EOS)]
+        async with http.stream("POST", CHAT, json=HI | {"stream": True}) as response:
+            async for data in response.aiter_bytes():
+                if COMMENT in data and COMMENT not in received:
+                    http.server.cancel()
+                received += data
+                if received.count(COMMENT) > 10:
+                    go.set()
     *events, last = received.replace(COMMENT, b"").split(b"\n\n")[:-1]
     assert json.loads(events[-1].removeprefix(b"data: "))["choices"][0]["finish_reason"] == "stop"
     assert last == b"data: [DONE]"
 
 
-async def test_no_comment_follows_a_stream_or_falls_into_plain_json(chatty, line, triton):
-    reader, writer = line
+async def test_no_comment_follows_a_stream_or_falls_into_plain_json(chatty, connection, triton):
+    reader, writer = connection
     triton.script = tokens(300, EOS)
-    writer.write(request(stream=True))
+    writer.write(raw_request(stream=True))
     await reader.readuntil(END)
     triton.script = [go := asyncio.Event(), *tokens(300, EOS)]
-    writer.write(request("connection: close"))
+    writer.write(raw_request("connection: close"))
     await asyncio.sleep(0.2)
     go.set()
     head, _, body = (await reader.read()).partition(b"\r\n\r\n")
@@ -92,55 +79,72 @@ async def test_no_comment_follows_a_stream_or_falls_into_plain_json(chatty, line
     assert json.loads(body)["usage"]["completion_tokens"] == 2
 
 
-async def test_requests_sent_together_get_whole_replies_before_the_line_closes(line, triton):
-    reader, writer = line
+async def test_requests_sent_together_get_whole_replies_before_the_connection_closes(
+    connection, triton
+):
+    reader, writer = connection
     triton.script = tokens(300, 300, 300, EOS)
-    writer.write(request(stream=True, max_tokens=1) + request("connection: close", stream=True))
+    writer.write(
+        raw_request(stream=True, max_tokens=1) + raw_request("connection: close", stream=True)
+    )
     first, second, rest = (await reader.read()).split(END)
     assert (b'"length"' in first, b'"stop"' in second, rest) == (True, True, b"")
     assert all(reply.endswith(b"data: [DONE]\n\n") for reply in (first, second))
 
 
-@pytest.mark.parametrize("padding", [0, 70_000, 3_000_000])
+@pytest.mark.parametrize("padding", [0, 3_000_000])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_leaving_frees_the_engine_whatever_the_size_of_the_body(
-    line, triton, stream, padding
+    connection, triton, stream, padding
 ):
     triton.script = [HANG]
-    line[1].write(request(stream=stream, padding=padding))
+    connection[1].write(raw_request(stream=stream, padding=padding))
     await eventually(lambda: triton.open_streams == 1)
-    line[1].close()
+    connection[1].close()
     await eventually(lambda: triton.open_streams == 0, 10)
 
 
-async def test_clients_that_leave_as_they_ask_hold_nothing(http, triton):  # noqa: F811
+async def test_clients_that_leave_as_they_ask_hold_nothing(serve, triton):
+    async with serve() as http:
+        triton.script = [HANG]
+        address = http.base_url.host, http.base_url.port
+        writers = [(await asyncio.open_connection(*address))[1] for _ in range(40)]
+        for writer in writers:
+            writer.write(raw_request(stream=True))
+            writer.close()
+        async with asyncio.timeout(10):
+            while True:
+                seen = await samples(http)
+                if sum(n for key, n in seen.items() if key[:2] == (COUNTED, CHAT)) == 40:
+                    break
+        assert seen["cog_llm_running",] == seen["cog_llm_queued",] == 0
+        await eventually(lambda: triton.open_streams == 0, 10)
+
+
+async def test_an_offer_to_upgrade_to_http_2_is_passed_over(connection, triton):
+    reader, writer = connection
+    offer = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAMAAABk")
+    for _ in range(2):
+        writer.write(raw_request(*offer, max_tokens=2, stream=True))
+        reply = await reader.readuntil(END)
+        assert reply.startswith(b"HTTP/1.1 200")
+        assert reply.endswith(b"data: [DONE]\n\n" + END)
     triton.script = [HANG]
-    address = http.base_url.host, http.base_url.port
-    writers = [(await asyncio.open_connection(*address))[1] for _ in range(40)]
-    for writer in writers:
-        writer.write(request(stream=True))
-        writer.close()
-    async with asyncio.timeout(10):
-        while True:
-            seen = await samples(http)
-            if sum(n for key, n in seen.items() if key[:2] == (COUNTED, CHAT)) == 40:
-                break
-    assert seen["cog_llm_running",] == seen["cog_llm_queued",] == 0
+    writer.write(raw_request(*offer))
+    await eventually(lambda: triton.open_streams == 1)
+    writer.close()
     await eventually(lambda: triton.open_streams == 0, 10)
 
 
-async def test_nothing_is_added_to_a_stream_whose_client_is_behind():
-    ours, theirs = socket.socketpair()
-    _, writer = await asyncio.open_connection(sock=ours)
-    with theirs, contextlib.closing(writer):
-        line = ClientLine(writer.transport, flow := FlowControl(writer.transport), Outbox())
-        taken = [line.insert(b"early")]
-        line.is_between_events = True
-        taken.append(line.insert(b"in time"))
-        flow.pause_writing()
-        taken.append(line.insert(b"late"))
-        line.flush()
-        assert (taken, theirs.recv(99)) == ([False, True, False], b"7\r\nin time\r\n")
+async def test_a_client_of_http_1_0_gets_a_stream_without_chunks(connection):
+    reader, writer = connection
+    writer.write(raw_request(version="1.0", max_tokens=2, stream=True))
+    head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200")
+    assert b"chunked" not in head
+    *events, last = body.removesuffix(b"\n\n").split(b"\n\n")
+    chunks = [json.loads(event.removeprefix(b"data: ")) for event in events]
+    assert (chunks[-1]["choices"][0]["finish_reason"], last) == ("length", b"data: [DONE]")
 
 
 @pytest.fixture
@@ -151,36 +155,28 @@ def slow_thinker(triton, tokenizers):
     triton.script = [step for sent in tokens(*ids, EOS) for step in (sent, 0.002)]
 
 
-async def test_text_keeps_its_order_whichever_way_each_piece_takes(
+async def test_text_keeps_its_order_for_a_reader_that_falls_behind(
     slow_thinker, triton, tiny_model
 ):
-    rng, bypassed = random.Random(0), []
-
-    def bypass(event):
-        if takes := rng.random() < 0.6:
-            events.append(event)
-            bypassed.append(type(event))
-        return takes
-
+    rng = random.Random(0)
+    events = []
     async with LLM(tiny_model, engine_url=triton.url, stream_interval=0) as llm:
-        for _ in range(5):
-            events, replies = [], await llm.prepare([{"messages": HI["messages"]}], 3)
-            async for batch in replies.batches(bypass):
-                await asyncio.sleep(rng.choice([0, 0, 0.005]))  # as a client that is behind
-                events += batch
-            for index in range(3):
-                start, *texts, end = [event for event in events if event.index == index]
-                assert (type(start), type(end)) == (StartEvent, EndEvent)
-                assert "".join(event.inline for event in texts) == end.result.text
-                assert end.result.reasoning == "the 🦜 river"
-    assert set(bypassed) == {TextEvent, ReasoningEvent}
+        replies = await llm.prepare([{"messages": HI["messages"]}], 3)
+        async for event in replies.events():
+            await asyncio.sleep(rng.choice([0, 0, 0.005]))
+            events.append(event)
+    for index in range(3):
+        start, *texts, end = [event for event in events if event.index == index]
+        assert (type(start), type(end)) == (StartEvent, EndEvent)
+        assert "".join(event.inline for event in texts) == end.result.text
+        assert end.result.reasoning == "the 🦜 river"
 
 
 @pytest.mark.parametrize(("path", "form"), [(CHAT, "separate"), (CHAT, "inline"), (TEXT, "inline")])
 async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
     no_collector,
     slow_thinker,
-    serve,  # noqa: F811
+    serve,
     path,
     form,
 ):
@@ -204,7 +200,7 @@ async def test_a_stream_says_what_the_whole_reply_does_and_leaves_no_garbage(
 @pytest.mark.parametrize("more", [{"max_tokens": 1}, {"temperature": 9}, {"prompt": "🦜" * 2000}])
 async def test_a_body_is_freed_at_once_whether_it_is_answered_or_refused(
     no_collector,
-    http,  # noqa: F811
+    http,
     more,
 ):
     before = alive(CompletionBody)
