@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -25,42 +24,6 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
             yield group
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
-
-
-class Turnstile:
-    """Lets a few tasks through at a time, in order, and leaves them some turns of the event loop.
-
-    Otherwise a burst's requests each take one step before any takes the next, so that the first
-    reaches the engine no sooner than the last, and running streams wait for them all.
-    """
-
-    def __init__(self, count: int, turns: int = 1) -> None:
-        self._count = self._free = count
-        self._turns = turns
-        self._waiting: deque[asyncio.Future[None]] = deque()
-
-    async def wait(self) -> None:
-        loop = asyncio.get_running_loop()
-        if self._free == self._count:
-            loop.call_soon(self._turn, loop, self._turns)
-        if self._free:
-            self._free -= 1
-            return
-        self._waiting.append(waiter := loop.create_future())
-        await waiter
-
-    def _turn(self, loop: asyncio.AbstractEventLoop, left: int) -> None:
-        if left > 1 and self._waiting:
-            loop.call_soon(self._turn, loop, left - 1)
-            return
-        self._free = self._count
-        while self._waiting and self._free:
-            waiter = self._waiting.popleft()
-            if not waiter.done():
-                waiter.set_result(None)
-                self._free -= 1
-        if self._free < self._count:
-            loop.call_soon(self._turn, loop, self._turns)
 
 
 def in_daemon_thread(read: Callable[[], T]) -> Future[T]:
