@@ -1,7 +1,7 @@
-"""The reference tables name everything that the code has."""
+"""The docs match the code, and their links work."""
 
 import re
-import sys
+import runpy
 
 import pytest
 
@@ -12,8 +12,9 @@ from cog_llm.server.openai.bodies import ChatBody, CompletionBody
 from cog_llm.server.ruler import RulerBody
 
 from .support import ROOT
-from .support.processes import run_cli
 
+GENERATED = runpy.run_path(str(ROOT / "scripts" / "generate.py"))["FILES"]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
 PARAMETERS = {name for body in (ChatBody, CompletionBody, RulerBody) for name in body.model_fields}
 
 
@@ -21,38 +22,54 @@ def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
+def prose(path):
+    """The text of a Markdown file without its code blocks."""
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    """The anchors that GitHub gives the headings of a Markdown file."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_generated_files_are_up_to_date(name):
+    text = (ROOT / name).read_text()
+    assert GENERATED[name](text) == text, "Run `.venv/bin/python scripts/generate.py`."
+
+
 @pytest.mark.parametrize(
     ("name", "names"),
     [
         ("settings.md", SETTINGS),
-        ("from-cog-triton.md", cog_triton.VARIABLES),
-        ("openai.md", PARAMETERS - {"model"}),
+        ("projects.md", cog_triton.VARIABLES),
+        ("server.md", PARAMETERS - {"model"}),
     ],
 )
 def test_every_name_is_documented(name, names):
     assert not set(names) - set(re.findall(r"`(\w+)", page(name)))
 
 
-def test_what_is_generated_from_the_options_and_the_engines_is_not_stale():
-    result = run_cli("--check", command=[sys.executable, ROOT / "scripts" / "generate.py"])
-    assert result.returncode == 0, result.stderr
+def test_every_error_code_has_a_row():
+    codes = re.findall(r"^\| (E\d{4}) \|", page("errors.md"), re.MULTILINE)
+    assert sorted(codes) == sorted(errors.BY_CODE)
 
 
-def test_the_table_of_errors_is_that_of_the_code():
-    rows = re.findall(r"^\| (E\d{4}) \| `(\w+)` \| (.*) \|$", page("errors.md"), re.MULTILINE)
-    assert sorted(rows) == sorted((c, k.__name__, k.__doc__) for c, k in errors.BY_CODE.items())
+@pytest.mark.parametrize("name", [name for name in vars(limits) if name.startswith("MAX_")])
+def test_each_limit_has_a_row_of_its_own(name, monkeypatch):
+    monkeypatch.setattr(limits, name, 777 * 2**20)
+    old = page("errors.md")
+    new = GENERATED["docs/errors.md"](old)
+    [row] = set(new.splitlines()) - set(old.splitlines())
+    assert row.endswith("| 777 MiB |" if name.endswith("_BYTES") else "| 814,743,552 |")
 
 
-def test_every_limit_is_stated():
-    text = page("reliability.md")
-    for name, value in vars(limits).items():
-        if name.startswith("MAX_"):
-            spellings = (f"{value:,}", f"{value >> 10} KiB", f"{value >> 20} MiB")
-            assert any(f" {spelling} " in text for spelling in spellings), name
-
-
-def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-            text = (path.parent / target if target else path).read_text(errors="replace")
-            assert not anchor or f"#-{anchor}\n" in text.lower().replace(" ", "-"), (path, anchor)
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
+            target = path.parent / name if name else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {name}#{anchor}")
+    assert not broken
