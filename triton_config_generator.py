@@ -17,10 +17,12 @@ __all__ = ["generate_configs", "load_yaml_config", "main"]
 
 
 def load_yaml_config(yaml_file: str | Path) -> Any:
+    """Read a cog-triton config, with YAML's own types."""
     return parse_yaml(read_text(Path(yaml_file)), str(yaml_file), SECTIONS, yaml.SafeLoader)
 
 
 def main(yaml_file: str | Path) -> None:
+    """Fill in the Triton config templates that a config file names."""
     generate_configs(load_yaml_config(yaml_file))
 
 

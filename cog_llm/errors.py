@@ -1,9 +1,22 @@
-"""Every error has a code, and reads ``E1002 PromptTooLong: what to change``.
+"""The errors. Each has a code, and reads ``E1002 PromptTooLong: what to change``.
 
 CogLLMError
-├─ UserError        E1xxx  the request, the settings or the weights need changing
-└─ EngineError      E2xxx  the engine failed or cannot take the request now
-   └─ UpstreamError        the engine's server failed it: E21xx to E26xx, by engine
+├─ UserError                  the request, the settings or the weights need changing
+│  ├─ E10xx, E11xx            a request and its inputs
+│  ├─ E12xx, E13xx            the deployment: settings, weights and predictor
+│  └─ E14xx, E15xx            batch jobs, Beam and bench
+└─ EngineError                the engine failed, or cannot take the request now
+   ├─ E20xx                   any engine
+   └─ UpstreamError           the engine's server failed the request
+      ├─ UpstreamTimeout      a second base of each server's timeout
+      ├─ TritonError          E21xx
+      ├─ VLLMError            E22xx
+      ├─ TrtllmServeError     E23xx
+      ├─ LMDeployError        E24xx
+      ├─ RemoteError          E25xx
+      └─ LlamaCppError        E26xx
+
+The docstring of a class with a code is its entry in the docs' table of errors.
 """
 
 import difflib
@@ -11,14 +24,18 @@ import re
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
+Fault = Literal["request", "deployment", "engine"]
+
 BY_CODE: dict[str, type["CogLLMError"]] = {}
 
 
 class CogLLMError(Exception):
+    """The base of every error that cog-llm raises."""
+
     code: ClassVar[str] = ""
     status = 500  # over HTTP
-    # Only if it is the request's can the others be expected to succeed.
-    fault: ClassVar[Literal["request", "deployment", "engine"]] = "engine"
+    # After a fault of one request, other requests can still be expected to succeed.
+    fault: ClassVar[Fault] = "engine"
 
     def __init__(self, detail: str, param: str | None = None) -> None:
         super().__init__(detail)
@@ -26,14 +43,17 @@ class CogLLMError(Exception):
         self.param = param  # the input at fault, where there is one
         self.replies: list[Any] = []  # from generate_many, with None for the unfinished
 
-    def __init_subclass__(cls, code: str = "", **traits: Any) -> None:
+    def __init_subclass__(cls, code: str = "", status: int = 0, fault: Fault | None = None) -> None:
+        """Register a class by its code. What is not given is inherited."""
         if code:
             cls.code = code
             BY_CODE[code] = cls
         if code.startswith(("E12", "E13")):
             cls.fault = "deployment"
-        for name, value in traits.items():
-            setattr(cls, name, value)
+        if status:
+            cls.status = status
+        if fault:
+            cls.fault = fault
 
     def __str__(self) -> str:
         return f"{self.code} {type(self).__name__}: {self.detail}" if self.code else self.detail
@@ -42,9 +62,11 @@ class CogLLMError(Exception):
 def find_error(text: str) -> CogLLMError | None:
     """Rebuild an error that another of our processes reported as text."""
     match = re.search(r"\b(E\d{4}) (\w+): (.*)", text, re.DOTALL)
-    if match and (kind := BY_CODE.get(match[1])) and kind.__name__ == match[2]:
-        return kind(match[3].strip())
-    return None
+    if not match:
+        return None
+    code, name, detail = match.groups()
+    kind = BY_CODE.get(code)
+    return kind(detail.strip()) if kind and kind.__name__ == name else None
 
 
 def brief(value: object, width: int = 60) -> str:
@@ -58,7 +80,7 @@ def brief(value: object, width: int = 60) -> str:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown name"."""
+    """Return a sentence that suggests the closest known name, or else lists them all."""
     names = sorted(known)
     close = difflib.get_close_matches(str(name)[:100].lower(), names, n=1)
     if close:
@@ -170,16 +192,16 @@ class RequestTimeout(UserError, code="E1015", status=408):
     """The request's head or body took too long to arrive."""
 
 
+class ResponseNotFound(UserError, code="E1016", status=404):
+    """The server does not have that response or item: it has expired, or was never stored."""
+
+
 class OriginRefused(UserError, code="E1018", status=403, fault="deployment"):
     """The request comes from a web page whose origin is not in `cors_origins`."""
 
 
 class NoChatServer(UserError, code="E1019", fault="deployment"):
     """The server that `cog-llm chat` talks to does not answer, or not as a chat server would."""
-
-
-class ResponseNotFound(UserError, code="E1016", status=404):
-    """The server does not have that response or item: it has expired, or was never stored."""
 
 
 class InvalidArgument(UserError, code="E1100"):

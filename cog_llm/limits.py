@@ -29,22 +29,23 @@ _FEW_VALUES = 2000  # about a millisecond of checks
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Those of a model on its engine, in tokens."""
+    """The limits of a model on its engine, in tokens."""
 
     context_length: int  # prompt plus reply
     max_prompt: int
     vocab_size: int | None = None
 
     def within(self, context_length: int | None) -> "Limits":
+        """Return the limits for a context of at most that length."""
         context = min(self.context_length, context_length or self.context_length)
         return Limits(context, min(self.max_prompt, context - 1), self.vocab_size)
 
 
 def text_size(name: str, text: object) -> int:
-    """The size in UTF-8 of what must be valid text."""
+    """Return a text's size in UTF-8, and refuse whatever is not valid text."""
     if not isinstance(text, str):
         raise InvalidArgument(f"{name} must be text, not {brief(text)}.", name)
-    if text.isascii() or len(text) > MAX_PROMPT_BYTES:
+    if text.isascii() or len(text) > MAX_PROMPT_BYTES:  # too long, whatever it holds
         return len(text)
     try:
         return len(text.encode())
@@ -57,8 +58,9 @@ def text_size(name: str, text: object) -> int:
 
 
 def json_size(name: str, value: object) -> int:
-    """The bytes of text in what must be plain JSON, of bounded depth and length."""
-    size = count = 0
+    """Return the bytes of text in a value, and refuse all but plain JSON within the limits."""
+    size = 0
+    count = 0
     level = [value]
     for _ in range(MAX_NESTING + 1):
         below: list[object] = []
@@ -81,15 +83,17 @@ def json_size(name: str, value: object) -> int:
 
 
 def is_small(values: Iterable[object]) -> bool:
-    """Whether they are checked sooner than a thread could take them over."""
+    """Say whether checking these values takes less time than handing them to a thread."""
     pending = list(values)
     count = 0
     while pending and count <= _FEW_VALUES:
         item = pending.pop()
         if isinstance(item, str):
             count += len(item) >> 10
-        elif isinstance(item, dict | list | tuple) and (count := count + len(item)) <= _FEW_VALUES:
-            pending += item.values() if isinstance(item, dict) else item
+        elif isinstance(item, dict | list | tuple):
+            count += len(item)
+            if count <= _FEW_VALUES:
+                pending += item.values() if isinstance(item, dict) else item
     return count <= _FEW_VALUES
 
 

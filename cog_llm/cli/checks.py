@@ -1,4 +1,4 @@
-"""What every engine must do, as checks that run against a real model on the machine at hand."""
+"""The checks of `doctor --run`: what every engine must do. Their names are what it prints."""
 
 import asyncio
 import os
@@ -15,23 +15,24 @@ from ..system.tasks import task_group
 Check = Callable[[LLM], Awaitable[bool]]
 
 _STORY = "Write a long story about a lighthouse."
-_QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+_QUESTION = "What is the capital of France? Answer in one word."
 # Nothing of the deployment's own defaults may decide a check.
 _NEUTRAL: dict[str, Any] = {name: OPTIONS[name].neutral for name in SAMPLING}
 _NEUTRAL |= {"max_tokens": 24, "min_tokens": 24, "stop": []}
 
 
-def _unthinking(llm: LLM, *, is_chat: bool) -> dict[str, Any]:
-    """A reasoning model would not reach its answer within a check's few tokens."""
+def _no_reasoning(llm: LLM, *, is_chat: bool) -> dict[str, Any]:
+    """Return the inputs that turn reasoning off, which would use up a check's few tokens."""
     can = llm.info.thinks and llm.info.has_chat_template and is_chat
     return {"reasoning_effort": "none"} if can else {}
 
 
 async def _story(llm: LLM, **inputs: Any) -> Completion:
-    # These may have no minimum length.
-    free = {"min_tokens": 0} if llm.info.engine == "remote" or llm.settings.prompt_lookup else {}
-    inputs = _NEUTRAL | free | _unthinking(llm, is_chat=not llm.info.prompt_template) | inputs
-    return await llm.generate(_STORY, **inputs)
+    """Generate the start of a story, which is greedy unless `inputs` say otherwise."""
+    defaults = _NEUTRAL | _no_reasoning(llm, is_chat=not llm.info.prompt_template)
+    if llm.info.engine == "remote" or llm.settings.prompt_lookup:  # which may lack the option
+        defaults["min_tokens"] = 0
+    return await llm.generate(_STORY, **(defaults | inputs))
 
 
 async def greedy_text_repeats(llm: LLM) -> bool:
@@ -53,12 +54,12 @@ async def a_stop_ends_the_reply(llm: LLM) -> bool:
 
 
 async def the_end_token_ends_the_reply_unless_held_off(llm: LLM) -> bool:
-    ask: dict[str, Any] = (
-        {"messages": _QUESTION}
-        if llm.info.has_chat_template
-        else {"prompt": _QUESTION[0]["content"]}
-    )
-    ask = _NEUTRAL | ask | _unthinking(llm, is_chat=True) | {"min_tokens": 0, "max_tokens": 600}
+    ask = _NEUTRAL | _no_reasoning(llm, is_chat=True)
+    ask.update(min_tokens=0, max_tokens=600)
+    if llm.info.has_chat_template:
+        ask["messages"] = [{"role": "user", "content": _QUESTION}]
+    else:
+        ask["prompt"] = _QUESTION
     free = await llm.generate(**ask)
     count = free.output_token_count + 8
     ask.update(min_tokens=count, max_tokens=count)
@@ -78,7 +79,9 @@ async def eight_requests_run_together(llm: LLM) -> bool:
     async with task_group() as group:
         tasks = [group.create_task(_story(llm, temperature=1)) for _ in range(8)]
     replies = [task.result() for task in tasks]
-    return max(r.time_to_first_token for r in replies) < min(r.total_time for r in replies)
+    last_start = max(reply.time_to_first_token for reply in replies)
+    first_end = min(reply.total_time for reply in replies)
+    return last_start < first_end
 
 
 async def a_stream_survives_a_crash(llm: LLM) -> bool:
@@ -97,6 +100,7 @@ async def a_stream_survives_a_crash(llm: LLM) -> bool:
 
 
 def checks_for(llm: LLM) -> list[Check]:
+    """Return the checks that can be run on this deployment."""
     checks: list[Check] = [
         greedy_text_repeats,
         a_seed_repeats_and_another_differs,
@@ -107,4 +111,6 @@ def checks_for(llm: LLM) -> list[Check]:
     ]
     if llm.info.engine == "remote":  # where a prompt that did fit would be paid for
         checks.remove(a_prompt_over_the_limit_is_refused)
-    return checks if llm.settings.engine_url else [*checks, a_stream_survives_a_crash]
+    if not llm.settings.engine_url:  # only an engine of our own can be killed
+        checks.append(a_stream_survives_a_crash)
+    return checks

@@ -37,6 +37,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 async def _report_checks(settings: Settings) -> int:
+    """Start the engine, print the result of each check, and return the exit status."""
     from ..llm import LLM
     from .checks import checks_for
 

@@ -17,6 +17,7 @@ def add_input_flag(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 
 def split_pairs(pairs: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each NAME=VALUE."""
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not (name and equals):
@@ -25,6 +26,7 @@ def split_pairs(pairs: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def read_input_flags(pairs: Sequence[str], names: Collection[str]) -> dict[str, Any]:
+    """Return the typed inputs that -i flags give. A list may be given in several flags."""
     inputs: dict[str, Any] = {}
     for written, text in split_pairs(pairs):
         name = written.strip().replace("-", "_")
@@ -39,7 +41,7 @@ def read_input_flags(pairs: Sequence[str], names: Collection[str]) -> dict[str, 
 
 
 def expand(text: str) -> str:
-    """@FILE stands for the file's text, and @@ for @."""
+    """Replace @FILE by the file's text, and a leading @@ by @."""
     if not text.startswith("@") or text.startswith("@@"):
         return text.removeprefix("@")
     try:

@@ -35,7 +35,7 @@ _FIXED_ARGS = ("decoupled_mode", "exclude_input_in_output", "enable_trt_overlap"
 def translate(
     config: Mapping[str, Any], environ: Mapping[str, str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the settings in cog-triton's sections, and the keys that no longer have a job."""
+    """Return the settings in cog-triton's sections, and the keys that are no longer used."""
     instantiate = _section(config, "instantiate")
     settings = {new: instantiate[old] for old, new in _INSTANTIATE.items() if old in instantiate}
     _refuse_misspelt(instantiate, (*_INSTANTIATE, "server"), "instantiate")
@@ -59,7 +59,7 @@ def translate(
 
 
 def _refuse_misspelt(section: Mapping[str, Any], used: Sequence[str], where: str) -> None:
-    """Keys without a job are ignored, so one that is nearly a used key must not be."""
+    """Refuse a key that is nearly a used one, since it would be ignored like any other."""
     for key in section.keys() - used:
         close = difflib.get_close_matches(str(key).lower(), used, n=1, cutoff=0.85)
         if close:
@@ -67,7 +67,7 @@ def _refuse_misspelt(section: Mapping[str, Any], used: Sequence[str], where: str
 
 
 def server_models(config: object) -> dict[str, dict[str, Any]]:
-    """The entry of each Triton model, from either form of the file."""
+    """Return the entry of each Triton model, from either form of the file."""
     if not isinstance(config, Mapping):
         raise InvalidConfig("The config must hold lines of `name: value`.")
     server = {name: config[name] for name in MODELS if name in config}
@@ -80,12 +80,13 @@ def server_models(config: object) -> dict[str, dict[str, Any]]:
 
 
 def is_engine_arg(key: str) -> bool:
-    """NVIDIA's sample configs size a cache for adapters, which cog-triton never sent."""
+    """Say whether one of tensorrt_llm's args becomes one of our `engine_args`."""
+    # NVIDIA's sample configs size a cache for adapters, which cog-triton never sent.
     return key not in (*_FIXED_ARGS, "engine_dir", "tokenizer_dir") and not key.startswith("lora_")
 
 
 def baked_engine(environ: Mapping[str, str], workdir: Path) -> str | None:
-    """The folder that cog-triton would load when given no weights."""
+    """Return the folder that cog-triton would load when given no weights."""
     folder = environ.get("ENGINE_DIR")
     if folder:
         return str(workdir / folder)
@@ -94,6 +95,7 @@ def baked_engine(environ: Mapping[str, str], workdir: Path) -> str | None:
 
 
 def _names_old_weights(value: object, environ: Mapping[str, str]) -> bool:
+    """Say whether a path is in a folder where cog-triton put the weights that it downloaded."""
     folders = ["/weights/triton", f"/src/{ENGINE_FOLDER}", ENGINE_FOLDER, environ.get("ENGINE_DIR")]
     return any(PurePosixPath(str(value)).is_relative_to(folder) for folder in folders if folder)
 

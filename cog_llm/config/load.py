@@ -1,4 +1,4 @@
-"""Settings from, strongest first: arguments, the environment, the config file."""
+"""Loading the settings. Arguments beat the environment, which beats the config file."""
 
 import difflib
 import os
@@ -17,14 +17,20 @@ from .settings import SETTINGS, Settings
 from .values import response_template_in
 from .variables import PREFIX, refuse_unknown_variables
 
-_AS_WRITTEN = "model as written"
+_AS_WRITTEN = "model as written"  # a layer's key for `model` before it is made a path
+# The settings that describe one model, and so do not outlive a reload.
 _WITH_THE_WEIGHTS = (
-    *("tokenizer", "lora", "loras", "end_ids", "pad_id"),
-    *("chat_template", "response_template"),
+    "tokenizer",
+    "lora",
+    "loras",
+    "end_ids",
+    "pad_id",
+    "chat_template",
+    "response_template",
 )
 _MISNAMED_CONFIG = re.compile(r"config\.ya?ml(\.txt)?", re.I)  # as an editor may save it
 
-Layer = dict[str, Any]
+Layer = dict[str, Any]  # the checked settings of one source
 ConfigFile = str | os.PathLike[str] | Literal[False] | None
 
 
@@ -35,7 +41,10 @@ def load_settings(
     weights: str | None = None,
     environ: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """`config` names the file, or is False for none. `weights` stands for COG_WEIGHTS."""
+    """Read and check the settings from every source.
+
+    `config` names the file, or is False for none. `weights` stands for COG_WEIGHTS.
+    """
     workdir = Path.cwd()
     path = _find_config(config, environ, workdir)
     merged: Layer = {}
@@ -58,7 +67,7 @@ def load_settings(
 
 
 def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
-    """The settings for other weights, without those that described the old ones."""
+    """Return the settings for other weights, without those that described the old ones."""
     layer: Layer = {"revision": None, **_read_layer(arguments, "the arguments", Path.cwd())}
     layer.pop(_AS_WRITTEN, None)
     if layer.get("model", settings.model) != settings.model:
@@ -71,6 +80,7 @@ def with_changes(settings: Settings, arguments: Mapping[str, Any]) -> Settings:
 
 
 def _find_config(config: ConfigFile, environ: Mapping[str, str], workdir: Path) -> Path | None:
+    """Return the config file, if any. Refuse one that was meant and would not be read."""
     if config is False:
         return None
     named = config or environ.get(f"{PREFIX}CONFIG")
@@ -99,10 +109,15 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def config_in(folder: Path) -> Path | None:
-    return next((p for n in ("config.yaml", "config.yml") if (p := folder / n).exists()), None)
+    """Return a folder's config file, if it has one."""
+    for name in ("config.yaml", "config.yml"):
+        if (folder / name).exists():
+            return folder / name
+    return None
 
 
 def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
+    """Read a config file, in our form, in cog-triton's, or in both."""
     # cog-triton's own example repeats a key.
     content = parse_yaml(read_text(path), str(path), unchecked=cog_triton.SECTIONS) or {}
     if not isinstance(content, dict):
@@ -122,6 +137,7 @@ def _file_layer(path: Path, environ: Mapping[str, str]) -> Layer:
 
 
 def _environment_layer(environ: Mapping[str, str], weights: str | None, workdir: Path) -> Layer:
+    """Read the variables. Ours beat COG_WEIGHTS and cog-triton's."""
     ours = {PREFIX + name.upper(): name for name in SETTINGS}
     refuse_unknown_variables(environ, ours)
     variables = cog_triton.VARIABLES | {"COG_WEIGHTS": "model"} | ours
@@ -136,6 +152,7 @@ def _environment_layer(environ: Mapping[str, str], weights: str | None, workdir:
 
 
 def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
+    """Parse the settings of one source. Its relative paths start from `folder`."""
     layer: Layer = {}
     for name, value in raw.items():
         if name not in SETTINGS:
@@ -149,7 +166,7 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
             continue
         try:
             parsed = SETTINGS[name].read(value)
-            layer[name] = _anchor(name, parsed, folder)
+            layer[name] = _resolve_path(name, parsed, folder)
             if name == "model":
                 layer[_AS_WRITTEN] = parsed
         except CogLLMError as error:
@@ -161,18 +178,17 @@ def _read_layer(raw: Mapping[str, Any], source: str, folder: Path) -> Layer:
 
 
 def _empty_key(source: str) -> InvalidConfig:
-    """A secret that was not filled in must not leave the server open."""
+    """Return the error for a key that was not filled in, which must not leave the server open."""
     return InvalidConfig(f"api_key in {source} is empty. Give it a key, or remove it to have none.")
 
 
-def _anchor(name: str, value: Any, folder: Path) -> Any:
+def _resolve_path(name: str, value: Any, folder: Path) -> Any:
     """Make a path absolute. A model may be a Hub id instead, unless such a path exists."""
     if isinstance(value, Path):
-        return (
-            response_template_in(folder / value) if name == "response_template" else folder / value
-        )
+        file = folder / value
+        return response_template_in(file) if name == "response_template" else file
     if name == "loras":
-        return {key: _anchor("lora", place, folder) for key, place in value.items()}
+        return {key: _resolve_path("lora", place, folder) for key, place in value.items()}
     if name in ("model", "tokenizer", "lora") and "://" not in value:
         location, mark, digest = value.partition("#sha256=")
         path = folder / os.path.expanduser(location)  # noqa: PTH111

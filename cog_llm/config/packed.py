@@ -9,8 +9,13 @@ from ..errors import brief
 from .settings import SETTINGS, Settings
 
 PACKED_SETTINGS = (
-    *("chat_template", "response_template", "prompt_template", "stop_sequences"),
-    *("add_bos", "end_ids", "pad_id"),
+    "chat_template",
+    "response_template",
+    "prompt_template",
+    "stop_sequences",
+    "add_bos",
+    "end_ids",
+    "pad_id",
 )
 CHAT_TEMPLATE_FILE = "cog-llm.jinja"
 _UNSET = Settings()
@@ -21,7 +26,7 @@ def _is_set(settings: Settings, name: str) -> bool:
 
 
 def settings_to_pack(settings: Settings) -> dict[str, Any]:
-    """Return them as JSON. The chat template is a file of its own."""
+    """Return the settings for a tarball, as JSON. The chat template is a file of its own."""
     found = {name: getattr(settings, name) for name in PACKED_SETTINGS if _is_set(settings, name)}
     if "chat_template" in found:
         found["chat_template"] = CHAT_TEMPLATE_FILE
@@ -29,7 +34,7 @@ def settings_to_pack(settings: Settings) -> dict[str, Any]:
 
 
 def read_packed_settings(content: object, folder: Path) -> dict[str, Any]:
-    """Check what a stranger may have written. None of it can name a file outside the folder."""
+    """Parse a tarball's settings. They may be a stranger's, so none can name an outside file."""
     if not isinstance(content, dict):
         raise ValueError("its settings are not an object")
     found = {}

@@ -43,8 +43,9 @@ def text(value: Any) -> str:
 
 
 def name(value: Any) -> str:
-    """Text that names a thing, so that space around it is an accident."""
-    if "\0" in (result := text(value).strip()):
+    """Read text that names a thing, without the space around it."""
+    result = text(value).strip()
+    if "\0" in result:
         raise ValueError("has a NUL character")
     return result
 
@@ -63,6 +64,7 @@ def template(value: Any) -> str:
 
 
 def url(value: Any) -> str:
+    """Read an HTTP URL, and add the scheme if it has none."""
     import httpx
 
     address = name(value)
@@ -79,11 +81,11 @@ def url(value: Any) -> str:
 
 
 def urls(value: Any) -> str:
-    """One or several, with a space between. A comma in a query is a part of it."""
+    """Read one URL or several, and join them with spaces. A comma in a query is a part of it."""
     if not isinstance(value, list | tuple):
-        text = re.sub(r"^\[(.*[/.,].*)\]$", r"\1", name(value))  # a list, and not an IPv6 address
-        commas = r"[\s,]+(?=[\"']?https?://)" if "?" in text else r"[\s,]+"
-        value = [item.strip("\"'") for item in re.split(commas, text.strip(" ,"))]
+        joined = re.sub(r"^\[(.*[/.,].*)\]$", r"\1", name(value))  # a list, not an IPv6 address
+        commas = r"[\s,]+(?=[\"']?https?://)" if "?" in joined else r"[\s,]+"
+        value = [item.strip("\"'") for item in re.split(commas, joined.strip(" ,"))]
     found = [url(item).replace(" ", "%20") for item in value]
     if not found or len(set(found)) < len(found):
         raise ValueError("must name each server once")
@@ -91,7 +93,7 @@ def urls(value: Any) -> str:
 
 
 def origins(value: Any) -> tuple[str, ...]:
-    """Each as a browser spells it, with `*` for any subdomain, any port or any origin."""
+    """Read origins as a browser spells them, with `*` for any subdomain, port or origin."""
     if isinstance(value, str):  # perhaps a list in brackets, with or without quotes
         value = re.findall(r"[^\s,\"']+", re.sub(r"^\[(.*)\]$", r"\1", value.strip()))
     return tuple(_origin(item) for item in names(value))
@@ -131,7 +133,7 @@ def choice(*options: str) -> Reader:
 
 
 def as_number(value: Any) -> Any:
-    """The number that a text spells, or else the value as it is."""
+    """Return the number that a text spells, or else the value as it is."""
     if isinstance(value, str):
         for kind in (int, float):
             try:
@@ -142,7 +144,7 @@ def as_number(value: Any) -> Any:
 
 
 def typed(value: Any) -> Any:
-    """What YAML left as text, with its numbers and switches, for a program that takes JSON."""
+    """Turn the texts that spell numbers and booleans into those, for a program that takes JSON."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -157,23 +159,29 @@ def number(kind: type[int] | type[float], low: float, high: float) -> Reader:
 
 
 def stops(value: Any) -> tuple[str, ...]:
+    """Read a list of texts, its JSON, or texts with commas between."""
     if isinstance(value, str):
         try:
             listed = json.loads(value)
         except ValueError:
             listed = None
-        is_list = isinstance(listed, list) and all(isinstance(item, str) for item in listed)
-        value = listed if is_list else split_stops(value)
+        value = listed if _is_list_of_texts(listed) else split_stops(value)
     return check_stops("it", value)
 
 
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def token_ids(value: Any) -> Any:
+    """Read a list of token ids, or ids with commas between."""
     if not isinstance(value, list | tuple):
         value = str(value).strip("[] ").split(",")
     return TYPES["stop_token_ids"].check("it", [as_number(item) for item in value])
 
 
 def mapping(value: Any) -> dict[str, Any]:
+    """Read names and values, or their YAML."""
     if isinstance(value, str):
         value = parse_yaml(value, "the value")
     if not isinstance(value, dict) or not all(isinstance(key, str) for key in value):
@@ -182,7 +190,7 @@ def mapping(value: Any) -> dict[str, Any]:
 
 
 def adapters(value: Any) -> dict[str, str]:
-    """Names, each with where its adapter is."""
+    """Read names, each with the place of its adapter."""
     given = mapping(value)
     found = {name(key): name(place or "") for key, place in given.items()}
     if not all([*found, *found.values()]) or len(found) < len(given):
@@ -191,14 +199,16 @@ def adapters(value: Any) -> dict[str, str]:
 
 
 def response_template(value: Any) -> str | Path | dict[str, Any]:
-    """A known format's name, a template in transformers' form, or the path of one."""
-    if isinstance(value, dict) or (word := name(value)).startswith("{"):
+    """Read a known format's name, a template in transformers' form, or the path of one."""
+    if isinstance(value, dict) or name(value).startswith("{"):
         given = mapping(value)
         return dict(typed(given.get("response_template", given)))  # as in a tokenizer's config
+    word = name(value)
     return word.lower() if word.lower() in FORMAT_NAMES else path(word)
 
 
 def response_template_in(file: Path) -> Any:
+    """Read a response template from a file of JSON or YAML."""
     if not os.path.isfile(file):  # noqa: PTH113 - Path's raises on a name that is too long
         advice = suggest(file.name, FORMAT_NAMES)
         raise ValueError(f"is neither a file nor a format: {brief(file.name)}. {advice}")
@@ -210,14 +220,19 @@ def response_template_in(file: Path) -> Any:
 
 
 def input_defaults(value: Any) -> dict[str, Any]:
+    """Read defaults for a request's options, with the checks that a request gets."""
     given = mapping(value)
     for key in given.keys() - DEFAULTABLE.keys():
         raise ValueError(f"cannot set {brief(key)}. {suggest(key, DEFAULTABLE)}")
-    return {k: DEFAULTABLE[k].check(k, as_number(v)) for k, v in given.items() if v is not None}
+    return {
+        key: DEFAULTABLE[key].check(key, as_number(item))
+        for key, item in given.items()
+        if item is not None
+    }
 
 
 def typed_input(name: str, text: str) -> Any:
-    """The value that the text of a flag or a cell gives a request's option, or `n`."""
+    """Convert the text of a flag or a cell to the type of a request's option, or of `n`."""
     schema = TYPES.get(name, SAMPLES).schema
     kind = schema.get("type")
     is_texts = schema.get("items") == {"type": "string"}
@@ -232,13 +247,14 @@ def typed_input(name: str, text: str) -> Any:
             return _one_text(name, text)
         problem = error if kind == "boolean" else f"must be JSON, not {brief(text, 30)} ({error})"
         raise InvalidArgument(f"{name} {problem}.", name) from None
-    if is_texts and not (isinstance(value, list) and all(isinstance(v, str) for v in value)):
+    if is_texts and not _is_list_of_texts(value):
         return _one_text(name, text)
     return [value] if kind == "array" and isinstance(value, dict | int) else value
 
 
 def _one_text(name: str, text: str) -> list[str]:
-    """Several choices in another notation would be taken for one, and be every reply."""
+    """Return a text as a list of one, unless it looks like several choices."""
+    # In another notation than JSON they would be taken for one, which would be every reply.
     if TYPES[name] is CHOICES and re.search(r"[,;|\n]|^\s*\[", text):
         raise InvalidArgument(
             f'{name} must be a JSON list of texts, such as ["yes", "no"], not {brief(text)}.', name

@@ -19,7 +19,7 @@ _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://")
 
 
 def refuse_unknown_variables(environ: Mapping[str, str], settings: Collection[str]) -> None:
-    """`settings` are the variables that name one."""
+    """Refuse a variable that looks like ours and is not. `settings` are the known names."""
     known = [*settings, *_BESIDE_THE_SETTINGS, *_OF_COG]
     for name in sorted(environ.keys() - known):
         if _is_meant_for_us(name) and not _is_someone_elses(name, environ[name]):
@@ -33,7 +33,7 @@ def _letters(name: str) -> str:
 
 
 def _is_meant_for_us(name: str) -> bool:
-    """Cog's own, such as COG_LOG_LEVEL, are close to ours, so only the prefix may be misspelt."""
+    # Cog's own, such as COG_LOG_LEVEL, are close to ours, so only the prefix may be misspelt.
     if _OUR_PREFIX.match(name):
         return True
     return bool(difflib.get_close_matches(name.upper(), _OF_COG, cutoff=0.9))

@@ -1,4 +1,4 @@
-"""A reply as it streams: a start, then thought, text and calls in their order, then an end.
+"""The events of a streamed reply: a start, then reasoning, text and tool calls, then an end.
 
 `index` says which reply an event belongs to, where several run together.
 """
@@ -20,8 +20,10 @@ class StartEvent:
 
 @dataclass(slots=True)
 class ReasoningEvent:
+    """A piece of the model's reasoning."""
+
     index: int
-    text: str  # of the thought alone; it may be empty
+    text: str  # of the reasoning alone; it may be empty
     inline: str  # what the reply as one text has here, with the tags and the space around them
     logprobs: Sequence[TokenLogprob] = ()
 
@@ -51,12 +53,16 @@ class ToolCallDeltaEvent:
 
 @dataclass(slots=True)
 class ToolCallEvent:
+    """A complete tool call."""
+
     index: int
     call: ToolCall
 
 
 @dataclass(slots=True)
 class EndEvent:
+    """The reply has ended, with this result."""
+
     index: int
     result: Completion
 

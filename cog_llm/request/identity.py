@@ -10,6 +10,8 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # which could forg
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """The name and version of weights, and of all that went into them."""
+
     name: str  # safe to show
     version: str = ""  # its kind and value, such as "commit 12fd25f..." or "sha256 9c1e0a..."
     packed_from: "Identity | None" = None  # as the manifest of `cog-llm pack` states it
@@ -55,7 +57,7 @@ class Identity:
         raise ValueError("it does not name weights")
 
     def without_paths(self) -> "Identity":
-        """Return it for others to read: of a path, only the last part says something to them."""
+        """Return a copy for clients to see, with each local path cut to its last part."""
         return replace(
             self,
             name=Path(self.name).name if self.name.startswith("/") else self.name,

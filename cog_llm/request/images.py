@@ -1,9 +1,11 @@
-"""Images in a request. An engine gets only data URLs that were checked here, so that a caller
-cannot make it open a file or a connection."""
+"""Reading and checking the images of a request.
+
+An engine gets only data URLs that were checked here, so that a caller cannot make it open a file
+or a connection.
+"""
 
 import asyncio
 import base64
-import binascii
 import fnmatch
 import re
 from collections.abc import Iterator, Sequence
@@ -29,7 +31,10 @@ _FETCH_SECONDS = 20
 
 
 def image_part(image: object) -> dict[str, Any]:
-    """Only a program can give bytes or a path. Text is a URL, and never a file's name."""
+    """Make a message's content part of the `image` input.
+
+    Only a program can give bytes or a path. Text is a URL, and never a file's name.
+    """
     path = image
     if isinstance(path, Path):
         try:
@@ -49,6 +54,7 @@ def image_part(image: object) -> dict[str, Any]:
 
 
 def images_in(messages: Sequence[Message] | None) -> Iterator[dict[str, str]]:
+    """Yield the `image_url` object of every image in the messages."""
     for message in messages or ():
         if not isinstance(message["content"], str):
             yield from (part["image_url"] for part in message["content"] if "image_url" in part)
@@ -58,18 +64,20 @@ async def load_images(messages: Sequence[Message], hosts: Sequence[str]) -> None
     """Put a checked data URL in the place of each image's URL."""
     for image in images_in(messages):
         if image["url"][:5].lower() == "data:":
-            image["url"] = await asyncio.to_thread(_checked, image["url"])
+            image["url"] = await asyncio.to_thread(_checked_data_url, image["url"])
         else:
-            image["url"] = await asyncio.to_thread(_data_url, await _fetch(image["url"], hosts))
+            data = await _fetch(image["url"], hosts)
+            image["url"] = await asyncio.to_thread(_data_url, data)
 
 
-def _checked(url: str) -> str:
+def _checked_data_url(url: str) -> str:
+    """Decode a data URL and write it again, with the media type that its bytes have."""
     head, _, encoded = url.partition(",")
     _check_size(len(encoded.rstrip("=")) * 3 // 4)
     try:
         if head.lower().endswith(";base64"):
             return _data_url(base64.b64decode("".join(encoded.split()), validate=True))
-    except (binascii.Error, ValueError):
+    except ValueError:
         pass
     raise InvalidImage("An image's data URL must be whole, and in base64.", "image")
 
@@ -88,6 +96,7 @@ def _check_size(size: int) -> None:
 
 
 async def _fetch(url: str, hosts: Sequence[str]) -> bytes:
+    """Download an image from one of the allowed hosts."""
     import httpx
 
     async def check_host(request: "httpx.Request") -> None:  # of each redirect too

@@ -35,13 +35,13 @@ from .values import check_stops
 Values = dict[str, Any]
 
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items() if option.default is not None}
-_GREEDY = {"temperature": 0.0} | {
-    n: option.neutral for n, option in OPTIONS.items() if option.filters
-}
-_ASKS_THE_ENGINE = {n: option.neutral for n, option in OPTIONS.items() if not option.any_engine}
+_GREEDY = {name: option.neutral for name, option in OPTIONS.items() if option.filters}
+_GREEDY["temperature"] = 0.0
+# The options that need the engine's support, unless they have these values.
+_NEUTRAL = {name: option.neutral for name, option in OPTIONS.items() if not option.any_engine}
 # Options that transformers and vLLM take beside a chat template's variables.
 SWITCHES = ("add_generation_prompt", "continue_final_message")
-_DISAGREEMENTS = {"max_tokens": InvalidArgumentMaxTokens, "min_tokens": InvalidArgumentMinTokens}
+_ALIAS_ERRORS = {"max_tokens": InvalidArgumentMaxTokens, "min_tokens": InvalidArgumentMinTokens}
 # Below these, 32-bit arithmetic breaks down, and the result is the likeliest token anyway.
 _MIN_TEMPERATURE = 1e-5
 MIN_TOP_P = 1e-9
@@ -49,10 +49,10 @@ MIN_TOP_P = 1e-9
 
 @dataclass(frozen=True, slots=True)
 class Inputs(Options):
-    """Options with one way to say each thing. Build one with `Inputs.parse`."""
+    """A request's checked options, with aliases and defaults resolved. Use `Inputs.parse`."""
 
-    text_bytes: int = 0
-    asked: tuple[str, ...] = ()  # the options that are not neutral and need the engine
+    text_bytes: int = 0  # the size of the prompt, in whatever form it came
+    for_engine: tuple[str, ...] = ()  # the options that are not neutral and need its support
     defaulted: Collection[str] = ()  # those that the caller left to a default
     chosen: Collection[str] = ()  # those that the caller or `defaults` set
 
@@ -69,8 +69,10 @@ class Inputs(Options):
         chosen = defaulted | values.keys()
         values = {**_DEFAULTS, **(defaults or {}), **values}
         _normalise(values)
-        asked = [n for n, value in values.items() if value != _ASKS_THE_ENGINE.get(n, value)]
-        return cls(**values, asked=tuple(asked), defaulted=defaulted, chosen=chosen)
+        for_engine = [
+            name for name in values if name in _NEUTRAL and values[name] != _NEUTRAL[name]
+        ]
+        return cls(**values, for_engine=tuple(for_engine), defaulted=defaulted, chosen=chosen)
 
     @property
     def sampling(self) -> SamplingParams:
@@ -90,8 +92,8 @@ class Inputs(Options):
         return 0 if self.reasoning_effort == "none" else self.max_reasoning_tokens
 
     def demands(self) -> Iterator[tuple[str, Any]]:
-        """The options, with their values, that the engine must support."""
-        for name in self.asked:
+        """Yield the options that the engine must support, with their values."""
+        for name in self.for_engine:
             if not (name == "seed" and self.greedy):
                 yield name, getattr(self, name)
         if self.tools and self.tools.forced:
@@ -99,25 +101,30 @@ class Inputs(Options):
 
 
 def check_names(given: Mapping[str, Any]) -> None:
+    """Refuse any name that is neither an option nor an alias."""
     for name in given.keys() - TYPES.keys():
         raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, TYPES)}", str(name))
 
 
 def resolve_aliases(given: Mapping[str, Any]) -> Values:
-    """Each value checked alone, under its option's own name."""
+    """Check each value alone, and return it under its option's own name."""
     check_names(given)
-    values = {n: TYPES[n].check(n, value) for n, value in given.items() if value is not None}
-    spelt = [(ALIASES[other][0], other, values.pop(other)) for other in ALIASES.keys() & values]
-    for name, other, value in sorted(spelt):
-        if not name:
+    values = {
+        name: TYPES[name].check(name, value) for name, value in given.items() if value is not None
+    }
+    for alias, (name, _) in ALIASES.items():
+        if alias not in values:
+            continue
+        value = values.pop(alias)
+        if alias == "structured_outputs":
             inner = _structured_output(value)
             if inner is None:
                 continue
             name, value = inner
         kept = values.setdefault(name, value)
         if kept != value and (kept, value) not in ((0, -1), (-1, 0)):  # both mean no minimum
-            raise _DISAGREEMENTS.get(name, ConflictingInputs)(
-                f"{name} is {brief(kept)} but {other}, another name for it, is {brief(value)}. "
+            raise _ALIAS_ERRORS.get(name, ConflictingInputs)(
+                f"{name} is {brief(kept)} but {alias}, another name for it, is {brief(value)}. "
                 f"Send only {name}.",
                 name,
             )
@@ -125,7 +132,8 @@ def resolve_aliases(given: Mapping[str, Any]) -> Values:
 
 
 def _structured_output(given: Values) -> tuple[str, Any] | None:
-    """vLLM's client libraries send its other keys too, as null or false."""
+    """Return the option and the value that vLLM's `structured_outputs` stands for, if any."""
+    # vLLM's client libraries send its other keys too, as null or false.
     asked = {key: value for key, value in given.items() if value is not None and value is not False}
     if asked.pop("json_object", None):
         asked.setdefault("json", ANY_OBJECT)
@@ -143,28 +151,11 @@ def _structured_output(given: Values) -> tuple[str, Any] | None:
 
 
 def _read_prompt(values: Values) -> None:
+    """Check the prompt in whichever form it came, and note its size."""
     texts = ("prompt", "system_prompt", "prompt_template")
     size = sum(limits.text_size(name, values[name]) for name in texts if name in values)
-    # Web forms send an empty list for a field left alone.
-    if values.get("messages") == [] and values.get("prompt"):
-        del values["messages"]
-    if "messages" in values:
-        for name in ("prompt", "prompt_template"):
-            if values.get(name):
-                raise ConflictingInputs(
-                    f"messages goes through the model's chat template, so {name} would not be "
-                    "used. Send one or the other.",
-                    name,
-                )
-        size += limits.json_size("messages", values["messages"])
-        values["messages"] = clean_messages(values["messages"])
-        size -= sum(len(image["url"]) for image in images_in(values["messages"]))
-    image = values.get("image", "")
-    if image != "":
-        _attach(image, values)
-    count = len(list(images_in(values.get("messages"))))
-    limits.check_limit("messages", count, limits.MAX_IMAGES, "images")
-    values["image"] = count > 0
+    size += _read_messages(values)
+    _read_images(values)
     if "prompt_ids" in values:
         if size or "messages" in values:
             raise ConflictingInputs("prompt_ids is a whole prompt. Send no other.", "prompt_ids")
@@ -172,23 +163,58 @@ def _read_prompt(values: Values) -> None:
             if values.get(name) not in (None, OPTIONS[name].neutral):
                 raise ConflictingInputs(f"{name} needs messages, not prompt_ids.", name)
         size = len(values["prompt_ids"])
-    variables = values.pop("chat_template_kwargs", None)
-    if variables:
-        size += limits.json_size("chat_template_kwargs", variables)
-        check_variables(variables)
-        for name in variables.keys() & SWITCHES:
-            values.setdefault(name, variables[name])
-        values["chat_template_kwargs"] = {
-            name: value for name, value in variables.items() if name not in SWITCHES
-        } or None
-    if all(map(values.get, SWITCHES)):
-        raise ChatTemplateError(f"Only one of {' and '.join(SWITCHES)} can be true.", SWITCHES[0])
+    size += _read_template_variables(values)
     name = "messages" if "messages" in values else "prompt"
     limits.check_limit(name, size, limits.MAX_PROMPT_BYTES, "bytes")
     values["text_bytes"] = size
 
 
-def _attach(image: object, values: Values) -> None:
+def _read_messages(values: Values) -> int:
+    """Check and clean the messages, and return the bytes of their text."""
+    # Web forms send an empty list for a field left alone.
+    if values.get("messages") == [] and values.get("prompt"):
+        del values["messages"]
+    if "messages" not in values:
+        return 0
+    for name in ("prompt", "prompt_template"):
+        if values.get(name):
+            raise ConflictingInputs(
+                f"messages goes through the model's chat template, so {name} would not be "
+                "used. Send one or the other.",
+                name,
+            )
+    size = limits.json_size("messages", values["messages"])
+    values["messages"] = clean_messages(values["messages"])
+    return size - sum(len(image["url"]) for image in images_in(values["messages"]))
+
+
+def _read_template_variables(values: Values) -> int:
+    """Check chat_template_kwargs, move the switches out of it, and return its size."""
+    size = 0
+    variables = values.pop("chat_template_kwargs", None)
+    if variables:
+        size = limits.json_size("chat_template_kwargs", variables)
+        check_variables(variables)
+        for name in variables.keys() & SWITCHES:
+            values.setdefault(name, variables[name])
+        others = {name: value for name, value in variables.items() if name not in SWITCHES}
+        values["chat_template_kwargs"] = others or None
+    if all(values.get(name) for name in SWITCHES):
+        raise ChatTemplateError(f"Only one of {' and '.join(SWITCHES)} can be true.", SWITCHES[0])
+    return size
+
+
+def _read_images(values: Values) -> None:
+    """Move `image` into the messages, and leave in its place whether they have any."""
+    image = values.get("image", "")
+    if image != "":
+        _attach_image(image, values)
+    count = len(list(images_in(values.get("messages"))))
+    limits.check_limit("messages", count, limits.MAX_IMAGES, "images")
+    values["image"] = count > 0
+
+
+def _attach_image(image: object, values: Values) -> None:
     """Put the image before the text of the last user's turn."""
     if values.get("prompt_template"):
         raise ConflictingInputs(
@@ -196,9 +222,8 @@ def _attach(image: object, values: Values) -> None:
             "used. Send one or the other.",
             "prompt_template",
         )
-    messages = values.setdefault(
-        "messages", [{"role": "user", "content": values.pop("prompt", "")}]
-    )
+    prompt = values.pop("prompt", "")
+    messages = values.setdefault("messages", [{"role": "user", "content": prompt}])
     turn = next((message for message in messages[::-1] if message["role"] == "user"), None)
     if turn is None:
         raise ConflictingInputs("An image needs a user's message to go with.", "image")
@@ -209,6 +234,7 @@ def _attach(image: object, values: Values) -> None:
 
 
 def _read_constraints(values: Values) -> None:
+    """Read the options that decide the reply's form, and refuse those that contradict."""
     if values.get("reasoning_effort") == "":
         del values["reasoning_effort"]
     schema = values.pop("json_schema", "")
@@ -216,10 +242,13 @@ def _read_constraints(values: Values) -> None:
         values["json_schema"] = read_schema(schema)
     choice = values.get("tool_choice") or "auto"
     parallel = values.get("parallel_tool_calls", True)
-    tools = values["tools"] = Tools.read(values.get("tools", ()), choice, parallel)
+    tools = Tools.read(values.get("tools", ()), choice, parallel)
+    values["tools"] = tools
     asked = [name for name in GRAMMARS if values.get(name, "") != ""]
+    rivals = list(asked)
     # A schema can make room for a call. A regex cannot.
-    rivals = asked + ["tools"] * bool(tools and tools.allowed and asked != ["json_schema"])
+    if tools and tools.allowed and asked != ["json_schema"]:
+        rivals.append("tools")
     if len(rivals) > 1:
         raise ConflictingInputs(
             f"{rivals[0]} and {rivals[1]} both decide the form of the reply. Send one.", rivals[1]
@@ -237,6 +266,7 @@ def _read_constraints(values: Values) -> None:
 
 
 def _normalise(values: Values) -> None:
+    """Leave one way to say "off" for each option, and one to say "greedy"."""
     values["min_tokens"] = max(values.get("min_tokens", 0), 0)
     if values.get("max_reasoning_tokens") == -1:
         values["max_reasoning_tokens"] = None

@@ -1,36 +1,42 @@
-"""One row's inputs over those that all rows share."""
+"""Merging one row's inputs with those that all rows of a batch or a pipeline share."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .options import ALIASES, GRAMMARS
 
-_OWN_NAMES = {other: name for other, (name, _) in ALIASES.items() if name}
+_OWN_NAMES = {alias: name for alias, (name, _) in ALIASES.items() if name}
 
 
-def _with_spellings(*names: str) -> set[str]:
-    return {*names, *(other for other, name in _OWN_NAMES.items() if name in names)}
+def _with_aliases(*names: str) -> set[str]:
+    return {*names, *(alias for alias, name in _OWN_NAMES.items() if name in names)}
 
 
-_GRAMMAR_NAMES = _with_spellings(*GRAMMARS) | {"structured_outputs"}
+_GRAMMAR_NAMES = _with_aliases(*GRAMMARS) | {"structured_outputs"}
+# A row's value under one name of a group replaces the shared values under all of them.
 _GROUPS = [
     {"stop", "stop_sequences"},
-    _with_spellings("max_tokens") | {"max_completion_tokens", "max_gen_toks"},  # in HTTP bodies
-    _with_spellings("min_tokens"),
+    _with_aliases("max_tokens") | {"max_completion_tokens", "max_gen_toks"},  # in HTTP bodies
+    _with_aliases("min_tokens"),
 ]
 
 
 def merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's own stop, say, replaces every shared one, however either is spelt."""
+    """Return the row's inputs over the shared ones, whichever alias either of them uses."""
     replaced = {name for group in _GROUPS if own.keys() & group for name in group}
-    replaced |= {"prompt_template"} if "messages" in own else set()
-    replaced |= {"do_sample"} if "temperature" in own else set()
+    if "messages" in own:
+        replaced.add("prompt_template")
+    if "temperature" in own:
+        replaced.add("do_sample")
     kept = without_rival_grammar(shared, own)
     return {name: value for name, value in kept.items() if name not in replaced} | dict(own)
 
 
 def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """An empty value asks for no grammar, and so leaves the shared one in place."""
+    """Return the shared inputs, without their grammar if the row has one of its own.
+
+    An empty value asks for no grammar, and so leaves the shared one in place.
+    """
     if shared.keys().isdisjoint(_GRAMMAR_NAMES):
         return dict(shared)
     values = [own.get(name) for name in _GRAMMAR_NAMES - {"structured_outputs"}]
@@ -40,12 +46,13 @@ def without_rival_grammar(shared: Mapping[str, Any], own: Mapping[str, Any]) -> 
     wanted = own.get("response_format")
     if isinstance(wanted, dict):
         values.append(wanted.get("type") != "text")
-    has_own = any(value not in (None, False, "") for value in values)
-    return {k: value for k, value in shared.items() if not (has_own and k in _GRAMMAR_NAMES)}
+    if all(value in (None, False, "") for value in values):
+        return dict(shared)
+    return {name: value for name, value in shared.items() if name not in _GRAMMAR_NAMES}
 
 
 def is_only_shared(option: str | None, shared: Iterable[str], own: Iterable[str]) -> bool:
-    """Whether the option that an error names comes from the shared inputs, and not the row's."""
+    """Say whether an option comes from the shared inputs, and not from the row's."""
     return option in _options_set_by(shared) - _options_set_by(own)
 
 

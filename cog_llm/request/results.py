@@ -12,6 +12,8 @@ from .identity import Identity
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
+    """A token's log-probability, with the likeliest alternatives."""
+
     id: int
     logprob: float | None  # None for the first token of a prompt
     top: Sequence[tuple[int, float]] = ()  # the likeliest ids, best first
@@ -24,13 +26,15 @@ class Prompt:
     text: str
     ids: list[int]  # none if the engine tokenises it
     messages: list[dict[str, Any]] | None = None  # if the engine renders it too
-    start: Start | None = None  # None if the reply is not searched for a thought
+    start: Start | None = None  # None if the reply is not searched for reasoning
     is_chat: bool = False  # our tokenizer's chat template made it, or will in the engine
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    text: str  # with any thought between <think> tags
+    """A finished reply. As a string, it is its text."""
+
+    text: str  # with any reasoning between <think> tags
     finish_reason: Literal["stop", "length", "tool_calls"]
     input_token_count: int
     output_token_count: int
@@ -56,6 +60,8 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """What is known of the model that runs."""
+
     name: str
     weights: str  # their kind, in words
     engine: str
@@ -67,7 +73,7 @@ class ModelInfo:
     tokenizer: Tokenizer | None  # None for a hosted API
     generation_config: Mapping[str, Any]
     sampling_defaults: Mapping[str, Any]  # the model's own, which come below the deployment's
-    reply_format: str  # of its thoughts and its calls, in words
+    reply_format: str  # of its reasoning and its tool calls, in words
     thinks: bool
     reads_calls: bool  # False if it has a format for calls that is not known
     identity: Identity  # which weights run
@@ -78,6 +84,8 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class ReplicaStatus:
+    """The state and the load of one engine."""
+
     state: str  # starting, ready, restarting, unreachable, down or stopped
     running: int
     restarts: int
@@ -85,6 +93,8 @@ class ReplicaStatus:
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """The load now, over all replicas."""
+
     running: int  # requests in the engine
     queued: int
     restarts: int
@@ -92,6 +102,6 @@ class Status:
 
 
 def usage(tokens_in: int, tokens_out: int) -> dict[str, int]:
-    """Token counts in OpenAI's form, which batch results use too."""
+    """Return token counts in OpenAI's form, which batch results use too."""
     total = tokens_in + tokens_out
     return {"prompt_tokens": tokens_in, "completion_tokens": tokens_out, "total_tokens": total}

@@ -1,4 +1,8 @@
-"""The types that an option can have, each with its check."""
+"""The types that an option can have, each with its check.
+
+They do not use pydantic: Cog's worker and the CPU engine's worker import this module and have no
+other use for it, so each would take a tenth of a second longer to start.
+"""
 
 import math
 import re
@@ -14,6 +18,8 @@ FLOAT32_MAX = 3.4e38
 
 @dataclass(frozen=True, slots=True)
 class Range:
+    """The numbers that a value may be. A bool is no number, and NaN is in no range."""
+
     kind: type[int] | type[float]
     low: float
     high: float = math.inf
@@ -35,6 +41,8 @@ class Range:
 
 @dataclass(frozen=True, slots=True)
 class ValueType:
+    """How an option's value is typed, described and checked."""
+
     annotation: Any  # all that Python and JSON callers may give
     schema: Mapping[str, Any]  # the one form that Cog, `-i` and table cells take, as JSON Schema
     # Returns the value that the runtime uses. Without one, `Inputs.parse` does the check.
@@ -58,7 +66,7 @@ def one_of(*words: str) -> ValueType:
     return ValueType(str, {"type": "string"}, check)
 
 
-def check_text(name: str, text: Any) -> Any:
+def _check_text(name: str, text: Any) -> Any:
     limits.text_size(name, text)
     return text
 
@@ -80,6 +88,7 @@ def split_stops(text: str) -> tuple[str, ...]:
 
 
 def check_stops(name: str, stops: object) -> tuple[str, ...]:
+    """Check a list of stops against the limits, and return those that are not empty."""
     if not isinstance(stops, list | tuple):
         raise InvalidArgument(f"{name} must be a list of strings, not {brief(stops)}.", name)
     limits.check_limit(name, len(stops), limits.MAX_STOPS, "stops")
@@ -104,10 +113,11 @@ def _check_regex(name: str, pattern: Any) -> Any:
 
 
 def _check_biases(name: str, given: object) -> dict[int, float] | None:
-    """JSON has the ids as text."""
-    limits.check_limit(name, len(given := _check_object(name, given)), limits.MAX_BIASES, "tokens")
+    """Return the biases that are not zero, by token id. JSON gives the ids as text."""
+    by_key = _check_object(name, given)
+    limits.check_limit(name, len(by_key), limits.MAX_BIASES, "tokens")
     biases = {}
-    for key, bias in given.items():
+    for key, bias in by_key.items():
         if not re.fullmatch(r"[0-9]{1,9}", key if isinstance(key, str) else brief(key)):
             raise InvalidArgument(f"The keys of {name} are token ids, not {brief(key)}.", name)
         biases[int(key)] = _BIAS.check(name, bias)
@@ -131,7 +141,7 @@ _BIAS = Range(float, -100, 100)
 _STRING = {"type": "string"}
 _OBJECT = {"type": "object"}
 
-TEXT = ValueType(str, _STRING, check_text)
+TEXT = ValueType(str, _STRING, _check_text)
 FLAG = ValueType(bool, {"type": "boolean"}, _check_flag)
 OBJECT = ValueType(Mapping[str, Any], _OBJECT, _check_object)
 OBJECTS = ValueType(Sequence[Mapping[str, Any]], {"type": "array", "items": _OBJECT})
