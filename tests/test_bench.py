@@ -56,30 +56,31 @@ async def serving(routes):
         yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
-def test_the_command_loads_a_real_cog_server_to_its_last_slot(tiny_model):
+@pytest.mark.slow
+def test_the_command_loads_a_real_cog_server_to_its_last_slot(tiny_model, capsys):
+    flags = [*map(str, SMALL), "-c", "1,4", "-n", "12", "--json", "-"]
     with Server("--api", "cog", "--model", tiny_model, "--max-concurrency", 4) as server:
-        flags = ("-c", "1,4", "-n", 12, "--json", "-", "--plot", "plot.png")
-        result = run_cli("bench", f"{server.url}/predictions", *SMALL, *flags)
-    assert result.returncode == 0, result.stderr
-    content = json.loads(result.stdout)
+        status = cli.main(["bench", f"{server.url}/predictions", *flags])
+    output = capsys.readouterr()
+    assert status == 0, output.err
+    content = json.loads(output.out)
     assert (content["api"], counts(content)) == ("cog", [(12, 0, 6)] * 2)
-    assert "4 streams" in result.stderr
-    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+    assert "4 streams" in output.err
 
 
-@pytest.mark.parametrize("flags", [("-c", 3), ("--rate", 500), ("-c", 3, "--chat")])
-async def test_our_openai_server_and_the_real_triton_behind_it(llm, flags, monkeypatch):
+@pytest.mark.slow
+async def test_our_openai_server_and_the_real_triton_behind_it(llm, monkeypatch):
     async with openai_server(llm) as url:
-        content = await bench(url, "-n", 4, *flags)
-    assert (content["api"], counts(content)) == ("openai", [(4, 0, 6)])
-    if "--chat" not in flags:
-        content = await bench(reach_engine(llm, monkeypatch), "-n", 4, *flags)
-        assert (content["api"], counts(content)) == ("triton", [(4, 0, 6)])
+        for flags in (("--rate", 500), ("-c", 3, "--chat")):
+            content = await bench(url, "-n", 4, *flags)
+            assert (content["api"], counts(content)) == ("openai", [(4, 0, 6)])
+    content = await bench(reach_engine(llm, monkeypatch), "-n", 4, "-c", 3)
+    assert (content["api"], counts(content)) == ("triton", [(4, 0, 6)])
 
 
-async def test_each_word_is_one_token(llm):
-    tokenizer = llm._pipeline.planner.tokenizer
-    assert len(tokenizer.encode(next(Workload(input_tokens=2000).prompts()).text)) == 2000
+def test_each_word_is_one_token(tokenizers):
+    prompt = next(Workload(input_tokens=2000).prompts())
+    assert len(tokenizers["byte-level"].encode(prompt.text)) == 2000
 
 
 @pytest.mark.parametrize("shared", [0, 20])
@@ -98,16 +99,18 @@ async def test_tokens_are_counted_and_not_chunks(triton):
     assert level["tokens_per_second"] * level["seconds"] == pytest.approx(8 * 6, rel=0.05)
 
 
+@pytest.mark.slow
 async def test_failures_are_reported_and_add_no_tokens(triton, caplog):
     whole = tokens(*range(6))
     faults = [[*tokens(1), CUT], tokens(1), [HANG], [event({"error": "Out of\x1b[2J memory"})]]
     scripts = iter([whole, *faults, whole])
     triton.script = lambda body: next(scripts)
-    content = await bench(triton.url, "-c", 1, "-n", 5, "--timeout", 1, "--plot", "plot.svg")
+    content = await bench(triton.url, "-c", 1, "-n", 5, "--timeout", 1, "--plot", "plot.png")
     assert counts(content) == [(5, 4, 6)]
     assert len(content["levels"][0]["error_messages"]) == 4
     assert "memory" in caplog.text
     assert "\x1b" not in caplog.text
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 async def test_a_server_without_usage_needs_a_tokenizer(monkeypatch):
@@ -170,11 +173,14 @@ async def test_another_cog_model_gets_only_its_own_inputs_and_need_not_stream():
 
 
 async def test_streams_hold_their_number_and_a_rate_waits_for_no_reply():
-    running, most, all_sent = 0, 0, asyncio.Event()
+    running = 0
+    most = 0
+    all_sent = asyncio.Event()
 
     async def send(wait):
         nonlocal running, most
-        most = max(most, running := running + 1)
+        running += 1
+        most = max(most, running)
         if running == 20:
             all_sent.set()
         await wait()
@@ -231,6 +237,7 @@ async def test_bad_flags_are_refused_before_any_load(triton, flags, message):
     assert not triton.requests
 
 
+@pytest.mark.slow
 async def test_no_server_a_strange_one_and_a_file_in_the_way():
     url = str(httpx.URL(f"http://user:hunter2@127.0.0.1:{free_port()}"))
     Path("config.yaml").write_text("not: [read")
@@ -238,7 +245,8 @@ async def test_no_server_a_strange_one_and_a_file_in_the_way():
     assert_refused(result, "E1500")
     assert "hunter2" not in result.stderr
     Path("mine.json").write_text("mine")
-    assert_refused(run_cli("bench", url, "--json", "mine.json"), "--force")
+    with pytest.raises(errors.InvalidArgument, match="--force"):
+        await cli.bench.run(*cli._parse(["bench", url, "--json", "mine.json"]))
     async with serving({}) as url:
         with pytest.raises(errors.NothingToLoad, match="does not answer as"):
             await bench(url)

@@ -79,6 +79,7 @@ def model(triton, tokenizers):
     return Speaker(triton, tokenizers["byte-fallback"])
 
 
+@pytest.mark.slow
 async def test_a_chat_with_a_server(serve, triton, model, history):  # noqa: F811
     async with serve(api_key="sésame") as http:
         with terminal(http.base_url, "-i", "temperature=0.5") as screen:
@@ -146,6 +147,7 @@ async def test_a_chat_with_a_server(serve, triton, model, history):  # noqa: F81
             assert await screen.status() == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 async def test_ctrl_c_spares_the_engine_that_the_command_started(tiny_model, history):
     flags = ("-i", "regex=z{9}", "--log-prompts", "true", "--no-history")
     with terminal("--model", tiny_model, *flags) as screen:
@@ -165,6 +167,7 @@ async def test_ctrl_c_spares_the_engine_that_the_command_started(tiny_model, his
     assert not history.exists()
 
 
+@pytest.mark.slow
 async def test_in_a_pipe_only_answers_go_to_stdout_and_an_error_ends_it(serve, model, tmp_path):  # noqa: F811
     folder = write_tokenizer(write_model(tmp_path / "thinker"), CHAT_TEMPLATE + "{# </think> #}")
     async with serve(model=folder, api_key="k") as http:
@@ -201,7 +204,8 @@ async def test_what_cannot_work_is_refused(serve, capsys, monkeypatch):  # noqa:
 def test_no_control_character_reaches_the_screen_however_it_is_split(caplog):
     text = "".join(map(chr, range(0xA0))) + "\u202e\r\r\né"
     for cut in range(len(text)):
-        printer = TextPrinter(screen := io.StringIO())
+        screen = io.StringIO()
+        printer = TextPrinter(screen)
         for piece in (text[:cut], text[cut:]):
             printer.add(piece)
         printer.end_line()

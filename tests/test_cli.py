@@ -1,11 +1,13 @@
+import asyncio
 import json
 import re
 import socket
 
 import pytest
 
-from cog_llm import errors
-from cog_llm.cli import main
+from cog_llm import cli, errors
+from cog_llm.cli import doctor, main
+from cog_llm.cli.checks import a_stream_survives_a_crash, checks_for
 from cog_llm.cli.input_flags import read_input_flags
 from cog_llm.cli.setting_flags import USED_BY, flag_of
 from cog_llm.config.settings import SETTINGS
@@ -14,11 +16,12 @@ from cog_llm.request.options import TYPES
 from . import reference
 from .support import SMOLLM2
 from .support.gpu_machine import GpuMachine, write_engine
-from .support.processes import assert_refused, run_cli
+from .support.processes import assert_refused, reach_engine, run_cli
 
 PARROTS = reference.load("smollm2.json")["Repeat exactly: ok 🦜 鬱 naïve"]
 
 
+@pytest.mark.slow
 def test_predict_writes_the_text_to_stdout_and_all_else_to_stderr(tmp_path):
     (tmp_path / "config.yaml").write_text(f"model: {SMOLLM2}\ndefaults:\n  temperature: 0\n")
     arguments = ("predict", "-", "-i", f"max_tokens={PARROTS['max_tokens']}")
@@ -27,12 +30,15 @@ def test_predict_writes_the_text_to_stdout_and_all_else_to_stderr(tmp_path):
     assert result.stderr.endswith("Finish reason: length\n")
 
 
-def test_an_error_after_loading_is_one_coded_line(tiny_model):
-    result = run_cli("predict", "Hi", "-i", "prompt_template=x", "--model", tiny_model)
+@pytest.mark.slow
+async def test_an_error_after_loading_is_one_coded_line(tiny_model, triton):
+    flags = ("-i", "prompt_template=x", "--model", tiny_model, "--engine-url", triton.url)
+    result = await asyncio.to_thread(run_cli, "predict", "Hi", *flags)
     assert_refused(result, "E1003 BadPromptTemplate")
     assert result.stdout == ""
 
 
+@pytest.mark.slow
 def test_serve_exits_when_setup_fails(tmp_path):
     (tmp_path / "empty").mkdir()
     result = run_cli("serve", "--api", "cog", "--port", 0, "--model", "empty")
@@ -132,6 +138,7 @@ def test_inputs_are_typed_by_the_signature(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_doctor_names_what_each_engine_lacks_and_downloads_nothing(tmp_path):
     result = run_cli("doctor", "--cache-dir", "cache", env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0
@@ -141,20 +148,28 @@ def test_doctor_names_what_each_engine_lacks_and_downloads_nothing(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 def test_doctor_says_whether_the_config_and_the_weights_fit(tmp_path):
     env = GpuMachine(tmp_path / "machine").env | {"COG_WEIGHTS": str(write_engine(tmp_path / "e"))}
-    fits, wrong = run_cli("doctor", env=env), run_cli("doctor", "--world-size", 2, env=env)
+    fits = run_cli("doctor", env=env)
+    wrong = run_cli("doctor", "--world-size", 2, env=env)
     assert (fits.returncode, wrong.returncode) == (0, 1)
     assert "256 tokens; prompts of up to 128" in fits.stdout
     assert "E1311" in wrong.stdout
 
 
-def test_doctor_runs_the_engine_checks_whatever_the_deployments_defaults(tmp_path):
+@pytest.mark.slow
+async def test_doctor_runs_the_engine_checks_whatever_the_deployments_defaults(
+    llm, monkeypatch, capsys
+):
     # Each of these alone would make every seed give the same text.
-    (tmp_path / "greedy.yaml").write_text("defaults: {top_k: 1, top_p: 0.000001, min_p: 1}")
-    result = run_cli("doctor", "--run", "--model", SMOLLM2, "--config", tmp_path / "greedy.yaml")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r"^  ok ", result.stdout, re.MULTILINE)) == 7
+    greedy = "{top_k: 1, top_p: 0.000001, min_p: 1}"
+    flags = ["--model", SMOLLM2, "--engine-url", reach_engine(llm, monkeypatch)]
+    status = await doctor.run(*cli._parse(["doctor", "--run", *flags, "--defaults", greedy]))
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert len(re.findall(r"^  ok ", report, re.MULTILINE)) == 6
+    assert checks_for(llm)[-1] is a_stream_survives_a_crash  # for an engine that it starts
 
 
 @pytest.mark.parametrize("text", ["yes,no", "yes|no", "['yes', 'no']", "[1]", '["yes", “no”]'])

@@ -112,12 +112,15 @@ def test_the_stop_handler():
 async def test_receive_sse_under_any_chunking():
     data = "event: a\r\nid: 1\r\nretry: 5\r\n"
     data += 'data: {"x":\r\ndata:"é\u2028"}\r\n\r\n: note\n\ndata: 2\r\r'
-    body, rng = data.encode(), random.Random(9)
+    body = data.encode()
+    rng = random.Random(9)
 
     async def pieces():
         start = 0
         while start < len(body):
-            yield body[start : (start := start + rng.randint(1, 9))]
+            end = start + rng.randint(1, 9)
+            yield body[start:end]
+            start = end
 
     for _ in range(200):
         events = [event async for event in sse.receive_sse(httpx.Response(200, content=pieces()))]
@@ -158,7 +161,8 @@ def test_the_generators_command_line(tmp_path, text):
 
 
 def test_the_tarball_helper_does_not_pass_other_files_off_as_the_weights(tmp_path):
-    (dest := tmp_path / "dest").mkdir()
+    dest = tmp_path / "dest"
+    dest.mkdir()
     for name, content in FILES.items():
         (dest / name).write_bytes(content)
     with FileServer({"/a.tar": tarball(), "/b.tar": tarball({"config.json": b"[]"})}) as files:

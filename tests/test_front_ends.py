@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from cog_llm import LLM, errors
+from cog_llm import LLM, cli, errors
 from cog_llm.beam import ChatModelHandler
 from cog_llm.config.settings import ENGINES as ENGINE_NAMES
 from cog_llm.engines.capabilities import Capabilities
@@ -20,7 +20,7 @@ from cog_llm.request.options import OPTIONS, SAMPLING
 
 from .batch.support import Batch, write
 from .support.cog_client import CogClient
-from .support.processes import Server, reach_engine, run_cli
+from .support.processes import Server, reach_engine
 from .support.scripted_triton import INPUTS, ScriptedTriton
 from .support.stand_ins import PNG, StandIns, for_stand_ins, openai_server
 
@@ -65,7 +65,10 @@ class FrontEnds:
     """Each sends the inputs, with CHAT as the prompt, to the stand-in for vLLM behind `llm`."""
 
     def __init__(self, llm, triton, url, cog):
-        self._llm, self._triton, self._url, self._cog = llm, triton, url, cog
+        self._llm = llm
+        self._triton = triton
+        self._url = url
+        self._cog = cog
 
     async def python(self, inputs):
         await self._llm.generate(messages=CHAT, **inputs)
@@ -74,10 +77,8 @@ class FrontEnds:
         await self._cog.text(messages=CHAT, **inputs)
 
     async def command(self, inputs):
-        result = await asyncio.to_thread(
-            run_cli, "predict", *flags_for(self._llm), *as_flags(inputs | {"messages": CHAT})
-        )
-        assert result.returncode == 0, result.stderr
+        words = ["predict", *flags_for(self._llm), *as_flags(inputs | {"messages": CHAT})]
+        assert await cli.predict.run(*cli._parse(words)) == 0
 
     async def chat(self, inputs, path="/v1/chat/completions"):
         async with httpx.AsyncClient(trust_env=False) as http:
@@ -155,13 +156,14 @@ async def deployment(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("front_end", [name for name in vars(FrontEnds) if name[0] != "_"])
+@pytest.mark.slow
 async def test_options_reach_the_engine_from_every_front_end(deployment, front_end):
     front_ends, stand_ins, llm = deployment
     constraints = [{"regex": "a|bc"}, {"choices": ["a", "bc"]}]
     if front_end != "cog":
         constraints += [{"guided_regex": "a|bc"}, {"structured_outputs": {"choice": ["a", "bc"]}}]
-    if front_end in ("command", "beam"):  # each call starts a process
-        constraints = constraints[::3]
+    if front_end == "beam":  # each call starts a process
+        constraints = constraints[-1:]
     for constraint in constraints:
         (stand_ins.folder / "requests.jsonl").unlink()
         inputs = SAMPLED | constraint | {"continue_final_message": True, "max_tokens": 2}

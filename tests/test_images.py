@@ -6,13 +6,15 @@ import base64
 import openai
 import pytest
 
-from cog_llm import LLM, errors, limits
+from cog_llm import LLM, cli, errors, limits
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer
 from tests.support.gpu_server import IMAGE_TOKENS
-from tests.support.processes import Server, run_cli
+from tests.support.processes import Server
 from tests.support.stand_ins import PNG, openai_server
 from tests.support.tiny_tokenizer import write_model
+
+pytestmark = pytest.mark.slow
 
 
 def data_url(data, kind="image/png"):
@@ -53,7 +55,8 @@ async def test_the_engine_renders_a_prompt_with_images(engine, stand_ins, vision
 
 
 async def test_only_a_checked_image_reaches_the_engine(seeing, stand_ins, tmp_path):
-    (path := tmp_path / "private.png").write_bytes(PNG)
+    path = tmp_path / "private.png"
+    path.write_bytes(PNG)
     before = stand_ins.last_request()
     with FileServer({"/a.png": PNG}) as files:
         urls = [str(path), path.name, path.as_uri(), f"{files.url}/a.png", "data:image/png,raw"]
@@ -90,7 +93,8 @@ async def test_images_are_fetched_only_from_the_deployers_hosts(stand_ins, visio
 
 
 async def test_cog_takes_an_upload_and_never_a_file_of_its_own(stand_ins, vision_model, tmp_path):
-    (path := tmp_path / "private.png").write_bytes(PNG + b"private")
+    path = tmp_path / "private.png"
+    path.write_bytes(PNG + b"private")
     flags = ["--model", vision_model, "--engine", "vllm", "--engine-executable", stand_ins.folder]
     server = await asyncio.to_thread(Server("--api", "cog", *flags).__enter__)
     try:
@@ -104,6 +108,5 @@ async def test_cog_takes_an_upload_and_never_a_file_of_its_own(stand_ins, vision
     finally:
         await asyncio.to_thread(server.__exit__)
     inputs = ["-i", f"image=@{path}", "-i", "max_tokens=2"]
-    result = await asyncio.to_thread(run_cli, "predict", "What?", *inputs, *flags)
-    assert result.returncode == 0, result.stderr
+    assert await cli.predict.run(*cli._parse(["predict", "What?", *inputs, *map(str, flags)])) == 0
     assert stand_ins.last_request()["messages"] == question(data_url(path.read_bytes()))

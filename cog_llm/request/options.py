@@ -152,7 +152,9 @@ class Options(SamplingParams):
         0, values.number(int, -1), "Hold off the end token until this many tokens. -1 is off.",
         defaultable=True,
     )
-    ignore_eos: bool = _option(False, values.FLAG, "Go on past the end token.", offered=Offered.HTTP)
+    ignore_eos: bool = _option(
+        False, values.FLAG, "Go on past the end token.", offered=Offered.HTTP
+    )
     stop: tuple[str, ...] = _option(
         (), values.STOPS,
         "Texts that end the answer. Unlike stop_sequences, they may have commas.", any_engine=True,

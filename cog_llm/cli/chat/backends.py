@@ -46,10 +46,10 @@ async def start(settings: Settings) -> AsyncIterator[ChatBackend]:
 
     async def stream(request: Object) -> AsyncGenerator[Delta, None]:
         body = ChatBody.read(request)
-        async with aclosing((await prepare(llm, body)).chunks(body.stream_options)) as batches:
-            async for batch in batches:
-                for chunk in batch:
-                    yield Delta.from_chunk(chunk)
+        reply = await prepare(llm, body)
+        async with aclosing(reply.stream(body.stream_options)) as chunks:
+            async for chunk in chunks:
+                yield Delta.from_chunk(chunk)
 
     async with LLM(replace(settings, reasoning_format="separate")) as llm:
         yield ChatBackend(model_name(llm), stream)
