@@ -1,4 +1,14 @@
-"""What an engine is: a launcher that starts its server, and connections that generate on it."""
+"""The interface of an engine: an `Engine` starts a server, and a `Connection` generates on it.
+
+A start calls these in order:
+
+1. `check_settings` and, for a server that we launch, `check_installed`. Nothing is fetched yet.
+2. The constructor, with the model's files at hand.
+3. For each replica and restart, `launch`. If that server exits, `start_error` says why.
+4. `connect`, until it returns a `Connection`, whose `generate` then serves every request.
+
+An engine that is only reached through `engine_url` needs just the constructor and `connect`.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -25,7 +35,10 @@ if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use
 
 @dataclass(slots=True)
 class EngineRequest:
-    """Holds ids, or else messages or text for an engine that tokenises them itself."""
+    """What an engine is asked to generate.
+
+    The prompt is ids, or else messages or text for an engine that tokenises them itself.
+    """
 
     prompt_ids: Sequence[int]
     max_tokens: int
@@ -45,13 +58,13 @@ class EngineRequest:
     tools: Tools | None = None
     prompt_text: str = ""
     lora: str = ""  # one of the deployment's `loras`
-    tokens_a_chunk: int = 1  # as many as may wait for one another, after the first
+    tokens_a_chunk: int = 1  # how many the engine may gather, after the first
     # Gives the time before which its reader has no use for more tokens, unless they are the last.
     quiet_until: Callable[[], float] = field(default=float, compare=False)
 
     @property
     def short_seed(self) -> int:
-        """For a generator of 32 bits. The upper half is folded in rather than lost."""
+        """Return the seed in 32 bits, with the upper half folded in rather than lost."""
         return (self.seed + (self.seed >> 32) * 0x9E3779B1) % 2**32
 
 
@@ -65,13 +78,13 @@ class Logprob:
 
 @dataclass(slots=True)
 class Chunk:
-    """Holds ids, or else text. One with neither only shows that the engine is at work."""
+    """A piece of a reply: ids, or else text. One with neither shows that the engine works."""
 
     ids: Sequence[int] = ()
     text: str = ""
     logprobs: Sequence[Logprob] = ()
     finish_reason: Literal["stop", "length"] | None = None
-    usage: tuple[int, int, int] | None = None  # tokens in, out, and of those in the thought
+    usage: tuple[int, int, int] | None = None  # tokens in, out, and of those in the reasoning
     # From a hosted API, which parses its model's reply itself.
     reasoning: str = ""
     call_pieces: Sequence[ToolCallDelta] = ()
@@ -79,7 +92,18 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class LogPatterns:
+    """Regular expressions for the lines of one server's log that need special treatment."""
+
+    harmless: str | None = None  # they look like errors, and explain no failure
+    aftermath: str | None = None  # from the first of these on, the log only echoes a death
+    out_of_memory: str | None = None  # besides the words that every program has for it
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
+    """How to start a server."""
+
     command: Sequence[str]
     env: Mapping[str, str] = field(default_factory=lambda: os.environ)
     # Prefixes of the names of programs that the engine cannot lose, besides the command itself.
@@ -101,38 +125,50 @@ class Connection(ABC):
 
 
 class Engine(ABC):
-    """It does not change once it is made, so any number of servers can share it."""
+    """One kind of server: what it can do, how to launch it, and how to connect to it.
 
-    name: ClassVar[str]
-    loads: ClassVar[Sequence[Kind]]
+    An engine does not change once it is made, so any number of servers can share it.
+    """
+
+    name: ClassVar[str]  # as the `engine` setting gives it
+    loads: ClassVar[Sequence[Kind]]  # the kinds of weights
     supports: ClassVar[Mapping[str, Support]]  # any other option is refused unless it is neutral
-    timeout_error: ClassVar[type[UpstreamTimeout]]
+    timeout_error: ClassVar[type[UpstreamTimeout]]  # for a server at `engine_url` that stalls
+    # A hosted API has its own weights, template and sampling defaults, so nothing is downloaded
+    # and it gets messages or text. Its requests cost money, so it gets no canaries.
+    is_hosted: ClassVar[bool] = False
+    # Its server holds an idle connection at no cost, and a request that comes twice does no harm.
+    keeps_alive: ClassVar[bool] = False
+    log_patterns: ClassVar[LogPatterns] = LogPatterns()
+    memory_advice: ClassVar[str] = "Use a smaller model or a larger machine."
+
     capabilities: Capabilities  # as far as they are known before a probe
     api_key: str | None = None  # random, for a server that we launch
     shares: Sequence[Share] = ()  # of the machine, one for each of several replicas
-    # Its server holds an idle connection at no cost, and a request that comes twice does no harm.
-    keeps_alive: ClassVar[bool] = False
-    memory_advice: ClassVar[str] = "Use a smaller model or a larger machine."
 
-    @abstractmethod
-    def __init__(self, model: Model, settings: Settings) -> None:
-        """Refuse settings and weights that cannot work. This may block."""
+    @classmethod  # noqa: B027 - most engines have nothing to check
+    def check_settings(cls, settings: Settings) -> None:
+        """Refuse settings that cannot work with any model, before anything is fetched."""
 
     @classmethod
     def check_installed(cls, settings: Settings) -> None:
-        """Raise EngineUnavailable if this machine cannot launch it."""
+        """Raise EngineUnavailable if this machine cannot launch the server."""
         raise NotImplementedError(f"{cls.name} is only reached through engine_url")
+
+    @abstractmethod
+    def __init__(self, model: Model, settings: Settings) -> None:
+        """Set `capabilities`, and refuse settings and weights that cannot work. This may block."""
 
     def launch(self, folder: Path, port: int) -> Launch:
         """Write what the server needs into its run folder, and say how to start it."""
         raise NotImplementedError(f"{self.name} is only reached through engine_url")
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
-        """The error for a server that exited while starting."""
+        """Return the error for a server that exited while starting."""
         return EngineStartFailed(detail)
 
     def address(self, url: "httpx.URL") -> "httpx.URL":
-        """Where its paths start, given `engine_url` as a user wrote it."""
+        """Return the base of the server's paths, given `engine_url` as a user wrote it."""
         return url
 
     @abstractmethod

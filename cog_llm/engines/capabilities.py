@@ -46,7 +46,6 @@ class Capabilities:
     supports: Mapping[str, Support]
     met: frozenset[str] = frozenset()  # the `needs` that hold in this deployment
     streams_alternatives: bool = False  # log-probs of other tokens need no second pass
-    is_metered: bool = False  # requests cost money, so it gets no canaries
     writes_grammars: bool = False  # with our own rules, which take any simplified schema
     adapters: tuple[str, ...] = ()  # the names that `lora` takes
 

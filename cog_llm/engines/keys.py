@@ -18,12 +18,10 @@ def engine_key(settings: Settings) -> str | None:
     return read_key(KEY_VARIABLE) if settings.engine_url else secrets.token_hex(24)
 
 
-def read_key(*variables: str) -> str | None:
-    for variable in variables:
-        key = os.environ.get(variable, "").strip()
-        if key:
-            # An HTTP library would quote the whole header in its complaint.
-            if not re.fullmatch(r"[!-~]+", key):
-                raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")
-            return key
-    return None
+def read_key(variable: str) -> str | None:
+    """Return the key in an environment variable, if it has one."""
+    key = os.environ.get(variable, "").strip()
+    # An HTTP library would quote the whole header in its complaint.
+    if not re.fullmatch(r"[!-~]*", key):
+        raise InvalidConfig(f"{variable} has a space or a non-ASCII character. Fix it.")
+    return key or None

@@ -12,17 +12,24 @@ from .servers.trtllm_serve import TrtllmServeEngine
 from .servers.vllm import VllmEngine
 from .tensorrt.engine import TensorRtEngine
 
-Registry = dict[str, type[Engine]]
+
+def _by_name(*engines: type[Engine]) -> dict[str, type[Engine]]:
+    return {engine.name: engine for engine in engines}
+
 
 # GPU servers that load a checkpoint, in the order that `auto` tries them.
-SERVERS: Registry = {e.name: e for e in (VllmEngine, LmdeployEngine, TrtllmServeEngine)}
-LAUNCHABLE: Registry = {e.name: e for e in (OpenVinoEngine, TensorRtEngine)} | SERVERS
-LAUNCHABLE[LlamaCppEngine.name] = LlamaCppEngine
-ENGINES: Registry = LAUNCHABLE | {RemoteEngine.name: RemoteEngine}
+SERVERS = _by_name(VllmEngine, LmdeployEngine, TrtllmServeEngine)
+LAUNCHABLE = _by_name(OpenVinoEngine, TensorRtEngine, *SERVERS.values(), LlamaCppEngine)
+ENGINES = LAUNCHABLE | _by_name(RemoteEngine)
+
+
+def is_hosted(name: str) -> bool:
+    """Say whether a name, which may be `auto`, is that of a hosted API's engine."""
+    return name in ENGINES and ENGINES[name].is_hosted
 
 
 def lack(name: str, settings: Settings) -> str | None:
-    """What keeps an engine from running on this machine, if anything does."""
+    """Say what keeps an engine from running on this machine, if anything does."""
     try:
         LAUNCHABLE[name].check_installed(settings)
     except EngineUnavailable as error:
@@ -31,6 +38,6 @@ def lack(name: str, settings: Settings) -> str | None:
 
 
 def engine_of(settings: Settings) -> str:
-    """As far as the settings tell it, without the weights."""
+    """Return the engine's name as far as the settings tell it, without the weights."""
     is_gguf = settings.engine == "auto" and names_gguf(settings.model or "")
     return LlamaCppEngine.name if is_gguf else settings.engine

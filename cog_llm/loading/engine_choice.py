@@ -26,12 +26,10 @@ from ..weights.model import Kind, Model
 
 def with_model(settings: Settings) -> Settings:
     """The small default model is for trying things on a CPU. Elsewhere it would hide a mistake."""
-    if settings.engine == "remote" and not (settings.model and settings.engine_url):
-        raise InvalidConfig("The remote engine needs engine_url, and the API's name for a `model`.")
+    if settings.engine in ENGINES:
+        ENGINES[settings.engine].check_settings(settings)
     if settings.engine_url and settings.replicas not in (1, len(settings.engine_urls)):
         raise InvalidConfig("replicas starts engines. With engine_url, list each server there.")
-    if settings.engine == "remote" and len(settings.engine_urls) > 1:
-        raise InvalidConfig("The remote engine takes one engine_url. Keep one.")
     if settings.engine_url and settings.adapter:
         raise InvalidConfig(
             "lora cannot be merged into the server at engine_url. Serve the output of `cog-llm "

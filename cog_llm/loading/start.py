@@ -47,7 +47,7 @@ _WARM_UP = {
     "temperature": 0,
 }
 # This proves the key and the model's name. Many APIs have only chats, and refuse some options.
-_REMOTE_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}]}
+_HOSTED_WARM_UP = {"messages": [{"role": "user", "content": "Hi"}]}
 _ITS_OWN_END = (-1,)  # stands for end tokens that only the API knows
 
 
@@ -110,9 +110,7 @@ async def load(
             group.create_task(_confirm(model, check))
             group.create_task(supervisor.start(count))
             chat = group.create_task(asyncio.to_thread(_load_chat, model, settings))
-        found = [
-            replica.instance.connection.capabilities for replica in supervisor.replicas[:count]
-        ]
+        found = [replica.process.connection.capabilities for replica in supervisor.replicas[:count]]
         capabilities = Capabilities.common_to(found)
         planner = _make_planner(capabilities, chat.result(), model, settings)
         limiter = ConcurrencyLimiter(settings.max_concurrency, settings.max_queue)
@@ -138,9 +136,9 @@ def _with_packed(settings: Settings, model: Model) -> Settings:
 
 
 async def _warm_up(pipeline: Pipeline, count: int) -> None:
-    is_hosted = pipeline.planner.tokenizer is None
+    is_hosted = pipeline.supervisor.engine.is_hosted
     limit = {"max_tokens": pipeline.settings.defaults.get("max_tokens")}  # some APIs need one
-    first = Inputs.parse(_REMOTE_WARM_UP | limit if is_hosted else _WARM_UP)
+    first = Inputs.parse(_HOSTED_WARM_UP | limit if is_hosted else _WARM_UP)
     replies = Replies([Submission(pipeline, first)], count, wait=True)
     async with contextlib.aclosing(replies.batches()) as batches:
         async for _ in batches:

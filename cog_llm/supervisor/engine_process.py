@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import re
+import signal
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import httpx
 import psutil
 
 from ..engines.base import Connection, Engine, EngineRequest
 from ..engines.placement import Share
-from ..errors import CogLLMError, EngineStartFailed, EngineStartTimeout, StorageError
+from ..errors import EngineStartFailed, EngineStartTimeout, StorageError
 from ..system.log import logger
 from ..system.net import LOOPBACK, free_port, public_url
 from ..system.process import Child, RunFolder
@@ -22,12 +24,7 @@ from ..system.resource_errors import is_own_shortage
 from ..system.transport import StreamingClient
 
 _PORT_TAKEN = re.compile(r"already in use", re.I)
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|bad_alloc|Cannot allocate memory|not enough GPU memory"
-    r"|No (available|enough gpu) memory|larger than the available KV cache"
-    r"|(Free|Available) memory on .* less",
-    re.I,
-)
+_OUT_OF_MEMORY = r"out of memory|OutOfMemory|bad_alloc|Cannot allocate memory|not enough GPU memory"
 _PROBE_INTERVAL = 0.05
 # How long a server that is said to be running may refuse connections.
 _CONNECT_PATIENCE = 2.0
@@ -37,14 +34,21 @@ _REPORT_INTERVAL = 15.0
 _DEATH_LAG = 1.0
 
 
-class PortTaken(EngineStartFailed):
-    """Another program took the port between our choosing it and the engine binding it."""
+class StartFailure(Exception):
+    """How a server that we launched failed to start. It is the cause of the coded error."""
 
-    def __str__(self) -> str:
-        return str(EngineStartFailed(self.detail))
+    def __init__(
+        self, summary: str, *, lost_port: bool = False, out_of_memory: bool = False
+    ) -> None:
+        super().__init__(summary)
+        self.summary = summary  # without the server's log
+        self.lost_port = lost_port  # to another program, before the server could bind it
+        self.out_of_memory = out_of_memory
 
 
 class EngineProcess:
+    """One server, from its launch or first contact until it is stopped or given up."""
+
     connection: Connection  # once it is ready
 
     def __init__(self, engine: Engine, url: str | None, share: Share | None = None) -> None:
@@ -56,36 +60,42 @@ class EngineProcess:
         self.last_sign = self.clock()  # of work, on any stream
         self._engine = engine
         self._folder: Path | None = None
-        self._vital_names: tuple[str, ...] = ()
-        self._sickness: str | None = None
-        self._examination: asyncio.Task[str | None] | None = None
+        self._required_names: tuple[str, ...] = ()
+        self._unhealthy_reason: str | None = None  # what a failed health check found
+        self._health_task: asyncio.Task[str | None] | None = None
         self._alarm = asyncio.Event()  # for the watcher to look now
         self._first_death: str | None = None  # which may bring about others before we look
-        self._vital: dict[psutil.Process, str] = {}
+        self._required_processes: dict[psutil.Process, str] = {}
         self.url = url or self._launch(share or Share())
         address = engine.address(httpx.URL(self.url))
         self.client = StreamingClient(address, engine.api_key, keeps_alive=engine.keeps_alive)
 
     def reconnected(self) -> "EngineProcess":
-        """A new client for the same server, so that the streams of this one can be ended."""
+        """Return the same server with a new client, so that this one's streams can be ended."""
         other = EngineProcess(self._engine, self.url)
         other.connection = replace(self.connection, client=other.client)
         return other
 
     def _launch(self, share: Share) -> str:
+        """Start the server in a new run folder, and return its URL."""
         folder = RunFolder()
         port = free_port()
         try:
             launch = self._engine.launch(folder.path, port)
-            own = {"CUDA_VISIBLE_DEVICES": share.gpus, CORES_VARIABLE: share.cores}
-            own_env = {name: ",".join(map(str, items)) for name, items in own.items() if items}
+            env = dict(launch.env)
+            if share.gpus:
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)
+            if share.cores:
+                env[CORES_VARIABLE] = ",".join(map(str, share.cores))
             self.child = Child(
                 launch.command,
                 folder,
-                env={**launch.env, **own_env},
+                env=env,
                 cwd=folder.path,
                 on_line=lambda line: logger.debug("engine: %s", line),
                 secrets=[self._engine.api_key or "", *launch.secrets],
+                harmless=self._engine.log_patterns.harmless,
+                aftermath=self._engine.log_patterns.aftermath,
             )
         except BaseException as error:
             folder.remove()
@@ -93,47 +103,74 @@ class EngineProcess:
                 raise StorageError(f"Cannot set up {folder.path}: {error}.") from error
             raise
         self._folder = folder.path
-        self._vital_names = tuple(launch.required_processes)
+        self._required_names = tuple(launch.required_processes)
         return f"http://{LOOPBACK}:{port}"
 
     async def wait_until_ready(self, seconds: float) -> None:
         """Return once the server has produced a token, which its health check does not prove."""
-        proof = asyncio.create_task(self._prove())
+        started = time.monotonic()
+        next_report = started + _REPORT_INTERVAL
+        probe = asyncio.create_task(self._probe())
         try:
-            started = time.monotonic()
-            deadline = started + seconds
-            next_report = started + _REPORT_INTERVAL
-            while not (await asyncio.wait([proof], timeout=0.1))[0] or proof.exception():
-                self._find_vital(is_starting=True)
-                if self.child and (proof.done() or self.death()):
+            while True:
+                await asyncio.wait([probe], timeout=0.1)
+                if probe.done() and not probe.exception():
+                    return None
+                self._find_required_processes(is_starting=True)
+                if self.child and (probe.done() or self.death()):
                     # The command may be about to exit, and its code and its log say more.
                     await self.child.wait(1)
                     if self.death():
-                        raise self._exit_error(self.child)
-                if proof.done():
-                    proof.result()
+                        self._raise_exit_error(self.child)
+                if probe.done():
+                    return probe.result()
                 if time.monotonic() > next_report:
                     next_report += _REPORT_INTERVAL
                     self._report_progress(time.monotonic() - started)
-                if time.monotonic() > deadline:
-                    log = f" Its log says:{self.child.cause()}" if self.child else ""
-                    raise EngineStartTimeout(
-                        f"The {self._engine.name} engine was not ready after {seconds:g} s. Raise "
-                        f"start_timeout if the model needs longer.{log}"
-                    )
+                if time.monotonic() > started + seconds:
+                    self._raise_timeout(seconds)
         finally:
-            proof.cancel()
-            await asyncio.gather(proof, return_exceptions=True)
+            probe.cancel()
+            await asyncio.gather(probe, return_exceptions=True)
+
+    def _raise_timeout(self, seconds: float) -> NoReturn:
+        summary = f"The {self._engine.name} engine was not ready after {seconds:g} s"
+        log = f" Its log says:{self.child.cause()}" if self.child else ""
+        raise EngineStartTimeout(
+            f"{summary}. Raise start_timeout if the model needs longer.{log}"
+        ) from StartFailure(summary)
+
+    def _raise_exit_error(self, child: Child) -> NoReturn:
+        engine = self._engine
+        log = "\n".join(child.lines)
+        what = child.ending() if child.has_ended() else f"failed ({self.death()})"
+        out_of_memory = child.exit_code == -signal.SIGKILL
+        patterns = filter(None, (_OUT_OF_MEMORY, engine.log_patterns.out_of_memory))
+        if re.search("|".join(patterns), log, re.I):
+            out_of_memory = True
+            what = f"ran out of memory and {what}"
+        failure = StartFailure(
+            f"The {engine.name} engine {what} while starting",
+            lost_port=bool(_PORT_TAKEN.search(log)),
+            out_of_memory=out_of_memory,
+        )
+        advice = f" {engine.memory_advice}" if out_of_memory else ""
+        detail = f"{failure.summary}.{advice} Its log says:{child.cause()}"
+        if failure.lost_port:
+            raise EngineStartFailed(detail) from failure
+        raise engine.start_error(detail, child.lines) from failure
 
     def _report_progress(self, seconds: float) -> None:
-        lines = self.child.lines if self.child else ()
-        # A progress bar redraws itself within one line.
-        last = f" It says: {lines[-1].rpartition(chr(13))[2][-200:]}" if lines else ""
+        last = ""
+        if self.child and self.child.lines:
+            # A progress bar redraws itself within one line.
+            last = " It says: " + self.child.lines[-1].rpartition("\r")[2][-200:]
         logger.info(
             "The %s engine is still starting, after %.0f s.%s", self._engine.name, seconds, last
         )
 
-    async def _prove(self) -> None:
+    async def _probe(self) -> None:
+        """Connect once the server is ready, and have it generate a token."""
         started = time.monotonic()
         while True:
             try:
@@ -148,14 +185,16 @@ class EngineProcess:
                     ) from None
             await asyncio.sleep(_PROBE_INTERVAL)
         self.connection = connection
-        self._find_vital(is_starting=False)
-        if not connection.capabilities.is_metered:
+        self._find_required_processes(is_starting=False)
+        if not self._engine.is_hosted:
             await self._canary()
         if self.child:
             self.child.forget_log()  # the start's log would not explain a later crash
 
-    def _find_vital(self, *, is_starting: bool) -> None:
-        """A starting Triton runs its stub once without arguments, to see that it can.
+    def _find_required_processes(self, *, is_starting: bool) -> None:
+        """Note the processes whose death is the server's.
+
+        A starting Triton runs its stub once without arguments, to see that it can.
 
         https://github.com/triton-inference-server/python_backend/blob/main/src/stub_launcher.cc
         """
@@ -166,44 +205,34 @@ class EngineProcess:
                 if parent and parent.cmdline() == [program, *arguments]:
                     continue  # a fork that is about to run another program, and may soon end
                 for name in (process.name(), Path(program).name):  # it may have changed either
-                    if name.startswith(self._vital_names) and (arguments or not is_starting):
-                        self._vital[process] = name
+                    if name.startswith(self._required_names) and (arguments or not is_starting):
+                        self._required_processes[process] = name
 
     def worker_pid(self) -> int | None:
-        """The process that runs the model, if we launched it."""
-        for prefix in reversed(self._vital_names):
-            for process, name in self._vital.items():
+        """Return the id of the process that runs the model, if we launched it."""
+        for prefix in reversed(self._required_names):
+            for process, name in self._required_processes.items():
                 if name.startswith(prefix):
                     return process.pid
         return psutil.Process(self.child.pid).children()[0].pid if self.child else None
-
-    def _exit_error(self, child: Child) -> CogLLMError:
-        lost_port = any(_PORT_TAKEN.search(line) for line in child.lines)
-        what = child.ending() if child.has_ended() else f"failed ({self.death()})"
-        if any(map(_OUT_OF_MEMORY.search, child.lines)):
-            what = f"ran out of memory and {what}"
-        advice = f" {self._engine.memory_advice}" if "memory" in what else ""
-        detail = f"The {self._engine.name} engine {what} while starting.{advice}"
-        detail += f" Its log says:{child.cause()}"
-        return PortTaken(detail) if lost_port else self._engine.start_error(detail, child.lines)
 
     async def health_check(self, patience: float) -> str | None:
         """After a stream's error, find whether the server has failed, or only that request.
 
         A server can outlive its workers, and then fails every request while it says it is healthy.
         """
-        if self.connection.capabilities.is_metered:
+        if self._engine.is_hosted:
             return None
-        if not (self._examination and not self._examination.done()):
-            self._examination = asyncio.create_task(self._examine(patience))
-        failure = await asyncio.shield(self._examination)
+        if self._health_task is None or self._health_task.done():
+            self._health_task = asyncio.create_task(self._check_health(patience))
+        failure = await asyncio.shield(self._health_task)
         if failure and self.child:
-            self._sickness = failure
+            self._unhealthy_reason = failure
             self._alarm.set()
             await self.retired.wait()
         return self.failure or failure
 
-    async def _examine(self, patience: float) -> str | None:
+    async def _check_health(self, patience: float) -> str | None:
         if self.retired.is_set():
             return self.failure
         # Other streams may still be reading what it sent before it failed.
@@ -211,12 +240,13 @@ class EngineProcess:
         return self.death() or failure
 
     def note_work(self) -> None:
+        """Record that the server has shown a sign of work."""
         self.last_sign = self.clock()
 
     async def next_failure(self, patience: float) -> str:
         """Wait until the server dies or stalls, and say how."""
-        sign = f"no token came for {patience:g} s"
-        names = {process.pid: name for process, name in self._vital.items()}
+        symptom = f"no token came for {patience:g} s"
+        names = {process.pid: name for process, name in self._required_processes.items()}
 
         def note_death(pid: int) -> None:
             self._first_death = self._first_death or f"{names[pid]} died"
@@ -224,9 +254,10 @@ class EngineProcess:
 
         with on_exit(names, note_death):
             while not (death := self.death()):
-                is_silent = self.clock() - self.last_sign > patience
-                if is_silent and (failure := await self.canary_failure(patience, sign)):
-                    return failure
+                if self.clock() - self.last_sign > patience:
+                    failure = await self.canary_failure(patience, symptom)
+                    if failure:
+                        return failure
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_WATCH_INTERVAL):
                         await self._alarm.wait()
@@ -234,9 +265,13 @@ class EngineProcess:
         return death
 
     async def canary_failure(
-        self, patience: float, sign: str = "", *, trust_after: float = 0
+        self, patience: float, symptom: str = "", *, trust_after: float = 0
     ) -> str | None:
-        """Any sign of work passes, since the canary may only be queued behind others."""
+        """Ask for one token, and say how the server failed if none comes in time.
+
+        Work on any stream passes too, from `trust_after` seconds on, since the canary may only be
+        queued behind others. `symptom` is why it was sent.
+        """
         sent = self.clock()
         canary = asyncio.create_task(self._canary())
         try:
@@ -244,10 +279,12 @@ class EngineProcess:
                 death = self.death() or self.failure
                 if death:
                     return death
-                if canary.done() and (not (error := canary.exception()) or is_own_shortage(error)):
-                    return None
+                if canary.done():
+                    error = canary.exception()
+                    if error is None or is_own_shortage(error):
+                        return None
                 if self.clock() - sent > patience or canary.done():
-                    return f"{sign}, and then a canary request failed"
+                    return f"{symptom}, and then a canary request failed"
                 await asyncio.wait([canary], timeout=_WATCH_INTERVAL)
             return None
         finally:
@@ -266,10 +303,10 @@ class EngineProcess:
             return self._first_death
         if self.child and self.child.has_ended():
             return f"its process {self.child.ending()}"
-        for process, name in self._vital.items():
+        for process, name in self._required_processes.items():
             if has_died(process):
                 return f"{name} died"
-        return self._sickness
+        return self._unhealthy_reason
 
     async def stop(self, failure: str | None = None) -> None:
         """End the server. Its streams break, and find the reason in `failure`."""

@@ -13,18 +13,22 @@ _WEIGHT = 0.2
 
 
 class Pace:
+    """A moving average of the time from one token of a stream to its next."""
+
     def __init__(self, interval: float) -> None:
         self._interval = interval
         self._seconds = 0.0  # from one token of a stream to the next
         self._streams = 1.0  # the most that ran while it was measured
 
     def note(self, seconds: float, tokens: int, streams: int) -> None:
+        """Record a reply that made `tokens` in `seconds`, with at most `streams` running."""
         if tokens >= _SAMPLE_TOKENS:
             weight = _WEIGHT if self._seconds else 1
             self._seconds += (seconds / tokens - self._seconds) * weight
             self._streams += (streams - self._streams) * weight
 
     def tokens_a_chunk(self, streams: int) -> int:
+        """Return how many tokens a stream makes in one interval while `streams` run."""
         if self._seconds <= 0:
             return 1
         crowd = max(streams, self._streams)  # the first of a burst do not see the rest yet

@@ -13,16 +13,15 @@ Only `_enter` changes the state, and only as TRANSITIONS allows.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from enum import Enum, auto
 
 from ..config import Settings
 from ..engines.base import Engine
-from ..errors import CogLLMError, EngineStopped, EngineUnhealthy
+from ..errors import CogLLMError, EngineStartFailed, EngineStopped, EngineUnhealthy
 from ..system.log import logger, phase
 from ..system.resource_errors import shortage_behind
-from .engine_process import EngineProcess, PortTaken
+from .engine_process import EngineProcess, StartFailure
 from .routing import SentPrefixes
 
 _PORT_RETRIES = 3
@@ -55,7 +54,9 @@ TRANSITIONS = {
 
 
 class Replica:
-    instance: EngineProcess  # from its first READY on
+    """Starts one server, watches it, and replaces it when it fails."""
+
+    process: EngineProcess  # from its first READY on
 
     def __init__(
         self, engine: Engine, settings: Settings, index: int, on_change: Callable[[], None]
@@ -77,13 +78,17 @@ class Replica:
         self._prober: asyncio.Task[None] | None = None
 
     @property
+    def instance(self) -> EngineProcess:
+        return self.process
+
+    @property
     def takes_requests(self) -> bool:
         return self.state in (State.READY, State.UNREACHABLE)
 
-    async def health_check(self, instance: EngineProcess) -> str | None:
-        """After a stream's error: how its server has failed, if it has."""
-        failure = await instance.health_check(self._settings.stall_timeout)
-        if failure and instance is self.instance and self._url and self.state is State.READY:
+    async def health_check(self, process: EngineProcess) -> str | None:
+        """After a stream's error, say how its server has failed, if it has."""
+        failure = await process.health_check(self._settings.stall_timeout)
+        if failure and process is self.process and self._url and self.state is State.READY:
             self._become_unreachable(failure)
         return failure
 
@@ -91,7 +96,7 @@ class Replica:
         async def probe() -> None:
             while self.state is State.UNREACHABLE:
                 await asyncio.sleep(_PROBE_INTERVAL)
-                if await self.instance.canary_failure(self._settings.stall_timeout) is None:
+                if await self.process.canary_failure(self._settings.stall_timeout) is None:
                     self._enter(State.READY)
 
         if self.state is State.READY:
@@ -125,91 +130,110 @@ class Replica:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            await self.instance.stop()
+            await self.process.stop()
 
     async def _bring_up(self) -> None:
         with phase(f"Engine {self._engine.name}{self._label} ready"):
             for _ in range(_PORT_RETRIES):
-                with contextlib.suppress(PortTaken):
+                try:
                     return await self._start_process()
+                except EngineStartFailed as error:
+                    cause = error.__cause__
+                    if not (isinstance(cause, StartFailure) and cause.lost_port):
+                        raise
                 logger.warning("Another program took the engine's port. Trying a new one.")
             return await self._start_process()
 
     async def _start_process(self) -> None:
-        instance = EngineProcess(self._engine, self._url, self._share)
+        process = EngineProcess(self._engine, self._url, self._share)
         try:
-            await instance.wait_until_ready(self._settings.start_timeout)
+            await process.wait_until_ready(self._settings.start_timeout)
         except BaseException:
-            await instance.stop()
+            await process.stop()
             raise
-        self.instance = instance
+        self.process = process
         self.prefixes = SentPrefixes()
         self._enter(State.READY)
 
     async def _watch(self) -> None:
-        if self._engine.capabilities.is_metered:
+        if self._engine.is_hosted:
             return
         try:
-            await (self._keep_running() if self.instance.child else self._keep_in_touch())
+            await (self._keep_running() if self.process.child else self._keep_in_touch())
         except Exception as error:  # noqa: BLE001 - or waiting requests would hang
             logger.exception("The supervisor failed.")
             failure = EngineUnhealthy(f"The supervisor failed: {error!r}. Restart the model.")
             self._enter(State.DOWN, failure)
-            await self.instance.stop()
+            await self.process.stop()
 
     async def _keep_running(self) -> None:
+        """Restart a server that we launched each time it fails, until it stays down."""
         attempts: int | None = 0
         while attempts is not None:
-            instance = self.instance
-            ready_at = self.instance.last_sign
-            failure = await instance.next_failure(self._settings.stall_timeout)
-            if instance.last_sign - ready_at > _STABLE_SECONDS:
+            process = self.process
+            ready_at = self.process.last_sign
+            failure = await process.next_failure(self._settings.stall_timeout)
+            if process.last_sign - ready_at > _STABLE_SECONDS:
                 attempts = 0
             self._enter(State.RESTARTING)
             streams = self.streams
-            await instance.stop(failure)
-            self._report_crash(instance, failure, streams)
+            await process.stop(failure)
+            self._report_crash(process, failure, streams)
             attempts = await self._restart(failure, attempts)
 
     async def _restart(self, failure: str, attempts: int) -> int | None:
-        """Returns the attempts in a row so far, or None if it stays down."""
-        may_pass = False
+        """Start a new server. Return the attempts in a row so far, or None if it stays down."""
+        is_short = False  # of memory, descriptors or disk, which may pass
         while self.state is not State.READY:
-            if attempts >= self._settings.max_restarts and not (may_pass and self.error):
-                then = "It is tried again" if may_pass else "Fix the cause in the log, then restart"
-                down = EngineUnhealthy(
-                    f"The engine is down after {attempts} restarts in a row ({failure}). {then} "
-                    f"{'until the machine has room for it' if may_pass else 'the model'}."
-                )
-                logger.error("%s", down)
-                self._enter(State.DOWN, down)
-                if not may_pass:
+            if attempts >= self._settings.max_restarts:
+                if not is_short:
+                    self._go_down(
+                        attempts, failure, "Fix the cause in the log, then restart the model."
+                    )
                     return None
+                if self.state is not State.DOWN:
+                    self._go_down(
+                        attempts, failure, "It is tried again until the machine has room for it."
+                    )
             await asyncio.sleep(min(_FIRST_BACKOFF * 2 ** min(attempts, 16), _MAX_BACKOFF))
             attempts += 1
             self.restarts += 1
             try:
                 await self._bring_up()
             except Exception as error:
-                may_pass = shortage_behind(error) is not None
-                if not (may_pass or isinstance(error, CogLLMError)):
+                is_short = shortage_behind(error) is not None
+                if not (is_short or isinstance(error, CogLLMError)):
                     raise
                 logger.error("%s", error)
-                failure = getattr(error, "detail", str(error)).partition(". ")[0]
-        return 0 if may_pass else attempts
+                failure = getattr(error, "detail", str(error)).removesuffix(".")
+                if isinstance(error.__cause__, StartFailure):
+                    failure = error.__cause__.summary
+                    is_short |= error.__cause__.out_of_memory
+        return 0 if is_short else attempts
 
-    def _report_crash(self, instance: EngineProcess, failure: str, streams: int) -> None:
-        assert instance.child
-        said = instance.child.recent_cause(instance.clock() - instance.last_sign + _LAST_WORDS)
-        broken = f" It had {streams} running streams, which resume if they can." * bool(streams)
-        said = said and f" Its log says:{said}"
-        logger.error("The engine%s failed: %s.%s%s", self._label, failure, broken, said)
+    def _go_down(self, attempts: int, failure: str, advice: str) -> None:
+        error = EngineUnhealthy(
+            f"The engine is down after {attempts} restarts in a row ({failure}). {advice}"
+        )
+        logger.error("%s", error)
+        self._enter(State.DOWN, error)
+
+    def _report_crash(self, process: EngineProcess, failure: str, streams: int) -> None:
+        assert process.child
+        cause = process.child.recent_cause(process.clock() - process.last_sign + _LAST_WORDS)
+        message = f"The engine{self._label} failed: {failure}."
+        if streams:
+            message += f" It had {streams} running streams, which resume if they can."
+        if cause:
+            message += f" Its log says:{cause}"
+        logger.error("%s", message)
 
     async def _keep_in_touch(self) -> None:
+        """Watch a server at `engine_url`, and end its streams each time it stalls."""
         patience = self._settings.stall_timeout
         while True:
-            stalled = self.instance
+            stalled = self.process
             failure = await stalled.next_failure(patience)
-            self.instance = stalled.reconnected()
+            self.process = stalled.reconnected()
             self._become_unreachable(failure)
             await stalled.stop(failure)  # which fails its streams

@@ -24,6 +24,8 @@ _SLACK_SHARE = 0.25
 
 
 class Supervisor:
+    """The replicas of one engine on one model, and the routing of requests among them."""
+
     def __init__(self, engine: Engine, settings: Settings, count: int | None = None) -> None:
         self.engine = engine
         self._settings = settings
@@ -38,7 +40,8 @@ class Supervisor:
 
     @property
     def instance(self) -> EngineProcess:
-        return self.replicas[0].instance
+        """The first replica's server."""
+        return self.replicas[0].process
 
     @property
     def restarts(self) -> int:
@@ -46,7 +49,7 @@ class Supervisor:
 
     @property
     def healthy(self) -> bool:
-        """True during a restart too, since requests then wait and are served."""
+        """Whether requests can be served. During a restart they wait, and then are."""
         return any(replica.state in (State.READY, State.RESTARTING) for replica in self.replicas)
 
     async def start(self, count: int | None = None) -> None:
@@ -60,7 +63,7 @@ class Supervisor:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """A reply may take several requests, which must all reach the same weights."""
+        """Keep these weights running for one reply, which may take several requests."""
         self._users += 1
         try:
             yield
@@ -73,9 +76,8 @@ class Supervisor:
         replica = self.replicas[index]
         try:
             while True:
-                others = [r for r in self.replicas if r is not replica and r.state is State.READY]
-                replica.is_draining = bool(others)
-                if not (replica.streams if others else self._users):
+                replica.is_draining = self._has_other_ready(replica)
+                if not (replica.streams if replica.is_draining else self._users):
                     break
                 self._changed.clear()
                 await self._changed.wait()
@@ -83,49 +85,56 @@ class Supervisor:
             replica.is_draining = False
         await replica.stop()
 
+    def _has_other_ready(self, replica: Replica) -> bool:
+        return any(other is not replica and other.state is State.READY for other in self.replicas)
+
     async def revive(self, index: int) -> None:
+        """Start a new replica in the place of one that was stopped."""
         self.replicas[index] = self._new_replica(index)
         await self.replicas[index].start()
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:
+        """Stream a reply. If its server crashes, go on from the tokens so far on a working one."""
         ids: list[int] = []
         crashes = 0
         keys = prefix_keys(request) if len(self.replicas) > 1 else ()
         while True:
             replica = await self._choose(keys)
-            instance = replica.instance
+            process = replica.process
             rest = resume.remainder(request, ids)
             replica.streams += 1
-            begun = 0.0
-            before = 0
-            crowd = 0
+            # For the pace: when this attempt's first ids came, and how many there were by then.
+            first_time = 0.0
+            first_count = 0
+            most_streams = 0
             try:
                 size = self._pace.tokens_a_chunk(replica.streams)
                 if size > 1:
                     rest = replace(rest, tokens_a_chunk=size)
-                async with aclosing(instance.connection.generate(rest)) as chunks:
+                async with aclosing(process.connection.generate(rest)) as chunks:
                     async for chunk in chunks:
-                        instance.note_work()
+                        process.note_work()
                         ids += chunk.ids
-                        crowd = max(crowd, replica.streams)
-                        if not begun and chunk.ids:
-                            begun = time.monotonic()
-                            before = len(ids)
+                        most_streams = max(most_streams, replica.streams)
+                        if chunk.ids and not first_count:
+                            first_time = time.monotonic()
+                            first_count = len(ids)
                         yield chunk
                 return
             except EngineError as error:
-                begun = 0
-                failure = await self._failure_behind(error, replica, instance, crashes)
+                first_time = 0.0  # a failure says nothing of the pace
+                failure = await self._failure_behind(error, replica, process, crashes)
             finally:
-                if begun and not request.scores:
-                    self._pace.note(time.monotonic() - begun, len(ids) - before, crowd)
+                if first_time and not request.scores:
+                    seconds = time.monotonic() - first_time
+                    self._pace.note(seconds, len(ids) - first_count, most_streams)
                 replica.streams -= 1
                 self._changed.set()
             if len(ids) >= request.max_tokens:
                 return
-            obstacle = resume.obstacle(request, ids, instance.connection.capabilities.limits)
+            obstacle = resume.obstacle(request, ids, process.connection.capabilities.limits)
             # One that a dead server merely refused did not kill it.
-            if crashes and (instance.child or before):
+            if crashes and (process.child or first_count):
                 obstacle = "it has been through a crash already, and may be the cause"
             if obstacle:
                 raise EngineCrashed(
@@ -137,19 +146,18 @@ class Supervisor:
             logger.log(level, "The engine crashed. Resuming after %d tokens.", len(ids))
 
     async def _failure_behind(
-        self, error: EngineError, replica: Replica, instance: EngineProcess, crashes: int
+        self, error: EngineError, replica: Replica, process: EngineProcess, crashes: int
     ) -> str:
-        """How the server has failed. Raises if it has not, or if the stream has nowhere to go."""
-        failure = (
-            None if isinstance(error, KVCacheTooSmall) else await replica.health_check(instance)
-        )
+        """Say how the server has failed. Raise if it has not, or if the stream cannot move."""
+        failure = None
+        if not isinstance(error, KVCacheTooSmall):
+            failure = await replica.health_check(process)
         self._raise_if_all_have_ended()
         if failure is None:
             raise error
-        others = [r for r in self.replicas if r is not replica and r.state is State.READY]
-        if instance.child or (others and crashes < len(self.replicas)):
+        if process.child or (self._has_other_ready(replica) and crashes < len(self.replicas)):
             return failure
-        if instance.failure is None:
+        if process.failure is None:
             raise error
         raise self.engine.timeout_error(
             f"The server at engine_url has failed: {failure}. Restart it, or raise "
@@ -157,12 +165,14 @@ class Supervisor:
         ) from None
 
     async def _choose(self, keys: Sequence[int]) -> Replica:
+        """Wait until a replica takes requests, and return the best for a prompt's keys."""
         while True:
             able = [replica for replica in self.replicas if replica.takes_requests]
             while able:
-                able.remove(replica := _best(able, keys))
+                replica = _best(able, keys)
+                able.remove(replica)
                 # A death that the watcher has yet to see would cost the request its one retry.
-                if not replica.instance.death():
+                if not replica.process.death():
                     replica.prefixes.add(keys)
                     return replica
             self._raise_if_all_have_ended()
@@ -170,12 +180,13 @@ class Supervisor:
             await self._changed.wait()
 
     def _raise_if_all_have_ended(self) -> None:
-        if all(replica.error for replica in self.replicas) and (error := self.replicas[-1].error):
+        error = self.replicas[-1].error
+        if error and all(replica.error for replica in self.replicas):
             raise type(error)(error.detail) from None
 
 
 def _best(replicas: Sequence[Replica], keys: Sequence[int]) -> Replica:
-    """The one with the most of the prompt cached, among those that are about the least busy."""
+    """Return the replica with most of the prompt cached, of those about the least busy."""
     if len(replicas) == 1:
         return replicas[0]
     replicas = [r for r in replicas if r.state is State.READY and not r.is_draining] or replicas

@@ -16,19 +16,18 @@ from ..errors import CogLLMError, EngineUnavailable, StorageError
 
 # Past this, programs that close every possible descriptor start slowly.
 _ENOUGH_DESCRIPTORS = 1 << 16
-_NO_MEMORY = ["bad_alloc", "failed to map segment", "can't start new thread"]
-_NO_MEMORY += ["ran out of memory", "memory runs out"]  # our words for an engine's end
 
 
 class Shortage(Enum):
-    """Each has its errnos, and the words of the libraries that keep none."""
+    """A resource that ran out, with its errnos and the words of libraries that keep none."""
 
     DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "basic_ios::clear|ios_base::failbit"
     DESCRIPTORS = (errno.EMFILE, errno.ENFILE), r"\[Errno 2[34]\]"
-    MEMORY = (errno.ENOMEM,), "|".join(_NO_MEMORY)
+    MEMORY = (errno.ENOMEM,), "bad_alloc|failed to map segment|can't start new thread"
 
     def __init__(self, numbers: tuple[int, ...], words: str) -> None:
-        quoted = (rf"[\]:] {t}|{t} \(os error" for t in map(os.strerror, numbers))
+        # As Python and C quote an errno's text, and as Rust does.
+        quoted = (rf"[\]:] {text}|{text} \(os error" for text in map(os.strerror, numbers))
         self.numbers = numbers
         self._words = re.compile("|".join((words, *quoted)))
 
@@ -39,6 +38,7 @@ class Shortage(Enum):
         return is_quoted or getattr(error, "errno", None) in self.numbers
 
     def error(self, place: object) -> CogLLMError:
+        """Return the coded error that tells a user of this shortage at a file or folder."""
         if self is Shortage.DISK:
             return StorageError(
                 f"Cannot use {place}: the disk is full. Free some space and try again, or use "
@@ -56,20 +56,26 @@ class Shortage(Enum):
 
 
 def shortage_behind(error: BaseException | None) -> Shortage | None:
-    """Libraries wrap it in errors of their own, and so do we."""
+    """Return the shortage that caused an error, however often it has been wrapped."""
+    for cause in _chain(error):
+        for shortage in Shortage:
+            if shortage.explains(cause):
+                return shortage
+    return None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error and those behind it."""
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))
-        for shortage in Shortage:
-            if shortage.explains(error):
-                return shortage
+        yield error
         error = error.__cause__ or error.__context__
-    return None
 
 
 @contextlib.contextmanager
 def naming_shortages(place: Path) -> Iterator[None]:
-    """Whatever a shortage was first taken for, such as a bad tokenizer or a broken network."""
+    """Raise a shortage as such, even if it was first taken for a bad file or network."""
     try:
         yield
     except Exception as error:
@@ -81,15 +87,16 @@ def naming_shortages(place: Path) -> Iterator[None]:
 
 
 def is_own_shortage(error: BaseException | None) -> bool:
-    """Whether this process ran short, and not a server whose words the error quotes."""
+    """Say whether this process ran short, and not a server whose words the error quotes."""
     numbers = {number for shortage in Shortage for number in shortage.numbers}
-    while error and not (isinstance(error, MemoryError) or getattr(error, "errno", 0) in numbers):
-        error = error.__cause__ or error.__context__
-    return error is not None
+    return any(
+        isinstance(cause, MemoryError) or getattr(cause, "errno", None) in numbers
+        for cause in _chain(error)
+    )
 
 
 def raise_descriptor_limit() -> int:
-    """Most systems begin a process at 1,024, far below what they allow. Returns the new limit."""
+    """Raise the limit on open files from the usual 1,024, and return the new one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(soft, min(hard, _ENOUGH_DESCRIPTORS))
     with contextlib.suppress(OSError, ValueError):

@@ -9,6 +9,7 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.engines import resume
 from cog_llm.engines.base import EngineRequest
+from cog_llm.engines.registry import ENGINES
 from cog_llm.limits import Limits
 from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.schemas import Grammar
@@ -173,8 +174,9 @@ def test_a_request_without_a_token_yet_can_always_start_over():
     assert resume.obstacle(request, [], Limits(99, 4)) is None
 
 
-async def cause_of(*lines):
-    child = Child(["printf", "%s\\n", *lines], RunFolder())
+async def cause_of(*lines, engine="openvino"):
+    aftermath = ENGINES[engine].log_patterns.aftermath
+    child = Child(["printf", "%s\\n", *lines], RunFolder(), aftermath=aftermath)
     await child.wait(30)
     await child.stop()
     return child.recent_cause(60)
@@ -182,7 +184,7 @@ async def cause_of(*lines):
 
 async def test_what_a_start_said_does_not_silence_a_later_crash(tmp_path):
     script = 'echo Stub process x is unhealthy; until [ -e "$0" ]; do sleep 0.05; done; echo Fatal'
-    child = Child(["sh", "-c", script, str(tmp_path / "go")], RunFolder())
+    child = Child(["sh", "-c", script, str(tmp_path / "go")], RunFolder(), aftermath="unhealthy")
     await eventually(lambda: child.lines)
     child.forget_log()
     (tmp_path / "go").touch()
@@ -204,15 +206,15 @@ async def test_a_warning_is_not_quoted_as_a_crashs_cause():
 
 
 @pytest.mark.parametrize(
-    "first",
+    ("engine", "first"),
     [
-        "terminate called after throwing an instance of 'boost::interprocess::lock_exception'",
-        "WARNING [core_client.py:702] [shutdown] MPClient: engine core exited unexpectedly",
-        "ERROR [multiproc_executor.py:284] Worker proc VllmWorker-0 died unexpectedly (exit code",
-        "lmdeploy - ERROR - zmq_rpc.py:62 - PyTorch ZMQ engine process is not alive.",
+        ("openvino", "terminate called after throwing 'boost::interprocess::lock_exception'"),
+        ("vllm", "WARNING [core_client.py:702] MPClient: engine core exited unexpectedly"),
+        ("vllm", "ERROR [multiproc_executor.py:284] Worker proc VllmWorker-0 died unexpectedly"),
+        ("lmdeploy", "lmdeploy - ERROR - zmq_rpc.py:62 - PyTorch ZMQ engine process is not alive."),
     ],
 )
-async def test_what_a_server_says_once_its_worker_is_dead_does_not_hide_the_cause(first):
+async def test_what_a_server_says_once_its_worker_is_dead_does_not_hide_the_cause(engine, first):
     aftermath = (first, *(f"Error in session {number}" for number in range(400)))
-    assert await cause_of(*aftermath) == ""
-    assert await cause_of("RuntimeError: no", *aftermath) == "\n  RuntimeError: no"
+    assert await cause_of(*aftermath, engine=engine) == ""
+    assert await cause_of("RuntimeError: no", *aftermath, engine=engine) == "\n  RuntimeError: no"

@@ -15,10 +15,11 @@ from cog_llm.engines.base import Launch
 from cog_llm.engines.triton.client import TritonEngine
 from cog_llm.limits import Limits
 from cog_llm.loading.prepare import prepare_model
-from cog_llm.supervisor import engine_process as instance
+from cog_llm.supervisor import engine_process
 from cog_llm.supervisor.supervisor import Supervisor
 from cog_llm.system.net import free_port
 from tests.support import SMOLLM2
+from tests.support.gpu_machine import write_program
 from tests.support.processes import STUB, descendants, eventually
 
 
@@ -81,13 +82,38 @@ async def test_a_lost_port_is_retried_three_times_at_most():
     assert len(engine.folders) == 4
 
 
+@pytest.mark.parametrize(
+    ("ending", "is_tried_again"),
+    [
+        ("kill -9 $$", True),
+        ("echo CUDA out of memory; exit 1", True),
+        ("echo memory; exit 1", False),
+    ],
+)
+async def test_a_restart_is_tried_without_end_only_for_want_of_memory(
+    stand_ins, tiny_model, monkeypatch, ending, is_tried_again
+):
+    monkeypatch.setattr("cog_llm.supervisor.replica._MAX_BACKOFF", 0.05)
+    program = stand_ins.folder / "bin" / "vllm"
+    working = program.read_text()
+    async with LLM(tiny_model, max_restarts=1, **stand_ins.settings("vllm")) as llm:
+        program.write_text(f"#!/bin/sh\n{ending}\n")
+        psutil.Process(*llm.worker_pids()).kill()
+        advice = "It is tried again" if is_tried_again else "Fix the cause"
+        with pytest.raises(errors.EngineUnhealthy, match=rf"while starting\)\. {advice}"):
+            await llm.generate("Hi", max_tokens=1)
+        if is_tried_again:
+            write_program(stand_ins.folder / "mended", working).replace(program)
+            await eventually(lambda: llm.healthy)
+
+
 async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
     llm, tiny_model, monkeypatch
 ):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         other_triton = llm._pipeline.supervisor.instance.client.base_url.port
         ports = [other_triton, squatter.getsockname()[1], free_port()]
-        monkeypatch.setattr(instance, "free_port", lambda: ports.pop(0))
+        monkeypatch.setattr(engine_process, "free_port", lambda: ports.pop(0))
         async with LLM(tiny_model) as started:
             assert started.healthy
     assert not ports

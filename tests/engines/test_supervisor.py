@@ -24,7 +24,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
     beats = [asyncio.Event() for _ in range(6)]
     prefill = [step for beat in beats for step in (beat, event({"output_ids": []}))]
     triton.script = lambda body: [HANG] if body["input_ids"] == [0] else [*prefill, *tokens(300)]
-    clock, instance = StallClock(scripted), scripted._pipeline.supervisor.instance
+    clock, process = StallClock(scripted), scripted._pipeline.supervisor.instance
     reply = asyncio.create_task(scripted.generate("A long prompt", max_tokens=1))
     await eventually(lambda: triton.open_streams == 1)
 
@@ -33,9 +33,9 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
         if seconds > 60:
             await eventually(lambda: triton.open_streams == 2)
             await clock.advance(59)
-        heard = instance.last_sign
+        heard = process.last_sign
         beats.pop(0).set()
-        await eventually(lambda: instance.last_sign != heard and triton.open_streams < 2)
+        await eventually(lambda: process.last_sign != heard and triton.open_streams < 2)
 
     for _ in range(4):
         await beat_after(59)
@@ -44,7 +44,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
         await beat_after(61)
     assert (await reply).output_token_count == 1
     assert len(triton.requests) == 3
-    assert scripted._pipeline.supervisor.instance is instance
+    assert scripted._pipeline.supervisor.instance is process
 
 
 async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton):
@@ -69,7 +69,7 @@ async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
     await supervisor.start()
     try:
         first, second = supervisor.replicas
-        names = {replica.instance.connection.served_name for replica in supervisor.replicas}
+        names = {replica.process.connection.served_name for replica in supervisor.replicas}
         assert len(names) == 2
         go = asyncio.Event()
         triton.script = lambda body: [*for_stand_ins(body)[:1], go, *for_stand_ins(body)[1:]]
@@ -78,7 +78,7 @@ async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
             assert (await anext(stream)).ids == [400]
         assert (first.streams, second.streams) == (1, 1)
 
-        processes = descendants(first.instance.child.pid)
+        processes = descendants(first.process.child.pid)
         for process in processes:
             process.kill()
         await eventually(lambda: not any(map(is_alive, processes)))

@@ -13,7 +13,7 @@ from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...weights.model import Model
-from ..base import Chunk, EngineRequest, Logprob
+from ..base import Chunk, EngineRequest, LogPatterns, Logprob
 from ..capabilities import CHOSEN_TOKENS_ONLY, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from . import bodies
 from .engine import ServerEngine
@@ -50,6 +50,9 @@ class LmdeployEngine(ServerEngine):
     memory_advice = (
         "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
         "engine_args, lower cache_max_entry_count, or set quant_policy: 8."
+    )
+    log_patterns = LogPatterns(
+        aftermath=r"ZMQ engine process is not alive", out_of_memory=r"No enough gpu memory"
     )
     # Its PyTorch backend runs in these, and its server outlives them. TurboMind runs in the server.
     # https://github.com/InternLM/lmdeploy/blob/main/lmdeploy/pytorch/engine/mp_engine/zmq_engine.py

@@ -36,7 +36,7 @@ from ..base import Chunk, Connection, Engine, EngineRequest
 from ..capabilities import YES, Capabilities, Support
 from ..keys import KEY_VARIABLE, read_key
 from . import bodies
-from .upstream import Busy, Object, UpstreamClient, list_models
+from .upstream import Busy, Object, UpstreamClient, list_models, message_and_code
 
 _ARGS = {
     "max_retries": values.number(int, 0, 100),
@@ -70,22 +70,39 @@ _NO_CREDIT = re.compile(
 )
 
 
+@dataclass(frozen=True, slots=True)
 class _HostedClient(UpstreamClient):
+    """Also recognises a used-up quota, and learns which of our own fields the API refuses."""
+
+    refused: set[str] = field(default_factory=set)  # of _DISPENSABLE
+
     def error(self, status: int | None, content: Any) -> CogLLMError:
-        error = UpstreamClient.error(self, status, content)
+        message, _ = message_and_code(content)
         named = _NO_CREDIT.search(str(content))
-        if not (named or status == 402):
-            return error
-        _, says, words = error.detail.partition(f"{self.title} says: ")
-        return RemoteRateLimited(
-            f"The account's quota is used up ({named[0] if named else 'HTTP 402'}), so waiting "
-            f"will not help. Add credit, or set {KEY_VARIABLE} to another key. {says}{words}"
-        )
+        if named or status == 402:
+            return RemoteRateLimited(
+                f"The account's quota is used up ({named[0] if named else 'HTTP 402'}), so waiting "
+                f"will not help. Add credit, or set {KEY_VARIABLE} to another key. "
+                f"{self.quote(message)}"
+            )
+        error = UpstreamClient.error(self, status, content)
+        if isinstance(error, RequestRefused):
+            self._note_refused_fields(message)
+        return error
+
+    def _note_refused_fields(self, message: str) -> None:
+        for name, (words, consequence) in _DISPENSABLE.items():
+            if name not in self.refused and re.search(words, message[:600]):
+                self.refused.add(name)
+                logger.warning("The API refuses %s, so %s.", name, consequence)
 
 
 class RemoteEngine(Engine):
+    """A hosted API that speaks OpenAI's protocol."""
+
     name = "remote"
     loads = (Kind.HOSTED,)
+    is_hosted = True
     timeout_error = RemoteTimeout
     supports = {  # noqa: RUF012
         **dict.fromkeys(("top_p", "seed", "logit_bias", "json_schema", "tools", "image"), YES),
@@ -96,6 +113,15 @@ class RemoteEngine(Engine):
         **dict.fromkeys(("add_generation_prompt", "continue_final_message"), _EXTENSION),
         **dict.fromkeys(("chat_template_kwargs", "min_p", "regex", "choices"), _EXTENSION),
     }
+
+    @classmethod
+    def check_settings(cls, settings: Settings) -> None:
+        if not (settings.model and settings.engine_url):
+            raise InvalidConfig(
+                "The remote engine needs engine_url, and the API's name for a `model`."
+            )
+        if len(settings.engine_urls) > 1:
+            raise InvalidConfig("The remote engine takes one engine_url. Keep one.")
 
     def __init__(self, model: Model, settings: Settings) -> None:
         if (
@@ -110,12 +136,11 @@ class RemoteEngine(Engine):
             )
         url = httpx.URL(str(settings.engine_url))
         is_openai = url.host == _OPENAI
-        # OpenAI's key goes to nobody else.
-        self.api_key = read_key(KEY_VARIABLE, *["OPENAI_API_KEY"] * is_openai)
+        self.api_key = read_key(KEY_VARIABLE)
+        if is_openai and not self.api_key:  # OpenAI's key goes to nobody else
+            self.api_key = read_key("OPENAI_API_KEY")
         if self.api_key and url.scheme == "http" and not is_loopback(url.host):
             logger.warning("engine_url is not https, so its key travels unencrypted.")
-        upstream = _HostedClient("The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout)
-        self._upstream = replace(upstream, key=self.api_key)
         self._args = read_engine_args(self.name, settings.engine_args, _ARGS)
         if is_openai:
             self._args.setdefault("max_tokens_field", "max_completion_tokens")
@@ -125,14 +150,14 @@ class RemoteEngine(Engine):
         # A field in extra_body shows that the API takes it.
         extra = self._args.get("extra_body", {})
         taken = {n: YES for n in extra if self.supports.get(n) is _EXTENSION}
-        self.capabilities = Capabilities(self.name, limits, self.supports | taken, is_metered=True)
+        self.capabilities = Capabilities(self.name, limits, self.supports | taken)
 
     def address(self, url: httpx.URL) -> httpx.URL:
         path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/"))
         return url.copy_with(path=path or "/v1")
 
     async def connect(self, client: StreamingClient, folder: Path | None) -> Connection:
-        """Not every provider lists its models, so the first request is the real proof."""
+        """Read the API's list of models. Some have none, so the first request is the proof."""
         cards = await list_models(client, "/models")
         args = dict(self._args)
         limits = self.capabilities.limits
@@ -143,19 +168,23 @@ class RemoteEngine(Engine):
                 limits = limits.within(length)
         met = frozenset([_EXTENSION.needs] if args.get("vllm_extensions") else [])
         found = replace(self.capabilities, limits=limits, met=met)
-        return RemoteConnection(client, found, self._upstream, self._model, args, self._patience)
+        upstream = _HostedClient(
+            "The API", RemoteRequestFailed, RemoteStreamBroken, RemoteTimeout, self.api_key
+        )
+        return RemoteConnection(client, found, upstream, self._model, args, self._patience)
 
 
 @dataclass(frozen=True, slots=True)
 class RemoteConnection(Connection):
-    upstream: UpstreamClient
+    """Sends requests to a hosted API, and retries those that fail in a way that may pass."""
+
+    upstream: _HostedClient
     served_name: str
     args: Object
     patience: float
-    refused: set[str] = field(default_factory=set)  # of _DISPENSABLE, by this API
 
     def _sampling(self, request: EngineRequest) -> Object:
-        """Only what the caller or the deployment set, since an API may refuse our defaults."""
+        """Return the options that the caller or the deployment set. An API may refuse ours."""
         fields = bodies.sampling_fields(request, self.capabilities.supports)
         fields["min_tokens"] = request.min_tokens
         chosen = set(request.chosen)
@@ -169,7 +198,7 @@ class RemoteConnection(Connection):
         body = self._sampling(request)
         extended = self.args.get("vllm_extensions")
         body["model"] = self.served_name
-        if "stream_options" not in self.refused:
+        if "stream_options" not in self.upstream.refused:
             running = {"continuous_usage_stats": True} if extended else {}
             body["stream_options"] = {"include_usage": True, **running}
         if request.messages is None:  # without max_tokens, a completion would end after 16
@@ -179,9 +208,10 @@ class RemoteConnection(Connection):
             body["reasoning_effort"] = request.reasoning_effort or None
             body |= request.tools.as_openai() if request.tools else {}
             # Without the field, the reply may take all the room there is.
-            room = self.capabilities.limits.context_length
-            if "max_tokens" in request.chosen and request.max_tokens < room:
-                usual = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+            context_length = self.capabilities.limits.context_length
+            if "max_tokens" in request.chosen and request.max_tokens < context_length:
+                is_refused = "max_tokens" in self.upstream.refused
+                usual = "max_completion_tokens" if is_refused else "max_tokens"
                 body[self.args.get("max_tokens_field", usual)] = request.max_tokens
         body |= bodies.grammar_fields(request) | self.args.get("extra_body", {})
         return {key: value for key, value in body.items() if value is not None}
@@ -191,39 +221,33 @@ class RemoteConnection(Connection):
         deadline = time.monotonic() + self.args.get("retry_seconds", 60)
         for attempt in itertools.count():
             body = self._body(request)
-            calls = _Calls()
+            reader = _ReplyReader()
             has_begun = False
             chunks = self.upstream.chunks(
-                self.client, path, body, calls.read, self.patience, is_retried=True
+                self.client, path, body, reader.read, self.patience, is_retried=True
             )
             try:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         if chunk.finish_reason:
-                            chunk.tool_calls = calls.finished()
+                            chunk.tool_calls = reader.tool_calls()
                         has_begun = True
                         yield chunk
                 return
-            except RequestRefused as refusal:
-                self._note(refusal)
+            except RequestRefused:
+                # It is worth another try only without a field that the API has just refused.
                 if has_begun or self._body(request) == body:
                     raise
             except Busy as busy:
                 await asyncio.sleep(self._pause(busy, attempt, deadline))
 
-    def _note(self, refusal: RequestRefused) -> None:
-        for name, (words, consequence) in _DISPENSABLE.items():
-            if name not in self.refused and re.search(words, refusal.detail):
-                self.refused.add(name)
-                logger.warning("The API refuses %s, so %s.", name, consequence)
-
     def _pause(self, busy: Busy, attempt: int, deadline: float) -> float:
-        """The seconds to wait before the next attempt. If there is to be none, raise."""
+        """Return the seconds to wait before the next attempt, or raise if there is none."""
         if isinstance(busy.error, RemoteRateLimited):
             raise busy.error from None
         backoff = min(_FIRST_BACKOFF * 2**attempt, _MAX_BACKOFF) * random.uniform(0.5, 1)
-        # On top of what the server asks, or all who were refused would come back together.
-        pause = backoff + (asked := retry_after(busy.response.headers) if busy.response else 0)
+        asked = retry_after(busy.response.headers) if busy.response else 0
+        pause = asked + backoff  # or all who were refused would come back together
         if attempt >= self.args.get("max_retries", 5) or time.monotonic() + pause > deadline:
             is_limited = busy.response and busy.response.status_code == 429
             kind = RemoteRateLimited if is_limited else type(busy.error)
@@ -233,11 +257,11 @@ class RemoteConnection(Connection):
         return float(pause)
 
 
-class _Calls:
+class _ReplyReader:
     """Reads a reply's chunks, and gathers its tool calls, which come in pieces."""
 
     def __init__(self) -> None:
-        self._drafts: dict[object, PartialToolCall] = {}
+        self._calls: dict[object, PartialToolCall] = {}
         self._pieces: list[ToolCallDelta] = []
 
     def read(self, choice: Object) -> Chunk:
@@ -245,24 +269,24 @@ class _Calls:
         for piece in delta.get("tool_calls") or ():
             function = piece.get("function") or {}
             place = piece.get("index", piece.get("id"))
-            if place is None and self._drafts:
-                place = next(reversed(self._drafts))
-            draft = self._drafts.setdefault(place, PartialToolCall(self._pieces.append))
-            if not draft.may_stream:  # once pieces have gone out, their id and name stand
-                draft.id = str(piece.get("id") or draft.id)
-                draft.name = str(function.get("name") or draft.name)
-            draft.may_stream |= bool(draft.name and function.get("arguments"))
+            if place is None and self._calls:
+                place = next(reversed(self._calls))
+            call = self._calls.setdefault(place, PartialToolCall(self._pieces.append))
+            if not call.may_stream:  # once pieces have gone out, their id and name stand
+                call.id = str(piece.get("id") or call.id)
+                call.name = str(function.get("name") or call.name)
+            call.may_stream |= bool(call.name and function.get("arguments"))
             arguments = function.get("arguments")
             if arguments:
-                draft.write(arguments)
-        thoughts = (delta.get(key) for key in ("reasoning_content", "reasoning"))
+                call.write(arguments)
+        reasoning = (delta.get(key) for key in ("reasoning_content", "reasoning"))
         pieces = list(self._pieces)
-        self._pieces[:] = []
+        self._pieces.clear()
         return Chunk(
             text=delta.get("content") or delta.get("refusal") or choice.get("text") or "",
-            reasoning=next((text for text in thoughts if text and isinstance(text, str)), ""),
+            reasoning=next((text for text in reasoning if text and isinstance(text, str)), ""),
             call_pieces=pieces,
         )
 
-    def finished(self) -> list[ToolCall]:
-        return [draft.finished() for draft in self._drafts.values()]
+    def tool_calls(self) -> list[ToolCall]:
+        return [call.finished() for call in self._calls.values()]

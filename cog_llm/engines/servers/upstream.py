@@ -4,9 +4,9 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -42,12 +42,14 @@ _REASONS = {"stop", "length", "tool_calls", "function_call", "eos", "eos_token",
 
 
 def without_version(url: httpx.URL) -> httpx.URL:
-    """Users give the base URL of their OpenAI client, and a server has routes outside that."""
+    """Return a server's root, given the base URL that an OpenAI client would get."""
     return url.copy_with(path=url.path.rstrip("/").removesuffix("/v1"))
 
 
 def signed_seed(seed: int) -> int:
-    """These servers take 64 bits with a sign, and to some -1 means no seed.
+    """Return an unsigned seed as a signed one.
+
+    These servers take 64 bits with a sign, and to some -1 means no seed.
 
     The seed that replaces -1 has the same low 32 bits, which are all that vLLM reads on a CPU.
     """
@@ -65,16 +67,13 @@ class Busy(Exception):
 
 @dataclass(frozen=True, slots=True)
 class UpstreamClient:
-    """One server's name and error codes."""
+    """Reads the replies of one kind of server, and reports its failures under its codes."""
 
     title: str
     failed: type[UpstreamError]
     broken: type[UpstreamError]
     timeout: type[UpstreamError]
-    key: str | None = None
-
-    def __repr__(self) -> str:
-        return f"UpstreamClient({self.title!r})"  # not the key
+    key: str | None = field(default=None, repr=False)
 
     async def chunks(
         self,
@@ -86,9 +85,10 @@ class UpstreamClient:
         *,
         is_retried: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
-        """`read` makes a chunk of a choice. The last one has the finish reason and the usage.
+        """Send a request, and yield the chunk that `read` makes of each choice in its stream.
 
-        For a caller that retries, a failure that may pass is raised as `Busy`.
+        The last one has the finish reason and the usage. For a caller that retries, a failure that
+        may pass is raised as `Busy`.
         """
         last = None
         usage = None
@@ -132,28 +132,31 @@ class UpstreamClient:
     async def objects(
         self, client: StreamingClient, path: str, body: Object
     ) -> AsyncGenerator[list[Object], None]:
-        """The events of a stream in another form than OpenAI's, as they come together."""
-        try:
-            async with aclosing(await client.post_stream(path, body)) as reply:
-                if reply.status_code != 200:
-                    raise await self._refusal(reply, False)
-                events = EventDecoder()
-                while data := await reply.read():
-                    with self.expecting(data):
-                        found = [loads(text) for text in events.feed_data(data)]
-                        fine = list(itertools.takewhile(lambda item: "error" not in item, found))
-                    yield fine
-                    for failure in found[len(fine) :]:
-                        raise self.error(None, failure)
-        except httpx.HTTPError as cause:
-            raise self._lost(cause) from None
+        """Yield the events of a stream in another form than OpenAI's, as they come together."""
+        async with self._reply(client, path, body) as reply:
+            decoder = EventDecoder()
+            while data := await reply.read():
+                with self.expecting(data):
+                    events = [loads(text) for text in decoder.feed_data(data)]
+                    fine = list(itertools.takewhile(lambda event: "error" not in event, events))
+                yield fine
+                if len(fine) < len(events):
+                    raise self.error(None, events[len(fine)])
 
     async def whole(self, client: StreamingClient, path: str, body: Object) -> bytes:
+        """Send a request that does not stream, and return its reply's body."""
+        async with self._reply(client, path, body) as reply:
+            return await reply.read_all(sys.maxsize)
+
+    @asynccontextmanager
+    async def _reply(
+        self, client: StreamingClient, path: str, body: Object
+    ) -> AsyncIterator["Incoming"]:
         try:
             async with aclosing(await client.post_stream(path, body)) as reply:
                 if reply.status_code != 200:
-                    raise await self._refusal(reply, False)
-                return await reply.read_all(sys.maxsize)
+                    raise await self._refusal(reply, is_retried=False)
+                yield reply
         except httpx.HTTPError as cause:
             raise self._lost(cause) from None
 
@@ -164,12 +167,14 @@ class UpstreamClient:
         )
 
     def cut_short(self) -> CogLLMError:
+        """Return the error for a stream that ended without a finish reason."""
         return self.broken(
             f"The stream from {self.title} ended before the reply did. Send the request again."
         )
 
     @contextmanager
     def expecting(self, sent: object) -> Iterator[None]:
+        """Turn a failure to make sense of what the server `sent` into a coded error."""
         try:
             yield
         except _MALFORMED:
@@ -194,7 +199,7 @@ class UpstreamClient:
     def _parse_all(
         self, messages: Iterable[str], read: Callable[[Object], Chunk]
     ) -> tuple[list[Chunk], bool, CogLLMError | None]:
-        """The chunks, whether the stream then ends, and the error that follows them.
+        """Return the chunks, whether the stream then ends, and the error that follows them.
 
         Plain ids that came together become one chunk, so a relay that is behind catches up.
         """
@@ -226,13 +231,7 @@ class UpstreamClient:
                 if type(token_id) is not int or not 0 <= token_id < 2**31:
                     raise TypeError
             if counts:
-                details = counts.get("completion_tokens_details") or counts
-                thought = int(details.get("reasoning_tokens") or 0)
-                chunk.usage = (
-                    int(counts["prompt_tokens"]),
-                    int(counts["completion_tokens"]),
-                    thought,
-                )
+                chunk.usage = _usage(counts)
             reason = choices and choices[0].get("finish_reason")
             if reason:
                 if reason not in _REASONS:
@@ -243,15 +242,14 @@ class UpstreamClient:
         return chunk
 
     def error(self, status: int | None, content: Any) -> CogLLMError:
-        """`status` is None for an error inside a stream, which may state its own."""
-        if isinstance(content, dict):
-            content = content.get("error") or content
-        code = content.get("code") if isinstance(content, dict) else None
-        if isinstance(content, dict):
-            content = content.get("message") or content.get("detail") or content
-        says = f"{self.title} says: {self._safe(str(content))[:600]!r}"
+        """Return our error for a failure that the server reports.
+
+        `status` is None for an error inside a stream, which may state its own.
+        """
+        message, code = message_and_code(content)
+        says = self.quote(message)
         status = status or (code if isinstance(code, int) else 500)
-        if _TOO_LONG.search(f"{content} {code}"):
+        if _TOO_LONG.search(f"{message} {code}"):
             return PromptTooLong(f"Shorten the prompt, or lower max_tokens. {says}", "prompt")
         if status in (401, 403):
             return EngineKeyRejected(f"Set {KEY_VARIABLE} to a key that it accepts. {says}")
@@ -261,8 +259,27 @@ class UpstreamClient:
             return RequestRefused(f"Change the request. {says}")
         return self.failed(f"The request failed with HTTP {status}. {says}")
 
+    def quote(self, message: str) -> str:
+        """Return a sentence with the server's words, less any key or signed URL."""
+        return f"{self.title} says: {self._safe(message)[:600]!r}"
+
     def _safe(self, text: str) -> str:
         return redact(text.replace(self.key, "<key>") if self.key else text)
+
+
+def message_and_code(content: Any) -> tuple[str, object]:
+    """Return the words and the code of an error's body, in any of these servers' shapes."""
+    if isinstance(content, dict):
+        content = content.get("error") or content
+    if not isinstance(content, dict):
+        return str(content), None
+    return str(content.get("message") or content.get("detail") or content), content.get("code")
+
+
+def _usage(counts: Object) -> tuple[int, int, int]:
+    details = counts.get("completion_tokens_details") or counts
+    reasoning_tokens = int(details.get("reasoning_tokens") or 0)
+    return int(counts["prompt_tokens"]), int(counts["completion_tokens"]), reasoning_tokens
 
 
 def _is_plain(chunk: Chunk) -> bool:
@@ -270,6 +287,7 @@ def _is_plain(chunk: Chunk) -> bool:
 
 
 async def list_models(client: httpx.AsyncClient, path: str) -> list[Object]:
+    """Return the cards of the server's models, or none if it has no such list."""
     response = await client.get(path, timeout=10)
     try:
         return [card for card in response.json()["data"] if isinstance(card["id"], str)]

@@ -23,7 +23,7 @@ from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
 from ...weights.model import Model
-from ..base import Chunk, EngineRequest, Logprob
+from ..base import Chunk, EngineRequest, LogPatterns, Logprob
 from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
 from . import bodies, token_route
@@ -56,6 +56,13 @@ class VllmEngine(ServerEngine):
         "Lower context_length or max_concurrency, raise world_size, or use quantised weights. In "
         "engine_args, raise gpu_memory_utilization if the KV cache does not fit, and lower it if "
         "another program uses the GPU."
+    )
+    log_patterns = LogPatterns(
+        harmless=r"non-default args",
+        aftermath=r"engine core exited unexpectedly|AsyncLLM output_handler failed"
+        r"|Worker proc .* died unexpectedly",
+        out_of_memory=r"No available memory|larger than the available KV cache"
+        r"|(Free|Available) memory on .* less",
     )
     readers: ClassVar = {
         "gpu_memory_utilization": values.number(float, 0, 1),

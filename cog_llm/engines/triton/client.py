@@ -32,7 +32,7 @@ from ...system.sse import EventDecoder
 from ...system.transport import StreamingClient
 from ...weights.model import Kind, Model
 from ...weights.tensorrt_build import EngineBuild
-from ..base import Chunk, Connection, Engine, EngineRequest, Logprob
+from ..base import Chunk, Connection, Engine, EngineRequest, LogPatterns, Logprob
 from ..capabilities import Capabilities
 from ..keys import KEY_VARIABLE, engine_key
 from .tensors import MODEL_NAME, TENSORRT_SUPPORTS, TritonModel
@@ -49,6 +49,12 @@ class TritonEngine(Engine):
     name = "triton"
     supports = TENSORRT_SUPPORTS
     timeout_error = TritonTimeout
+    log_patterns = LogPatterns(
+        # It prints these on every machine without a GPU.
+        harmless=r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error"
+        r"|default",
+        aftermath=r"interprocess::lock_exception|Stub process .*(not |un)healthy",
+    )
 
     def __init__(self, model: Model, settings: Settings, limits: Limits | None = None) -> None:
         limits = limits or _stated_limits(model, settings)

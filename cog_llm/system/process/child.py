@@ -20,24 +20,15 @@ from . import guardian
 from .run_folder import MARKER_VARIABLE, RunFolder
 
 _MAX_LINE = 4096
-_CAUSE = re.compile(r"^[EF]\d{4} |error|fail|exception|fatal|abort|fault|out of memory", re.I)
-# Triton prints these on every machine without a GPU.
-_HARMLESS = re.compile(
-    r"CUDA driver|CudaDriverHelper|pinned system memory|NVML|DCGM|exit_on_error|default", re.I
+_CAUSE = re.compile(
+    r"^[EF]\d{4} |error|fail|exception|fatal|abort|(?<!de)fault|out of memory", re.I
 )
 # The level that a line gives itself, after the name of its process or its time.
 _MINOR = re.compile(r"[IW]\d{4} |(\([^)]*\) |[\d ,:-]+ - \w+ - )?(WARNING|INFO|DEBUG)\b")
-# What a server's other processes say once one of them has died.
-_AFTERMATH = re.compile(
-    r"interprocess::lock_exception|Stub process .*(not |un)healthy"  # Triton and its stub
-    r"|engine core exited unexpectedly|AsyncLLM output_handler failed"  # vLLM
-    r"|Worker proc .* died unexpectedly"
-    r"|ZMQ engine process is not alive"  # LMDeploy
-)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Run one of our modules in this Python, whether or not the package is installed."""
+    """Return the command that runs one of our modules, even if the package is not installed."""
     start = (
         "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
         "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
@@ -46,6 +37,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 
 def describe_exit(code: int) -> str:
+    """Say how a process with this exit code ended, in words that can follow its name."""
     with contextlib.suppress(ValueError):
         if code < 0:
             hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
@@ -64,7 +56,7 @@ def has_died(process: psutil.Process) -> bool:
 
 @contextlib.contextmanager
 def on_exit(pids: Iterable[int], callback: Callable[[int], None]) -> Iterator[None]:
-    """Call back with each of these as it ends, in order, where the kernel can tell us."""
+    """Call back with each of these processes as it ends, where the kernel can tell us."""
     loop = asyncio.get_running_loop()
 
     def ended(descriptor: int, pid: int) -> None:
@@ -74,16 +66,11 @@ def on_exit(pids: Iterable[int], callback: Callable[[int], None]) -> Iterator[No
     with contextlib.ExitStack() as stack:
         for pid in pids:
             with contextlib.suppress(OSError, AttributeError):
-                stack.callback(os.close, descriptor := os.pidfd_open(pid))
+                descriptor = os.pidfd_open(pid)
+                stack.callback(os.close, descriptor)
                 loop.add_reader(descriptor, ended, descriptor, pid)
                 stack.callback(loop.remove_reader, descriptor)
         yield
-
-
-def _causes(lines: Iterable[str]) -> list[str]:
-    named = [line for line in lines if _CAUSE.search(line) and not _HARMLESS.search(line)]
-    named = list(dict.fromkeys(named))
-    return named[:4] + named[4:][-4:]
 
 
 def _quoted(lines: Iterable[str]) -> str:
@@ -91,7 +78,10 @@ def _quoted(lines: Iterable[str]) -> str:
 
 
 class Child:
-    """Takes over the run folder. `stop` removes it, and so does the death of our process."""
+    """A command that runs under a guardian, and the end of its output.
+
+    It takes over the run folder. `stop` removes that, and so does the death of our process.
+    """
 
     def __init__(
         self,
@@ -102,16 +92,24 @@ class Child:
         cwd: Path | None = None,
         on_line: Callable[[str], None] = lambda line: None,
         secrets: Iterable[str] = (),
+        harmless: str | None = None,
+        aftermath: str | None = None,
     ) -> None:
-        """Its output is kept without the `secrets`, and without those in its environment."""
+        """Start the command.
+
+        Its output is kept without the `secrets`, and without those in its environment. No line that
+        matches `harmless` is quoted as a cause, nor any from the first that matches `aftermath` on.
+        """
         given = [*secrets, *(value for _, value in secrets_in(env))]
         # PWD, or the name of a file of credentials, is no secret.
         self._secrets = [value for value in given if not os.path.exists(value)]  # noqa: PTH110
         self.exit_code: int | None = None
         self.lines: deque[str] = deque(maxlen=300)
-        # With their times. It ends at a death, whose tracebacks would push its cause out.
+        # Lines with their times, up to a death, whose tracebacks would push its cause out.
         self._last_words: deque[tuple[float, str]] = deque(maxlen=300)
         self._is_aftermath = False
+        self._harmless = harmless
+        self._aftermath = aftermath
         self._folder = folder
         self._on_line = on_line
         self._partial = b""
@@ -136,7 +134,7 @@ class Child:
 
     @property
     def pid(self) -> int:
-        """The guardian's, which is also the id of the whole tree's session."""
+        """The guardian's process id, which is also the id of the whole tree's session."""
         return self._guardian.pid
 
     def processes(self) -> list[psutil.Process]:
@@ -161,17 +159,25 @@ class Child:
             self._control.write(bytes([number]))
 
     def ending(self) -> str:
+        """Say how the command ended."""
         return "was killed" if self.exit_code is None else describe_exit(self.exit_code)
 
     def cause(self) -> str:
-        """The lines of the log that name what went wrong, or else its last few."""
-        return _quoted(_causes(self.lines) or list(self.lines)[-8:]) or " (nothing)"
+        """Quote the lines of the log that name what went wrong, or else its last few."""
+        return _quoted(self._causes(self.lines) or list(self.lines)[-8:]) or " (nothing)"
 
     def recent_cause(self, seconds: float) -> str:
-        """The same of the last seconds, or else nothing: a killed process says no last words."""
+        """Quote the errors of the last `seconds`, if any. A killed process logs none."""
         since = time.monotonic() - seconds
         recent = (line for when, line in self._last_words if when >= since)
-        return _quoted(_causes(line for line in recent if not _MINOR.match(line)))
+        return _quoted(self._causes(line for line in recent if not _MINOR.match(line)))
+
+    def _causes(self, lines: Iterable[str]) -> list[str]:
+        """Return the first four and the last four distinct lines that report an error."""
+        named = [line for line in dict.fromkeys(lines) if _CAUSE.search(line)]
+        if self._harmless:
+            named = [line for line in named if not re.search(self._harmless, line, re.I)]
+        return named[:4] + named[4:][-4:]
 
     def forget_log(self) -> None:
         self.lines.clear()
@@ -214,7 +220,8 @@ class Child:
                 self._ended.set()
             elif line:
                 self.lines.append(line)
-                self._is_aftermath |= bool(_AFTERMATH.search(line))
+                if self._aftermath and re.search(self._aftermath, line):
+                    self._is_aftermath = True
                 if not self._is_aftermath:
                     self._last_words.append((time.monotonic(), line))
                 self._on_line(line)
