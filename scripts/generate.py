@@ -51,13 +51,13 @@ _LIMITS = {
     "MAX_BODY_BYTES": "An HTTP body",
 }
 
-# Each heading, with the prefixes of the error codes under it.
+# Each heading, with a pattern for the error codes under it.
 _ERROR_GROUPS = {
-    "Requests": ("E10", "E11"),
-    "Settings and weights": ("E12", "E13"),
-    "Batches": ("E14",),
-    "Benchmarks": ("E15",),
-    "Engines": ("E2",),
+    "Requests": "E1(?!000)[01]",
+    "Settings and weights": "E1000|E1[23]",
+    "Batches": "E14",
+    "Benchmarks": "E15",
+    "Engines": "E2",
 }
 
 
@@ -149,11 +149,11 @@ def _limit(name: str) -> str:
 
 def _error_tables() -> str:
     sections = []
-    for heading, prefixes in _ERROR_GROUPS.items():
+    for heading, pattern in _ERROR_GROUPS.items():
         rows = [
             [code, f"`{error.__name__}`", error.__doc__ or ""]
             for code, error in sorted(errors.BY_CODE.items())
-            if code.startswith(prefixes)
+            if re.match(pattern, code)
         ]
         sections.append(f"### {heading}\n\n" + _table(["Code", "Name", "Meaning"], rows))
     return "\n".join(sections)
