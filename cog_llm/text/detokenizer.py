@@ -18,10 +18,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """GPT-2's spelling of bytes: visible ones as themselves, the rest from U+0100 on."""
+    """Return GPT-2's spelling of bytes: visible ones as themselves, the rest from U+0100 on."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     hidden = sorted(set(range(256)) - set(visible))
-    return {chr(b): b for b in visible} | {chr(0x100 + n): b for n, b in enumerate(hidden)}
+    alphabet = {chr(byte): byte for byte in visible}
+    return alphabet | {chr(0x100 + index): byte for index, byte in enumerate(hidden)}
 
 
 def _decoder_kinds(decoder: dict[str, Any]) -> Iterator[str]:
@@ -56,28 +57,29 @@ class TokenBytes(dict[int, bytes]):
         token = self._backend.id_to_token(token_id)
         if token is None:
             return b""
-        piece = self[token_id] = self._raw_bytes(token) or self._decode(["a", token])[1:].encode()
-        return piece
+        # After another token, it keeps its leading space.
+        self[token_id] = self._raw_bytes(token) or self._decode(["a", token])[1:].encode()
+        return self[token_id]
 
     def at_start(self, token_id: int) -> bytes:
-        """The bytes of a token that opens the text."""
+        """Return the bytes of a token that opens the text."""
         piece = self[token_id]
         if b" " in piece and self._alphabet is None:
             return str(self._decode([self._backend.id_to_token(token_id)])).encode()
         return piece
 
     def _raw_bytes(self, token: str) -> bytes | None:
+        """Return the bytes of a token that is spelt as bytes, and so may be no whole character."""
         if self._alphabet is not None and all(char in self._alphabet for char in token):
             return bytes(self._alphabet[char] for char in token)
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+        match = _BYTE_TOKEN.fullmatch(token)
+        if match and self._byte_fallback:
             return bytes.fromhex(match[1])
         return None
 
 
 class Detokenizer:
     """Decodes one reply, with its prompt as context."""
-
-    __slots__ = ("_pending", "_started", "_token_bytes")
 
     def __init__(
         self, token_bytes: TokenBytes, prompt_ids: Sequence[int] = (), *, keep_space: bool = False
@@ -90,7 +92,8 @@ class Detokenizer:
                 break
         self._started = bool(tail) or keep_space
         # A character that the prompt leaves unfinished belongs to the reply.
-        self._pending = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        _, used = codecs.utf_8_decode(tail, "replace", False)
+        self._pending = tail[used:]
 
     def feed(self, token_id: int) -> str:
         """Return the whole characters that this token completes."""
@@ -104,7 +107,7 @@ class Detokenizer:
         return text
 
     def whole_text(self, token_ids: Sequence[int]) -> str | None:
-        """Their text, if they need no context and leave none. Nothing is fed."""
+        """Return the tokens' text without feeding them, if it is whole characters only."""
         if self._pending or not self._started:
             return None
         data = b"".join(map(self._token_bytes.__getitem__, token_ids))
@@ -116,10 +119,11 @@ class Detokenizer:
         return bool(self._pending)
 
     def peek(self, token_id: int) -> str:
-        """The token's text, with a part of a character as U+FFFD. Nothing is fed."""
+        """Return the token's text without feeding it. A part of a character is U+FFFD."""
         return self._token_bytes[token_id].decode(errors="replace")
 
     def flush(self) -> str:
+        """Return an unfinished character, as U+FFFD."""
         pending = self._pending
         self._pending = b""
         return pending.decode(errors="replace")

@@ -40,10 +40,12 @@ def format_prompt(
 
 
 def fields_of(template: str | None) -> set[str | None]:
+    """Return the names of the fields that a template has."""
     return {field for _, field in parse_template(template or "{prompt}")}
 
 
 def parse_template(template: str) -> Parts:
+    """Split a template at its fields, as `str.format` would if it can."""
     return _parse_format_string(template) or _parse_loosely(template)
 
 
@@ -60,6 +62,7 @@ def _parse_format_string(template: str) -> Parts | None:
 
 
 def _parse_loosely(template: str) -> Parts:
+    """Split a template whose other braces are text, as in an example of JSON."""
     parts: Parts = []
     start = 0
     for match in _FIELD.finditer(template):

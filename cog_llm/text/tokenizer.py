@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import TokenizerNotFound
 from ..system.tasks import IMPORTING
 from .detokenizer import TokenBytes
-from .tokenizer_cache import PieceEncoder, safe_cuts
+from .tokenizer_cache import CachingEncoder, safe_cuts
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 
@@ -19,8 +19,8 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def from_transformers(name: str) -> Any:
-    """Import it on first use, since that takes seconds, and without its note about torch."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    """Import a name from transformers. That takes seconds, so it waits for the first use."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # about the lack of torch
     with IMPORTING:
         import transformers
 
@@ -28,6 +28,7 @@ def from_transformers(name: str) -> Any:
 
 
 def load_pretrained(folder: Path) -> Any:
+    """Load a folder's tokenizer with transformers, running none of the model's own code."""
     try:
         pretrained = from_transformers("AutoTokenizer").from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
@@ -44,11 +45,13 @@ def load_pretrained(folder: Path) -> Any:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for these exact texts, the longest first."""
+    """Compile a pattern that matches any of these exact texts, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class Tokenizer:
+    """Wraps a tokenizer of transformers (`pretrained`) and the Rust one inside it (`backend`)."""
+
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self.backend = pretrained.backend_tokenizer
@@ -59,7 +62,7 @@ class Tokenizer:
         self.special_ids: dict[str, int] = {t.content: i for i, t in added.items() if t.special}
         self.special_spellings = {i: text for text, i in self.special_ids.items()}
         self.special_text = any_of(self.special_ids)
-        self._pieces = PieceEncoder(self.backend, any_of(safe_cuts(self.backend)))
+        self._encoder = CachingEncoder(self.backend, any_of(safe_cuts(self.backend)))
         self.token_bytes = TokenBytes(self.backend)
         self.eos_id: int | None = pretrained.eos_token_id
         probe = self.backend.encode("a")
@@ -71,7 +74,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = False) -> list[int]:
         """Tokenise a prompt. It never gains a second BOS, nor an end token."""
-        ids = self._pieces.encode(text)
+        ids = self._encoder.encode(text)
         return self.with_bos(ids) if add_bos else ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
@@ -79,7 +82,7 @@ class Tokenizer:
         return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
 
     def with_special(self, texts: Iterable[str]) -> "Tokenizer":
-        """Return a tokenizer to which these of its added tokens are special. This one is spent."""
+        """Make these added tokens special, and return the tokenizer to use from now on."""
         added = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
         self.backend.add_special_tokens([added[text] for text in texts])
         return Tokenizer(self.pretrained)
@@ -91,7 +94,7 @@ class Tokenizer:
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
 
     def spell(self, token_id: int) -> str:
-        """A token as OpenAI's log-probs show it, with a part of a character as escaped bytes."""
+        """Spell a token as OpenAI's log-probs do, with a part of a character as escaped bytes."""
         data = self.token_bytes[token_id]
         try:
             return data.decode() or self.backend.id_to_token(token_id) or ""

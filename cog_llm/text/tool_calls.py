@@ -1,4 +1,4 @@
-"""A tool call: whole, or in pieces while the model writes it."""
+"""A tool call: whole, or in deltas while the model writes it."""
 
 import json
 import secrets
@@ -8,7 +8,7 @@ from typing import Any
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
-# A piece cannot be taken back if its call then breaks, so a short call is only given whole.
+# A delta cannot be taken back if its call then breaks, so a short call is only given whole.
 STREAMS_FROM = 64
 
 
@@ -18,17 +18,22 @@ def new_id() -> str:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call of one of the request's tools, which the model asks its caller to make."""
+
     name: str
     arguments: str  # a JSON object
     id: str = field(default_factory=new_id, compare=False)
 
     def as_text(self) -> str:
+        """Write it in Hermes' markup, for a front end that has only text."""
         return f"{self.as_cut_text()}}}{CLOSE}"
 
     def as_cut_text(self) -> str:
+        """Write it without its ending, as a call that was cut off."""
         return f'{OPEN}{{"name": {json.dumps(self.name)}, "arguments": {self.arguments}'
 
     def as_openai(self) -> dict[str, Any]:
+        """Return it as an item of a chat message's `tool_calls`."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -45,7 +50,7 @@ class ToolCallDelta:
 class PartialToolCall:
     """A call that is being written.
 
-    Its pieces lack the last brace, so those of a call that breaks never add up to valid JSON.
+    Its deltas lack the last brace, so those of a call that breaks never add up to valid JSON.
     """
 
     def __init__(self, send: Callable[[ToolCallDelta], object]) -> None:
@@ -54,19 +59,22 @@ class PartialToolCall:
         self.may_stream = False
         self._send = send
         self._parts: list[str] = []
-        self._size = self._sent = 0
+        self._size = 0
+        self._sent = 0  # how many of the parts
 
     @property
     def arguments(self) -> str:
         return "".join(self._parts)
 
     def write(self, text: str) -> None:
+        """Add to the arguments, and send a delta unless this text may be their end."""
         self._parts.append(text)
         self._size += len(text)
-        if self.may_stream and self._size > STREAMS_FROM and text.rstrip()[-1:] not in "}":
-            piece = "".join(self._parts[self._sent :])
+        may_be_end = text.rstrip()[-1:] in ("", "}")
+        if self.may_stream and self._size > STREAMS_FROM and not may_be_end:
+            unsent = "".join(self._parts[self._sent :])
             self._sent = len(self._parts)
-            self._send(ToolCallDelta(self.id, self.name, piece))
+            self._send(ToolCallDelta(self.id, self.name, unsent))
 
     def finished(self) -> ToolCall:
         return ToolCall(self.name, self.arguments or "{}", self.id)

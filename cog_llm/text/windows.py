@@ -16,10 +16,15 @@ Token = tuple[int, int, int]  # its start and end in the whole text, and its id
 
 
 def encode_with(backend: Any, text: str) -> list[int]:
-    if len(text) <= WINDOW:
-        # Unlike `encode`, the batch call lets other threads run.
-        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+    """Tokenise a text of any length in bounded memory, adding no special tokens."""
+    if len(text) > WINDOW:
+        return _encode_in_windows(backend, text)
+    # Unlike `encode`, the batch call lets other threads run.
+    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
+def _encode_in_windows(backend: Any, text: str) -> list[int]:
     ids = []
     shared: dict[int, int] = {}  # one object for each id, rather than for each token
     start = 0
@@ -36,7 +41,9 @@ def encode_with(backend: Any, text: str) -> list[int]:
                 end += end - start
                 tokens = _tokens(backend, text, start, end)
                 continue
-        ids += [shared.setdefault(i, i) for at, _, i in tokens if joined_at <= at < cut]
+        for position, _, token_id in tokens:
+            if joined_at <= position < cut:
+                ids.append(shared.setdefault(token_id, token_id))
         if following is None:
             return ids
         start, tokens = following
@@ -63,10 +70,8 @@ def _next_window(
     if not expected or first < end - WINDOW // 2:
         return None
     # Only BPE decides locally. Unigram weighs a whole word, which must therefore end here.
-    if (
-        type(backend.model).__name__ != "BPE"
-        and " " not in text[end - 2 * MARGIN : end - MARGIN].strip()
-    ):
+    has_word_end = " " in text[end - 2 * MARGIN : end - MARGIN].strip()
+    if type(backend.model).__name__ != "BPE" and not has_word_end:
         return None
     # In a run of one character, where tokens fall depends on where the run starts.
     for start in range(first, first + _STARTS_TO_TRY):

@@ -126,7 +126,6 @@ def test_a_marker_that_is_only_spelt_out_stays_text(model, family):
 def in_pieces(model, text, rng):
     """As an engine would give it that could cut text anywhere but inside a special token."""
     reply = OutputProcessor(model.plan(tools=TIDE, stop=["STOP"]).new_reply.args[0])
-    reply.answer.has_marks = True
     text = model.fitter.format.marks.mark(text)
     while text and not reply.finish_reason:
         size = rng.choice([1, 1, 2, 3, 7, 40]) if rng else len(text)

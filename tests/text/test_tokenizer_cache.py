@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
-from cog_llm.text import tokenizer_cache as pieces
+from cog_llm.text import tokenizer_cache
 from cog_llm.text.tokenizer import Tokenizer, any_of, from_transformers
 
 FILLERS = ["the", " tide", " ", "  ", "\n", "é", "e\u0301", "🦜", "<", ">", "[", "|", "a", "_", "A"]
@@ -24,24 +24,25 @@ def turns(count, name="tide"):
 
 @pytest.fixture
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_MIN_CHARS", 1)
+    monkeypatch.setattr(tokenizer_cache, "_MIN_CHARS", 1)
 
 
 @pytest.fixture
 def counted(tokenizers):
-    """An encoder, and the texts that reach its tokenizer."""
+    """Makes an encoder, and the list of the texts that reach its tokenizer."""
     backend, texts = tokenizers["byte-level"].backend, []
 
     def encode(text):
         texts.append(text)
         return whole(backend, text)
 
-    with mock.patch.object(pieces, "encode_with", lambda _, text: encode(text)):
-        yield pieces.PieceEncoder(backend, any_of(pieces.safe_cuts(backend))), texts
+    with mock.patch.object(tokenizer_cache, "encode_with", lambda _, text: encode(text)):
+        cuts = any_of(tokenizer_cache.safe_cuts(backend))
+        yield lambda: (tokenizer_cache.CachingEncoder(backend, cuts), texts)
 
 
 def test_real_tokenizers_give_the_ids_of_the_whole(tokenizer, short_pieces):
-    rng, specials = random.Random(0), pieces.safe_cuts(tokenizer.backend)
+    rng, specials = random.Random(0), tokenizer_cache.safe_cuts(tokenizer.backend)
     assert specials
     words = FILLERS + sorted(specials)[:5]
     for _ in range(500):
@@ -63,9 +64,9 @@ def test_so_do_added_tokens_that_strip_overlap_or_are_normalised(tokenizers, sho
         for text in added:
             flags = {name: rng.random() < chance for name, chance in chances.items()}
             backend.add_tokens([AddedToken(text, **flags)])
-        cuts = pieces.safe_cuts(backend)
+        cuts = tokenizer_cache.safe_cuts(backend)
         cut += not set(cuts).isdisjoint(added)
-        encoder = pieces.PieceEncoder(backend, any_of(cuts))
+        encoder = tokenizer_cache.CachingEncoder(backend, any_of(cuts))
         for _ in range(40):
             text = "".join(rng.choices(FILLERS + added * 4, k=rng.randint(2, 8)))
             assert encoder.encode(text) == whole(backend, text), (text, added)
@@ -80,7 +81,7 @@ def test_a_tokenizer_that_spells_out_special_tokens_is_never_cut(tiny_model, sho
 
 
 def test_a_chat_that_goes_on_costs_only_its_end(counted, tokenizers):
-    encoder, texts = counted
+    encoder, texts = counted()
     encoder.encode(turns(50)).clear()  # what a caller does to its list is its own affair
     texts.clear()
     assert encoder.encode(turns(51)) == whole(tokenizers["byte-level"].backend, turns(51))
@@ -88,8 +89,8 @@ def test_a_chat_that_goes_on_costs_only_its_end(counted, tokenizers):
 
 
 def test_turns_that_are_not_used_are_forgotten_and_one_that_is_stays(counted, monkeypatch):
-    monkeypatch.setattr(pieces, "_KEPT_TOKENS", 1000)
-    encoder, texts = counted
+    monkeypatch.setattr(tokenizer_cache, "_MAX_TOKENS", 2000)
+    encoder, texts = counted()
     for name in ["first", *range(30), "first"]:
         encoder.encode(turns(1, "system") + turns(1, name))
     assert [sum(name in text for text in texts) for name in ("system", "first")] == [1, 2]

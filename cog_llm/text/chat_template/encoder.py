@@ -1,9 +1,9 @@
 """Chat messages to token ids, such that their content cannot forge a turn.
 
 Harmless messages are rendered and tokenised as transformers does it. Otherwise special-token text
-in them is swapped for placeholders while the template runs. The special tokens left in the result
-are the template's own: they become secret aliases, the placeholders become their text again, and
-a copy of the tokenizer that knows only the aliases tokenises the whole in one pass.
+in them is swapped for secret aliases while the template runs. The special tokens left in the result
+are the template's own. Then the two change places, and a copy of the tokenizer to which only the
+aliases are special tokenises the whole in one pass.
 
 transformers' `sanitize_control_tokens` does not serve: it skips object keys, also escapes harmless
 tags such as `</think>`, and switches a flag on a tokenizer that our threads share.
@@ -32,82 +32,92 @@ _RESERVED = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class RenderedChat:
+    """A chat's prompt, before it is tokenised."""
+
     text: str
-    guarded: str | None  # the text with aliases, if the content has special-token text
+    # If the content has special-token text: the text with aliases for the template's own tokens.
+    aliased: str | None
+
+
+def _secret() -> str:
+    """Make a secret of digits, which pass through a template's filters and `tojson` unchanged."""
+    return f"{secrets.randbits(100):031d}"
 
 
 class ChatEncoder:
+    """Runs a chat template, and tokenises what it renders.
+
+    With `adds_bos`, a chat gets the tokenizer's BOS if the template gives it none.
+    """
+
     def __init__(
         self, tokenizer: Tokenizer, template: str | None = None, *, adds_bos: bool = False
     ) -> None:
-        """With `adds_bos`, a chat gets the tokenizer's BOS if the template gives it none."""
-        self._adds_bos = adds_bos
-        self.tokenizer = tokenizer
-        self._template = template
-        self.is_replaced = template is not None
         source = template or tokenizer.pretrained.chat_template
+        self.tokenizer = tokenizer
+        self.is_replaced = template is not None
         self.available = bool(source)
-        self.source = str(source or "")  # a model may have several templates
+        self.source = str(source or "")
+        # A model may have several templates, by name.
         self.sources = list(source.values()) if isinstance(source, dict) else [self.source]
-        # Digits pass through a template's filters and `tojson` unchanged.
-        secret = f"{secrets.randbits(100):031d}"
-        self._aliases = {text: f"{secret}{i:07d}" for text, i in tokenizer.special_ids.items()}
+        self.filler = _secret()  # it is taken out of what is rendered
+        self._template = template
+        self._adds_bos = adds_bos
+        prefix = _secret()
+        self._aliases = {text: f"{prefix}{i:07d}" for text, i in tokenizer.special_ids.items()}
         self._texts = {alias: text for text, alias in self._aliases.items()}
-        self._alias_or_special = re.compile(rf"{secret}\d{{7}}|{tokenizer.special_text.pattern}")
-        self._trusted = f"{secrets.randbits(100):031d}"
-        self.filler = f"{secrets.randbits(100):031d}"  # it is taken out of what is rendered
-        unknown = tokenizer.pretrained.unk_token_id
-        self._forgeable = set(tokenizer.special_ids.values()) - {unknown}
+        self._alias_or_special = re.compile(rf"{prefix}\d{{7}}|{tokenizer.special_text.pattern}")
+        self._trusted = _secret()
+        self._forgeable = set(tokenizer.special_ids.values()) - {tokenizer.pretrained.unk_token_id}
 
     def render(
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any],
-        shield: Callable[[Any], Message] | None = None,
+        escape: Callable[[Any], Message] | None = None,
     ) -> RenderedChat:
-        """Apply the template. `shield` may put `filler` into each message for that time."""
+        """Apply the template. `escape` may put `filler` into each message while it runs."""
         if not self.available:
             raise ChatTemplateError(
                 "This model has no chat template. Send `prompt` instead of `messages`, or give "
                 "the deployment a `chat_template`.",
                 "messages",
             )
-        given: Any = [list(messages), dict(variables)]
-        is_harmless = self.find_special(given) is None
-        turns, named = given if is_harmless else self._mask(given)
-        if shield:
-            text = self._apply_template([*map(shield, turns)], named).replace(self.filler, "")
-        else:
-            text = self._apply_template(turns, named)
+        messages = list(messages)
+        is_harmless = self.find_special([messages, variables]) is None
+        if not is_harmless:
+            messages = self._with_aliases(messages)
+            variables = self._with_aliases(variables)
+        if escape:
+            messages = [escape(message) for message in messages]
+        text = self._apply_template(messages, dict(variables)).replace(self.filler, "")
         if self._trusted in text:
-            spelling = self.tokenizer.backend.id_to_token
-            text = re.sub(rf"{self._trusted}(\d{{7}})", lambda m: spelling(int(m[1])), text)
+            spell = self.tokenizer.backend.id_to_token
+            text = re.sub(rf"{self._trusted}(\d{{7}})", lambda match: spell(int(match[1])), text)
         if is_harmless:
             return RenderedChat(text, None)
         plain = self._alias_or_special.sub(lambda match: self._texts.get(match[0], match[0]), text)
-        return RenderedChat(plain, self._swap(text))
+        return RenderedChat(plain, self._swap_aliases(text))
 
     def trusted(self, markup: str) -> str:
-        """Markup of our own, in a form whose special tokens count as such in a message."""
+        """Rewrite markup of our own so that its special tokens count as such inside a message."""
         ids = self.tokenizer.special_ids
         return self.tokenizer.special_text.sub(lambda m: f"{self._trusted}{ids[m[0]]:07d}", markup)
 
     def encode(self, chat: RenderedChat) -> list[int]:
-        ids = self._encode(chat)
+        """Tokenise a rendered chat. Only the template's own special tokens become special ids."""
+        if chat.aliased is None:
+            ids = self.tokenizer.encode(chat.text)
+            written = len(self.tokenizer.special_text.findall(chat.text))
+            # A normaliser can make a special token out of look-alike characters.
+            if sum(map(self._forgeable.__contains__, ids)) > written:
+                ids = self._encode_aliased(self._swap_aliases(chat.text))
+        else:
+            ids = self._encode_aliased(chat.aliased)
         return self.tokenizer.with_bos(ids) if self._adds_bos else ids
 
-    def _encode(self, chat: RenderedChat) -> list[int]:
-        if chat.guarded is not None:
-            return self._encode_guarded(chat.guarded)
-        ids = self.tokenizer.encode(chat.text)
-        written = len(self.tokenizer.special_text.findall(chat.text))
-        # A normaliser can make a special token out of look-alike characters.
-        if len([*filter(self._forgeable.__contains__, ids)]) > written:
-            return self._encode_guarded(self._swap(chat.text))
-        return ids
-
     def find_special(self, value: Any) -> str | None:
-        """A special token whose text is anywhere in a JSON value."""
+        """Return a special token whose text is anywhere in a JSON value."""
         pending = [value]
         for item in pending:
             if isinstance(item, str):
@@ -116,12 +126,13 @@ class ChatEncoder:
                     return match[0]
             elif isinstance(item, (list, tuple)):
                 pending += item
-            elif isinstance(item, (dict, Mapping)):  # the first is much sooner tested
-                pending += (*item, *item.values())
+            elif isinstance(item, Mapping):
+                pending += item.keys()
+                pending += item.values()
         return None
 
     def syntax_error(self) -> str | None:
-        """Compile the template, which the first request would otherwise wait for."""
+        """Compile the template, and describe its syntax error if it has one."""
         from jinja2 import TemplateSyntaxError
 
         try:
@@ -147,22 +158,24 @@ class ChatEncoder:
             ) from error
         return text
 
-    def _mask(self, value: Any) -> Any:
+    def _with_aliases(self, value: Any) -> Any:
+        """Copy a JSON value, with aliases in the place of special-token text."""
         if isinstance(value, str):
             return self.tokenizer.special_text.sub(lambda match: self._aliases[match[0]], value)
         if isinstance(value, Mapping):
-            return {self._mask(key): self._mask(item) for key, item in value.items()}
+            return {self._with_aliases(k): self._with_aliases(v) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [self._mask(item) for item in value]
+            return [self._with_aliases(item) for item in value]
         return value
 
-    def _swap(self, text: str) -> str:
+    def _swap_aliases(self, text: str) -> str:
+        """Turn each alias into its token's text, and each token's text into its alias."""
         return self._alias_or_special.sub(
             lambda match: self._texts.get(match[0]) or self._aliases[match[0]], text
         )
 
-    def _encode_guarded(self, text: str) -> list[int]:
-        backend, real_ids = self._guarded_backend
+    def _encode_aliased(self, text: str) -> list[int]:
+        backend, real_ids = self._alias_backend
         ids = []
         for token_id in encode_with(backend, text):
             if token_id in self._forgeable:
@@ -174,26 +187,26 @@ class ChatEncoder:
         return ids
 
     @cached_property
-    def _guarded_backend(self) -> tuple[Any, dict[int, int]]:
+    def _alias_backend(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer to which only the aliases are special, and the real id for each of theirs."""
         from tokenizers import AddedToken
 
         backend = copy.deepcopy(self.tokenizer.backend)
         backend.encode_special_tokens = True
-        specials = {i: t for i, t in backend.get_added_tokens_decoder().items() if t.special}
-        backend.add_tokens(
-            [
-                AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+        aliases = {}
+        for token_id, token in backend.get_added_tokens_decoder().items():
+            if token.special:
+                alias = self._aliases[token.content]
+                aliases[token_id] = AddedToken(
+                    alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
                 )
-                for t in specials.values()
-            ]
-        )
-        return backend, {
-            backend.token_to_id(self._aliases[t.content]): i for i, t in specials.items()
-        }
+        backend.add_tokens(list(aliases.values()))
+        real_ids = {backend.token_to_id(alias.content): i for i, alias in aliases.items()}
+        return backend, real_ids
 
 
 def check_variables(variables: Mapping[str, Any]) -> None:
+    """Refuse `chat_template_kwargs` that transformers would take for its own arguments."""
     reserved = sorted(_RESERVED & variables.keys())
     if reserved:
         raise InvalidArgument(

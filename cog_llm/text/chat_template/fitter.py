@@ -16,70 +16,90 @@ from typing import Any, NamedTuple
 from ...errors import ChatTemplateError
 from ..formats.reply_format import ReplyFormat
 from ..reasoning import CLOSE, OPEN
-from . import probes
-from . import repairs as r
+from . import probes, repairs
 from .capabilities import TemplateCapabilities
 from .encoder import ChatEncoder, RenderedChat
+from .marker_escaper import MarkerEscaper
 from .probes import Message
-from .shield import Shield
+from .repairs import Conversation, Repair
 
-_WORD = re.compile(r"zq\d+z")
-_MAX_KEPT_TURNS = 200
-_AS_TEXT = (r.calls_in_text, r.results_as_user)
-# The order in which we try to do without them. Some can only go together.
-_TO_SPARE: Sequence[Sequence[r.Repair]] = [
-    (*_AS_TEXT, r.text_apart_from_calls, r.one_call_a_turn),
-    (*_AS_TEXT, r.text_apart_from_calls),
-    (*_AS_TEXT, r.one_call_a_turn),
-    _AS_TEXT,
-    *zip((*_AS_TEXT, r.tools_in_text, r.system_as_user, r.late_system_as_user)),
-    *zip((r.one_call_a_turn, r.text_apart_from_calls, r.alternating, r.user_first)),
-    *zip((r.named_results, r.full_tools, r.one_system, r.names_in_text)),
+_PROBE_WORD = re.compile(r"zq\d+z")
+_MAX_CACHED_TURNS = 200
+_TOOL_USE_AS_TEXT: set[Repair] = {repairs.calls_in_text, repairs.results_as_user}
+# The order in which we try to do without repairs. Some can only go together.
+_REMOVAL_ORDER: Sequence[set[Repair]] = [
+    _TOOL_USE_AS_TEXT | {repairs.text_apart_from_calls, repairs.one_call_a_turn},
+    _TOOL_USE_AS_TEXT | {repairs.text_apart_from_calls},
+    _TOOL_USE_AS_TEXT | {repairs.one_call_a_turn},
+    _TOOL_USE_AS_TEXT,
+    {repairs.calls_in_text},
+    {repairs.results_as_user},
+    {repairs.tools_in_text},
+    {repairs.system_as_user},
+    {repairs.late_system_as_user},
+    {repairs.one_call_a_turn},
+    {repairs.text_apart_from_calls},
+    {repairs.alternating},
+    {repairs.user_first},
+    {repairs.named_results},
+    {repairs.full_tools},
+    {repairs.one_system},
+    {repairs.names_in_text},
 ]
 
 
 class _Turn(NamedTuple):
+    """A message without its text."""
+
     role: str
     has_content: bool
-    has_reasoned: bool
+    has_reasoning: bool
     has_name: bool
-    states_name: bool  # one that is not only that of its call
+    names_participant: bool  # its name is not only that of its call
     calls: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Shape:
+class _Shape(NamedTuple):
+    """All about a chat that decides which repairs it needs."""
+
     turns: tuple[_Turn, ...]
     has_tools: bool
     may_call: bool
     switches: tuple[tuple[str, Any], ...]
 
 
+class _Choice(NamedTuple):
+    """The repairs for a shape, and what they achieve."""
+
+    repairs: frozenset[Repair]
+    is_whole: bool
+    is_whole_as_given: bool
+
+
 @dataclass(frozen=True, slots=True)
-class Fitted:
+class RenderResult:
+    """A rendered chat, and whether all of it reached the prompt."""
+
     chat: RenderedChat
     is_whole: bool  # False if no repair makes the template show all of it
     is_whole_as_given: bool  # False if the template would drop a part but for a repair
 
 
-class _Choice(NamedTuple):
-    repairs: frozenset[r.Repair]
-    is_whole: bool
-    is_whole_as_given: bool
-
-
 class Fitter:
-    def __init__(self, chat: ChatEncoder, traits: TemplateCapabilities, form: ReplyFormat) -> None:
-        self.chat = chat
-        self.traits = traits
+    """Renders chats with one model's template, and repairs those that it would not show whole."""
+
+    def __init__(
+        self, encoder: ChatEncoder, capabilities: TemplateCapabilities, form: ReplyFormat
+    ) -> None:
+        self.chat = encoder
+        self.traits = capabilities
         self.format = form
-        opens = form.thought.opens
-        closes = form.thought.closes
-        pairs = itertools.product(opens, closes)
-        own_tags = [(a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str)]
-        self._reasoning_tags = [(OPEN, CLOSE), *own_tags]
-        self._shield = Shield(chat, self._reasoning_tags)
-        self._repairs_for = lru_cache(maxsize=256)(self._choose)
+        self._reasoning_tags = [(OPEN, CLOSE)]
+        for opening, closing in itertools.product(form.thought.opens, form.thought.closes):
+            if isinstance(opening, str) and isinstance(closing, str):
+                self._reasoning_tags.append((opening, closing))
+        self._escaper = MarkerEscaper(encoder, self._reasoning_tags)
+        self._choose_cached = lru_cache(maxsize=256)(self._choose)
 
     def render(
         self,
@@ -87,127 +107,148 @@ class Fitter:
         variables: Mapping[str, Any],
         tools: Sequence[Message] = (),
         may_call: bool = True,
-    ) -> Fitted:
-        is_native = OPEN in self.format.thought.opens and OPEN not in self.format.marks.of
-        if self.traits.reasoning_place and not is_native:
+    ) -> RenderResult:
+        """Render a chat. Raises `ChatTemplateError` if the template refuses it in every form."""
+        reads_think_tags = OPEN in self.format.thought.opens and OPEN not in self.format.marks.of
+        if self.traits.reasoning_field and not reads_think_tags:
             messages = [*map(_with_reasoning_apart, messages[:-1]), messages[-1]]
-        switches = tuple((k, v) for k, v in variables.items() if isinstance(v, bool))
+        switches = tuple(item for item in variables.items() if isinstance(item[1], bool))
         shape = _Shape(_turns(messages), bool(tools), may_call, switches)
-        is_small = len(shape.turns) + len(switches) <= _MAX_KEPT_TURNS
-        chosen, *wholeness = self._repairs_for(shape) if is_small else self._choose(shape)
-        chat = self._chat(messages, tools, may_call)
+        is_small = len(shape.turns) + len(switches) <= _MAX_CACHED_TURNS
+        choice = self._choose_cached(shape) if is_small else self._choose(shape)
+        chat = self._conversation(messages, tools, may_call)
+        rendered = self._render_or_repair_more(chat, choice.repairs, variables)
+        return RenderResult(rendered, choice.is_whole, choice.is_whole_as_given)
+
+    def _conversation(
+        self, messages: Sequence[Message], tools: Sequence[Message], may_call: bool
+    ) -> Conversation:
+        return Conversation(
+            messages, tools, may_call, self.format.written, self.chat.trusted, self._reasoning_tags
+        )
+
+    def _render_or_repair_more(
+        self, chat: Conversation, chosen: frozenset[Repair], variables: Mapping[str, Any]
+    ) -> RenderedChat:
         try:
-            return Fitted(self._render(chat, chosen, variables), *wholeness)
+            return self._render(chat, chosen, variables)
         except ChatTemplateError:
-            # The probe's tools are tame, and a template may fail on the caller's.
-            for more in ({r.full_tools}, {r.tools_in_text}, set(r.REPAIRS)):
+            # The probe's tools are simple, and a template may fail on the caller's.
+            for more in ([repairs.full_tools], [repairs.tools_in_text], repairs.ALL):
                 with contextlib.suppress(ChatTemplateError):
-                    return Fitted(self._render(chat, chosen | more, variables), *wholeness)
+                    return self._render(chat, chosen.union(more), variables)
             raise
 
-    def _chat(
-        self, messages: Sequence[Message], tools: Sequence[Message], may_call: bool
-    ) -> r.Chat:
-        written = self.format.written
-        trusted = self.chat.trusted
-        return r.Chat(messages, tools, may_call, written, trusted, self._reasoning_tags)
-
     def _render(
-        self, chat: r.Chat, chosen: frozenset[r.Repair], variables: Mapping[str, Any]
+        self, chat: Conversation, chosen: frozenset[Repair], variables: Mapping[str, Any]
     ) -> RenderedChat:
-        has_markers = self._shield.is_needed(chat.messages)
-        chat = r.repaired(chat, chosen) if chosen else chat
-        messages, needed = self.traits.normalize(chat.messages, chat.tools)
-        rendered = self.chat.render(messages, needed | dict(variables))
-        if has_markers:
-            shielded = self.chat.render(messages, needed | dict(variables), self._shield.apply)
-            if len(shielded.text) > len(rendered.text):  # so the template has cut something out
-                return shielded
+        repaired = repairs.apply(chat, chosen)
+        messages, needed = self.traits.normalize(repaired.messages, repaired.tools)
+        variables = needed | dict(variables)
+        rendered = self.chat.render(messages, variables)
+        if self._escaper.is_needed(chat.messages):
+            escaped = self.chat.render(messages, variables, self._escaper.escape)
+            if len(escaped.text) > len(rendered.text):  # so the template has cut something out
+                return escaped
         return rendered
 
     def _choose(self, shape: _Shape) -> _Choice:
-        messages, words = _probe(shape.turns)
+        """Start from all the repairs, and remove each without which no more of a probe is lost."""
+        messages, words = _probe_chat(shape.turns)
         tools = probes.TOOLS[:1] if shape.has_tools else []
-        listed = probes.LISTED if tools and shape.may_call else ()
-        chat = self._chat(messages, tools, shape.may_call)
+        tool_words = probes.TOOL_WORDS if tools and shape.may_call else ()
+        chat = self._conversation(messages, tools, shape.may_call)
 
-        def lost(chosen: frozenset[r.Repair]) -> float:
+        def words_lost(chosen: frozenset[Repair]) -> float:
             try:
                 text = self._render(chat, chosen, dict(shape.switches)).text.lower()
             except ChatTemplateError:
                 return math.inf
-            return len(words - set(_WORD.findall(text))) + sum(word not in text for word in listed)
+            missing = words - set(_PROBE_WORD.findall(text))
+            return len(missing) + sum(word not in text for word in tool_words)
 
-        needed: frozenset[r.Repair] = frozenset()
+        required: frozenset[Repair] = frozenset()
         # A template that prints any role as it is would show a result under one that it never saw.
-        is_blind = not (self.traits.shows_tools or self.traits.shows_calls)
-        if is_blind and (tools or any(turn.calls for turn in shape.turns)):
-            needed = frozenset({r.results_as_user})
-        as_given = lost(needed)
-        if not as_given:
-            return _Choice(needed, True, True)
-        least = lost(chosen := frozenset(r.REPAIRS))
-        for spared in _TO_SPARE:
-            fewer = chosen.difference(spared) | needed
-            if fewer != chosen and (count := lost(fewer)) <= least:
-                chosen = fewer
-                least = count
-        is_refused = as_given == math.inf  # which is an error of its own, and not a loss
-        if as_given <= least:
-            return _Choice(needed, is_refused, is_refused)
-        return _Choice(chosen, not least, is_refused)
+        knows_tools = self.traits.shows_tools or self.traits.shows_calls
+        if not knows_tools and (tools or any(turn.calls for turn in shape.turns)):
+            required = frozenset({repairs.results_as_user})
+        lost_as_given = words_lost(required)
+        if not lost_as_given:
+            return _Choice(required, is_whole=True, is_whole_as_given=True)
+        chosen = frozenset(repairs.ALL)
+        least_lost = words_lost(chosen)
+        for removed in _REMOVAL_ORDER:
+            fewer = (chosen - removed) | required
+            if fewer != chosen:
+                lost = words_lost(fewer)
+                if lost <= least_lost:
+                    chosen = fewer
+                    least_lost = lost
+        is_refused = lost_as_given == math.inf  # which is an error of its own, and not a loss
+        if lost_as_given <= least_lost:
+            return _Choice(required, is_whole=is_refused, is_whole_as_given=is_refused)
+        return _Choice(chosen, is_whole=not least_lost, is_whole_as_given=is_refused)
 
 
 def _with_reasoning_apart(message: Message) -> Message:
-    """A reply that we gave as one text has its thought in tags that the model would not know."""
-    if message["role"] == "assistant" and message["content"].startswith(OPEN):
-        thought, found, answer = message["content"].removeprefix(OPEN).partition(CLOSE)
-        if found and "reasoning_content" not in message:
-            return message | {"reasoning_content": thought.strip(), "content": answer.lstrip("\n")}
-    return message
+    """Move reasoning that we gave inline to its own field, since the model has other tags."""
+    if message["role"] != "assistant" or not message["content"].startswith(OPEN):
+        return message
+    reasoning, found, answer = message["content"].removeprefix(OPEN).partition(CLOSE)
+    if not found or "reasoning_content" in message:
+        return message
+    return message | {"reasoning_content": reasoning.strip(), "content": answer.lstrip("\n")}
 
 
 def _turns(messages: Sequence[Message]) -> tuple[_Turn, ...]:
-    """A chat's shape, without the exchanges that only repeat the one before."""
-    kept: list[tuple[_Turn, ...]] = []
-    names = iter(r.stated_names(messages))
-    for step in r.steps(messages):
-        kept.append(tuple(_turn(message, next(names)) for message in step))
+    """Return a chat's turns, without the exchanges that only repeat the one before."""
+    kept: list[list[_Turn]] = []
+    names = iter(repairs.participant_names(messages))
+    for group in repairs.with_their_results(messages):
+        kept.append([_turn(message, next(names)) for message in group])
         for size in (2, 4):
             if len(kept) >= 2 * size + 2 and kept[-size:] == kept[-2 * size : -size]:
                 del kept[-size:]
     return tuple(itertools.chain(*kept))
 
 
-def _turn(message: Message, stated_name: str) -> _Turn:
-    get = message.get
-    has = bool(get("content")), bool(get("reasoning_content")), bool(get("name"))
-    return _Turn(message["role"], *has, bool(stated_name), len(get("tool_calls", ())))
+def _turn(message: Message, participant_name: str) -> _Turn:
+    return _Turn(
+        role=message["role"],
+        has_content=bool(message.get("content")),
+        has_reasoning=bool(message.get("reasoning_content")),
+        has_name=bool(message.get("name")),
+        names_participant=bool(participant_name),
+        calls=len(message.get("tool_calls", ())),
+    )
 
 
-def _probe(turns: Sequence[_Turn]) -> tuple[list[Message], set[str]]:
-    """Messages of that shape, and the words that must reach the prompt."""
+def _probe_chat(turns: Sequence[_Turn]) -> tuple[list[Message], set[str]]:
+    """Make up messages for these turns. Return them, and the words that must reach the prompt."""
     words: set[str] = set()
 
-    def word() -> str:
-        words.add(made := f"zq{len(words)}z")
-        return made
+    def new_word() -> str:
+        word = f"zq{len(words)}z"
+        words.add(word)
+        return word
 
     messages: list[Message] = []
     unanswered: list[str] = []
-    called: dict[str, str] = {}
+    functions: dict[str, str] = {}  # by the id of their call
     for turn in turns:
-        message: Message = {"role": turn.role, "content": word() if turn.has_content else ""}
-        message |= {"reasoning_content": probes.THOUGHT} if turn.has_reasoned else {}
-        message |= {"name": word()} if turn.states_name else {}
+        message: Message = {"role": turn.role, "content": new_word() if turn.has_content else ""}
+        if turn.has_reasoning:
+            message["reasoning_content"] = probes.REASONING
+        if turn.names_participant:
+            message["name"] = new_word()
         if turn.calls:
-            unanswered = [f"call_{len(words)}_{number}" for number in range(turn.calls)]
-            called |= {call_id: word() for call_id in unanswered}
-            message["tool_calls"] = [probes.call(i, called[i], {"zqa": word()}) for i in unanswered]
-            unanswered.reverse()
+            ids = [f"call_{len(words)}_{number}" for number in range(turn.calls)]
+            functions |= {call_id: new_word() for call_id in ids}
+            message["tool_calls"] = [probes.call(i, functions[i], {"zqa": new_word()}) for i in ids]
+            unanswered = ids[::-1]
         elif turn.role in probes.RESULT_ROLES:
             message["tool_call_id"] = unanswered.pop() if unanswered else "call_unknown"
-            if turn.has_name and not turn.states_name:
-                message["name"] = called.get(message["tool_call_id"], "zqname")
+            if turn.has_name and not turn.names_participant:
+                message["name"] = functions.get(message["tool_call_id"], "zqname")
         messages.append(message)
     return messages, words

@@ -1,4 +1,4 @@
-"""Made-up messages, whose words no template has of its own."""
+"""Made-up messages to try a template with. No template has their words of its own."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ RESULT_ROLES = ("tool", "function", "ipython")
 
 QUESTION = "zqquestion"
 ANSWER = "zqanswer"
-THOUGHT = "zqthought"
+REASONING = "zqthought"
 VALUE = "zqvalue"
 TOOL_NAMES = ("zqfirst", "zqsecond")
 CALL_IDS = ("zqcallid1", "zqcallid2")  # of nine characters, which every template takes
@@ -20,31 +20,33 @@ PARAMETERS: dict[str, Any] = {
     "properties": {key: {"type": kind, "description": "A value."} for key, kind in _TYPES.items()},
     "required": list(_TYPES),
 }
-
-
-def tool(name: str) -> Message:
-    function = {"name": name, "description": "zqpurpose", "parameters": PARAMETERS}
-    return {"type": "function", "function": function}
-
-
-TOOLS = [tool(name) for name in TOOL_NAMES]
-LISTED = (TOOL_NAMES[0], "zqpurpose", "zqd")  # of the first tool: its name, use and last parameter
+TOOLS: list[Message] = [
+    {
+        "type": "function",
+        "function": {"name": name, "description": "zqpurpose", "parameters": PARAMETERS},
+    }
+    for name in TOOL_NAMES
+]
+# The first tool's name, description and last parameter.
+TOOL_WORDS = (TOOL_NAMES[0], "zqpurpose", "zqd")
 
 
 def question() -> Message:
     return {"role": "user", "content": QUESTION}
 
 
-def answer(thought: str = "", content: str = ANSWER) -> Message:
-    return {"role": "assistant", "content": content} | (
-        {"reasoning_content": thought} if thought else {}
-    )
+def answer(reasoning: str = "", content: str = ANSWER) -> Message:
+    message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    return message
 
 
 def call(call_id: str, name: str, arguments: Any) -> Message:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def calling(count: int, thought: str = "") -> Message:
+def calling(count: int, reasoning: str = "") -> Message:
+    """Return an assistant's message that makes one or two calls."""
     calls = [call(CALL_IDS[n], TOOL_NAMES[n], ARGUMENTS) for n in range(count)]
-    return answer(thought, "") | {"tool_calls": calls}
+    return answer(reasoning, "") | {"tool_calls": calls}

@@ -3,53 +3,52 @@
 import re
 from collections.abc import Collection
 
-from ..tokenizer import any_of
+from ..tokenizer import Tokenizer, any_of
 from . import probes
-from .encoder import ChatEncoder
 from .fitter import Fitter
 
 _MARKER = re.compile(r"<[^\s<>]{1,40}>|\[/?[A-Z_]{2,40}\]")
 _NO_PROMPT = {"add_generation_prompt": False}
 
 
-def plain_turn_markers(fitter: Fitter) -> list[str]:
+def plain_turn_markers(renderer: Fitter) -> list[str]:
     """Return the template's turn markers that the tokenizer has, but does not call special.
 
     Left so, they would show in a reply, and a message could forge a turn with them.
     """
-    chat = fitter.chat
-    traits = fitter.traits
+    encoder = renderer.chat
+    render = renderer.traits.try_render
     turns = [probes.question(), probes.answer(), probes.question()]
     system = {"role": "system", "content": probes.VALUE}
-    text = traits.shown(chat, [system, *turns]) or traits.shown(chat, turns) or ""
-    added = chat.tokenizer.backend.get_added_tokens_decoder().values()
+    text = render(encoder, [system, *turns]) or render(encoder, turns)
+    added = encoder.tokenizer.backend.get_added_tokens_decoder().values()
     plain = [token.content for token in added if not token.special]
     found = any_of(filter(_MARKER.fullmatch, plain)).findall(text)
-    return [marker for marker in dict.fromkeys(found) if not fitter.format.has_markup(marker)]
+    return [marker for marker in dict.fromkeys(found) if not renderer.format.has_markup(marker)]
 
 
-def turn_end(fitter: Fitter, end_ids: Collection[int]) -> str | None:
+def turn_end(renderer: Fitter, end_ids: Collection[int]) -> str | None:
     """Return the marker that ends an assistant's turn, unless an end token does so already."""
-    chat = fitter.chat
+    encoder = renderer.chat
     exchange = [probes.question(), probes.answer()]
     # The last turn comes first, since some templates end earlier ones with other markup.
     for turns in (exchange, [*exchange, probes.question()]):
-        text = fitter.traits.shown(chat, turns, (), _NO_PROMPT) or ""
-        _, answer, after = text.partition(probes.ANSWER)
-        markers = _leading_markers(chat, after if answer else "")
+        text = renderer.traits.try_render(encoder, turns, (), _NO_PROMPT)
+        markers = _leading_markers(encoder.tokenizer, text.partition(probes.ANSWER)[2])
         if markers:
-            for marker in markers:
-                if chat.tokenizer.special_ids.get(marker) in end_ids:
-                    return None
-                if not fitter.format.has_markup(marker):
-                    return marker
+            break
+    for marker in markers:
+        if encoder.tokenizer.special_ids.get(marker) in end_ids:
             return None
+        if not renderer.format.has_markup(marker):
+            return marker
     return None
 
 
-def _leading_markers(chat: ChatEncoder, text: str) -> list[str]:
+def _leading_markers(tokenizer: Tokenizer, text: str) -> list[str]:
     markers = []
-    while match := chat.tokenizer.special_text.match(text := text.lstrip()) or _MARKER.match(text):
+    text = text.lstrip()
+    while match := tokenizer.special_text.match(text) or _MARKER.match(text):
         markers.append(match[0])
-        text = text[match.end() :]
+        text = text[match.end() :].lstrip()
     return markers

@@ -10,23 +10,49 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..reasoning import ReasoningFormat, Spelling
-from ..special_tokens import Marks, Pattern, earliest, marker
+from ..markers import Pattern, Spelling, compile_markers, find_first, text_of
+from ..reasoning import CLOSE, OPEN, ReasoningFormat
+from ..special_tokens import Marks
 from ..tokenizer import from_transformers
 from ..tool_calls import PartialToolCall
-from ..tool_parser.cursor import Broken, Reading
-from ..tool_parser.reader import ARGUMENT_KEYS, NAME_KEYS, check_only_labels
+from ..tool_parser.cursor import Cursor, ParseError, Reading
+from ..tool_parser.reader import ARGUMENT_KEYS, NAME_KEYS, check_nothing_is_lost
 from ..tool_parser.state import ParserState
-from ..tool_parser.types import Parameters, typed
-from ..tool_parser.values import as_json, literal
+from ..tool_parser.types import ParameterTypes, typed
+from ..tool_parser.values import as_json, parse_value
 
 NAME = "declared"
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _SPACE_AROUND = re.compile(r"^(?:(?:\\[sn]|\s)[*+?]?)+|(?:(?<!\\)\\s\*)+$")
 
 
-def read_template(template: Any) -> "tuple[ReasoningFormat | None, DeclaredCalls | None]":
-    """Raises ValueError if it is invalid."""
+@dataclass(frozen=True, slots=True)
+class DeclaredCalls:
+    """The `tool_calls` field of a response template."""
+
+    opens: Sequence[Spelling]
+    closes: Sequence[Spelling]
+    field: Any  # as transformers loaded it
+    name: str = NAME
+
+    def spellings(self) -> Iterator[str]:
+        """Yield the text of all its markup."""
+        yield from map(text_of, (*self.opens, *self.closes))
+        yield from _texts_in(self.field.content_args)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Yield each string in a JSON value, both as it is and read as a pattern."""
+    if isinstance(value, str):
+        yield value
+        yield Pattern(value).text
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def read_template(template: Any) -> tuple[ReasoningFormat | None, DeclaredCalls | None]:
+    """Return the formats that a response template declares. Raises ValueError if it is invalid."""
     from_transformers("utils")
     from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -53,132 +79,128 @@ def read_template(template: Any) -> "tuple[ReasoningFormat | None, DeclaredCalls
 
 
 def _spellings(field: Mapping[str, Any], side: str) -> list[Spelling]:
-    """The white space around a marker is left to our own rules."""
+    """Return a field's `open` or `close` markers, less the space around them."""
     pattern = field.get(f"{side}_pattern")
     if pattern is not None:
         return [Pattern(_SPACE_AROUND.sub("", pattern) or pattern)]
     given = field.get(side, [])
-    return [text.strip() or text for text in ([given] if isinstance(given, str) else given)]
+    texts = [given] if isinstance(given, str) else given
+    return [text.strip() or text for text in texts]
 
 
-def _written(spellings: Sequence[Spelling]) -> str:
-    """A text that is the first of these markers, if one can be told."""
-    if not spellings or isinstance(first := spellings[0], str):
-        return str(spellings[0]) if spellings else ""
+def _writable(spellings: Sequence[Spelling]) -> str:
+    """Return a text that matches the first of these markers, or "" if we cannot tell one."""
+    if not spellings:
+        return ""
+    first = spellings[0]
+    if isinstance(first, str):
+        return first
     return first.text if first.compiled(Marks()).fullmatch(first.text) else ""
 
 
 def _reasoning_format(fields: Mapping[str, Any]) -> ReasoningFormat | None:
-    thought = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
+    """Build the format of reasoning. It has no name if only the answer's markup is declared."""
+    field = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
     headers = _spellings(fields.get("content", {}), "open")
     footers = _spellings(fields.get("content", {}), "close")
-    if thought is None:
-        plain = ReasoningFormat("", ["<think>"], ["</think>"], "</think>", "", headers, footers)
+    if field is None:
+        plain = ReasoningFormat("", [OPEN], [CLOSE], CLOSE, "", headers, footers)
         return plain if headers else None
-    closes = _spellings(thought, "close")
-    lead = _written(headers) if closes else ""
+    opens = _spellings(field, "open")
+    closes = _spellings(field, "close")
+    lead = _writable(headers) if closes else ""
     closes = closes or headers
-    opens = _spellings(thought, "open")
-    return ReasoningFormat(NAME, opens, closes, _written(closes), lead, headers, footers)
+    return ReasoningFormat(NAME, opens, closes, _writable(closes), lead, headers, footers)
 
 
-@dataclass(frozen=True, slots=True)
-class DeclaredCalls:
-    opens: Sequence[Spelling]
-    closes: Sequence[Spelling]
-    field: Any
-    name: str = NAME
+class DeclaredReader:
+    """Reads a declared call to its end, and then has transformers parse it."""
 
-    def spellings(self) -> Iterator[str]:
-        yield from (s if isinstance(s, str) else s.text for s in (*self.opens, *self.closes))
-        yield from _texts_in(self.field.content_args)
-
-    def reader(self, marks: Marks) -> "_Reader":
-        return _Reader(self, marks)
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from (value, Pattern(value).text)
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
-
-
-class _Reader:
     anywhere = True
     first: str | None = None
 
-    def __init__(self, form: DeclaredCalls, marks: Marks) -> None:
+    def __init__(self, form: DeclaredCalls, special_tokens: Marks) -> None:
         self._field = form.field
-        self._opens = [marker(given, marks) for given in form.opens]
-        self._closes = [marker(given, marks) for given in form.closes]
+        self._opens = compile_markers(form.opens, special_tokens)
+        self._closes = compile_markers(form.closes, special_tokens)
 
-    def read(self, scene: ParserState) -> Reading[None]:
-        cursor = scene.cursor
-        spell = scene.marks.spell
-        while not (hit := earliest(self._opens, cursor.ahead(), cursor.ended)) or not hit.end:
-            if not hit or hit.start:
-                raise Broken
-            yield
-        if hit.start:
-            raise Broken
-        opening = cursor.advance(hit.end)
-        body = []
-        closing = ""
-        scene.is_in_arguments = True
-        while True:
-            hit = earliest(self._closes, cursor.ahead(), cursor.ended)
-            body.append(cursor.advance(hit.start if hit else len(cursor.ahead())))
-            if hit and hit.end:
-                closing = cursor.advance(hit.end - hit.start)
-                break
-            if cursor.ended:
-                break
-            yield
+    def read(self, state: ParserState) -> Reading[None]:
+        spell = state.special_tokens.spell
+        opening = yield from self._read_opening(state.cursor)
+        state.is_in_arguments = True
+        body, closing = yield from self._read_to_close(state.cursor)
         try:
-            scene.deliver(self._drafts(scene, *map(spell, (opening, "".join(body), closing))))
-        except Broken:
-            scene.has_broken = True
+            state.send_calls(self._parse(state, spell(opening), spell(body), spell(closing)))
+        except ParseError:
+            state.has_broken_call = True
             raise
-        cursor.cut()
+        state.cursor.cut()
 
-    def _drafts(
-        self, scene: ParserState, opening: str, body: str, closing: str
+    def _read_opening(self, cursor: Cursor) -> Reading[str]:
+        while True:
+            match = find_first(self._opens, cursor.ahead(), cursor.ended)
+            if match is None or match.start > 0:
+                raise ParseError
+            if match.end:
+                return cursor.advance(match.end)
+            yield
+
+    def _read_to_close(self, cursor: Cursor) -> Reading[tuple[str, str]]:
+        """Return a call's body and its closing marker, which is "" if the text ends first."""
+        body = []
+        while True:
+            match = find_first(self._closes, cursor.ahead(), cursor.ended)
+            body.append(cursor.advance(match.start if match else len(cursor.ahead())))
+            if match and match.end:
+                return "".join(body), cursor.advance(match.end - match.start)
+            if cursor.ended:
+                return "".join(body), ""
+            yield
+
+    def _parse(
+        self, state: ParserState, opening: str, body: str, closing: str
     ) -> list[PartialToolCall]:
         from transformers.utils.chat_parsing import content_parsers
 
         field = self._field
-        captures: dict[str, str] = {}
         is_typed = field.content in content_parsers.TYPED_STRUCTURED_PARSERS
         if self._closes and not closing and not is_typed:  # arguments may have been cut off
-            raise Broken
-        for pattern, text in ((field.open_re, opening), (field.close_re, closing)):
-            # With the space that `_spellings` took off.
-            match = pattern and (pattern.search(text) or pattern.search(f"\n{text}\n"))
-            if match:
-                captures |= {k: v for k, v in match.groupdict().items() if v is not None}
+            raise ParseError
+        captures = _captures(field.open_re, opening) | _captures(field.close_re, closing)
         try:
             value = content_parsers.process_field(body, field, captures)
-            listed = value if isinstance(value, list) else [value]
+            items = value if isinstance(value, list) else [value]
             is_typed |= "value_parser_by" in field.content_args
-            drafts = [_draft(scene, item.get("function", item), is_typed) for item in listed]
+            calls = [_as_call(state, item.get("function", item), is_typed) for item in items]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Broken from None
-        if not drafts:
-            raise Broken
-        return drafts
+            raise ParseError from None
+        if not calls:
+            raise ParseError
+        return calls
 
 
-def _draft(scene: ParserState, call: Mapping[str, Any], is_typed: bool) -> PartialToolCall:
-    draft = scene.new_draft()
-    draft.name = next((call[key] for key in NAME_KEYS if key in call), "")
-    arguments: Any = next((call[key] for key in ARGUMENT_KEYS if key in call), {})
-    arguments = literal(arguments, loose=False) if isinstance(arguments, str) else arguments
+def _captures(pattern: Any, marker: str) -> dict[str, str]:
+    """Return a marker's named groups. Its pattern may need the space that `_spellings` took off."""
+    match = pattern and (pattern.search(marker) or pattern.search(f"\n{marker}\n"))
+    groups = match.groupdict() if match else {}
+    return {name: text for name, text in groups.items() if text is not None}
+
+
+def _as_call(state: ParserState, parsed: Mapping[str, Any], is_typed: bool) -> PartialToolCall:
+    call = state.new_call()
+    call.name = next((parsed[key] for key in NAME_KEYS if key in parsed), "")
+    arguments: Any = next((parsed[key] for key in ARGUMENT_KEYS if key in parsed), {})
+    if isinstance(arguments, str):
+        arguments = parse_value(arguments, loose=False)
     if not is_typed:
-        kinds = Parameters(scene.offer.parameters(draft.name)).kinds
-        arguments = {k: typed(v, kinds(k)) if type(v) is str else v for k, v in arguments.items()}
-    draft.write(as_json({**arguments}).encode().decode())  # a lone surrogate fails here
-    others = {key: value for key, value in call.items() if key not in NAME_KEYS + ARGUMENT_KEYS}
-    check_only_labels(scene, draft, others)
-    return draft
+        parameters = ParameterTypes(state.tools.parameters(call.name))
+        arguments = {
+            key: typed(value, parameters.types_of(key)) if isinstance(value, str) else value
+            for key, value in arguments.items()
+        }
+    text = as_json({**arguments})
+    text.encode()  # raises ValueError for a lone surrogate
+    call.write(text)
+    extras = {key: value for key, value in parsed.items() if key not in NAME_KEYS + ARGUMENT_KEYS}
+    check_nothing_is_lost(state, call, extras)
+    return call

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from ..markers import Pattern
 from ..reasoning import ReasoningFormat
-from ..special_tokens import Pattern
 from ..tool_parser.format import ANYTHING, WORD, CallFormat, Tags
 
 
 def _tags(name: str, opener: str, closer: str, lead: str = "", *hints: str) -> ReasoningFormat:
+    """Describe reasoning that is between two tags."""
     return ReasoningFormat(name, [opener], [closer], closer, lead, hints=(opener, *hints))
 
 
@@ -20,7 +21,7 @@ _COHERE = replace(
 )
 
 # The first whose hint is in a chat template is taken.
-THOUGHTS = [
+REASONING = [
     ReasoningFormat(
         "gpt-oss",
         ["<|channel|>analysis<|message|>"],
@@ -45,7 +46,8 @@ THOUGHTS = [
         hints=["to=self<|message|>"],
     ),
     replace(_tags("gemma-4", "<|channel>thought", "<channel|>"), closing="\n<channel|>"),
-    *(replace(_COHERE, lead=str(header), hints=[str(header)]) for header in _COHERE.headers),
+    replace(_COHERE, lead="<|START_RESPONSE|>", hints=["<|START_RESPONSE|>"]),
+    replace(_COHERE, lead="<|START_TEXT|>", hints=["<|START_TEXT|>"]),
     _tags("mistral", "[THINK]", "[/THINK]"),
     _tags("seed", "<seed:think>", "</seed:think>", "\n", "seed:think"),
     _tags("apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
@@ -69,27 +71,29 @@ HEADERS = {"functionary-3.2": [Pattern(r"(?:>>>)?all\n")]}
 
 
 def _listed(name: str, begin: str, end: str = "", *hints: str) -> CallFormat:
-    """A JSON list of calls."""
+    """Describe calls that are a JSON list of objects."""
     return CallFormat(name, begin + "[", next=", ", end="]" + end, hints=hints)
 
 
 def _python(name: str, begin: str, end: str = "", *hints: str) -> CallFormat:
+    """Describe calls that are a Python list, as in `[tide(days=2)]`."""
     return replace(_listed(name, begin, end, *hints), arguments="python")
 
 
 def _named(name: str, begin: str, middle: str, close: str = "", *hints: str) -> CallFormat:
+    """Describe a call that is its name, followed by JSON arguments."""
     return CallFormat(name, begin, close, middle=middle, arguments="json", hints=hints)
 
 
 def _in_section(form: CallFormat, begin: str, end: str) -> CallFormat:
+    """Put one pair of markers around all the calls."""
     return replace(form, begin=begin + form.begin, next=form.begin, end=end)
 
 
-def _deepseek(begin: str, middle: str, close: str, hint: str) -> CallFormat:
-    call = _named(
-        "deepseek", _DEEPSEEK("call▁begin") + begin, middle, close + _DEEPSEEK("call▁end"), hint
-    )
-    return _in_section(call, _DEEPSEEK("calls▁begin"), _DEEPSEEK("calls▁end"))
+def _deepseek(begin: str, middle: str, close: str) -> CallFormat:
+    begin = "<｜tool▁call▁begin｜>" + begin
+    call = _named("deepseek", begin, middle, close + "<｜tool▁call▁end｜>", "<｜tool▁sep｜>")
+    return _in_section(call, "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
 
 
 def _dsml(section: str) -> CallFormat:
@@ -108,13 +112,13 @@ def _dsml(section: str) -> CallFormat:
 
 def _xml(name: str, tag: str, *hints: str) -> CallFormat:
     tags = Tags("\n<parameter=", ">\n", "\n</parameter>")
-    begin, close = (f"<{tag}>\n", f"\n</{tag}>") if tag else ("", "")
+    begin = f"<{tag}>\n" if tag else ""
+    close = f"\n</{tag}>" if tag else ""
     return CallFormat(
         name, f"{begin}<function=", f"\n</function>{close}", middle=">", arguments=tags, hints=hints
     )
 
 
-_DEEPSEEK = "<｜tool▁{}｜>".format
 _GLM = Tags("\n<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>")
 _KIMI = _named(
     "kimi",
@@ -142,15 +146,13 @@ CALLS = [
     CallFormat("llama3-json", "<|python_tag|>", hints=["<|python_tag|>"]),
     _python("python", ""),
     _python("python", "<|python_start|>", "<|python_end|>", "<|python_start|>"),
-    _python(
-        "python",
-        "<|tool_call_start|>",
-        "<|tool_call_end|>",
-        *("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["),
+    replace(
+        _python("python", "<|tool_call_start|>", "<|tool_call_end|>"),
+        hints=["<|tool_call_start|>", "<|tool_list_start|>", "List of tools: ["],
     ),
     CallFormat("olmo", "<function_calls>", "", "\n", "</function_calls>", arguments="python"),
-    _deepseek("", _DEEPSEEK("sep"), "", _DEEPSEEK("sep")),
-    _deepseek("function" + _DEEPSEEK("sep"), "\n```json\n", "\n```", _DEEPSEEK("sep")),
+    _deepseek("", "<｜tool▁sep｜>", ""),
+    _deepseek("function<｜tool▁sep｜>", "\n```json\n", "\n```"),
     _dsml("function_calls"),
     _dsml("tool_calls"),
     _in_section(_KIMI, "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
@@ -175,8 +177,9 @@ CALLS = [
     _named("functionary-3.2", ">>>", "\n"),
     _named("functionary-3.2", "", "\n"),
 ]
-NAMES = list(dict.fromkeys([form.name for form in CALLS] + [form.name for form in THOUGHTS]))
+NAMES = list(dict.fromkeys([form.name for form in CALLS] + [form.name for form in REASONING]))
 
 
 def family(name: str) -> list[CallFormat]:
+    """Return all the variants of the call format with this name."""
     return [form for form in CALLS if form.name == name]

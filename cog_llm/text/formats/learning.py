@@ -6,31 +6,31 @@ A template's rendering of a past reply shows how its model writes one.
 import contextlib
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..chat_template.probes import ANSWER, ARGUMENTS, CALL_IDS, THOUGHT, TOOL_NAMES
+from ..chat_template.probes import ANSWER, ARGUMENTS, CALL_IDS, REASONING, TOOL_NAMES
 from ..reasoning import ReasoningFormat
-from ..tool_parser.cursor import Broken, Cursor, complete
+from ..tool_parser.cursor import Cursor, ParseError, complete
 from ..tool_parser.format import ATOM, WORD, CallFormat, Tags
 from ..tool_parser.values import ValueReader
 
 NAME = "learnt"
-_IN_MARKUP = re.compile("|".join([*CALL_IDS, *TOOL_NAMES, r'(?<=["=:])\d+\b']))
+_VARIES_BY_CALL = re.compile("|".join([*CALL_IDS, *TOOL_NAMES, r'(?<=["=:])\d+\b']))
 
 
 def common_start(first: str, second: str) -> tuple[int, int]:
-    """Where the atoms that both begin with end, in each."""
-    ends = 0, 0
+    """Return where, in each text, the atoms end that both begin with."""
+    ends = (0, 0)
     for one, other in zip(ATOM.finditer(first), ATOM.finditer(second), strict=False):
         if one[0] != other[0]:
             break
-        ends = one.end(), other.end()
+        ends = (one.end(), other.end())
     return ends
 
 
 def without_common_end(text: str, other: str) -> str:
+    """Return the text less the atoms that the other one ends with too."""
     end = len(text)
     others = ATOM.findall(other)
     for atom in reversed(list(ATOM.finditer(text))):
@@ -41,8 +41,8 @@ def without_common_end(text: str, other: str) -> str:
 
 
 def learn_reasoning(opening: str, answered: str, called: str) -> ReasoningFormat | None:
-    """From the generation prompt, and from a thought before an answer and before a call."""
-    before, found, after = answered.partition(THOUGHT)
+    """Learn from the generation prompt, and from reasoning before an answer and before a call."""
+    before, _, after = answered.partition(REASONING)
     between, found, tail = after.partition(ANSWER)
     if not found or not between.strip():
         return None
@@ -50,12 +50,13 @@ def learn_reasoning(opening: str, answered: str, called: str) -> ReasoningFormat
     if not opener:  # the prompt opens it: take atoms back to the one that names it
         atoms = list(ATOM.finditer(before))
         named = [atom for atom in atoms[-3:] if re.search("(?i)think|thought|reason", atom[0])]
-        opener = before[named[-1].start() :].strip() if named else ""
-    shared = common_start(between, called.partition(THOUGHT)[2])[0] or len(between.rstrip())
+        if not named:
+            return None
+        opener = before[named[-1].start() :].strip()
+    # What comes before both an answer and a call closes the reasoning. The rest leads the answer.
+    shared = common_start(between, called.partition(REASONING)[2])[0] or len(between.rstrip())
     closing = between[:shared]
     lead = between[shared:]
-    if not opener:
-        return None
     headers = [lead.strip()] if lead.strip() else []
     # An answer's closing markup matters only if it has more than special tokens.
     has_words = any(atom.isalpha() for atom in ATOM.findall(tail))
@@ -64,90 +65,92 @@ def learn_reasoning(opening: str, answered: str, called: str) -> ReasoningFormat
 
 
 def learn_calls(one: str, two: str | None) -> CallFormat | None:
-    """From the markup of one call, and of the same call followed by another."""
-    with contextlib.suppress(Broken, ValueError, IndexError):
-        form, end = _layout(one)
-        after = _general(one[end:])
-        form = replace(form, close=after)
+    """Learn from the markup of one call, and of the same call followed by another."""
+    with contextlib.suppress(ParseError, ValueError, IndexError):
+        form, end = _learn_first_call(one)
+        after = _with_wildcards(one[end:])
         if two and one[:end] == two[:end]:
-            second = _second_start(form, two, end)
-            between = _general(two[end:second])
-            close, rest = common_start(between, after)
-            following = between[close:]
-            if ATOM.findall(following) != ATOM.findall(form.begin) or after[rest:].strip():
-                form = replace(form, close=after[:rest], next=following or " ", end=after[rest:])
-        return form
+            # What follows both the first and the last call closes a call.
+            between = _with_wildcards(two[end : _second_call_start(form, two, end)])
+            in_between, in_after = common_start(between, after)
+            separator = between[in_between:]
+            ending = after[in_after:]
+            if ATOM.findall(separator) != ATOM.findall(form.begin) or ending.strip():
+                return replace(form, close=after[:in_after], next=separator or " ", end=ending)
+        return replace(form, close=after)
     return None
 
 
-def _general(markup: str) -> str:
-    return _IN_MARKUP.sub(WORD, markup)
+def _with_wildcards(markup: str) -> str:
+    """Replace the ids, names and numbers in markup with WORD."""
+    return _VARIES_BY_CALL.sub(WORD, markup)
 
 
-def _value_at(text: str, start: int) -> tuple[Any, int]:
-    cursor = Cursor(text[start:], ended=True)
-    return complete(ValueReader(cursor, str, loose=True).parsed()), start + cursor.offset
-
-
-def _objects(text: str, start: int = 0) -> Sequence[tuple[Any, int, int]]:
+def _objects(text: str, start: int = 0) -> list[tuple[Any, int, int]]:
+    """Return every object in the text, nested ones too, each with its start and end."""
     found = []
-    for match in re.compile("{").finditer(text, start):
-        with contextlib.suppress(Broken):
-            value, end = _value_at(text, match.start())
-            found.append((value, match.start(), end))
+    for brace in re.compile("{").finditer(text, start):
+        cursor = Cursor(text[brace.start() :], ended=True)
+        with contextlib.suppress(ParseError):
+            value = complete(ValueReader(cursor, str, loose=True).parse())
+            found.append((value, brace.start(), brace.start() + cursor.offset))
     return found
 
 
-def _layout(text: str) -> tuple[CallFormat, int]:
-    """The format without what follows a call, and where the call ends."""
+def _learn_first_call(text: str) -> tuple[CallFormat, int]:
+    """Return the format as far as the end of a call's arguments, and where they end."""
     name = TOOL_NAMES[0]
     for value, start, end in _objects(text):
         if name in json.dumps(value):
-            return CallFormat(NAME, _general(text[:start])), end
+            return CallFormat(NAME, _with_wildcards(text[:start])), end
         if value == ARGUMENTS:
-            place = text.rindex(name, 0, start)
-            middle = _general(text[place + len(name) : start])
+            name_start = text.rindex(name, 0, start)
+            begin = _with_wildcards(text[:name_start])
+            middle = _with_wildcards(text[name_start + len(name) : start])
             style: Any = "json" if text[start:end].count('"') > 4 else "bare keys"
-            return (
-                CallFormat(NAME, _general(text[:place]), middle=middle, arguments=style),
-                end,
-            )
+            return CallFormat(NAME, begin, middle=middle, arguments=style), end
     first_key = next(iter(ARGUMENTS))
-    place = text.rindex(name, 0, text.index(first_key))
-    form = CallFormat(NAME, _general(text[:place]))
-    rest = place + len(name)
-    if text[rest:].startswith("("):
+    name_start = text.rindex(name, 0, text.index(first_key))
+    name_end = name_start + len(name)
+    form = CallFormat(NAME, _with_wildcards(text[:name_start]))
+    if text.startswith("(", name_end):
         return replace(form, arguments="python"), text.rindex(")") + 1
-    return _tagged(form, text, rest)
+    return _learn_tags(form, text, name_end)
 
 
-def _tagged(form: CallFormat, text: str, rest: int) -> tuple[CallFormat, int]:
-    """The probe's arguments are a string, a number, an object and a string."""
+def _learn_tags(form: CallFormat, text: str, name_end: int) -> tuple[CallFormat, int]:
+    """Learn the tags around the probe's arguments: a string, a number, an object and a string.
+
+    The text after the name is `head KEY1 middle1 VALUE1 between KEY2 middle2 ... VALUE4 tail`.
+    """
     (key1, value1), (key2, value2), _, (key4, value4) = ARGUMENTS.items()
-    head, after = text[rest:].split(key1, 1)
-    middle1, after = after.split(str(value1), 1)
-    between, after = after.split(key2, 1)
-    middle2, after = after.split(str(value2), 1)
-    tail = after.split(key4, 1)[1].split(str(value4), 1)[1]
+    head, rest = text[name_end:].split(key1, 1)
+    middle1, rest = rest.split(str(value1), 1)
+    between, rest = rest.split(key2, 1)
+    middle2, rest = rest.split(str(value2), 1)
+    _, rest = rest.split(key4, 1)
+    _, tail = rest.split(str(value4), 1)
     # What closes a value is in the tail too, and what opens a key is in the head too.
-    opener = between[len(without_common_end(between, head)) :]
-    close = between[
-        : min(common_start(between, tail)[0], len(between) - len(opener) or len(between))
-    ]
-    opener = between[len(close) :]
-    word = ""
-    for one, other in zip(ATOM.findall(middle1), ATOM.findall(middle2), strict=True):
-        word = one if one != other else word
+    close_end = common_start(between, tail)[0]
+    opener_start = len(without_common_end(between, head))
+    if opener_start:
+        close_end = min(close_end, opener_start)
+    close = between[:close_end]
+    opener = between[close_end:]
     if not (close.strip() and opener.strip() and middle1.strip()):
-        raise Broken
-    middle = WORD.join(middle1.rsplit(word, 1)) if word else middle1
-    form = replace(form, middle=_general(without_common_end(head, opener)))
-    form = replace(form, arguments=Tags(opener, middle, close, word))
+        raise ParseError
+    string_word = ""
+    for for_string, for_number in zip(ATOM.findall(middle1), ATOM.findall(middle2), strict=True):
+        if for_string != for_number:
+            string_word = for_string
+    middle = WORD.join(middle1.rsplit(string_word, 1)) if string_word else middle1
+    tags = Tags(opener, middle, close, string_word)
+    form = replace(form, middle=_with_wildcards(without_common_end(head, opener)), arguments=tags)
     return form, len(text) - len(tail) + common_start(tail, close)[0]
 
 
-def _second_start(form: CallFormat, text: str, after: int) -> int:
-    place = text.rindex(TOOL_NAMES[1])
+def _second_call_start(form: CallFormat, text: str, first_end: int) -> int:
+    name_start = text.rindex(TOOL_NAMES[1])
     if form.arguments != "object":
-        return place
-    return min(start for _, start, end in _objects(text, after) if start < place < end)
+        return name_start
+    return min(start for _, start, end in _objects(text, first_end) if start < name_start < end)

@@ -1,21 +1,27 @@
-"""A model's whole format, made ready for its tokenizer."""
+"""A model's whole format, compiled for its tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..reasoning import ReasoningFormat, ReasoningMarkers
 from ..special_tokens import Marks
 from ..tokenizer import Tokenizer
 from ..tool_parser.format import CallFormat
 from ..tool_parser.reader import CallReader, FormatReader
-from .declared import DeclaredCalls
+from .declared import DeclaredCalls, DeclaredReader
 from .known import BARE_JSON, HERMES, THINK
 
 
 class ReplyFormat:
+    """The markers of a model's reasoning, and the readers of its tool calls.
+
+    Any model may also write `<think>` or Hermes' calls, as fine-tunes do without saying so.
+    `sample` is a call, whose special tokens must be seen even where the format skips them.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer | None,
-        thought: ReasoningFormat = THINK,
+        reasoning: ReasoningFormat = THINK,
         calls: Sequence[CallFormat | DeclaredCalls] = (),
         *,
         thinks: bool = False,
@@ -23,28 +29,27 @@ class ReplyFormat:
         sample: str = "",
         reads_calls: bool = True,
     ) -> None:
-        """Any model may write `<think>` or Hermes' calls, as fine-tunes do without saying so.
-
-        `sample` is a call, whose special tokens must be seen even where the format skips them.
-        """
-        self.thought = thought
+        self.thought = reasoning
         self.thinks = thinks  # the model is known to
         self.reads_calls = reads_calls  # False if the model has a format that is none of these
         self._source = source
         self._own_calls = calls
-        every = [*calls, *(form for form in (HERMES, BARE_JSON) if form not in calls)]
-        spellings = [*thought.spellings(), *(text for form in every for text in form.spellings())]
-        self._spellings = [*spellings, sample]
-        self.marks = marks = Marks(_specials(tokenizer, self._spellings))
-        self.markers = ReasoningMarkers(thought, marks)
-        self.readers: list[CallReader] = [
-            FormatReader(form, marks) if isinstance(form, CallFormat) else form.reader(marks)
-            for form in every
-        ]
-        self.under_grammar: list[CallReader] = [FormatReader(BARE_JSON, marks)]
+        all_calls = [*calls, *(form for form in (HERMES, BARE_JSON) if form not in calls)]
+        self._spellings = list(reasoning.spellings())
+        for form in all_calls:
+            self._spellings += form.spellings()
+        self._spellings.append(sample)
+        tokens = []
+        if tokenizer:
+            for spelling in self._spellings:
+                tokens += tokenizer.special_text.findall(spelling)
+        self.marks = Marks(tokens)
+        self.markers = ReasoningMarkers(reasoning, self.marks)
+        self.readers = [reader_for(form, self.marks) for form in all_calls]
+        self.under_grammar = [reader_for(BARE_JSON, self.marks)]
 
     def has_markup(self, marker: str) -> bool:
-        """Say whether the marker is a part of a thought's or a call's markup."""
+        """Say whether the marker is a part of the markup of reasoning or of a call."""
         return any(marker in spelling for spelling in self._spellings)
 
     @property
@@ -57,15 +62,14 @@ class ReplyFormat:
         return next((form for form in self._own_calls if isinstance(form, CallFormat)), HERMES)
 
     def __str__(self) -> str:
-        calls = ", ".join(dict.fromkeys(form.name for form in self._own_calls)) or HERMES.name
-        thought = self.thought.name if self.thinks else "none"
+        names = ", ".join(dict.fromkeys(form.name for form in self._own_calls)) or HERMES.name
+        calls = names if self.reads_calls else "unknown"
+        reasoning = self.thought.name if self.thinks else "none"
         source = f" (from {self._source})" if self._source else ""
-        return (
-            f"tool calls: {calls if self.reads_calls else 'unknown'}; reasoning: {thought}{source}"
-        )
+        return f"tool calls: {calls}; reasoning: {reasoning}{source}"
 
 
-def _specials(tokenizer: Tokenizer | None, spellings: Iterable[str]) -> list[str]:
-    return (
-        [t for text in spellings for t in tokenizer.special_text.findall(text)] if tokenizer else []
-    )
+def reader_for(form: CallFormat | DeclaredCalls, special_tokens: Marks) -> CallReader:
+    if isinstance(form, CallFormat):
+        return FormatReader(form, special_tokens)
+    return DeclaredReader(form, special_tokens)

@@ -14,6 +14,7 @@ from .values import as_json
 # In markup, these stand for one word such as an id, and for anything on the same line.
 WORD = "\x01"
 ANYTHING = "\x02"
+# An atom is a tag, a word or one sign.
 ATOM = re.compile(r"<[^<>\s\x01\x02]+>|\[/?[A-Z_]+\]|\w+|\S")
 
 
@@ -24,11 +25,13 @@ class Tags:
     open: str
     middle: str
     close: str
-    text_word: str = ""  # the WORD in `middle` that says that the value is a string
+    string_word: str = ""  # the WORD in `middle` that says that the value is a string
 
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
+    """The markup of one family's tool calls."""
+
     name: str
     begin: str
     close: str = ""
@@ -41,17 +44,19 @@ class CallFormat:
     gap: str = field(default="", compare=False)  # what we write around a call that is an object
 
     def spellings(self) -> Iterator[str]:
+        """Yield the text of all its markup."""
         yield from (self.begin, self.close, self.next, self.end, self.middle, self.quote)
         tags = self.arguments
         if isinstance(tags, Tags):
             yield from (tags.open, tags.middle, tags.close)
 
     def written(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> list[tuple[str, str]]:
-        """Calls as the model would write them: markup, and then the text that follows it."""
+        """Write calls as the model would, in pairs of markup and the text that follows it."""
         parts: list[tuple[str, str]] = []
         for name, arguments in calls:
             opening = (self.next or "\n" + self.begin) if parts else self.begin
-            parts += [*self._call(opening, name, arguments), (self.close, "")]
+            parts += self._call(opening, name, arguments)
+            parts.append((self.close, ""))
         parts.append((self.end, ""))
         return [(markup.replace(WORD, "0").replace(ANYTHING, ""), text) for markup, text in parts]
 
@@ -61,18 +66,23 @@ class CallFormat:
         if self.arguments == "object":
             yield opening, self.gap + as_json({"name": name, "arguments": arguments}) + self.gap
             return
-        yield from ((opening, name), (self.middle, ""))
+        yield opening, name
+        yield self.middle, ""
         tags = self.arguments
         if isinstance(tags, Tags):
             for key, value in arguments.items():
-                is_text = isinstance(value, str)
-                middle = tags.middle.replace(WORD, tags.text_word if is_text else "false")
-                yield from ((tags.open, key), (middle, value if is_text else as_json(value)))
+                yield tags.open, key
+                if isinstance(value, str):
+                    yield tags.middle.replace(WORD, tags.string_word), value
+                else:
+                    yield tags.middle.replace(WORD, "false"), as_json(value)
                 yield tags.close, ""
         elif self.arguments == "python":
-            listed = (
-                f"{k}={as_json(v) if isinstance(v, str) else v}" for k, v in arguments.items()
-            )
-            yield "", f"({', '.join(listed)})"
+            keywords = ", ".join(f"{key}={_as_python(value)}" for key, value in arguments.items())
+            yield "", f"({keywords})"
         else:
             yield "", as_json(arguments)
+
+
+def _as_python(value: Any) -> str:
+    return as_json(value) if isinstance(value, str) else str(value)

@@ -1,4 +1,4 @@
-"""What the readers of one answer share: the text, the tools on offer, and where results go."""
+"""What the readers of one answer share: the text, the request's tools, and where results go."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ..special_tokens import Marks
 from ..tool_calls import PartialToolCall, ToolCall, ToolCallDelta
-from .cursor import Broken, Cursor
+from .cursor import Cursor, ParseError
 
 Output = str | ToolCallDelta | ToolCall
 
@@ -15,51 +15,61 @@ class ToolSet(Protocol):
     """The tools of a request."""
 
     @property
-    def allowed(self) -> Sequence[str]: ...
+    def allowed(self) -> Sequence[str]:
+        """The names of those that the reply may call."""
 
-    def parameters(self, name: str) -> Mapping[str, Any]: ...
+    def parameters(self, name: str) -> Mapping[str, Any]:
+        """Return the JSON schema of a tool's arguments."""
 
     def is_checked(self, name: str) -> bool:
-        """Whether `accepts` looks at the arguments."""
+        """Say whether `accepts` looks at the arguments."""
 
-    def accepts(self, name: str, arguments: dict[str, Any]) -> bool: ...
+    def accepts(self, name: str, arguments: dict[str, Any]) -> bool:
+        """Say whether the reply may make this call."""
 
 
 class ParserState:
-    def __init__(self, offer: ToolSet, marks: Marks, send: Callable[[Output], None]) -> None:
+    """How far one answer has been parsed."""
+
+    def __init__(
+        self, tools: ToolSet, special_tokens: Marks, send: Callable[[Output], None]
+    ) -> None:
         self.cursor = Cursor()
-        self.offer = offer
-        self.marks = marks
+        self.tools = tools
+        self.special_tokens = special_tokens
         self.has_text = False  # since the start, or since the last call
-        self.has_broken = False  # from then on, special tokens of the format are spelt out
+        self.has_broken_call = False  # from then on, special tokens of the format are spelt out
         self.is_in_arguments = False  # where any special token is a part of a value
         self._send = send
-        self._streaming = ""  # the id of a call that has been given in part
+        self._streaming_id = ""  # of the call whose deltas are being sent
 
-    def new_draft(self) -> PartialToolCall:
-        return PartialToolCall(self._send_piece)
+    def new_call(self) -> PartialToolCall:
+        return PartialToolCall(self._send_delta)
 
-    def deliver(self, drafts: Sequence[PartialToolCall]) -> None:
-        """Raises `Broken` unless every call is accepted."""
-        calls = [draft.finished() for draft in drafts]
-        if not all(self.offer.accepts(call.name, json.loads(call.arguments)) for call in calls):
-            raise Broken
+    def send_calls(self, partial_calls: Sequence[PartialToolCall]) -> None:
+        """Send finished calls, or raise `ParseError` unless the tools accept all of them."""
+        calls = [call.finished() for call in partial_calls]
+        if not all(self.tools.accepts(call.name, json.loads(call.arguments)) for call in calls):
+            raise ParseError
         self.has_text = False
-        self._streaming = ""
+        self._streaming_id = ""
         self.is_in_arguments = False
         for call in calls:
             self._send(call)
 
     def send_text(self, text: str) -> None:
         self.has_text = True
-        self._streaming = ""
+        self._streaming_id = ""
         self.is_in_arguments = False
-        text = self.marks.spell(text) if self.has_broken else self.marks.hide(text)
+        if self.has_broken_call:
+            text = self.special_tokens.spell(text)
+        else:
+            text = self.special_tokens.display(text)
         if text:
             self._send(text)
 
-    def _send_piece(self, piece: ToolCallDelta) -> None:
-        """A call that breaks may be tried in another format, and must not stream twice."""
-        if self._streaming in ("", piece.id):
-            self._streaming = piece.id
-            self._send(piece)
+    def _send_delta(self, delta: ToolCallDelta) -> None:
+        # A call that breaks may be tried in another format, and must not stream twice.
+        if self._streaming_id in ("", delta.id):
+            self._streaming_id = delta.id
+            self._send(delta)

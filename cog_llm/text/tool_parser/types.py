@@ -3,80 +3,88 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .cursor import Broken
-from .values import literal
+from .cursor import ParseError
+from .values import parse_value
 
-_KINDS = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_KINDS |= {list: "array", dict: "object", type(None): "null"}
+_JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 
-class Parameters:
-    """A tool's schema comes from a stranger, and may be anything."""
+class ParameterTypes:
+    """The JSON types of a tool's parameters. Its schema is unchecked, and may be anything."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._schema = schema
         self._properties: dict[str, list[Any]] = {}
-        for branch in self._branches(schema):
-            listed = branch.get("properties")
-            if isinstance(listed, dict):
-                for key, item in listed.items():
+        for branch in self._branches([schema]):
+            properties = branch.get("properties")
+            if isinstance(properties, dict):
+                for key, item in properties.items():
                     self._properties.setdefault(key, []).append(item)
 
     def __contains__(self, key: str) -> bool:
         return key in self._properties
 
-    def kinds(self, key: str) -> set[str]:
-        """The JSON types that an argument may have. None, if the schema does not say."""
-        found: set[str] = set()
-        for branch in self._branches(*self._properties.get(key) or [self._others()]):
-            named = branch.get("type")
-            listed = branch.get("enum")
-            found |= {k for k in (named if isinstance(named, list) else [named]) if type(k) is str}
-            values = listed if isinstance(listed, list) else []
-            values = [branch["const"]] if "const" in branch else values
-            found |= {_KINDS.get(type(value), "array") for value in values}
-            found |= {"null"} if branch.get("nullable") else set()
-        return {"string" if kind in ("str", "text") else kind for kind in found}
+    def types_of(self, key: str) -> set[str]:
+        """Return the types that an argument may have: none, if the schema does not say."""
+        schemas = self._properties.get(key) or [self._schema.get("additionalProperties")]
+        types: set[str] = set()
+        for branch in self._branches(schemas):
+            names = _as_list(branch.get("type")) or [branch.get("type")]
+            types.update(name for name in names if isinstance(name, str))
+            values = [branch["const"]] if "const" in branch else _as_list(branch.get("enum"))
+            types.update(_JSON_TYPES.get(type(value), "array") for value in values)
+            if branch.get("nullable"):
+                types.add("null")
+        return {"string" if name in ("str", "text") else name for name in types}
 
-    def _others(self) -> Any:
-        return self._schema.get("additionalProperties")
-
-    def _branches(self, *schemas: Any) -> list[Mapping[str, Any]]:
+    def _branches(self, schemas: list[Any]) -> list[Mapping[str, Any]]:
+        """Return these schemas, with all that they combine or refer to."""
         found: dict[int, Mapping[str, Any]] = {}
-        waiting = list(schemas)
-        while waiting:
-            node = waiting.pop()
+        pending = list(schemas)
+        while pending:
+            node = pending.pop()
             if isinstance(node, Mapping) and id(node) not in found:
                 found[id(node)] = node
-                for key in ("anyOf", "oneOf", "allOf"):
-                    waiting += node[key] if isinstance(node.get(key), list) else []
-                waiting.append(self._referred(node.get("$ref")))
+                for keyword in ("anyOf", "oneOf", "allOf"):
+                    pending += _as_list(node.get(keyword))
+                pending.append(self._resolve(node.get("$ref")))
         return list(found.values())
 
-    def _referred(self, reference: object) -> Any:
-        node: Any = self._schema if isinstance(reference, str) else None
-        for key in str(reference).split("/")[1:]:
+    def _resolve(self, reference: object) -> Any:
+        if not isinstance(reference, str):
+            return None
+        node: Any = self._schema
+        for key in reference.split("/")[1:]:
             node = node.get(key) if isinstance(node, Mapping) else None
         return node
 
 
-def typed(text: str, kinds: set[str]) -> Any:
-    """Text that is no value of those kinds stays text, for the caller to judge."""
-    if kinds == {"string"}:
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def typed(text: str, types: set[str]) -> Any:
+    """Convert a text to one of the types. If it is none, it stays text for the caller to judge."""
+    if types == {"string"}:
         return text
+    is_boolean = text.strip().lower() in ("true", "false")
     try:
-        value = literal(text.lower() if text.strip().lower() in ("true", "false") else text)
-    except Broken:
+        value = parse_value(text.lower() if is_boolean else text)
+    except ParseError:
         return text
-    if (
-        isinstance(value, float)
-        and value.is_integer()
-        and abs(value) < 2**53
-        and kinds & {"integer", "number"} == {"integer"}
-    ):
+    needs_integer = "integer" in types and "number" not in types
+    if needs_integer and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
-    if kinds and "string" not in kinds:
+    if types and "string" not in types:
         return value
-    kind = _KINDS[type(value)]
-    fits = not kinds or kind in kinds or (kind == "integer" and "number" in kinds)
-    return value if fits and kind != "string" else text
+    found = _JSON_TYPES[type(value)]
+    fits = not types or found in types or (found == "integer" and "number" in types)
+    return value if fits and found != "string" else text
