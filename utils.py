@@ -5,7 +5,8 @@ from pathlib import Path
 from cog_llm.config import load_settings
 from cog_llm.text.stops import StopMatcher
 from cog_llm.weights.cache import Cache
-from cog_llm.weights.sources import link_into, open_source
+from cog_llm.weights.cache.disk import link_into
+from cog_llm.weights.sources import open_source
 
 
 class StreamingTokenStopSequenceHandler:
@@ -32,6 +33,6 @@ class StreamingTokenStopSequenceHandler:
 def maybe_download_tarball_with_pget(url: str, dest: str) -> str:
     """Make the tarball's files appear in `dest`. It is downloaded only once."""
     cache = Cache(load_settings().cache_root)
-    link_into(open_source(str(url), None, cache).whole(), Path(dest), cache)
+    link_into(open_source(str(url), None, cache).whole(), Path(dest), cache.root)
     cache.commit()
     return dest

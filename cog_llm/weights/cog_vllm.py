@@ -24,9 +24,11 @@ def read_predictor_config(folder: Path) -> PredictorConfig | None:
         content = read_model_json(folder / NAME)
     except CorruptWeights as error:
         raise InvalidPredictorConfig(error.detail) from None
-    for key in content.keys() - _KEYS:
-        raise InvalidPredictorConfig(f"{NAME} has the key {brief(key)}. {suggest(key, _KEYS)}")
-    template, args = (content.get(key) for key in _KEYS)
+    for key in content:
+        if key not in _KEYS:
+            raise InvalidPredictorConfig(f"{NAME} has the key {brief(key)}. {suggest(key, _KEYS)}")
+    template = content.get("prompt_template")
+    args = content.get("engine_args")
     if not (isinstance(template, str | None) and isinstance(args, dict | None)):
         raise InvalidPredictorConfig(
             f"In {NAME}, prompt_template must be text and engine_args an object."

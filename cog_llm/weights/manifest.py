@@ -10,7 +10,7 @@ from ..config.files import read_model_json
 from ..config.packed import CHAT_TEMPLATE_FILE, read_packed_settings
 from ..errors import CogLLMError, CorruptWeights, UnsupportedModel
 from ..request.identity import Identity
-from .cache import first_damaged
+from .cache.store import has_size
 from .model import leads_outside
 from .source import Source
 
@@ -20,6 +20,8 @@ FORMAT = 1
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
+    """What was packed, with which settings, and the size of each file."""
+
     packed_from: Identity
     settings: Mapping[str, Any]
     sizes: dict[str, int]
@@ -59,16 +61,15 @@ def with_manifest(source: Source) -> Source:
 def verify_manifest(folder: Path) -> Manifest:
     """Read the folder's manifest, and refuse one that the folder does not match."""
     manifest = _read(folder)
-    sizes = manifest.sizes
-    # A deployer may well edit the JSON files and templates of an unpacked folder.
-    fixed = {name: size for name, size in sizes.items() if not name.endswith((".json", ".jinja"))}
-    missing = next((name for name in sizes if not (folder / name).is_file()), None)
-    damaged = missing or first_damaged(folder, fixed)
-    if damaged:
-        raise CorruptWeights(
-            f"{damaged!r} is missing from {folder}, or is not the size that its manifest gives. "
-            "Pack or unpack the weights again."
-        )
+    for name, size in manifest.sizes.items():
+        path = folder / name
+        # A deployer may well edit the JSON files and templates of an unpacked folder.
+        is_edited = name.endswith((".json", ".jinja")) and path.is_file()
+        if not (is_edited or has_size(path, size)):
+            raise CorruptWeights(
+                f"{name!r} is missing from {folder}, or is not the size that its manifest gives. "
+                "Pack or unpack the weights again."
+            )
     return manifest
 
 

@@ -11,7 +11,7 @@ from ..config.files import read_model_json
 from ..errors import CorruptWeights, InvalidConfig
 from ..limits import Limits
 from ..request.identity import Identity
-from .cache import Hold
+from .cache.store import Hold
 from .cog_vllm import PredictorConfig, read_predictor_config
 
 OPENVINO_GRAPH = "openvino_model.xml"
@@ -27,7 +27,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_se
 
 
 def more_templates(folder: Path) -> list[str]:
-    """The named chat templates, such as tool_use, which transformers keeps in a subfolder."""
+    """List the named chat templates, such as tool_use, that transformers keeps in a subfolder."""
     return sorted(
         str(path.relative_to(folder)) for path in folder.glob(f"{MORE_TEMPLATES}/*.jinja")
     )
@@ -58,6 +58,8 @@ class ServedAdapter:
 
 
 class Kind(Enum):
+    """The format of a model's weights. Each value is how a message names it."""
+
     CHECKPOINT = "a Hugging Face checkpoint"
     OPENVINO = "an OpenVINO export"
     TENSORRT = "a TensorRT-LLM engine"
@@ -79,6 +81,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """A model whose files are ready for its engine."""
+
     name: str  # safe to show
     kind: Kind  # as the user gave it, before any conversion
     folder: Path
@@ -101,6 +105,7 @@ class Model:
             hold.release()
 
     def config(self) -> dict[str, Any]:
+        """Return config.json, with the keys of a vision model's text part at the top."""
         config = read_model_json(self.folder / "config.json")
         if not config:
             raise CorruptWeights(f"{self.name} has no config.json. Add the model's own.")
@@ -120,7 +125,7 @@ class Model:
         )
 
     def end_ids(self) -> list[int]:
-        """Every token that the model's files say ends a reply."""
+        """Return every token that the model's files say ends a reply."""
         found: list[object] = []
         for config in (self.generation_config(), read_model_json(self.folder / "config.json")):
             ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
@@ -128,7 +133,7 @@ class Model:
         return [token_id for token_id in found if isinstance(token_id, int) and token_id >= 0]
 
     def limits(self, context_length: int | None) -> Limits:
-        """Those that a Hugging Face config states, within the `context_length` setting."""
+        """Return the limits that config.json states, within the `context_length` setting."""
         config = self.config() if (self.folder / "config.json").exists() else {}
         stated = (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int))
         context = next(stated, context_length)

@@ -10,20 +10,24 @@ from ..errors import UnsupportedModel, brief
 from . import cog_vllm
 from .model import Model, leads_outside
 
-_NAME_FILES = {
+_FILE_KEYS = {
     "weight_map",  # in an index of shards
-    *("transformers_weights", "configuration_files", "fast_tokenizer_files", "gguf_file"),
+    "transformers_weights",
+    "configuration_files",
+    "fast_tokenizer_files",
+    "gguf_file",
 }
 # transformers takes a value of the form OWNER/NAME for a kernel to fetch from the Hub and run.
-_NAME_KERNELS = {
+_KERNEL_KEYS = {
     f"{before}{part}_implementation{after}"
     for part in ("attn", "experts")
     for before, after in (("", ""), ("_", ""), ("_", "_internal"))
 }
-_NAME_MODELS = {"speculators_config"}  # vLLM serves the model that this names instead
+_MODEL_KEYS = {"speculators_config"}  # vLLM serves the model that this names instead
 
 
 def check_holds_only_data(model: Model) -> None:
+    """Refuse a model whose JSON files name anything outside its own folder."""
     paths = [*model.folder.glob("*config.json"), *model.folder.glob("*.index.json")]
     paths = [path for path in paths if path.name != cog_vllm.NAME]  # which has a check of its own
     for path in [*paths, model.tokenizer_folder / "tokenizer_config.json"]:
@@ -35,14 +39,15 @@ def check_holds_only_data(model: Model) -> None:
 
 
 def _references(content: object) -> Iterator[tuple[str, object]]:
+    """Yield each key, at any depth, that names something outside, with its value."""
     if not isinstance(content, dict):
         return
     for key, value in content.items():
-        if key in _NAME_MODELS and value:
+        if key in _MODEL_KEYS and value:
             yield key, value
-        elif key in _NAME_KERNELS:
+        elif key in _KERNEL_KEYS:
             yield from ((key, text) for text in _texts(value) if "/" in text)
-        elif key in _NAME_FILES:
+        elif key in _FILE_KEYS:
             yield from ((key, text) for text in _texts(value) if leads_outside(text))
         else:
             yield from _references(value)

@@ -20,10 +20,10 @@ from ..config.packed import CHAT_TEMPLATE_FILE, settings_to_pack, with_packed
 from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
+from .cache.checksums import sha256_of
 from .model import Kind, Model, more_templates, tokenizer_files
 from .progress import ByteProgress
-from .sources import TRAINING_STATE
-from .sources.local import sha256_of
+from .sources.local import TRAINING_STATE
 from .tensorrt_build import EngineBuild
 
 # Weights hardly compress, so the fastest levels lose next to nothing.
@@ -42,13 +42,15 @@ _TRAINING_FOLDER = re.compile(r"(checkpoint-\d+|runs|wandb|mlruns)/")
 
 @dataclass(frozen=True, slots=True)
 class Packed:
-    engine: str
+    """A tarball that was written."""
+
     size: int
     checksum: str
     settings: list[str]  # the names of those that it carries
 
 
 def check_output(output: Path, *, overwrite: bool) -> None:
+    """Refuse an output path that cannot be written, before any long work."""
     if not output.name.endswith(_TARBALL_SUFFIXES):
         raise InvalidArgument(f"The output must end in one of {', '.join(_TARBALL_SUFFIXES)}.")
     if not output.parent.is_dir():
@@ -61,7 +63,6 @@ def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed
     """Write the model, with the settings that describe it. The same files give the same bytes."""
     settings = with_packed(settings or Settings(), model.settings)
     carried = settings_to_pack(settings)
-    engine = model.engine
     if model.kind is Kind.TENSORRT:
         EngineBuild.read(model).check_files(model)
     staged = output.with_name(f".{output.name}.partial")
@@ -73,7 +74,7 @@ def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed
             files[CHAT_TEMPLATE_FILE] = settings.chat_template
         sizes = {name: path.stat().st_size for name, path in files.items()}
         require_space(output.parent, sum(sizes.values()), f"Writing {output.name}")
-        listing = manifest.manifest_bytes(model.identity, engine, carried, sizes)
+        listing = manifest.manifest_bytes(model.identity, model.engine, carried, sizes)
         try:
             with staged.open("wb") as file, compress(file) as stream:
                 _write(stream, listing, files, sizes)
@@ -81,10 +82,11 @@ def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed
             staged.replace(output)
         finally:
             staged.unlink(missing_ok=True)
-    return Packed(engine, output.stat().st_size, checksum, list(carried))
+    return Packed(output.stat().st_size, checksum, list(carried))
 
 
 def _files(model: Model) -> dict[str, Path]:
+    """Return the files to pack, by their names in the tarball."""
     files = {str(path.relative_to(model.folder)): path for path in model.folder.rglob("*")}
     files |= {name: model.folder / name for name in more_templates(model.folder)}  # past a link
     if model.tokenizer_folder != model.folder:
@@ -92,15 +94,20 @@ def _files(model: Model) -> dict[str, Path]:
         for name in tokenizer_files(model.folder):
             del files[name]
         files |= {n: model.tokenizer_folder / n for n in tokenizer_files(model.tokenizer_folder)}
-        files.setdefault(name := "generation_config.json", model.tokenizer_folder / name)
-    return {
-        name: path
-        for name, path in sorted(files.items())
-        if path.is_file()
-        and name not in (manifest.NAME, CHAT_TEMPLATE_FILE)
-        and not (TRAINING_STATE.fullmatch(name) or _TRAINING_FOLDER.match(name))
-        and not ("/." in f"/{name}" or name.endswith(_TARBALL_SUFFIXES))
-    }
+        files.setdefault(
+            "generation_config.json", model.tokenizer_folder / "generation_config.json"
+        )
+    return {name: path for name, path in sorted(files.items()) if path.is_file() and _belongs(name)}
+
+
+def _belongs(name: str) -> bool:
+    """Say whether a file in the model's folder is part of the model."""
+    is_written_anew = name in (manifest.NAME, CHAT_TEMPLATE_FILE)
+    is_from_training = TRAINING_STATE.fullmatch(name) or _TRAINING_FOLDER.match(name)
+    is_hidden = "/." in f"/{name}"
+    return not (
+        is_written_anew or is_from_training or is_hidden or name.endswith(_TARBALL_SUFFIXES)
+    )
 
 
 def _write(

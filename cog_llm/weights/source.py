@@ -7,26 +7,29 @@ from typing import Any
 
 from ..errors import GenericError
 from ..request.identity import Identity
-from . import digests
-from .cache import INVENTORY
+from .cache.checksums import DIGESTS
+from .cache.store import INVENTORY
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
+    """A model's files, of which the large ones are fetched or made only when they are asked for."""
+
     name: str  # safe to show
     folder: Path  # holds at least the config and the tokenizer
     names: Collection[str]  # of all its files, fetched or not
-    # Differs for different bytes. For a local folder, it reads them.
+    # Returns a cache key that differs for different bytes. For a local folder, it reads them.
     key: Callable[[], str]
     identity: Callable[[], Identity]
-    # Each returns a folder. `whole` has the weights too, and `part` at least the named files.
+    # Returns a folder that has the weights too.
     whole: Callable[[], Path]
+    # Returns a folder that has at least the named files.
     part: Callable[[Sequence[str]], Path]
-    # For reading the weights once. It may fill the empty folder that it is given.
+    # Returns a folder from which to read the weights once. It may fill the empty one that it gets.
     tensors: Callable[[Path], Path]
     is_on_hub: bool = False
     is_local: bool = False  # among the user's own files
-    base: "Source | None" = None  # if it is this with an adapter merged in
+    base: "Source | None" = None  # set if this is that base with an adapter merged in
     adapter: str = ""  # that adapter's name
     file: str = ""  # the one GGUF file that was named, among the folder's others
     stamp: str = ""  # of local files: it changes whenever they are written
@@ -38,17 +41,20 @@ class Source:
 
     @property
     def merged(self) -> list[str]:
+        """The names of the adapters that are merged into it."""
         return [*self.base.merged, self.adapter] if self.base else []
 
     @property
     def origins(self) -> list[str]:
+        """The names of the base and of those adapters."""
         return [*self.base.origins, self.adapter] if self.base else [self.name]
 
 
 def open_folder(
     name: str, folder: Path, key: Callable[[], str], identity: Callable[[], Identity]
 ) -> Source:
-    names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, digests.NAME)]
+    """Open a folder that has all of a model's files."""
+    names = [path.name for path in folder.iterdir() if path.name not in (INVENTORY, DIGESTS)]
     if all(item.startswith(".") for item in names):
         raise GenericError(f"{name} is empty. Put the model's files there, or name another model.")
     return Source(

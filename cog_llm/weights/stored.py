@@ -1,4 +1,4 @@
-"""What the cache holds, and removing from it what no process uses."""
+"""Listing what the cache holds, and removing from it what no process uses."""
 
 import contextlib
 import fcntl
@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..system.resource_errors import shortage_behind
-from .cache import FORMAT, INVENTORY, LOCK, ORIGINS, slug, storage_errors
+from .cache import storage_errors
+from .cache.store import FORMAT, INVENTORY, LOCK, ORIGINS, slug
 
+# Each kind of entry, by the name of its folder, as `cache list` calls it.
 _KINDS = {
     "hub": "Hub files",
     "tarballs": "unpacked",
@@ -29,20 +31,26 @@ _DOWNLOADS = "Hub download"
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class CacheItem:
+    """One row of `cache list`: an entry, an unfinished one, or a download from the Hub."""
+
     path: Path
     kind: str  # in words
     origins: Sequence[str]
     size: int
     last_used: float
-    users: Sequence[Path]  # the entries whose locks say that it is in use
+    lock_entries: Sequence[Path]  # the entries whose locks say that it is in use
 
     def is_from(self, model: str) -> bool:
-        """An entry without a list of origins has only its label to go by."""
-        labels = [slug(model), *(slug(f"{Path(model).name}-{p}") for p in ("f16", "int8"))]
+        """Say whether it was made from this model, which is a Hub id, a URL or a path."""
         paths = [os.path.realpath(name) for name in self.origins if name.startswith("/")]
-        is_labelled = self.path.name.rpartition("-")[0] == self.origins[0] in labels
-        return is_labelled or model in self.origins or os.path.realpath(model) in paths
+        if model in self.origins or os.path.realpath(model) in paths:
+            return True
+        # An entry without a list of origins has only its label to go by.
+        label = self.path.name.rpartition("-")[0]
+        name = Path(model).name
+        labels = (slug(model), slug(f"{name}-f16"), slug(f"{name}-int8"))
+        return label == self.origins[0] and label in labels
 
     @property
     def is_in_use(self) -> bool:
@@ -51,24 +59,27 @@ class Stored:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[bool]:
-        """Yields whether it is free. If so, nobody can begin to use or build it meanwhile."""
+        """Yield whether it is free. If so, nobody can begin to use or build it meanwhile."""
         with contextlib.ExitStack() as stack:
-            locks = [lock for e in self.users for lock in (e / INVENTORY, e.with_suffix(LOCK))]
-            yield all(_take(lock, stack) for lock in locks)
+            yield all(
+                _try_lock(entry / INVENTORY, stack) and _try_lock(entry.with_suffix(LOCK), stack)
+                for entry in self.lock_entries
+            )
 
     def delete(self) -> None:
-        """Call this while it is claimed."""
+        """Remove its files. Call this while it is claimed."""
         with storage_errors(self.path):
             if not self.path.is_dir():
-                return self.path.unlink(missing_ok=True)
+                self.path.unlink(missing_ok=True)
+                return
             (self.path / INVENTORY).unlink(missing_ok=True)  # so that half of it is never used
             shutil.rmtree(self.path)
             if self.kind != _UNFINISHED:
                 self.path.with_name(self.path.name + ORIGINS).unlink(missing_ok=True)
-        return None
 
 
-def _take(lock: Path, stack: contextlib.ExitStack) -> bool:
+def _try_lock(lock: Path, stack: contextlib.ExitStack) -> bool:
+    """Lock the file until `stack` closes. Return False if another process has it locked."""
     try:
         fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -80,8 +91,8 @@ def _take(lock: Path, stack: contextlib.ExitStack) -> bool:
     return True
 
 
-def list_stored(root: Path) -> list[Stored]:
-    """The most recently used come first. A file with several links counts once."""
+def list_stored(root: Path) -> list[CacheItem]:
+    """List the cache, the most recently used first. A file with several links counts once."""
     seen: set[tuple[int, int]] = set()
     found = []
     for path in sorted((root / FORMAT).glob("*/*")):
@@ -89,19 +100,19 @@ def list_stored(root: Path) -> list[Stored]:
             entry = path.with_name(path.name.partition(".")[0])
             kind = _KINDS[path.parent.name] if path == entry else _UNFINISHED
             used = _last_use(path)
-            found.append(Stored(path, kind, _origins(entry), _size(path, seen), used, [entry]))
+            found.append(CacheItem(path, kind, _origins(entry), _size(path, seen), used, [entry]))
     entries = found.copy()
     for path in sorted((root / "huggingface").glob("models--*")):
         repo = path.name.removeprefix("models--").replace("--", "/")
         users = [item for item in entries if item.is_from(repo)]
         used = max([item.last_used for item in users], default=_last_use(path))
-        locks = list(dict.fromkeys(entry for item in users for entry in item.users))
-        found.append(Stored(path, _DOWNLOADS, [repo], _size(path, seen), used, locks))
+        locks = list(dict.fromkeys(entry for item in users for entry in item.lock_entries))
+        found.append(CacheItem(path, _DOWNLOADS, [repo], _size(path, seen), used, locks))
     return sorted(found, key=lambda item: -item.last_used)
 
 
-def shared_downloads(stored: Iterable[Stored]) -> dict[str, int]:
-    """The size of these models in the Hub's own cache, which other programs use too."""
+def shared_downloads(stored: Iterable[CacheItem]) -> dict[str, int]:
+    """Return the size of these models in the Hub's own cache, which other programs use too."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repos = {name for item in stored if item.kind == _KINDS["hub"] for name in item.origins}
@@ -125,11 +136,14 @@ def _last_use(path: Path) -> float:
 
 
 def _size(path: Path, seen: set[tuple[int, int]]) -> int:
+    """Add up the files whose inodes are not yet in `seen`, and put them there."""
     files = [Path(folder, name) for folder, _, names in os.walk(path) for name in names]
     total = 0
     for file in files if path.is_dir() else [path]:
         with contextlib.suppress(OSError):
             stat = file.lstat()
-            total += 0 if (stat.st_dev, stat.st_ino) in seen else stat.st_size
-            seen.add((stat.st_dev, stat.st_ino))
+            inode = (stat.st_dev, stat.st_ino)
+            if inode not in seen:
+                seen.add(inode)
+                total += stat.st_size
     return total

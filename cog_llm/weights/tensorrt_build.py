@@ -1,4 +1,4 @@
-"""What an engine folder's config.json says about how it was built."""
+"""What a TensorRT-LLM engine's config.json says about how it was built."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from .model import Model
 
 @dataclass(frozen=True, slots=True)
 class EngineBuild:
+    """The limits and features that trtllm-build fixed in an engine."""
+
     version: str | None  # the oldest layout has none
     world_size: int
     max_batch_size: int
@@ -62,6 +64,7 @@ class EngineBuild:
         return Limits(self.max_seq_len, longest, self.vocab_size)
 
     def check_files(self, model: Model) -> None:
+        """Refuse a folder that lacks an .engine file for one of its GPUs."""
         found = len(list(model.folder.glob("*.engine")))
         if found == 0:
             raise CorruptWeights(

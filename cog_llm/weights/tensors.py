@@ -22,25 +22,20 @@ Floats = NDArray[np.float32]
 Shape = tuple[int, ...]
 
 FLOAT_TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
+MAX_FLOAT16 = 65504
 BLOCK_VALUES = 1 << 21
 
 
-def open_tensors(path: Path) -> Any:
-    path.open("rb").close()  # the library calls any file that it cannot open missing
-    try:
-        return safe_open(path, framework="np")
-    except SafetensorError as error:
-        hint = "Run `git lfs pull`." if path.stat().st_size < 200 else "Fetch it again."
-        raise CorruptWeights(f"{path} is cut short or damaged ({error}). {hint}") from None
-
-
 def row_blocks(shape: Shape) -> Iterator[slice]:
+    """Split a tensor's rows into slices of about BLOCK_VALUES values."""
     step = max(BLOCK_VALUES // max(math.prod(shape[1:]), 1), 1)
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """A tensor in a file, which is read only on request."""
+
     path: Path
     dtype: str
     shape: Shape
@@ -48,6 +43,7 @@ class StoredTensor:
     size: int  # in bytes
 
     def read(self, rows: slice = slice(None)) -> Floats:
+        """Return these rows as float32."""
         start, stop, _ = rows.indices(self.shape[0])
         kind = np.dtype(FLOAT_TYPES[self.dtype])
         width = math.prod(self.shape[1:])
@@ -64,9 +60,11 @@ class StoredTensor:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    open_tensors(path)  # which checks the header against the file
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    """Return the tensors of a safetensors file, by name."""
+    with path.open("rb") as file:  # first, since the library calls any file it cannot open missing
+        _check_header(path)
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
         first = file.tell()
     header.pop("__metadata__", None)
     tensors = {}
@@ -77,8 +75,19 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def _check_header(path: Path) -> None:
+    """Have the library check the header against the file."""
+    try:
+        safe_open(path, framework="np")
+    except SafetensorError as error:
+        hint = "Run `git lfs pull`." if path.stat().st_size < 200 else "Fetch it again."
+        raise CorruptWeights(f"{path} is cut short or damaged ({error}). {hint}") from None
+
+
 @dataclass(frozen=True, slots=True)
 class ComputedTensor:
+    """A tensor whose rows are computed as it is written."""
+
     dtype: str
     shape: Shape
     read: Callable[[slice], Floats]
@@ -98,16 +107,19 @@ Tensor = StoredTensor | ComputedTensor
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], on_write: Callable[[int], object]
 ) -> None:
+    """Write a safetensors file, and call `on_write` with the size of each block."""
+
     def width(name: str) -> int:
         return tensors[name].size // max(math.prod(tensors[name].shape), 1)
 
     # The widest types go first, so that every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-width(name), name))
-    end = 0
+    offset = 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name in names:
         tensor = tensors[name]
-        span = [end, end := end + tensor.size]
+        span = [offset, offset + tensor.size]
+        offset += tensor.size
         header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

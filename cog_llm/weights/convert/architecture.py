@@ -18,12 +18,16 @@ _SLIDING = "sliding_attention"
 
 @dataclass(frozen=True, slots=True)
 class Layer:
+    """How one decoder layer attends."""
+
     rope: Rope | None = None
     window: int | None = None  # how many tokens it sees, with the newest
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
+    """All that the graph needs to know of a model, apart from its tensors."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -45,7 +49,7 @@ class Architecture:
 
 
 def text_part(raw: Config) -> Config:
-    """The config of the part that is converted."""
+    """Return the config of a vision model's text part. Any other config is returned as it is."""
     family = TEXT_PARTS.get(raw.get("model_type", ""))
     if family is None:
         return raw
@@ -54,7 +58,9 @@ def text_part(raw: Config) -> Config:
 
 
 def read_architecture(model: str, raw: Config, context_length: int | None) -> Architecture:
-    refuse_quantised(model, raw := text_part(raw))
+    """Read a config.json, and refuse a model that the converter would get wrong."""
+    raw = text_part(raw)
+    refuse_quantised(model, raw)
     name = raw.get("model_type")
     if name not in FAMILIES:
         raise unsupported(
@@ -77,19 +83,22 @@ def _read(model: str, family: Family, config: Config, wanted: int | None) -> Arc
     own = {name: config[key] for name, key in family.keys.items()}
     count = config["num_hidden_layers"]
     rope = config["rope_parameters"]
-    kinds = config.get("layer_types") or [_SLIDING if family.always_slides else _FULL] * count
+    usual_kind = _SLIDING if family.always_slides else _FULL
+    kinds = config.get("layer_types") or [usual_kind] * count
     ropes = {kind: rope.get(kind, rope) for kind in kinds}
     config |= own
     _refuse_unimplemented(model, config, ropes)
     hidden = config["hidden_size"]
     heads = config["num_attention_heads"]
     head_size = config.get("head_dim") or hidden // heads
-    longest = context = config["max_position_embeddings"]
-    if rope.get("rope_type") == "longrope" and (wanted or 0) <= (
-        short := rope["original_max_position_embeddings"]
-    ):
-        context = short
-    has_rope = own.get("layers_with_rope") or [own.get("positions", "rope") == "rope"] * count
+    longest = config["max_position_embeddings"]
+    context = longest
+    if rope.get("rope_type") == "longrope":  # its long factors are used only where they are needed
+        trained = rope["original_max_position_embeddings"]
+        if (wanted or 0) <= trained:
+            context = trained
+    uses_rope = own.get("positions", "rope") == "rope"
+    has_rope = own.get("layers_with_rope") or [uses_rope] * count
     window = config.get("sliding_window")
     layers = [
         Layer(
@@ -129,16 +138,13 @@ def _refuse_unimplemented(model: str, config: Config, ropes: dict[str, Config]) 
     is_partial = any(
         (r | config).get("partial_rotary_factor") not in (None, 1) for r in ropes.values()
     )
+    has_own_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
     is_phi = config["model_type"] == "phi3"  # which transformers has, though its files bring code
     for name, value, implemented in (
         ("layer_types", "Mamba", ropes.keys() <= {_FULL, _SLIDING}),
         ("num_local_experts", "experts", not config.get("num_local_experts")),
         ("architectures", head, head.endswith("ForCausalLM")),
-        (
-            "auto_map",
-            "custom code",
-            is_phi or "AutoModelForCausalLM" not in (config.get("auto_map") or {}),
-        ),
+        ("auto_map", "custom code", is_phi or not has_own_code),
         ("hidden_act", config["hidden_act"], config["hidden_act"] in _ACTIVATIONS),
         ("rope type", ", ".join(kinds), not kinds),
         ("rope_interleaved", True, not config.get("rope_interleaved")),

@@ -1,62 +1,58 @@
 """Reading a checkpoint's tensors, one at a time."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-import ml_dtypes  # noqa: F401 - gives numpy the bfloat16 that safetensors asks it for
-import numpy as np
-from numpy.typing import NDArray
 
 from ...errors import CorruptWeights
-from ..tensors import open_tensors
+from ..tensors import FLOAT_TYPES, MAX_FLOAT16, Floats, Shape, StoredTensor, list_tensors
 from .refusals import unsupported
 
-# Of a model that sees too: the start of its text part's names, in both layouts, and of the others'.
+# How the names of a vision model's tensors start: its text part's, in both layouts, and the rest.
 _TEXT = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_SIGHT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-_FLOATS = ("F16", "BF16", "F32", "F64")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Checkpoint:
+    """Gives the converter each tensor, checked against the shape that the config implies."""
+
     def __init__(self, model: str, files: Sequence[Path], *, text_only: bool = False) -> None:
         self.on_read: Callable[[int], object] = lambda count: None
-        self.value_count = 0
         self._model = model
-        self._files: dict[str, tuple[Any, str]] = {}  # with the name that it has there
+        self._tensors: dict[str, StoredTensor] = {}
         for path in files:
-            file = open_tensors(path)
-            for name in file.keys():  # noqa: SIM118 - it is not a dict
-                if not (text_only and _SIGHT.match(name)):
-                    self._files[_TEXT.sub("", name) if text_only else name] = file, name
-                    self.value_count += int(np.prod(file.get_slice(name).get_shape()))
+            for name, tensor in list_tensors(path).items():
+                if not text_only:
+                    self._tensors[name] = tensor
+                elif not _VISION.match(name):
+                    self._tensors[_TEXT.sub("", name)] = tensor
+        self.value_count = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
         # Old checkpoints store the rope table, which the config determines.
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        if name not in self._files:
+    def read(self, name: str, shape: Shape) -> Floats:
+        if name not in self._tensors:
             raise CorruptWeights(f"{self._model} lacks the tensor {name}. Fetch the model again.")
-        file, own_name = self._files[name]
-        stored = file.get_slice(own_name)
-        if stored.get_dtype() not in _FLOATS:
-            raise unsupported(self._model, f"{name} is stored as {stored.get_dtype()}")
-        if tuple(stored.get_shape()) != shape:
+        tensor = self._tensors[name]
+        if tensor.dtype not in FLOAT_TYPES:
+            raise unsupported(self._model, f"{name} is stored as {tensor.dtype}")
+        if tensor.shape != shape:
             raise CorruptWeights(
-                f"{name} of {self._model} has the shape {stored.get_shape()}, but config.json "
+                f"{name} of {self._model} has the shape {list(tensor.shape)}, but config.json "
                 f"implies {list(shape)}. Use the config that belongs to these weights."
             )
-        values = np.asarray(file.get_tensor(own_name), np.float32)
-        if not -65504 <= values.min() <= values.max() <= 65504:
+        values = tensor.read()
+        if not -MAX_FLOAT16 <= values.min() <= values.max() <= MAX_FLOAT16:
             raise unsupported(self._model, f"{name} has values that do not fit in 16 bits")
         self._unread.discard(name)
         self.on_read(values.size)
         return values
 
     def check_all_read(self) -> None:
-        """A tensor that the graph does not use means a feature that it does not have."""
+        """Refuse a tensor that the graph did not use, since it means a feature that we lack."""
         if self._unread:
             raise unsupported(self._model, f"its tensor {min(self._unread)} is not implemented")

@@ -22,6 +22,7 @@ from .vocabulary import write_vocabulary
 def export_model(
     source: Source, tokenizer: Path, target: Path, precision: str, context_length: int | None
 ) -> None:
+    """Fill `target` with the graph, the configs, the tokenizer and its vocabulary."""
     config = read_model_json(source.folder / "config.json")
     if not config:
         raise CorruptWeights(f"{source.name} has no config.json. Give the model's own folder.")

@@ -10,6 +10,8 @@ _MLP = ("gate_proj", "up_proj", "down_proj")
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    """One `model_type`. The defaults describe a Llama without biases."""
+
     # The names of its tensors. One name for several projections means that they are stacked.
     attention_inputs: tuple[str, ...] = _QKV
     mlp: str = "mlp"
@@ -19,7 +21,7 @@ class Family:
     attention_norms: tuple[str, str] = ("input_layernorm", "")
     mlp_norms: tuple[str, str] = ("post_attention_layernorm", "")
     head_norms: Literal["", "each", "together"] = ""  # of the query's heads and the key's
-    norm_offset: float = 0.0  # its gains are stored less this
+    norm_offset: float = 0.0  # added to the stored weights of its norms
     scales_embeddings: bool = False  # by the root of their size
     always_slides: bool = False  # a window, if it has one, is that of every layer
     # For each key of its config, the projections to which that gives a bias. "" is always true.
@@ -31,9 +33,11 @@ class Family:
 _ATTENTION_BIAS = {"attention_bias": (*_QKV, "o_proj")}
 _LLAMA = Family(biases=_ATTENTION_BIAS | {"mlp_bias": _MLP})
 _MULTIPLIERS = {
-    f"{part}_scale": f"{part}_multiplier" for part in ("embedding", "attention", "residual")
+    "embedding_scale": "embedding_multiplier",
+    "attention_scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_divisor": "logits_scaling",
 }
-_MULTIPLIERS["logit_divisor"] = "logits_scaling"
 _NORMS_AFTER = ("post_attention_layernorm", "post_feedforward_layernorm")
 _GEMMA_2 = Family(
     attention_norms=("input_layernorm", _NORMS_AFTER[0]),
@@ -75,5 +79,5 @@ FAMILIES = {
     "olmo2": _OLMO_2,
     "olmo3": _OLMO_2,
 }
-# Models that see too, and the family of the part of them that is converted.
+# Vision models, and the family of their text part, which alone is converted.
 TEXT_PARTS = {"gemma3": "gemma3_text"}

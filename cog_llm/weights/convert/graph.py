@@ -27,6 +27,8 @@ _WIDENED = "widen:"
 
 
 class Tensors(Protocol):
+    """Where the weights come from."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]: ...
@@ -47,7 +49,7 @@ def _input(name: str, rank: int, dtype: type) -> Node:
 
 
 def _int8_weights(values: NDArray[np.float32]) -> Node:
-    """Each row gets its own scale. A zero point would slow every step, and gain next to nothing."""
+    """Quantise with a scale for each row. A zero point would slow every step, for little gain."""
     scale = np.maximum(abs(values).max(axis=1, keepdims=True) / 127, 1e-6).astype(np.float16)
     levels = np.rint(values / scale).clip(-127, 127).astype(np.int8)
     stored = ops.convert(ops.constant(levels), "f16")
@@ -59,7 +61,10 @@ def _split(x: Node, axis: int, sizes: list[int]) -> list[Node]:
 
 
 def _stacked(names: tuple[str, ...], sizes: list[int]) -> dict[str, int]:
-    return dict(zip(names, sizes if names[1:] else [sum(sizes)], strict=True))
+    """Return the rows of each named tensor. A single name holds all the projections."""
+    if len(names) == 1:
+        return {names[0]: sum(sizes)}
+    return dict(zip(names, sizes, strict=True))
 
 
 def _scaled(x: Node, factor: float) -> Node:
@@ -67,6 +72,8 @@ def _scaled(x: Node, factor: float) -> Node:
 
 
 class _Builder:
+    """Builds the graph, and reads each tensor as it comes to it."""
+
     def __init__(self, architecture: Architecture, tensors: Tensors, precision: str) -> None:
         self.arch = architecture
         self.tensors = tensors
@@ -78,33 +85,33 @@ class _Builder:
         self.beams = _input("beam_idx", 1, np.int32)
         self.batch_size = ops.gather(ops.shape_of(self.ids), _ints([0]), _ints(0))
 
-        self._turns: dict[Rope, tuple[Node, Node]] = {}
+        self._rotary_tables: dict[Rope, tuple[Node, Node]] = {}
         self._masks: dict[int | None, Node] = {}
         length = ops.gather(ops.shape_of(self.mask), _ints(1), _ints(0))
         self.key_positions = ops.range(_ints(0), length, _ints(1), "i64")
 
-    def turns(self, rope: Rope) -> tuple[Node, Node]:
-        """The heads of query, key and value are rotated as one, the value's by no angle."""
-        if rope not in self._turns:
+    def rotary_table(self, rope: Rope) -> tuple[Node, Node]:
+        """Return the cosines and sines for all heads at once. Value heads get an angle of zero."""
+        if rope not in self._rotary_tables:
             arch = self.arch
             count = len(rope.frequencies)
-            turned = np.zeros((arch.heads + 2 * arch.kv_heads, arch.head_size), bool)
-            turned[: arch.heads + arch.kv_heads, : 2 * count] = True
+            rotated = np.zeros((arch.heads + 2 * arch.kv_heads, arch.head_size), bool)
+            rotated[: arch.heads + arch.kv_heads, : 2 * count] = True
             frequencies = np.resize(rope.frequencies, arch.head_size)
-            shape = (1, len(turned), 1, arch.head_size)
+            shape = (1, len(rotated), 1, arch.head_size)
             positions = ops.convert(ops.unsqueeze(self.positions, _ints([1, 3])), "f32")
-            angles = ops.multiply(positions, _floats((turned * frequencies).reshape(shape)))
+            angles = ops.multiply(positions, _floats((rotated * frequencies).reshape(shape)))
             cos = ops.cos(angles)
             sin = ops.sin(angles)
             if rope.gain != 1:
-                gains = _floats(np.where(turned, rope.gain, 1).reshape(shape))
+                gains = _floats(np.where(rotated, rope.gain, 1).reshape(shape))
                 cos = ops.multiply(cos, gains)
                 sin = ops.multiply(sin, gains)
-            self._turns[rope] = cos, sin
-        return self._turns[rope]
+            self._rotary_tables[rope] = cos, sin
+        return self._rotary_tables[rope]
 
     def causal_mask(self, window: int | None) -> Node:
-        """Plain inference needs it, and is never padded here. Paged attention drops it."""
+        """Return the mask for plain inference, which is never padded. Paged attention drops it."""
         if window not in self._masks:
             positions = ops.unsqueeze(self.positions, _ints([1, 3]))
             visible = ops.less_equal(self.key_positions, positions)
@@ -115,8 +122,9 @@ class _Builder:
         return self._masks[window]
 
     def _windowed(self, visible: Node, positions: Node, window: int) -> Node:
-        """Paged attention finds the window only in the shape of gpt-oss's mask, idle steps and all.
+        """Return a sliding window's mask.
 
+        Paged attention finds the window only in the shape of gpt-oss's mask, idle steps and all.
         https://github.com/openvinotoolkit/openvino/tree/master/src/common/transformations/src/transformations
         """
         recent = ops.greater(self.key_positions, ops.add(positions, _ints(-window)))
@@ -129,18 +137,19 @@ class _Builder:
     def model(self) -> Any:
         arch = self.arch
         table = {"model.embed_tokens": self.arch.vocab_size}
-        head = embeddings = self.weights(arch.hidden_size, table)
+        embeddings = self.weights(arch.hidden_size, table)
         hidden = ops.gather(embeddings, ops.convert(self.ids, "i32"), _ints(0))
         hidden = _scaled(hidden, arch.embedding_scale)
         for place, layer in enumerate(arch.layers):
             name = f"model.layers.{place}"
-            for work, (before, after) in (
+            for block, (before, after) in (
                 (partial(self.attention, layer=layer, place=place), arch.family.attention_norms),
                 (self.feed_forward, arch.family.mlp_norms),
             ):
-                change = work(self.norm(hidden, f"{name}.{before}") if before else hidden, name)
+                change = block(self.norm(hidden, f"{name}.{before}") if before else hidden, name)
                 change = self.norm(change, f"{name}.{after}") if after else change
                 hidden = ops.add(hidden, _scaled(change, arch.residual_scale))
+        head = embeddings
         if "lm_head.weight" in self.tensors or not arch.tied_embeddings:
             head = self.weights(arch.hidden_size, {"lm_head": arch.vocab_size})
         # Scaled first, since the pipeline expects the last node to be this product, or its cap.
@@ -154,15 +163,16 @@ class _Builder:
         return ov.Model([ops.result(logits)], self.cache_writes, inputs)
 
     def weights(self, columns: int, parts: Mapping[str, int]) -> Node:
-        """`parts` has the rows of each tensor, and they are stacked."""
+        """Stack tensors into one constant. `parts` has the name and the rows of each."""
         read = [self.tensors.read(f"{name}.weight", (n, columns)) for name, n in parts.items()]
-        values = np.concatenate(read) if read[1:] else read[0]
+        values = np.concatenate(read) if len(read) > 1 else read[0]
         if self.precision == "int8":
             return _int8_weights(values)
         name = _WIDENED + next(iter(parts))
         return ops.convert(ops.constant(values.astype(np.float16)), "f32", name=name)
 
     def linear(self, x: Node, module: str, size_in: int, **sizes_out: int) -> Node:
+        """Apply the named projections of `module` as one product."""
         parts = {f"{module}.{name}": size for name, size in sizes_out.items()}
         y = ops.matmul(x, self.weights(size_in, parts), False, True)
         if not any(name in self.arch.biased for name in sizes_out):
@@ -171,6 +181,7 @@ class _Builder:
         return ops.add(y, _floats(np.concatenate(biases)[None, None]))
 
     def norm(self, x: Node, name: str, shape: list[int] | None = None) -> Node:
+        """Apply an RMS norm."""
         shape = shape or [1, 1, self.arch.hidden_size]
         one = np.ones([1] * len(shape))
         mean_square = ops.reduce_mean(ops.power(x, _floats(2 * one)), _ints([-1]), True)
@@ -197,8 +208,8 @@ class _Builder:
         if layer.rope:
             heads = self.rotate(heads, layer.rope)
         query, key, value = _split(heads, 1, counts)
-        key = self.remember(key, place, "key")
-        value = self.remember(value, place, "value")
+        key = self.append_to_cache(key, place, "key")
+        value = self.append_to_cache(value, place, "value")
         mask = self.causal_mask(layer.window)
         scale = _floats(arch.attention_scale)
         mixed = ops.scaled_dot_product_attention(query, key, value, mask, scale)
@@ -235,11 +246,13 @@ class _Builder:
             return ops.slice(x, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
 
         parts = [ops.multiply(part(half, 2 * half), _floats([[[[-1]]]])), part(0, half)]
-        turned = ops.concat(parts + ([part(2 * half, size)] if 2 * half < size else []), -1)
-        cos, sin = self.turns(rope)
-        return ops.add(ops.multiply(x, cos), ops.multiply(turned, sin))
+        if 2 * half < size:
+            parts.append(part(2 * half, size))
+        rotated = ops.concat(parts, -1)
+        cos, sin = self.rotary_table(rope)
+        return ops.add(ops.multiply(x, cos), ops.multiply(rotated, sin))
 
-    def remember(self, new: Node, layer: int, part: str) -> Node:
+    def append_to_cache(self, new: Node, layer: int, part: str) -> Node:
         """Append to the KV cache, and return all of it with one copy for each query head."""
         arch = self.arch
         info = VariableInfo()
@@ -259,6 +272,7 @@ class _Builder:
 
 
 def write_graph(architecture: Architecture, tensors: Tensors, precision: str, folder: Path) -> None:
+    """Build the model, and save its .xml and .bin files in `folder`."""
     path = folder / OPENVINO_GRAPH
     ov.save_model(_Builder(architecture, tensors, precision).model(), path, compress_to_fp16=False)
     # Without this mark, which Python cannot set on a node, f16 weights are widened at load.

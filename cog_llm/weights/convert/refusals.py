@@ -13,6 +13,7 @@ _GPU = "on a GPU, set `engine: vllm`"
 
 
 def unsupported(model: str, reason: str, first_way: str = "") -> UnsupportedModel:
+    """Return the error for a model that the converter lacks something for."""
     export = (
         f"export it in an environment of its own, with `pip install {_EXPORTER}` and `optimum-cli "
         f"export openvino --model {shlex.quote(model)} --task text-generation-with-past exported`, "
@@ -22,7 +23,7 @@ def unsupported(model: str, reason: str, first_way: str = "") -> UnsupportedMode
 
 
 def cannot_cap_attention(model: str) -> UnsupportedModel:
-    """An export would leave the cap out too, so that is no way."""
+    """Return the error for attention soft-capping, which an export would leave out too."""
     reason = "OpenVINO's attention has no attn_logit_softcapping, so its text would be wrong"
     return _refusal(model, reason, _GGUF, _GPU)
 

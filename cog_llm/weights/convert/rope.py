@@ -20,7 +20,7 @@ class Rope:
 
 
 def read_rope(rope: Parameters, head_size: int, longest: int, context: int) -> Rope:
-    """`longest` is the model's own context, and `context` the one that it is converted for."""
+    """Compute the frequencies for `context`, in a model whose own limit is `longest`."""
     size = int(head_size * (rope.get("partial_rotary_factor") or 1))
     plain = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
     factor = rope.get("factor") or longest / rope.get(_TRAINED, longest)
@@ -31,7 +31,7 @@ def read_rope(rope: Parameters, head_size: int, longest: int, context: int) -> R
 
 
 def _llama3(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
-    """Waves that turn often within the trained context stay, and slow ones are stretched."""
+    """Stretch the low frequencies, and keep those that turn often within the trained context."""
     turns = rope[_TRAINED] * plain / (2 * math.pi)
     low = rope["low_freq_factor"]
     high = rope["high_freq_factor"]
@@ -40,16 +40,16 @@ def _llama3(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
 
 
 def _yarn(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
-    """The same, blended by their places. https://arxiv.org/abs/2309.00071"""
+    """Stretch the low frequencies, blending by dimension. https://arxiv.org/abs/2309.00071"""
 
-    def place_with(turns: float) -> float:
+    def dimension_with(turns: float) -> float:
         return len(plain) * math.log(rope[_TRAINED] / (2 * math.pi * turns), rope["rope_theta"])
 
     def sharpening(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
 
-    low = place_with(rope.get("beta_fast") or 32)
-    high = place_with(rope.get("beta_slow") or 1)
+    low = dimension_with(rope.get("beta_fast") or 32)
+    high = dimension_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         low = math.floor(low)
         high = math.ceil(high)
@@ -59,13 +59,12 @@ def _yarn(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
     gain = sharpening(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
-    return plain * (1 - stretched + stretched / rope["factor"]), rope.get(
-        "attention_factor"
-    ) or gain
+    frequencies = plain * (1 - stretched + stretched / rope["factor"])
+    return frequencies, rope.get("attention_factor") or gain
 
 
 def _longrope(plain: Floats, rope: Parameters) -> tuple[Floats, float]:
-    """transformers changes the factors as a text grows, which a cache of keys cannot follow."""
+    """Apply one set of factors. transformers switches as a text grows, which a KV cache cannot."""
     factors = rope["long_factor" if rope["context"] > rope[_TRAINED] else "short_factor"]
     gain = math.sqrt(1 + math.log(max(rope["factor"], 1), rope[_TRAINED]))
     return plain / np.array(factors), rope.get("attention_factor") or gain

@@ -12,6 +12,7 @@ SINGLE = "model.safetensors"
 
 
 def tensor_files(model: str, folder: Path, names: Collection[str]) -> list[str]:
+    """Return the checkpoint's safetensors files, given the `names` of all its files."""
     if SINGLE in names:
         return [SINGLE]
     if INDEX not in names and any(name.startswith("pytorch_model") for name in names):

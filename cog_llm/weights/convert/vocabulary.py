@@ -14,6 +14,7 @@ from ..model import VOCABULARY_FILE, VOCABULARY_NAME
 
 
 def write_vocabulary(tokenizer_folder: Path, vocab_size: int | None, target: Path) -> None:
+    """Save in `target` a detokenizer graph that maps each token id to its bytes."""
     switch_off_telemetry()
     import openvino as ov
     from openvino_tokenizers.tokenizer_pipeline import FuseStep, TokenizerPipeline, VocabDecoderStep

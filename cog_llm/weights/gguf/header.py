@@ -12,6 +12,7 @@ from typing import Any
 from ...errors import CorruptWeights, UnsupportedModel
 
 MAGIC = b"GGUF"
+# The format's type codes: those of numbers, each with its `struct` code, and the two others.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _TEXT = 8
 _LIST = 9
@@ -23,6 +24,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
+    """Return the header's keys and values. No tensor is read."""
     with path.open("rb") as file:
         start = file.read(64)
         if not start.startswith(MAGIC):
@@ -38,28 +40,38 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 
 class _Cursor:
+    """Reads one value after another from the header."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._place = len(MAGIC)
 
     def metadata(self, name: str) -> dict[str, Any]:
-        version = self._numbers("I")[0]
+        version = self._number("I")
         if version not in (2, 3):
             raise UnsupportedModel(f"{name} is in version {version} of GGUF. Use one in version 3.")
-        _, count = self._numbers("Q", 2)
-        return {self._value(_TEXT): self._value(*self._numbers("I")) for _ in range(count)}
+        self._number("Q")  # the count of tensors
+        metadata = {}
+        for _ in range(self._number("Q")):
+            key = self._value(_TEXT)
+            metadata[key] = self._value(self._number("I"))
+        return metadata
 
-    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        found = struct.unpack_from(layout := f"<{count}{code}", self._data, self._place)
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(layout, self._data, self._place)
         self._place += struct.calcsize(layout)
-        return found
+        return values
+
+    def _number(self, code: str) -> Any:
+        return self._unpack(f"<{code}")[0]
 
     def _value(self, kind: int) -> Any:
         if kind == _TEXT:
-            return self._numbers("s", *self._numbers("Q"))[0].decode(errors="replace")
+            length = self._number("Q")
+            return self._unpack(f"<{length}s")[0].decode(errors="replace")
         if kind != _LIST:
-            return self._numbers(_NUMBERS[kind])[0]
-        (inner,), (count,) = self._numbers("I"), self._numbers("Q")
-        if inner in _NUMBERS:
-            return list(self._numbers(_NUMBERS[inner], count))
-        return [self._value(inner) for _ in range(count)]
+            return self._number(_NUMBERS[kind])
+        item_kind, count = self._unpack("<IQ")
+        if item_kind in _NUMBERS:
+            return list(self._unpack(f"<{count}{_NUMBERS[item_kind]}"))
+        return [self._value(item_kind) for _ in range(count)]

@@ -20,26 +20,36 @@ from .naming import SUFFIX, choose, models_among, part_names, parts_of
 _FORMAT = 2
 _OWN_TOKENIZER_KEYS = {"tokenizer_class", "bos_token", "eos_token", "unk_token", "pad_token"}
 _EDITABLE = ("config.json", "generation_config.json", "chat_template.jinja")
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
-_SAMPLING["repetition_penalty"] = "penalty_repeat"
+# The keys of generation_config.json, and GGUF's names for them.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 def gguf_source(source: Source, wanted: str, cache: Cache, *, with_tokenizer: bool) -> Source:
+    """Open the GGUF model among the source's files. `wanted` chooses between several."""
     is_packed = not source.file and (source.folder / manifest.NAME).is_file()
     if is_packed and _has_its_tokenizer(source.folder):
         return source
     names = parts_of(source.file or choose(source.name, source.names, wanted))
-    for name in set(names) - set(source.names):
-        raise CorruptWeights(f"{source.name} lacks its part {name!r}. Put all the parts together.")
+    for name in names:
+        if name not in source.names:
+            raise CorruptWeights(
+                f"{source.name} lacks its part {name!r}. Put all the parts together."
+            )
     folder = source.part(names)
 
     def describe(staging: Path) -> None:
         metadata = read_metadata(folder / names[0])
-        _refuse_others(source.name, metadata, len(names))
+        _check_is_whole_model(source.name, metadata, len(names))
         for name, link in zip(names, part_names(len(names)), strict=True):
             (staging / link).symlink_to((folder / name).absolute())
         (staging / "config.json").write_text(json.dumps(_config(metadata)))
-        (staging / "generation_config.json").write_text(json.dumps(_generation(metadata)))
+        (staging / "generation_config.json").write_text(json.dumps(_generation_config(metadata)))
         if with_tokenizer:
             from .tokenizer import write_tokenizer
 
@@ -69,7 +79,7 @@ def _has_its_tokenizer(folder: Path) -> bool:
     return "weights" in packed or not is_from_the_file
 
 
-def _refuse_others(name: str, metadata: Mapping[str, Any], parts: int) -> None:
+def _check_is_whole_model(name: str, metadata: Mapping[str, Any], parts: int) -> None:
     kind = metadata.get("general.type", "model")
     if kind != "model":
         raise UnsupportedModel(f"{name} is a GGUF {kind}, not a model. Name the model's own file.")
@@ -82,6 +92,7 @@ def _refuse_others(name: str, metadata: Mapping[str, Any], parts: int) -> None:
 
 
 def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the rest of cog-llm reads from a config.json."""
     family = metadata.get("general.architecture")
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items()}
 
@@ -102,6 +113,6 @@ def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _generation(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     found = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
     return {name: round(value, 6) for name, value in found.items() if value is not None}

@@ -20,8 +20,8 @@ _IMPLEMENTED_SWITCHES = ("use_rslora", "use_dora")
 # These shape the training, and leave an ordinary adapter.
 _TRAINING_ONLY = ("eva_config", "velora_config", "runtime_config")
 _NOT_IMPLEMENTED = ("alora_invocation_tokens", "layer_replication", "target_parameters")
-# The others change the base too, in a way that the adapter's file does not hold.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+# Other initialisations change the base too, in a way that the adapter's file does not hold.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
 
 
 def cannot_merge(name: str, reason: str) -> UnsupportedModel:
@@ -33,6 +33,8 @@ def cannot_merge(name: str, reason: str) -> UnsupportedModel:
 
 @dataclass(frozen=True, slots=True)
 class AdapterConfig:
+    """An adapter's config. `read` refuses the variants of LoRA that cannot be merged exactly."""
+
     name: str  # safe to show
     values: Mapping[str, Any]
 
@@ -57,7 +59,7 @@ class AdapterConfig:
         return alpha / (math.sqrt(rank) if self.values.get("use_rslora") else rank)
 
     def has_own_copy(self, module: str) -> bool:
-        """Whether peft trained a copy of it, which a tied module does not share."""
+        """Say whether peft trained a copy of the module, which a tied module does not share."""
         saved = self.values.get("modules_to_save") or ()
         return any(module.endswith(str(name)) for name in saved)
 
@@ -68,6 +70,7 @@ class AdapterConfig:
         return next((ids for name, ids in indices.items() if module.endswith(name)), None)
 
     def _for_module(self, key: str, exceptions: str, module: str) -> float:
+        """Return the value of `key`, unless a pattern under `exceptions` matches the module."""
         try:
             patterns = (self.values.get(exceptions) or {}).items()
             matches = (v for k, v in patterns if re.fullmatch(rf"(.*\.)?({k})", module))
@@ -85,7 +88,7 @@ def _is_implemented(key: str, value: Any) -> bool:
     if key == "task_type":
         return value in (None, "CAUSAL_LM")
     if key == "init_lora_weights":
-        return str(value).lower() in _PLAIN_STARTS
+        return str(value).lower() in _PLAIN_INITS
     # Each new variant of LoRA has had a key of one of these two forms.
     is_variant = key.startswith("use_") or key.endswith("_config") or key in _NOT_IMPLEMENTED
     return not (value and is_variant) or key in _IMPLEMENTED_SWITCHES + _TRAINING_ONLY

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import AdapterMismatch, CorruptWeights
-from ..tensors import FLOAT_TYPES, ComputedTensor, Floats, StoredTensor, list_tensors
+from ..tensors import FLOAT_TYPES, MAX_FLOAT16, ComputedTensor, Floats, StoredTensor, list_tensors
 from .config import TENSORS, AdapterConfig, cannot_merge
 
 # How a tensor's name ends, with the parameter that it changes and the part that it plays.
 _ROLES = {
     r"lora_A(\.default)?\.weight": ("weight", "down"),
     r"lora_B(\.default)?\.weight": ("weight", "up"),
-    r"lora_embedding_A(\.default)?": ("weight", "table_down"),
-    r"lora_embedding_B(\.default)?": ("weight", "table_up"),
+    r"lora_embedding_A(\.default)?": ("weight", "embedding_down"),
+    r"lora_embedding_B(\.default)?": ("weight", "embedding_up"),
     r"lora_magnitude_vector(\.default)?(\.weight)?": ("weight", "magnitude"),
     r"token_adapter\.trainable_tokens_delta": ("weight", "tokens"),
-    r"lora_B(\.default)?\.bias": ("bias", "shift"),
+    r"lora_B(\.default)?\.bias": ("bias", "bias_delta"),
 }
 _WRAPPER = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
 _PREFIX = "base_model.model."
@@ -43,39 +43,43 @@ class Edit:
     parts: dict[str, StoredTensor] = field(default_factory=dict)
 
     def applied(self, base: StoredTensor, dtype: str, *, is_conv: bool = False) -> ComputedTensor:
-        """`is_conv` is for GPT-2's layers, which store their weights transposed."""
-        start = self.parts.get("whole", base)
+        """Return the parameter with these changes. GPT-2's `is_conv` layers are transposed."""
         parts = self.parts
-        config = self.config
-        down, up = (parts.get(n) or parts.get(f"table_{n}") for n in ("down", "up"))
-        is_transposed = is_conv or "table_down" in parts
+        start = parts.get("whole", base)
+        down = parts.get("down") or parts.get("embedding_down")
+        up = parts.get("up") or parts.get("embedding_up")
+        is_transposed = is_conv or "embedding_down" in parts
         self._check(start, down, up, is_transposed)
-        scale = config.scale(self.module) if down or "shift" in parts else 0
+        scale = self.config.scale(self.module) if down or "bias_delta" in parts else 0
         token_ids = self._token_ids(start) if "tokens" in parts else []
-        factors = cache(lambda: (up.read(), down.read()) if up and down else None)
+
+        @cache
+        def factors() -> tuple[Floats, Floats]:
+            """Read the two matrices whose product is the change, once for all blocks of rows."""
+            assert up
+            assert down
+            return (down.read().T, up.read().T) if is_transposed else (up.read(), down.read())
 
         def read(rows: slice) -> Floats:
             values = start.read(rows)
-            pair = factors()
-            if pair:
-                left, right = (pair[1].T, pair[0].T) if is_transposed else pair
+            if down:
+                left, right = factors()
                 values += (left[rows] * scale) @ right
             if rows.stop == start.shape[0]:
                 factors.cache_clear()
-            magnitude = parts.get("magnitude")
-            if magnitude:
-                values *= (magnitude.read(rows).ravel() / np.linalg.norm(values, axis=1))[:, None]
-            shift = parts.get("shift")
-            if shift:
-                values += shift.read(rows) * scale
+            if "magnitude" in parts:  # DoRA
+                magnitudes = parts["magnitude"].read(rows).ravel()
+                values *= (magnitudes / np.linalg.norm(values, axis=1))[:, None]
+            if "bias_delta" in parts:
+                values += parts["bias_delta"].read(rows) * scale
             for place, token_id in enumerate(token_ids):
                 if rows.start <= token_id < rows.stop:
                     values[token_id - rows.start] = parts["tokens"].read(slice(place, place + 1))
-            limit = 65504 if dtype == "F16" else np.finfo(np.float32).max
+            limit = MAX_FLOAT16 if dtype == "F16" else np.finfo(np.float32).max
             if not np.abs(values).max(initial=0) <= limit:
                 raise CorruptWeights(
-                    f"The adapter {config.name} gives {self.module} values that are NaN or too "
-                    "large. Its training may have diverged: use an earlier checkpoint."
+                    f"The adapter {self.config.name} gives {self.module} values that are NaN or "
+                    "too large. Its training may have diverged: use an earlier checkpoint."
                 )
             return values
 
@@ -88,16 +92,16 @@ class Edit:
         up: StoredTensor | None,
         is_transposed: bool,
     ) -> None:
+        """Refuse parts that do not fit each other, the config or the base."""
         config = self.config
         module = self.module
         parts = self.parts
-        if bool(down) != bool(up) or bool(down and config.values.get("use_dora")) != (
-            "magnitude" in parts
-        ):
+        needs_magnitude = bool(down and config.values.get("use_dora"))
+        if bool(down) != bool(up) or needs_magnitude != ("magnitude" in parts):
             raise CorruptWeights(f"{config.name} has only some of the tensors for {module}.")
         if "magnitude" in parts and is_transposed:
             raise cannot_merge(config.name, f"DoRA on {module} is not implemented")
-        if "shift" in parts and parts["shift"].shape != start.shape:
+        if "bias_delta" in parts and parts["bias_delta"].shape != start.shape:
             raise mismatch(config, f"the bias of {module} has another size")
         if not (down and up):
             return
@@ -108,7 +112,7 @@ class Edit:
                 f"{module} of {config.name} has rank {down.shape[0]}, and its config says "
                 f"{config.rank(module)}. Use the config that belongs to these tensors."
             )
-        shape = (up.shape[0], down.shape[1])[:: -1 if is_transposed else 1]
+        shape = (down.shape[1], up.shape[0]) if is_transposed else (up.shape[0], down.shape[1])
         if shape != start.shape:
             raise mismatch(config, f"its {module} is {list(shape)}, not {list(start.shape)}")
 
@@ -125,7 +129,7 @@ class Edit:
 
 
 def read_edits(config: AdapterConfig, folder: Path) -> Mapping[str, Edit]:
-    """By the name that the parameter has in the model as transformers builds it."""
+    """Return the adapter's edits, by the name that transformers gives each parameter."""
     edits: dict[str, Edit] = {}
     for key, tensor in list_tensors(folder / TENSORS).items():
         if ".original_module." in key:  # the untrained copy, which early versions saved too
@@ -145,6 +149,7 @@ def read_edits(config: AdapterConfig, folder: Path) -> Mapping[str, Edit]:
 
 
 def _role(config: AdapterConfig, key: str) -> tuple[str, str, str]:
+    """Return the module and the parameter that a tensor changes, and its role in that."""
     for ending, (parameter, role) in _ROLES.items():
         match = re.fullmatch(rf"(.+)\.{ending}", key)
         if match:

@@ -27,9 +27,11 @@ def _only_by_merging(config: AdapterConfig, what: str) -> UnsupportedModel:
 
 
 def served_adapter(adapter: Source, base: Source, model: Model, cache: Cache) -> ServedAdapter:
+    """Check one of `loras` against its base, and return a folder that the engine can load."""
     config, folder = open_adapter(adapter)
-    for feature in filter(config.values.get, _ONLY_BY_MERGING):
-        raise _only_by_merging(config, feature)
+    for feature in _ONLY_BY_MERGING:
+        if config.values.get(feature):
+            raise _only_by_merging(config, feature)
 
     def check_and_link(staging: Path) -> None:
         check_base_name(config, base)
@@ -52,6 +54,7 @@ def check_shares_template(adapter: Source, model: Model) -> None:
 
 
 def _check_tensors(config: AdapterConfig, folder: Path, base: Source, model: Model) -> None:
+    """Refuse tensors that are not plain LoRA, or that do not fit the base."""
     from .edits import read_edits
     from .merge import Merge
 
@@ -61,7 +64,7 @@ def _check_tensors(config: AdapterConfig, folder: Path, base: Source, model: Mod
     stated = read_model_json(model.folder / "config.json")
     if {SINGLE, INDEX} & set(base.names) and not stated.get("quantization_config"):
         files = tensor_files(base.name, model.folder, base.names)
-        Merge([model.folder / name for name in files], stated, config, folder)
+        Merge([model.folder / name for name in files], stated, config, folder)  # which checks
 
 
 def _template(folder: Path) -> str:

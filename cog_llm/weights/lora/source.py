@@ -13,7 +13,9 @@ from ...request.identity import Identity
 from ...system.log import logger, phase
 from ...text.tokenizer import has_tokenizer
 from .. import manifest
-from ..cache import Cache, slug, storage_errors
+from ..cache import Cache, storage_errors
+from ..cache.checksums import sha256_of
+from ..cache.store import slug
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import (
     MORE_TEMPLATES,
@@ -25,7 +27,6 @@ from ..model import (
 )
 from ..source import Source
 from ..sources import is_hub_id
-from ..sources.local import sha256_of
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
 # Raise this whenever a merge's output changes, so that cached ones are made again.
@@ -34,14 +35,16 @@ MERGE_FORMAT = 1
 MERGED_KEY = "cog_llm_merged_adapters"
 
 _PICKLED = "adapter_model.bin"
+_ADAPTER_FILES = (CONFIG, TENSORS, _PICKLED)
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 # What a model may need beside its tensors: a processor's config, or code of its own.
 _COMPANIONS = (".json", ".py", ".tiktoken", ".model", ".txt")
+# What mirrors and quantised copies add to a model's name.
 _COPY_MARKS = re.compile(r"^meta-|(-(unsloth|bnb|\dbit|awq|gptq|fp8|int\d|b?fp?16|hf))+$")
 
 
 def has_adapter(source: Source) -> bool:
-    return any(name in source.names for name in (CONFIG, TENSORS, _PICKLED))
+    return any(name in source.names for name in _ADAPTER_FILES)
 
 
 def is_merged_in(source: Source) -> bool:
@@ -52,23 +55,23 @@ def is_merged_in(source: Source) -> bool:
 
 def without_adapter(source: Source, cache: Cache) -> Source:
     """Return a checkpoint without the adapter's files beside it, which an engine might load."""
-    own = (CONFIG, TENSORS, _PICKLED)
 
     def whole() -> Path:
         def link(staging: Path) -> None:
             for path in folder.iterdir():
-                if path.name not in own and not path.name.startswith("."):
+                if path.name not in _ADAPTER_FILES and not path.name.startswith("."):
                     (staging / path.name).symlink_to(path.absolute())
 
         folder = source.whole()
         key = [source.quick_key()]
         return cache.entry("links", Path(source.name).name, key, link, [source.name])
 
-    return replace(source, names=[name for name in source.names if name not in own], whole=whole)
+    names = [name for name in source.names if name not in _ADAPTER_FILES]
+    return replace(source, names=names, whole=whole)
 
 
 def open_adapter(source: Source) -> tuple[AdapterConfig, Path]:
-    """Its config, and the folder that has its tensors."""
+    """Return the adapter's config, and the folder that has its tensors."""
     if CONFIG not in source.names:
         raise CorruptWeights(
             f"{source.name} has no {CONFIG}. Give the folder that peft's save_pretrained() wrote."
@@ -86,7 +89,7 @@ def open_adapter(source: Source) -> tuple[AdapterConfig, Path]:
 
 
 def base_of(adapter: Source) -> tuple[str, str | None]:
-    """The base that it names, and its revision."""
+    """Return the path or Hub id of the base that the adapter names, and its revision."""
     config = open_adapter(adapter)[0]
     base = config.base
     revision = config.values.get("revision")
@@ -108,8 +111,9 @@ def base_of(adapter: Source) -> tuple[str, str | None]:
 
 
 def check_base_name(config: AdapterConfig, base: Source) -> None:
-    """A model and its instruction-tuned twin have the same shapes, so only their names differ."""
-    named, given = (_COPY_MARKS.sub("", Path(n).name.lower()) for n in (config.base, base.name))
+    """Refuse another Hub model than the adapter names: an instruct twin has the same shapes."""
+    named = _COPY_MARKS.sub("", Path(config.base).name.lower())
+    given = _COPY_MARKS.sub("", Path(base.name).name.lower())
     if not named or named == given or base.base:
         return
     if base.is_on_hub and is_hub_id(config.base) and "/" in config.base:
@@ -122,7 +126,8 @@ def check_base_name(config: AdapterConfig, base: Source) -> None:
     )
 
 
-def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
+def merged_source(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
+    """Return the base with the adapter applied. The tensors are merged only when asked for."""
     config, folder = open_adapter(adapter)
     base_config = read_model_json(base.folder / "config.json")
     already = base_config.get(MERGED_KEY) or []
@@ -152,7 +157,7 @@ def tuned(name: str, base: Source, adapter: Source, cache: Cache) -> Source:
     def merge(target: Path, *, for_converter: bool) -> Path:
         from .merge import Merge
 
-        # A base that is itself tuned is kept, since both need the one scratch folder.
+        # A base that is itself a merge is cached, since both need the one scratch folder.
         weights = base.whole() if base.base else base.tensors(target)
         files = [weights / file for file in tensor_files(base.name, base.folder, base.names)]
         stated = read_model_json(weights / "config.json") if base.base else base_config
@@ -213,7 +218,7 @@ def _small_files(folder: Path) -> list[str]:
 
 
 def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
-    """The adapter's tokenizer, template and generation config win, where it has them."""
+    """Copy all but the tensors. The adapter's tokenizer, template and generation config win."""
     left_out = (CONFIG, manifest.NAME, *TOKENIZER_FILES)
     names = [n for n in base.names if n.endswith(_COMPANIONS) and n not in left_out]
     names = sorted(n for n in names if "/" not in n and not n.startswith("."))
@@ -225,11 +230,13 @@ def _gather_small_files(base: Source, adapter: Source, target: Path) -> None:
     for folder in (adapter.folder, base.folder):
         templates = [name for name in tokenizer_files(folder) if _is_template(name)]
         if templates:
-            return copy_files(templates, folder, target)
+            copy_files(templates, folder, target)
+            return
         inline = _inline_template(folder)
         if inline:
-            return _write_templates(inline, target) if folder != vocabulary else None
-    return None
+            if folder != vocabulary:  # whose tokenizer_config.json is copied, template and all
+                _write_templates(inline, target)
+            return
 
 
 def _inline_template(folder: Path) -> Any:
@@ -237,7 +244,7 @@ def _inline_template(folder: Path) -> Any:
 
 
 def _write_templates(inline: Any, target: Path) -> None:
-    """A tokenizer's config has one, or a list of named ones."""
+    """Write as files the template of a tokenizer's config, or its list of named ones."""
     listed = [{"name": "default", "template": inline}] if isinstance(inline, str) else inline
     try:
         named = {slug(item["name"]): str(item["template"]) for item in listed}

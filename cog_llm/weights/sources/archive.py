@@ -15,8 +15,8 @@ import zstandard
 
 from ...errors import BadArchive, ChecksumMismatch, brief
 from ..cache import require_space
+from ..cache.checksums import sha256_of
 from ..progress import ByteProgress
-from .local import sha256_of
 
 _BUFFER = 1 << 20
 _MAX_DEPTH = 100  # making and removing folders both recurse
@@ -24,20 +24,26 @@ _EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of header whose data tar
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ValueError)
 # What the archive's own names cause, and not the disk.
 _BAD_NAMES = (errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
+    decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+    return decompressor.stream_reader(file, read_across_frames=True)
+
+
+# By the bytes that a file starts with.
 _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
     b"BZh": bz2.open,
-    **dict.fromkeys(
-        (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # pzstd starts with a skippable frame
-        lambda file: zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(
-            file, read_across_frames=True
-        ),
-    ),
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame
 }
 
 
 class _StrictHeader(tarfile.TarInfo):
+    """Refuses the damaged headers that tarfile would accept, or take for the archive's end."""
+
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         header = super().frombuf(buf, encoding, errors)
@@ -59,7 +65,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 def check_start(start: bytes) -> None:
-    """Refuse, by what it is, a file that is commonly mistaken for a tarball."""
+    """Refuse a file that is commonly mistaken for a tarball, given its first bytes."""
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if start[257:262] == b"ustar":
         return
@@ -86,6 +92,7 @@ def verify_checksum(path: Path, checksum: str | None) -> None:
 
 
 def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
+    """Check a plain or compressed tarball, and extract it into `target`."""
     size = tarball.stat().st_size
     with tarball.open("rb") as file:
         start = file.read(512)
@@ -118,15 +125,20 @@ def _extract(stream: Any, target: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             if member.issym():
                 links[path] = member.linkname
-            elif member.islnk() and not (original := _inside(target, member.linkname)).is_dir():
-                os.link(original, path)
-            elif member.isfile() and (content := archive.extractfile(member)):
+            elif member.islnk() and not _inside(target, member.linkname).is_dir():
+                os.link(target / member.linkname, path)
+            elif member.isfile():
                 require_space(target, member.size, f"Unpacking {brief(member.name)}")
-                _write(content, path)
+                _write(archive.extractfile(member), path)
             else:
                 raise BadArchive(f"{brief(member.name)} in the tarball is not a file. Remove it.")
     while stream.read(_BUFFER):  # a compressed stream checks itself only at its end
         pass
+    _make_links(links, target)
+
+
+def _make_links(links: dict[Path, str], target: Path) -> None:
+    """Make the symbolic links, and refuse any that leads out of `target`."""
     for path, destination in links.items():
         path.symlink_to(destination)  # fails if the archive also used this name as a folder
     root = target.resolve()
@@ -137,13 +149,14 @@ def _extract(stream: Any, target: Path) -> None:
             raise _escape(f"The link {brief(str(path.relative_to(target)))}")
 
 
-def _write(content: IO[bytes], path: Path) -> None:
+def _write(content: Any, path: Path) -> None:
     path.unlink(missing_ok=True)
     with path.open("wb") as file:
         shutil.copyfileobj(content, file, _BUFFER)
 
 
 def _inside(target: Path, name: str) -> Path:
+    """Return where a member of the archive goes, and refuse a name that leads out of `target`."""
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         raise _escape(f"The name {brief(name)}")

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import threading
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,18 +25,18 @@ from ..cache import require_space
 from ..gguf.naming import names_gguf
 from ..progress import ByteProgress
 from .archive import check_start
+from .retry import TRANSIENT_STATUSES, Retry, when_to_retry, with_retries
 
 PART_BYTES = 32 << 20
-RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0, 8.0)
-MAX_WAIT_SECONDS = 360  # a little over the Hub's window of five minutes
 _CONNECTIONS = 8
-PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+# Beside the file: a journal of the parts that have arrived.
+_JOURNAL = "parts"
 
 T = TypeVar("T")
 
 
-class _Passing(Exception):
-    """A failure that another try may not meet."""
+class _TransientError(Exception):
+    """A reply that another try may not get."""
 
     def __init__(self, reason: str, status: int = 0, wait: float = 0) -> None:
         super().__init__(reason)
@@ -45,8 +44,13 @@ class _Passing(Exception):
         self.wait = wait
 
 
+_RETRIED = (_TransientError, httpx.HTTPError, httpx.InvalidURL)
+
+
 @dataclass(frozen=True, slots=True)
 class RemoteFile:
+    """What a server says about a file."""
+
     size: int | None
     has_ranges: bool
     etag: str | None
@@ -68,18 +72,19 @@ class RemoteFile:
 
     @property
     def stamp(self) -> list[object]:
+        """What is compared to tell whether the file has changed."""
         return [self.size, self.etag, self.start]
 
 
-def probe(url: str, retry_delays: Sequence[float] | None = None) -> RemoteFile:
-    """Ask for the file's first bytes. With `retry_delays`, no longer wait is honoured."""
+def probe(url: str, *, is_quick: bool = False) -> RemoteFile:
+    """Describe the file from a request for its first bytes."""
     with _client(url) as client:
-        return _Transfer(client, url, Path(os.devnull), retry_delays).probe()
+        return _Transfer(client, url, Path(os.devnull), is_quick=is_quick).probe()
 
 
 @contextlib.contextmanager
 def downloaded(url: str, folder: Path, stamp: Sequence[object] | None = None) -> Iterator[Path]:
-    """Yield the file, which must still have the `stamp` of its probe.
+    """Download the file and yield its path. It must still have the `stamp` of its probe.
 
     Parts of a download that fails stay in `folder`, for the next try.
     """
@@ -91,8 +96,8 @@ def downloaded(url: str, folder: Path, stamp: Sequence[object] | None = None) ->
         yield folder / "file"
     except Exception as error:
         # On a full disk the parts would only be in the way.
-        is_passing = shortage_behind(error) in (Shortage.DESCRIPTORS, Shortage.MEMORY)
-        keep = (is_passing or isinstance(error, DownloadFailed)) and (folder / "parts").exists()
+        is_transient = shortage_behind(error) in (Shortage.DESCRIPTORS, Shortage.MEMORY)
+        keep = (is_transient or isinstance(error, DownloadFailed)) and (folder / _JOURNAL).exists()
         raise
     finally:
         if not keep:
@@ -135,7 +140,7 @@ def _download(url: str, path: Path, stamp: Sequence[object] | None) -> None:
 
 def _has_changed(url: str, before: RemoteFile) -> bool:
     try:
-        return probe(url, ()).stamp != before.stamp
+        return probe(url, is_quick=True).stamp != before.stamp
     except DownloadFailed:  # as when its signature has expired meanwhile
         return False
 
@@ -145,8 +150,9 @@ def _changed(url: str) -> DownloadFailed:
 
 
 def _pget(url: str, path: Path, size: int) -> bool:
+    """Download with pget, if it is installed and there is nothing to resume. Say if it worked."""
     pget = shutil.which("pget")
-    if not pget or path.with_name("parts").exists():
+    if not pget or path.with_name(_JOURNAL).exists():
         return False
     logger.info("Downloading %s with pget", size_text(size))
     path.unlink(missing_ok=True)
@@ -168,14 +174,15 @@ def _pget(url: str, path: Path, size: int) -> bool:
 
 
 class _Transfer:
+    """Fetches one URL into `path`, whole or in parts."""
+
     def __init__(
-        self, client: httpx.Client, url: str, path: Path, delays: Sequence[float] | None = None
+        self, client: httpx.Client, url: str, path: Path, *, is_quick: bool = False
     ) -> None:
         self._client = client
         self._url = url
         self._path = path
-        self._is_patient = delays is None
-        self._delays = RETRY_DELAYS if delays is None else delays
+        self._is_quick = is_quick
         self._abandoned = threading.Event()
         self._lock = threading.Lock()
 
@@ -199,6 +206,8 @@ class _Transfer:
         return self._retrying(attempt)
 
     def whole(self, size: int | None, version: str | None) -> None:
+        """Fetch the file in one request, from a server that takes no ranges."""
+
         def attempt() -> None:
             with (
                 self._get(None) as response,
@@ -213,17 +222,11 @@ class _Transfer:
         self._retrying(attempt)
 
     def in_parts(self, size: int, version: str | None) -> None:
-        """The journal names the file's version, then each part that is safely on disk."""
-        journal = self._path.with_name("parts")
-        header = json.dumps([size, version, PART_BYTES])
-        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        if not (version and lines[:1] == [header] and self._path.exists()):
-            lines = [header]
-            self._path.unlink(missing_ok=True)
-        journal.write_text("\n".join([*lines, ""]))
-        done = set(lines[1:])
-        parts = [(at, min(at + PART_BYTES, size)) for at in range(0, size, PART_BYTES)]
-        parts = [part for part in parts if str(part[0]) not in done]
+        """Fetch the parts that are not on disk yet, several at once."""
+        journal = self._path.with_name(_JOURNAL)
+        done = self._resume(journal, size, version)
+        starts = [start for start in range(0, size, PART_BYTES) if str(start) not in done]
+        parts = [(start, min(start + PART_BYTES, size)) for start in starts]
         left = sum(end - start for start, end in parts)
         self._path.touch()
         with (
@@ -247,6 +250,19 @@ class _Transfer:
 
             list(pool.map(fetch, parts))
 
+    def _resume(self, journal: Path, size: int, version: str | None) -> set[str]:
+        """Return the offsets of the parts on disk, after discarding those of another version.
+
+        The journal's first line names the version, and each further line a part's offset.
+        """
+        header = json.dumps([size, version, PART_BYTES])
+        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
+        if not (version and lines[:1] == [header] and self._path.exists()):
+            lines = [header]
+            self._path.unlink(missing_ok=True)
+        journal.write_text("\n".join([*lines, ""]))
+        return set(lines[1:])
+
     def _fetch_part(
         self, descriptor: int, start: int, end: int, version: str | None, progress: ByteProgress
     ) -> None:
@@ -266,7 +282,7 @@ class _Transfer:
                     with self._lock:
                         progress.update(len(data))
             if position < end:
-                raise _Passing("the reply was cut short")
+                raise _TransientError("the reply was cut short")
 
         self._retrying(attempt, lambda: position)
 
@@ -275,8 +291,8 @@ class _Transfer:
         headers = {"Range": byte_range} if byte_range else {}
         with self._client.stream("GET", self._url, headers=headers) as response:
             status = response.status_code
-            if status in PASSING_STATUSES:
-                raise _Passing(f"HTTP {status}", status, retry_after(response.headers))
+            if status in TRANSIENT_STATUSES:
+                raise _TransientError(f"HTTP {status}", status, retry_after(response.headers))
             if status not in (200, 206):
                 advice = "Check the URL."
                 if status in (400, 401, 403):
@@ -286,36 +302,31 @@ class _Transfer:
                 )
             yield response
 
-    def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = int) -> T:
-        """Only tries that get no further count against the limit."""
-        failures = 0
-        while True:
-            before = position()
-            try:
-                return attempt()
-            except (_Passing, httpx.HTTPError, httpx.InvalidURL) as error:
-                failure = error if isinstance(error, _Passing) else _Passing("")
-                reason = redact(str(error) or type(error).__name__)
-            failures = 0 if position() > before else failures + 1
-            longest_wait = MAX_WAIT_SECONDS if self._is_patient else 1
-            if failures > len(self._delays) or failure.wait > longest_wait:
-                advice = "Check the URL and the network."
-                if failure.status == 429 or failure.wait:
-                    advice = f"The server limits requests. Try again {when(failure.wait)}."
-                raise DownloadFailed(
-                    f"Cannot download {public_url(self._url)} ({reason}). {advice} The next start "
-                    "goes on from the parts that have arrived."
-                )
-            pause = failure.wait + self._delays[max(failures - 1, 0)]
-            if self._is_patient:
-                logger.warning(
-                    "The download was interrupted (%s). Trying again in %.0f s.", reason, pause
-                )
-            time.sleep(pause)
+    def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
+        """Call `attempt` with retries, and turn its last failure into a coded error."""
+        try:
+            return with_retries(attempt, _classify, is_quick=self._is_quick, progress=position)
+        except _RETRIED as error:
+            advice = "Check the URL and the network."
+            if isinstance(error, _TransientError) and (error.status == 429 or error.wait):
+                advice = f"The server limits requests. Try again {when_to_retry(error.wait)}."
+            reason = _describe(error)
+        # Raised outside the handler, since the library's error may quote a signed URL.
+        raise DownloadFailed(
+            f"Cannot download {public_url(self._url)} ({reason}). {advice} The next start goes on "
+            "from the parts that have arrived."
+        )
 
 
-def when(wait: float) -> str:
-    return f"in {wait:.0f} s, as it asks" if wait else "later"
+def _classify(error: Exception) -> Retry | None:
+    if not isinstance(error, _RETRIED):
+        return None
+    wait = error.wait if isinstance(error, _TransientError) else 0
+    return Retry(f"The download was interrupted ({_describe(error)})", wait)
+
+
+def _describe(error: Exception) -> str:
+    return redact(str(error) or type(error).__name__)
 
 
 def _version(response: httpx.Response) -> str | None:

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ from ...errors import CorruptWeights, DownloadFailed
 from ...request.identity import Identity
 from ...system.log import logger
 from .. import cog_vllm
-from ..cache import Cache, key_digest
+from ..cache.store import Cache, key_digest
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import MORE_TEMPLATES, TOKENIZER_FILES, Kind
 from ..source import Source
+from .hub_client import Sizes, download_files, list_files
 from .versions import Address, Version, current_version, warn_of_old_copy
 
 _KIND = "hub"
@@ -32,66 +33,88 @@ _WEIGHTS = (".safetensors", ".bin", ".engine")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _OLD_LISTING = ".hub.json"  # in an entry of release 0.1.0
 
-Sizes = dict[str, int | None]  # None for a file that was found in the Hub's own cache
-
 
 def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | None) -> Source:
     version = current_version(_Revision(repo, revision, cache, hub_cache))
-    commit = version.facts["commit"]
-    sizes = version.facts["files"]
+    commit = _Commit(repo, version, cache, hub_cache)
+    return Source(
+        repo,
+        commit.folder,
+        commit.sizes.keys(),
+        key=commit.key,
+        identity=lambda: Identity(repo, version.label),
+        whole=commit.whole,
+        part=commit.part,
+        tensors=commit.tensors,
+        is_on_hub=True,
+    )
 
-    def download(names: Sequence[str], again: Collection[str] = ()) -> list[Path]:
-        from .hub_client import download_files
 
-        return download_files(repo, commit, {n: sizes.get(n) for n in names}, hub_cache, again)
+class _Commit:
+    """The files of one commit. Its small files are fetched at once, and the others on request."""
 
-    def fetch_small_files(staging: Path) -> None:
-        for path in download([name for name in _SMALL_FILES if name in sizes]):
+    def __init__(self, repo: str, version: Version, cache: Cache, hub_cache: Path | None) -> None:
+        self.sizes: Sizes = version.facts["files"]
+        self._repo = repo
+        self._commit: str = version.facts["commit"]
+        # Set for a copy that may lack files: what is made from it must not stand for the commit.
+        self._scope: list[str] = version.facts.get("scope", [])
+        self._cache = cache
+        self._hub_cache = hub_cache
+        self._small_files = [name for name in _SMALL_FILES if name in self.sizes]
+        self._templates = sorted(filter(_TEMPLATE.fullmatch, self.sizes))
+        self.folder = self._entry(version.key, self._copy_small_files)
+        if self._templates:
+            self.folder = self.part(self._small_files + self._templates)
+
+    def key(self) -> str:
+        return "@".join([self._repo, self._commit, *self._scope])
+
+    def part(self, names: Sequence[str]) -> Path:
+        return self._entry([self._repo, self._commit, *names], partial(self._link, names))
+
+    def whole(self) -> Path:
+        key = [self._repo, self._commit, "whole", *self._templates, *self._scope]
+        return self._entry(key, self._link_model)
+
+    def tensors(self, scratch: Path) -> Path:
+        """Return the folder in the Hub's cache that has the tensors."""
+        return self._download(tensor_files(self._repo, self.folder, self.sizes))[0].parent
+
+    def _entry(self, key: Sequence[object], build: Callable[[Path], None]) -> Path:
+        return self._cache.entry(_KIND, self._repo, key, build, [self._repo])
+
+    def _download(self, names: Sequence[str], again: Collection[str] = ()) -> list[Path]:
+        sizes = {name: self.sizes.get(name) for name in names}
+        return download_files(self._repo, self._commit, sizes, self._hub_cache, again)
+
+    def _copy_small_files(self, staging: Path) -> None:
+        for path in self._download(self._small_files):
             shutil.copyfile(path, staging / path.name)
 
-    def fetch(names: Sequence[str], staging: Path) -> None:
-        # Ours is a link to the Hub's copy, so that is damaged too.
-        damaged = [name for name in names if staging.with_suffix("") / name in cache.damaged]
-        for name, path in zip(names, download(names, damaged), strict=True):
+    def _link(self, names: Sequence[str], staging: Path) -> None:
+        """Download these files to the Hub's cache, and link them into an entry."""
+        # A damaged file of ours is a link to the Hub's copy, so that is damaged too.
+        entry = staging.with_suffix("")
+        damaged = [name for name in names if entry / name in self._cache.damaged]
+        for name, path in zip(names, self._download(names, damaged), strict=True):
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(path.resolve(), staging / name)
             except OSError:
                 shutil.copyfile(path, staging / name)
 
-    def part(names: Sequence[str]) -> Path:
-        return cache.entry(_KIND, repo, [repo, commit, *names], partial(fetch, names), [repo])
-
-    folder = cache.entry(_KIND, repo, version.key, fetch_small_files, [repo])
-    templates = sorted(filter(_TEMPLATE.fullmatch, sizes))
-    if templates:
-        folder = part([name for name in _SMALL_FILES if name in sizes] + templates)
-
-    def fetch_whole(staging: Path) -> None:
-        # A checkpoint often has its weights in several formats, and one is enough.
-        is_checkpoint = Kind.of(folder, sizes.keys()) is Kind.CHECKPOINT
-        has_tensors = is_checkpoint and sizes.keys() & {INDEX, SINGLE}
-        suffixes = _SUFFIXES if has_tensors else (*_SUFFIXES, ".bin")
-        names = [name for name in sizes if "/" not in name and name.endswith(suffixes)]
-        names += tensor_files(repo, folder, sizes.keys()) if has_tensors else []
-        if _is_partial(sizes) and not any(name.endswith(_WEIGHTS) for name in names):
-            raise CorruptWeights(f"{repo} has no weights.")
-        fetch(names + templates, staging)
-
-    # What is made from a copy that may lack files must not stand for the whole commit.
-    scope = version.facts.get("scope", [])
-    whole_key = [repo, commit, "whole", *templates, *scope]
-    return Source(
-        repo,
-        folder,
-        sizes.keys(),
-        key=lambda: "@".join([repo, commit, *scope]),
-        identity=lambda: Identity(repo, version.label),
-        whole=lambda: cache.entry(_KIND, repo, whole_key, fetch_whole, [repo]),
-        part=part,
-        tensors=lambda _: download(tensor_files(repo, folder, sizes.keys()))[0].parent,
-        is_on_hub=True,
-    )
+    def _link_model(self, staging: Path) -> None:
+        """Fetch all that an engine needs. Of weights in several formats, one is enough."""
+        is_checkpoint = Kind.of(self.folder, self.sizes) is Kind.CHECKPOINT
+        has_safetensors = is_checkpoint and (INDEX in self.sizes or SINGLE in self.sizes)
+        suffixes = _SUFFIXES if has_safetensors else (*_SUFFIXES, ".bin")
+        names = [name for name in self.sizes if "/" not in name and name.endswith(suffixes)]
+        if has_safetensors:
+            names += tensor_files(self._repo, self.folder, self.sizes)
+        if _is_partial(self.sizes) and not any(name.endswith(_WEIGHTS) for name in names):
+            raise CorruptWeights(f"{self._repo} has no weights.")
+        self._link(names + self._templates, staging)
 
 
 def _is_partial(sizes: Sizes) -> bool:
@@ -100,6 +123,8 @@ def _is_partial(sizes: Sizes) -> bool:
 
 
 class _Revision(Address):
+    """A branch, a tag or a commit of a model on the Hub."""
+
     def __init__(
         self, repo: str, revision: str | None, cache: Cache, hub_cache: Path | None
     ) -> None:
@@ -117,12 +142,10 @@ class _Revision(Address):
         return [[_KIND, self.name, version.facts["commit"]]] if is_whole else []
 
     def look_up(self) -> Version:
-        from .hub_client import list_files
-
         logger.info("Looking up %s on the Hugging Face Hub", self.name)
         snapshot = self._version_in_the_hubs_cache()
         try:
-            commit, sizes = list_files(self.name, self._revision, is_patient=snapshot is None)
+            commit, sizes = list_files(self.name, self._revision, is_quick=snapshot is not None)
         except DownloadFailed as error:
             if snapshot is None:
                 raise
@@ -137,9 +160,7 @@ class _Revision(Address):
         sizes = version.facts["files"]
         if self._revision == commit and not _is_partial(sizes):
             return True
-        from .hub_client import list_files
-
-        return list_files(self.name, self._revision, is_patient=False) == (commit, sizes)
+        return list_files(self.name, self._revision, is_quick=True) == (commit, sizes)
 
     def unrecorded_version(self) -> Version | None:
         for revision in dict.fromkeys([self._revision, None]):

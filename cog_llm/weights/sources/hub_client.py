@@ -3,11 +3,10 @@
 import contextlib
 import logging
 import os
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...errors import DownloadFailed, ModelGated, ModelNotFound
 from ...system.log import logger
@@ -16,18 +15,21 @@ from ...system.rate_limits import retry_after
 from ...system.resource_errors import shortage_behind
 from ...system.tasks import IMPORTING
 from ..cache import require_space
-from ..digests import looks_zeroed
-from .download import MAX_WAIT_SECONDS, PASSING_STATUSES, RETRY_DELAYS, when
-from .versions import CHECK_RETRY_DELAYS, CHECK_SECONDS, briefly
+from ..cache.checksums import looks_zeroed
+from .retry import (
+    CHECK_SECONDS,
+    TRANSIENT_STATUSES,
+    Retry,
+    when_to_retry,
+    with_deadline,
+    with_retries,
+)
 
-_RETRIES_OF_A_FAULT = 3  # fewer than of a rate limit, which says that it will pass
-
-T = TypeVar("T")
-Listing = tuple[str, dict[str, int | None]]  # a commit, and the size of each of its files
+Sizes = dict[str, int | None]  # None for a file that was found in the Hub's own cache
 
 
-def list_files(repo: str, revision: str | None, *, is_patient: bool) -> Listing:
-    """Ask for a revision's files: for as long as the Hub says to wait, or for a few seconds."""
+def list_files(repo: str, revision: str | None, *, is_quick: bool) -> tuple[str, Sizes]:
+    """Return a revision's commit and files. With `is_quick`, give up after a few seconds."""
     with IMPORTING:
         from huggingface_hub import HfApi
 
@@ -36,38 +38,28 @@ def list_files(repo: str, revision: str | None, *, is_patient: bool) -> Listing:
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise DownloadFailed(f"HF_HUB_OFFLINE is set. Unset it to download {repo}.")
 
-    def ask() -> Any:
-        seconds = 60 if is_patient else CHECK_SECONDS
-        info = partial(
-            HfApi(endpoint=endpoint).model_info, repo, revision=revision, files_metadata=True
-        )
-        with _hub_errors(repo):
-            return _retrying(partial(info, timeout=seconds), is_patient=is_patient)
+    def attempt() -> Any:
+        timeout = CHECK_SECONDS if is_quick else 60
+        api = HfApi(endpoint=endpoint)
+        return api.model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
 
-    info = ask() if is_patient else briefly(ask)
+    def ask() -> Any:
+        with _hub_errors(repo):
+            return with_retries(attempt, _classify, is_quick=is_quick)
+
+    info = with_deadline(ask) if is_quick else ask()
     return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
 
 
-def _retrying(ask: Callable[[], T], *, is_patient: bool = True) -> T:
-    """Wait out a rate limit or a passing fault, which the client does only in part."""
-    for attempt, delay in enumerate(RETRY_DELAYS if is_patient else CHECK_RETRY_DELAYS):
-        try:
-            return ask()
-        except Exception as error:
-            response = _response_behind(error)
-            if response is None or response.status_code not in PASSING_STATUSES:
-                raise
-            is_limited = response.status_code == 429
-            wait = retry_after(response.headers) if is_limited else 0
-            if wait > (MAX_WAIT_SECONDS if is_patient else 1):
-                raise
-            if not is_limited and attempt == _RETRIES_OF_A_FAULT:
-                raise
-        if is_patient:
-            cause = "limits our requests" if is_limited else f"answered {response.status_code}"
-            logger.warning("The Hub %s. Trying again in %.0f s.", cause, wait + delay)
-        time.sleep(wait + delay)
-    return ask()
+def _classify(error: Exception) -> Retry | None:
+    """Say whether to retry after an error. The client itself retries only some requests."""
+    response = _response_behind(error)
+    if response is None or response.status_code not in TRANSIENT_STATUSES:
+        return None
+    if response.status_code == 429:
+        return Retry("The Hub limits our requests", retry_after(response.headers))
+    # Fewer than for a rate limit, which says that it will pass.
+    return Retry(f"The Hub answered {response.status_code}", max_retries=3)
 
 
 def _response_behind(error: BaseException | None) -> Any:
@@ -81,7 +73,7 @@ def _response_behind(error: BaseException | None) -> Any:
 
 
 class _ShowWaits(logging.Handler):
-    """The client waits as the Hub tells it, but says so only in a log that nobody sees."""
+    """Repeats in our log that the client is waiting out a rate limit, which it logs unseen."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
@@ -93,12 +85,9 @@ _SHOW_WAITS = _ShowWaits()
 
 
 def download_files(
-    repo: str,
-    commit: str,
-    sizes: dict[str, int | None],
-    hub_cache: Path | None,
-    again: Collection[str] = (),
+    repo: str, commit: str, sizes: Sizes, hub_cache: Path | None, again: Collection[str] = ()
 ) -> list[Path]:
+    """Return the files' paths in the Hub's cache. Those in `again` are downloaded anew."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     from ..progress import ByteProgress
@@ -112,20 +101,19 @@ def download_files(
     )
 
     def is_damaged(name: str) -> bool:
-        """The client trusts whatever its cache holds."""
+        """Check a cached file, which the client would trust whatever it holds."""
         path = Path(str(get(name)))
         return name in again or sizes[name] not in (None, path.stat().st_size) or looks_zeroed(path)
 
     with _hub_errors(repo):
         damaged = [name for name in sizes if name not in missing and is_damaged(name)]
-        return [
-            Path(str(_retrying(partial(get, name, force_download=name in damaged))))
-            for name in sizes
-        ]
+        downloads = [partial(get, name, force_download=name in damaged) for name in sizes]
+        return [Path(str(with_retries(download, _classify))) for download in downloads]
 
 
 @contextlib.contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
+    """Turn the client's errors into coded ones."""
     from huggingface_hub import errors
 
     try:
@@ -147,9 +135,10 @@ def _hub_errors(repo: str) -> Iterator[None]:
             raise
         refusal = _response_behind(error)
         if refusal is not None and refusal.status_code == 429:
+            when = when_to_retry(retry_after(refusal.headers))
             raise DownloadFailed(
                 f"The Hub limits requests, and refused ours for {repo} (HTTP 429). Try again "
-                f"{when(retry_after(refusal.headers))}, or set HF_TOKEN to have a higher limit."
+                f"{when}, or set HF_TOKEN to have a higher limit."
             ) from None
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):

@@ -8,22 +8,21 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qsl
 
 from ...errors import DownloadFailed
 from ...system.credentials import is_credential, without_signature
 from ...system.log import logger
 from ...system.net import public_url
-from ..cache import Cache, locked, storage_errors
+from ..cache import Cache, storage_errors
+from ..cache.checksums import sha256_of
+from ..cache.store import locked
 from ..gguf.header import is_gguf
 from ..gguf.naming import part_names, parts_of
 from ..source import Source, open_unpacked
-from .local import sha256_of
-from .versions import CHECK_RETRY_DELAYS, Address, Version, briefly, current_version
-
-if TYPE_CHECKING:  # a pinned start from the cache needs no HTTP client
-    from .download import RemoteFile
+from .retry import with_deadline
+from .versions import Address, Version, current_version
 
 _KIND = "tarballs"
 _DIGEST = re.compile(r"[0-9a-f]{32}", re.I)
@@ -45,6 +44,8 @@ def open_url(url: str, checksum: str | None, cache: Cache) -> Source:
 
 
 class _Url(Address):
+    """A URL. It imports the downloader late, since a pinned start from the cache needs none."""
+
     def __init__(self, url: str, checksum: str | None, cache: Cache) -> None:
         location, mark, query = url.partition("?")
         self.name = public_url(url)
@@ -76,10 +77,8 @@ class _Url(Address):
     def still_has(self, version: Version) -> bool:
         from .download import probe
 
-        def ask() -> list["RemoteFile"]:
-            return [probe(part, CHECK_RETRY_DELAYS) for part in self.parts]
-
-        return [remote.stamp for remote in briefly(ask)] == version.facts.get("files")
+        stamps = with_deadline(lambda: [probe(part, is_quick=True).stamp for part in self.parts])
+        return stamps == version.facts.get("files")
 
     def unrecorded_version(self) -> Version | None:
         kept = [pair for pair in self._query if not _UNKEYED.fullmatch(pair[0])]
@@ -105,6 +104,7 @@ class _Url(Address):
         return self.cache.entry(_KIND, "", version.key, download, [self.name])
 
     def _download_to_identify(self) -> Version:
+        """Download a file that has no usable ETag, and take its SHA-256 as its version."""
         from .download import downloaded
 
         def store(staging: Path) -> None:
@@ -129,6 +129,7 @@ class _Url(Address):
         return Version(f"sha256 {', '.join(digests)}", list(key), {})
 
     def _store(self, index: int, file: Path, staging: Path) -> None:
+        """Put a downloaded file in its entry: a GGUF part as it is, and a tarball unpacked."""
         from .archive import unpack, verify_checksum
 
         if is_gguf(file):

@@ -6,25 +6,20 @@ version, and meanwhile asks the source whether it still holds.
 
 import contextlib
 import json
-import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from ...errors import DownloadFailed, UserError
+from ...errors import UserError
 from ...system.log import logger
-from ...system.tasks import in_daemon_thread
-from ..cache import FORMAT, INVENTORY, Cache, NotCached, key_digest
+from ..cache.disk import write_atomically
+from ..cache.store import FORMAT, INVENTORY, Cache, NotCached, key_digest
 
-CHECK_SECONDS = 4.0
-CHECK_RETRY_DELAYS = (0.2, 0.4)
 _RECORDS = "versions"
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +37,8 @@ class Version:
 
 
 class Address(ABC):
+    """A place whose weights can be replaced by newer ones."""
+
     name: str  # safe to show
     key: list[Any]  # the same for every way to write this address
     cache: Cache
@@ -56,7 +53,7 @@ class Address(ABC):
 
     @abstractmethod
     def still_has(self, version: Version) -> bool:
-        """Ask the source briefly. Raises a UserError if it does not say."""
+        """Check quickly that the source still has this version. Raise a UserError if unsure."""
 
     @abstractmethod
     def unrecorded_version(self) -> Version | None:
@@ -98,14 +95,6 @@ def current_version(address: Address) -> Version:
     return version
 
 
-def briefly(ask: Callable[[], T]) -> T:
-    """Give a question to a source a few seconds in all, which a socket's timeouts do not."""
-    try:
-        return in_daemon_thread(ask).result(CHECK_SECONDS)
-    except TimeoutError:
-        raise DownloadFailed(f"No answer came within {CHECK_SECONDS:g} s.") from None
-
-
 def warn_of_old_copy(name: str, version: Version, error: UserError) -> None:
     logger.warning(
         "%s cannot be checked for newer weights, so the cached copy from %s serves (%s). %s",
@@ -143,12 +132,7 @@ def _record(address: Address, version: Version) -> None:
     for key in (address.key, *address.aliases(version)):
         path = _record_path(address.cache.root, key)
         path.parent.mkdir(exist_ok=True)
-        new = path.with_suffix(f".{os.urandom(4).hex()}")
-        try:
-            new.write_text(text)
-            new.replace(path)
-        finally:
-            new.unlink(missing_ok=True)
+        write_atomically(path, text)
 
 
 def forget_removed_versions(root: Path) -> None:

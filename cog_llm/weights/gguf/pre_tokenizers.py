@@ -25,11 +25,13 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Splitting:
+class PreTokenizer:
+    """The patterns that split a text in turn, and the options that go with them."""
+
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a piece that is a token is not merged up from its bytes
+    ignore_merges: bool = False  # a piece that is a token is not merged up from its bytes
     adds_bos: bool = False  # unless the file says
-    composes: bool = False  # its text is normalised to NFC first
+    nfc: bool = False  # its text is normalised to NFC first
 
 
 _LLAMA_3 = _by_words(_DIGITS)
@@ -41,22 +43,24 @@ _DEEPSEEK_3 = (
     + _SPACES
 )
 _FAMILIES = {
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_LLAMA_3,), True, True),
-    "glm4 glm5": Splitting((_LLAMA_3,), True),
-    "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA_3,)),
-    "qwen2 deepseek-r1-qwen": Splitting((_QWEN_2,), composes=True),
-    "stablelm2 hunyuan solar-open megrez grok-2 kormo": Splitting((_QWEN_2,)),
-    "qwen35": Splitting((_by_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),
-    "gpt-2 phi-2 mpt olmo jais exaone4 mellum gigachat trillion granite-docling": Splitting(
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+        (_LLAMA_3,), ignore_merges=True, adds_bos=True
+    ),
+    "glm4 glm5": PreTokenizer((_LLAMA_3,), ignore_merges=True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_LLAMA_3,)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN_2,), nfc=True),
+    "stablelm2 hunyuan solar-open megrez grok-2 kormo": PreTokenizer((_QWEN_2,)),
+    "qwen35": PreTokenizer((_by_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
+    "gpt-2 phi-2 mpt olmo jais exaone4 mellum gigachat trillion granite-docling": PreTokenizer(
         (_GPT_2,)
     ),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT_2)),
-    "tekken pixtral": Splitting((_by_case(_DIGIT),), True, True),
-    "gpt-4o llama4 minimax-m2 kanana2": Splitting((_GPT_4O,)),
-    "deepseek-v3 hunyuan-dense": Splitting((_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
-    "deepseek-coder": Splitting(
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT_2)),
+    "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), ignore_merges=True, adds_bos=True),
+    "gpt-4o llama4 minimax-m2 kanana2": PreTokenizer((_GPT_4O,)),
+    "deepseek-v3 hunyuan-dense": PreTokenizer((_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
+    "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
     ),
-    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT_2, "[0-9]{3}")),
 }
-SPLITTINGS = {name: way for names, way in _FAMILIES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: rules for names, rules in _FAMILIES.items() for name in names.split()}
