@@ -13,7 +13,7 @@ import pytest
 
 from cog_llm import LLM, Settings, errors
 from cog_llm.cog.scaffold import files as scaffold
-from cog_llm.cog.scaffold.example_config import EXAMPLE_CONFIG
+from cog_llm.cog.scaffold.templates import EXAMPLE_CONFIG
 from cog_llm.system import package_data
 from cog_llm.system.net import public_url, redact
 

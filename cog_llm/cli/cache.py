@@ -10,7 +10,7 @@ from ..errors import CacheInUse, InvalidArgument, brief, suggest
 from ..system.log import size_text
 from ..system.net import public_url
 from ..weights.sources.versions import forget_removed_versions
-from ..weights.stored import Stored, list_stored, shared_downloads
+from ..weights.stored import CacheItem, list_stored, shared_downloads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     stored = list_stored(settings.cache_root)
-    names = [*arguments.names, *filter(None, [arguments.model])]
+    names = list(arguments.names)
+    if arguments.model:
+        names.append(arguments.model)
     if arguments.action == "remove" and bool(names) == arguments.all:
         raise InvalidArgument("Name what to remove, as `cog-llm cache list` does, or give --all.")
     groups = [_named(name, stored) for name in names]
@@ -32,7 +34,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         _print_table(stored)
         print(f"{size_text(sum(item.size for item in stored))} in {settings.cache_root}")
     else:
-        _remove(stored, skips_busy=arguments.all)
+        _remove(stored, skip_busy=arguments.all)
         forget_removed_versions(settings.cache_root)
     if shared:
         print("\nOther programs share the Hub's own cache, so these are left to `hf cache rm`:")
@@ -41,8 +43,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _named(name: str, stored: Sequence[Stored]) -> list[Stored]:
-    """An entry, or all that was made from a model."""
+def _named(name: str, stored: Sequence[CacheItem]) -> list[CacheItem]:
+    """Return the entry with this name, or all that was made from the model with it."""
     model = public_url(name.partition("#sha256=")[0])
     found = [item for item in stored if item.path.name == name or item.is_from(model)]
     if not found:
@@ -52,8 +54,10 @@ def _named(name: str, stored: Sequence[Stored]) -> list[Stored]:
     return found
 
 
-def _print_table(stored: Sequence[Stored]) -> None:
-    rows = [("MODEL", "KIND", "SIZE", "LAST USED", "ENTRY")] if stored else []
+def _print_table(stored: Sequence[CacheItem]) -> None:
+    if not stored:
+        return
+    rows = [("MODEL", "KIND", "SIZE", "LAST USED", "ENTRY")]
     for item in stored:
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
         model = " + ".join(item.origins)
@@ -64,9 +68,9 @@ def _print_table(stored: Sequence[Stored]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _remove(stored: Sequence[Stored], *, skips_busy: bool) -> None:
+def _remove(stored: Sequence[CacheItem], *, skip_busy: bool) -> None:
     busy = [item for item in stored if item.is_in_use]
-    if busy and not skips_busy:
+    if busy and not skip_busy:
         raise CacheInUse(f"{busy[0].origins[-1]} is in use, so nothing was removed. Stop it first.")
     freed = 0
     for item in stored:

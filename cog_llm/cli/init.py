@@ -7,7 +7,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ..cog.scaffold.secrets import secrets_in_config
 from ..config import DEFAULT_MODEL, Settings, load_settings
 from ..config.files import read_model_json
 from ..config.load import config_in
@@ -36,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    """The image will have neither this folder's config nor this shell's variables."""
+    """Read the flags and the project's config. The image will not have this shell's variables."""
+    from ..cog.scaffold.checks import secrets_in_config
+
     if arguments.config:
         raise InvalidArgument("init reads DIR/config.yaml. Copy your config there instead.")
     config = _own_config(arguments.folder)
@@ -46,14 +47,15 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
         raise InvalidArgument(problem)
     if config:
         kept = load_settings(config=config, environ={})
-        for name in [name for name in SETTINGS if getattr(kept, name) != getattr(settings, name)]:
-            raise InvalidArgument(f"{config} exists, and is not overwritten. Set {name} there.")
+        for name in SETTINGS:
+            if getattr(kept, name) != getattr(settings, name):
+                raise InvalidArgument(f"{config} exists, and is not overwritten. Set {name} there.")
     return settings
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..cog.scaffold.checks import image_problems
-    from ..cog.scaffold.files import docker_commands, needs_gpu, project_files
+    from ..cog.scaffold.files import project_files
     from ..llm import LLM
 
     folder: Path = arguments.folder
@@ -61,7 +63,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         LLM(settings)  # which refuses what cannot go together
     if settings.loras and settings.engine == "auto":
         raise InvalidArgument("An image with `loras` needs vLLM. Add --engine vllm.")
-    chosen = _chosen(arguments, settings)
+    chosen = _settings_to_write(arguments, settings)
     files = project_files(settings, chosen)
     config = _own_config(folder)
     if config:
@@ -69,15 +71,25 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     with storage_errors(folder):
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            print(f"  {'wrote' if _create(folder / name, content) else 'kept ':<7}{folder / name}")
+            outcome = "wrote" if _create(folder / name, content) else "kept"
+            print(f"  {outcome:<7}{folder / name}")
     for problem in image_problems(folder, settings):
         logger.warning("%s", problem)
-    steps = [f"cd {shlex.quote(str(folder))}"] * (folder.resolve() != Path.cwd())
+    print("\nNext:", *_next_steps(folder, settings), sep="\n  ")
+    return 0
+
+
+def _next_steps(folder: Path, settings: Settings) -> list[str]:
+    from ..cog.scaffold.files import docker_commands, needs_gpu
+
+    steps = []
+    if folder.resolve() != Path.cwd():
+        steps.append(f"cd {shlex.quote(str(folder))}")
     if settings.engine == "tensorrt-llm" and not settings.model:
         steps.append("# In config.yaml, set `model` to the URL of your packed engine.")
-    steps += ['cog-llm predict "Why is the sky blue?"'] * (not needs_gpu(settings))
-    print("\nNext:", *steps, *docker_commands(settings).splitlines(), sep="\n  ")
-    return 0
+    if not needs_gpu(settings):
+        steps.append('cog-llm predict "Why is the sky blue?"')
+    return steps + docker_commands(settings).splitlines()
 
 
 def _own_config(folder: Path) -> Path | None:
@@ -86,6 +98,7 @@ def _own_config(folder: Path) -> Path | None:
 
 
 def _create(path: Path, content: bytes) -> bool:
+    """Write the file unless it exists, and say whether it was written."""
     try:
         file = path.open("xb")
     except FileExistsError:
@@ -99,25 +112,29 @@ def _create(path: Path, content: bytes) -> bool:
     return True
 
 
-def _chosen(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
-    """The flags, as config.yaml states them."""
+def _settings_to_write(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
+    """Return the flags that were given, as config.yaml is to state them."""
     chosen: dict[str, Any] = {}
     if not (settings.model or settings.lora) and settings.engine != "tensorrt-llm":
         chosen["model"] = DEFAULT_GGUF if settings.engine == "llama.cpp" else DEFAULT_MODEL
-    for name in [name for name in SETTINGS if getattr(arguments, name, None) is not None]:
+    for name in SETTINGS:
+        if getattr(arguments, name, None) is None:
+            continue
         value = getattr(settings, name)
         if name == "loras":
-            value = {key: _within(arguments.folder, place) for key, place in value.items()}
+            value = {
+                key: _weights_in_config(arguments.folder, place) for key, place in value.items()
+            }
         elif isinstance(value, Path):
-            value = _reached(arguments.folder, value)
+            value = _path_in_config(arguments.folder, value)
         elif name in _WEIGHTS and value and settings.engine != "remote":
-            value = _within(arguments.folder, value)
-        chosen[name] = value
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in chosen.items()}
+            value = _weights_in_config(arguments.folder, value)
+        chosen[name] = list(value) if isinstance(value, tuple) else value
+    return chosen
 
 
-def _within(folder: Path, place: str) -> str:
-    """Weights, as the project's config reaches them."""
+def _weights_in_config(folder: Path, place: str) -> str:
+    """Return how the project's config names these weights, and warn if its image lacks them."""
     if re.match(r"(https?|file)://", place, re.I) or is_hub_id(place):
         return place
     location, mark, checksum = place.partition("#sha256=")
@@ -127,10 +144,11 @@ def _within(folder: Path, place: str) -> str:
     base = str(read_model_json(path / CONFIG).get("base_model_name_or_path") or "")
     if base.startswith("/") and not (path / "config.json").exists():
         logger.warning(_NOT_IN_IMAGE, f"{base}, the base of {path.name}", folder)
-    return f"{_reached(folder, path)}{mark}{checksum}"
+    return f"{_path_in_config(folder, path)}{mark}{checksum}"
 
 
-def _reached(folder: Path, path: Path) -> str:
+def _path_in_config(folder: Path, path: Path) -> str:
+    """Return the path, relative to the project if it is inside, and warn if the image lacks it."""
     from ..cog.scaffold.files import is_left_out_of_image
 
     path = path.resolve()

@@ -42,30 +42,39 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
     engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp") else "auto"
-    if settings.loras:
-        engine = "vllm" if engine == "auto" else engine
+    if settings.loras and engine == "auto":
+        engine = "vllm"
     model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     packed = pack(model, output, settings)
     fragment = f"#sha256={packed.checksum}"
-    print(f"Packed {output} ({size_text(packed.size)}) for the {packed.engine} engine.")
+    print(f"Packed {output} ({size_text(packed.size)}) for the {model.engine} engine.")
     print(f"Weights: {model.identity}")
     if packed.settings:
         print(f"It carries these settings: {', '.join(packed.settings)}.")
     print(f"sha256: {packed.checksum}\n\nTry it:")
     print(f"  COG_WEIGHTS={shlex.quote(f'{output}{fragment}')} cog-llm predict 'Hello'")
-    url = f"https://YOUR-HOST/{quote(output.name)}{fragment}"
-    included = " and ".join(
-        f"`{n}`" for n in ("revision", "tokenizer", "lora") if getattr(settings, n)
+    _print_how_to_deploy(
+        f"https://YOUR-HOST/{quote(output.name)}{fragment}", model.engine, settings
     )
-    remove = f", and remove {included}, which the tarball includes" if included else ""
-    words = {"quoted": shlex.quote(url), "flags": _deployment_flags(settings), "remove": remove}
-    print(_DEPLOY.format(url=url, engine=packed.engine, **words))
-    if packed.engine not in ("openvino", "llama.cpp"):
-        print(_FROM_THE_REPOSITORY.format(engine=packed.engine))
     return 0
+
+
+def _print_how_to_deploy(url: str, engine: str, settings: Settings) -> None:
+    included = [
+        f"`{name}`" for name in ("revision", "tokenizer", "lora") if getattr(settings, name)
+    ]
+    remove = ""
+    if included:
+        remove = f", and remove {' and '.join(included)}, which the tarball includes"
+    flags = _deployment_flags(settings)
+    print(
+        _DEPLOY.format(url=url, quoted=shlex.quote(url), engine=engine, flags=flags, remove=remove)
+    )
+    if engine not in ("openvino", "llama.cpp"):
+        print(_FROM_THE_REPOSITORY.format(engine=engine))
 
 
 def _deployment_flags(settings: Settings) -> str:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..cog.in_process import outputs, set_up
     from ..cog.schema import input_schemas
-    from .predictor_inputs import check_inputs, is_ours, read_inputs
+    from .predictor_inputs import check_inputs, is_built_in, read_inputs
 
     project = open_project(arguments)
     schemas = input_schemas(project.run)
@@ -45,7 +45,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if arguments.prompt == "-":
             inputs["prompt"] = decode_text(sys.stdin.buffer.read(), "Standard input")
     check_inputs(inputs, schemas)
-    if "messages" in schemas and all(is_ours(name, schemas) for name in schemas):
+    if "messages" in schemas and all(is_built_in(name, schemas) for name in schemas):
         _check_before_loading(inputs, settings)
     async with set_up(project, settings), contextlib.aclosing(outputs(project, inputs)) as chunks:
         await _print(chunks)
@@ -53,6 +53,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _check_before_loading(given: dict[str, Any], settings: Settings) -> None:
+    """Refuse bad inputs of the built-in kind before the model is loaded."""
     inputs = Inputs.parse(given)
     template = inputs.prompt_template or settings.prompt_template
     if not (inputs.prompt.strip() or inputs.messages or template):
@@ -60,7 +61,7 @@ def _check_before_loading(given: dict[str, Any], settings: Settings) -> None:
 
 
 async def _print(chunks: AsyncIterator[Any]) -> None:
-    """Log lines wait for the end of the text, so that a terminal does not mix the two."""
+    """Print the output as it comes, and the log after it, so that a terminal does not mix them."""
     logs = io.StringIO()
     printed = False
     try:
@@ -68,7 +69,7 @@ async def _print(chunks: AsyncIterator[Any]) -> None:
             async for chunk in chunks:
                 is_first = not printed
                 printed = True
-                sys.stdout.buffer.write(_shown(chunk, is_first).encode())
+                sys.stdout.buffer.write(_format_output(chunk, is_first).encode())
                 sys.stdout.buffer.flush()
     finally:
         if printed:
@@ -76,16 +77,16 @@ async def _print(chunks: AsyncIterator[Any]) -> None:
         sys.stderr.write(logs.getvalue())
 
 
-def _shown(output: Any, is_first: bool) -> str:
-    """Texts join up. Anything else gets a line of its own: a file's path, or JSON."""
-
-    def plain(value: Any) -> Any:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.asdict(value)
-        return value.model_dump() if hasattr(value, "model_dump") else str(value)
-
+def _format_output(output: Any, is_first: bool) -> str:
+    """Return text as it is, and anything else on a line of its own: a file's path, or JSON."""
     if isinstance(output, str):
         return output
     is_file = isinstance(output, os.PathLike)
-    line = str(output) if is_file else json.dumps(output, ensure_ascii=False, default=plain)
+    line = str(output) if is_file else json.dumps(output, ensure_ascii=False, default=_jsonable)
     return line if is_first else f"\n{line}"
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return value.model_dump() if hasattr(value, "model_dump") else str(value)

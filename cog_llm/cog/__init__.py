@@ -1,1 +1,1 @@
-"""The Cog predictor, and running Cog's server without Docker."""
+"""The Cog predictor, running it without Docker, and the project that `init` writes for it."""

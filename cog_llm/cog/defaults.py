@@ -15,23 +15,28 @@ _BUILT_IN = {
     name: OPTIONS[name].neutral if OPTIONS[name].default is None else OPTIONS[name].default
     for name in DEFAULTABLE
 }
+# A hosted API applies its own defaults.
 _LEFT_TO_AN_API = {name: None for name in DEFAULTABLE if OPTIONS[name].default is not None}
 _OTHER_NAMES = {other: name for other, (name, _) in ALIASES.items()} | {"stop_sequences": "stop"}
 
 
 def stated_defaults(settings: Settings) -> dict[str, Any]:
     """Return the defaults that the settings give inputs."""
-    texts = {"system_prompt": settings.system_prompt, "prompt_template": settings.prompt_template}
-    texts = {name: text for name, text in texts.items() if text is not None}
-    stops = {"stop": list(settings.stop_sequences)} if settings.stop_sequences else {}
-    return settings.defaults | texts | stops
+    defaults = dict(settings.defaults)
+    if settings.system_prompt is not None:
+        defaults["system_prompt"] = settings.system_prompt
+    if settings.prompt_template is not None:
+        defaults["prompt_template"] = settings.prompt_template
+    if settings.stop_sequences:
+        defaults["stop"] = list(settings.stop_sequences)
+    return defaults
 
 
-def deployed_defaults(settings: Settings, of_the_model: Mapping[str, Any]) -> dict[str, Any]:
+def deployed_defaults(settings: Settings, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return what each input that a deployment can set is, when a request leaves it out."""
     ours = _BUILT_IN | (_LEFT_TO_AN_API if settings.engine == "remote" else {})
     unset: dict[str, Any] = {"system_prompt": None, "prompt_template": None, "stop": []}
-    return {**ours, **unset, **of_the_model, **stated_defaults(settings)}
+    return {**ours, **unset, **model_defaults, **stated_defaults(settings)}
 
 
 def check_defaults_agree(

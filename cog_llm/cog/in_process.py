@@ -17,16 +17,17 @@ _END = object()
 
 @contextlib.asynccontextmanager
 async def set_up(project: Project, settings: Settings) -> AsyncIterator[None]:
+    """Call the predictor's `setup`, and on leaving close every LLM that it has."""
     predictor = project.predictor
     if project.takes_settings:
         predictor.settings = settings
     try:
         setup = getattr(predictor, "setup", None)
         if setup:
-            takes_weights = "weights" in inspect.signature(setup).parameters
-            await _call(
-                setup, {"weights": os.environ.get("COG_WEIGHTS") or None} if takes_weights else {}
-            )
+            arguments = {}
+            if "weights" in inspect.signature(setup).parameters:
+                arguments["weights"] = os.environ.get("COG_WEIGHTS") or None
+            await _call(setup, arguments)
         yield
     finally:
         for value in list(vars(predictor).values()):
@@ -35,7 +36,7 @@ async def set_up(project: Project, settings: Settings) -> AsyncIterator[None]:
 
 
 async def outputs(project: Project, inputs: Mapping[str, Any]) -> AsyncGenerator[Any, None]:
-    """What the predictor yields, or the one thing that it returns."""
+    """Run one prediction, and yield what the predictor yields, or the one thing it returns."""
     result = await _call(project.run, with_defaults(inspect.signature(project.run), inputs))
     if inspect.isasyncgen(result):
         async with contextlib.aclosing(result):
@@ -49,7 +50,7 @@ async def outputs(project: Project, inputs: Mapping[str, Any]) -> AsyncGenerator
 
 
 async def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """A blocking function gets a thread, where it may run an event loop of its own."""
+    """Await a function. A blocking one gets a thread, where it may run its own event loop."""
     if inspect.iscoroutinefunction(function):
         return await function(**arguments)
     return await asyncio.to_thread(function, **arguments)

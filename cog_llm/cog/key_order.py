@@ -10,9 +10,9 @@ from typing import Any
 from ..limits import json_size
 from ..structured_output.schema_versions import Schema, rewritten
 
-_OF_A_TOOL = ("type", "function")
-_OF_A_FUNCTION = ("name", "description", "parameters")
-_OF_A_SCHEMA = ("type", "description", "enum", "items", "properties", "required")
+_TOOL_KEYS = ("type", "function")
+_FUNCTION_KEYS = ("name", "description", "parameters")
+_SCHEMA_KEYS = ("type", "description", "enum", "items", "properties", "required")
 
 
 def with_keys_in_order(inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,9 +23,9 @@ def with_keys_in_order(inputs: Mapping[str, Any]) -> dict[str, Any]:
     json_size("tools", tools)  # which bounds their depth
     json_size("json_schema", schema)
     if isinstance(tools, list) and _is_sorted(tools):
-        ordered["tools"] = [_tool(tool) for tool in tools]
+        ordered["tools"] = [_order_tool(tool) for tool in tools]
     if isinstance(schema, dict) and _is_sorted(schema):
-        ordered["json_schema"] = rewritten(schema, _schema)
+        ordered["json_schema"] = rewritten(schema, _order_schema)
     return ordered
 
 
@@ -35,21 +35,21 @@ def _is_sorted(value: object) -> bool:
     return not isinstance(value, list) or all(map(_is_sorted, value))
 
 
-def _led_by(keys: Sequence[object], content: Mapping[str, Any]) -> dict[str, Any]:
+def _move_to_front(keys: Sequence[object], content: Mapping[str, Any]) -> dict[str, Any]:
     first = {key: content[key] for key in keys if isinstance(key, str) and key in content}
     return {**first, **content}
 
 
-def _tool(tool: Any) -> Any:
+def _order_tool(tool: Any) -> Any:
     if not (isinstance(tool, dict) and isinstance(tool.get("function"), dict)):
         return tool
-    function = _led_by(_OF_A_FUNCTION, tool["function"])
+    function = _move_to_front(_FUNCTION_KEYS, tool["function"])
     if "parameters" in function:
-        function["parameters"] = rewritten(function["parameters"], _schema)
-    return _led_by(_OF_A_TOOL, tool | {"function": function})
+        function["parameters"] = rewritten(function["parameters"], _order_schema)
+    return _move_to_front(_TOOL_KEYS, tool | {"function": function})
 
 
-def _schema(node: Schema) -> Schema:
+def _order_schema(node: Schema) -> Schema:
     if isinstance(node.get("properties"), dict) and isinstance(node.get("required"), list):
-        node["properties"] = _led_by(node["required"], node["properties"])
-    return _led_by(_OF_A_SCHEMA, node)
+        node["properties"] = _move_to_front(node["required"], node["properties"])
+    return _move_to_front(_SCHEMA_KEYS, node)

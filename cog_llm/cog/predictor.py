@@ -25,11 +25,18 @@ SETTINGS_VARIABLE = "COG_LLM_HANDOVER"
 
 # What a web form sends for these when they are left alone.
 _UNTOUCHED: list[tuple[str, Any]] = [("choices", []), ("continue_final_message", False)]
-_REPLACED_BY = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-_REPLACED_BY |= {"prompt_template": "messages"}
+# Inputs whose default gives way when the caller sends the other input.
+_REPLACED_BY = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "prompt_template": "messages",
+}
 _METRICS = (
-    *("input_token_count", "output_token_count", "finish_reason"),
-    *("time_to_first_token", "tokens_per_second"),
+    "input_token_count",
+    "output_token_count",
+    "finish_reason",
+    "time_to_first_token",
+    "tokens_per_second",
 )
 
 RecordMetric = Callable[[str, Any], None]
@@ -50,9 +57,13 @@ class BasePredictor(BaseRunner):
         send_chunks_as_they_come(self)
 
     async def setup(self, weights: str | None = None) -> None:  # type: ignore[override]
-        settings = _read_settings(weights, self.settings)
+        show_logs()
+        settings = self.settings or _read_settings(weights)
         check_defaults_agree(self.run, settings, self.defaults_from_config)
-        self.llm = await start_model(weights, settings)
+        show_logs(settings.log_level)
+        llm = LLM(settings)
+        await llm.start()
+        self.llm = llm
 
     async def healthcheck(self) -> bool:
         return self._llm.healthy
@@ -60,20 +71,20 @@ class BasePredictor(BaseRunner):
     def stream(
         self, prompt: str | None = None, **inputs: Unpack[InputArguments]
     ) -> AsyncGenerator[str, None]:
-        """As `self.llm.stream`, with tool calls as text, and the reply's metrics recorded."""
+        """Stream a reply as `self.llm.stream` does, with tool calls as text and Cog's metrics."""
         return predict(self._llm, {"prompt": prompt, **inputs}, self._record)
 
     async def generate(
         self, prompt: str | None = None, **inputs: Unpack[InputArguments]
     ) -> Completion:
-        """As `self.llm.generate`, with the reply's metrics recorded."""
+        """Generate a reply as `self.llm.generate` does, and record Cog's metrics for it."""
         given = _given({"prompt": prompt, **inputs})
         result = await self._llm.generate(**given)
         _report(result, self._record, _uses_seed(self._llm.settings, given))
         return result
 
     def model_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of `run`'s `locals()` that the model takes.
+        """Return those of `run`'s `locals()` that the model takes.
 
         A default of the signature is left out if it only repeats the deployment's, or if the
         caller has sent the input that takes its place, as messages do a prompt template's.
@@ -84,9 +95,8 @@ class BasePredictor(BaseRunner):
         given = _given(inputs)
         for name in fields.keys() & deployed.keys() & given.keys():
             is_replaced = given.get(_REPLACED_BY.get(name, "")) not in (None, [], "")
-            if fields[name].default == given[name] and (
-                is_replaced or given[name] == deployed[name]
-            ):
+            is_default = given[name] == fields[name].default
+            if is_default and (is_replaced or given[name] == deployed[name]):
                 del inputs[name]
         return with_keys_in_order(inputs)
 
@@ -97,28 +107,21 @@ class BasePredictor(BaseRunner):
         return self.llm
 
     def _record(self, name: str, value: Any) -> None:
-        """One prediction may ask the model several times."""
+        """Record a metric. Token counts add up, since a prediction may ask several times."""
         self.record_metric(name, value, "incr" if name.endswith("_token_count") else "replace")
 
 
-def _read_settings(weights: object, settings: Settings | None) -> Settings:
-    show_logs()
-    if settings is None and (path := os.environ.get(SETTINGS_VARIABLE)):
-        settings = Settings.take_over(path)
-    return settings or load_settings(weights=str(weights) if weights else None)
-
-
-async def start_model(weights: object, settings: Settings | None) -> LLM:
-    settings = _read_settings(weights, settings)
-    show_logs(settings.log_level)
-    llm = LLM(settings)
-    await llm.start()
-    return llm
+def _read_settings(weights: object) -> Settings:
+    path = os.environ.get(SETTINGS_VARIABLE)
+    if path:
+        return Settings.take_over(path)
+    return load_settings(weights=str(weights) if weights else None)
 
 
 async def predict(
     llm: LLM, arguments: Mapping[str, Any], record_metric: RecordMetric
 ) -> AsyncGenerator[str, None]:
+    """Yield a reply's text and then its tool calls, and record its metrics."""
     given = _given(arguments)
     async with llm.stream(**given) as stream:
         async for text in stream:
@@ -130,13 +133,17 @@ async def predict(
 
 
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the inputs that the caller has really set."""
     # Called from Python rather than by Cog, an input that is left out is still its `Input(...)`.
-    inputs = {k: v for k, v in arguments.items() if k != "self" and not isinstance(v, FieldInfo)}
-    return {k: v for k, v in inputs.items() if (k, v) not in _UNTOUCHED}
+    return {
+        name: value
+        for name, value in arguments.items()
+        if not isinstance(value, FieldInfo) and (name, value) not in _UNTOUCHED
+    }
 
 
 def _uses_seed(settings: Settings, given: Mapping[str, Any]) -> bool:
-    """A hosted API gets no seed that we drew."""
+    """Say whether the reply's seed reached the engine. A hosted API gets none that we drew."""
     is_set = given.get("seed") is not None or "seed" in settings.defaults
     return is_set or settings.engine != "remote"
 

@@ -16,7 +16,8 @@ from ..config.files import parse_yaml, read_text
 from ..errors import CogLLMError, InvalidConfig, InvalidPredictor
 from ..system.package_data import PREDICTOR
 from .defaults import check_defaults_agree
-from .schema import can_stream, input_schemas, misread_defaults
+from .schema import input_schemas
+from .source_text import can_stream, misread_defaults
 
 COG_CONFIG = "cog.yaml"
 _BUILT_IN = f"{PREDICTOR}:Predictor"
@@ -24,8 +25,10 @@ _BUILT_IN = f"{PREDICTOR}:Predictor"
 
 @dataclass(frozen=True, slots=True)
 class Project:
+    """A loaded predictor, with the folder and the `cog.yaml` that it came from."""
+
     folder: Path | None  # None for the built-in predictor
-    reference: str
+    reference: str  # such as predict.py:Predictor
     config: dict[str, Any]
     predictor: Any  # not yet set up
 
@@ -46,6 +49,7 @@ class Project:
 
     @property
     def run(self) -> Callable[..., Any]:
+        """The function that makes a prediction: `run`, or Cog's older `predict`."""
         kind = type(self.predictor)
         if inspect.isfunction(self.predictor):
             return self.predictor
@@ -60,7 +64,7 @@ class Project:
 
     @property
     def concurrency(self) -> int:
-        """As its image would have it."""
+        """How many predictions its image would run at once."""
         section = self.config.get("concurrency")
         stated = str(section.get("max") or "") if isinstance(section, dict) else ""
         return int(stated) if stated.isdecimal() else getattr(self.run, "__cog_concurrent_max__", 1)
@@ -72,8 +76,8 @@ class Project:
             check_defaults_agree(self.run, settings, copied)
 
     def warnings(self, settings: Settings) -> Iterator[str]:
-        """How its image would differ from what the settings say."""
-        input_schemas(self.run)
+        """Yield each way in which its image would differ from what the settings say."""
+        input_schemas(self.run)  # which refuses a signature that Cog would
         for name in misread_defaults(self.run):
             yield f"Cog will misread the default of {name}. Write a literal without escapes."
         if not (self.folder and self.takes_settings):
@@ -101,6 +105,7 @@ def read_cog_config(path: Path) -> dict[str, Any]:
 
 
 def _instantiate(folder: Path, reference: str) -> Any:
+    """Import and make the predictor. A failure names the line in the project's own files."""
     file = folder / reference.partition(":")[0]
     if not file.is_file():
         raise InvalidPredictor(

@@ -4,24 +4,24 @@ Cog's server validates inputs and streams only if it finds this document, and th
 normally writes it needs Docker.
 """
 
-import ast
 import collections.abc
-import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import cog
 from cog.input import FieldInfo
 
 from ..errors import InvalidPredictor
+from .source_text import can_stream
 
 Schema = dict[str, Any]
 
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _SECRET = {"type": "string", "format": "password", "writeOnly": True, "x-cog-secret": True}
+# The arguments of `cog.Input`, and JSON Schema's keywords for them.
 _KEYWORDS = {
     "description": "description",
     "ge": "minimum",
@@ -31,13 +31,14 @@ _KEYWORDS = {
     "max_length": "maxLength",
     "accept": "x-cog-accept",
     "deprecated": "deprecated",
+    "choices": "enum",
 }
 _ITERATORS = (collections.abc.Iterator, collections.abc.AsyncIterator)
 _JOINED = (cog.ConcatenateIterator, cog.AsyncConcatenateIterator)
 
 
 def input_fields(signature: inspect.Signature) -> dict[str, FieldInfo]:
-    """An input without a default has `inspect.Parameter.empty` as one."""
+    """Return each input's `Input(...)`. One with no default has `inspect.Parameter.empty`."""
     return {
         name: given.default if isinstance(given.default, FieldInfo) else FieldInfo(given.default)
         for name, given in signature.parameters.items()
@@ -46,14 +47,15 @@ def input_fields(signature: inspect.Signature) -> dict[str, FieldInfo]:
 
 
 def with_defaults(signature: inspect.Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    left_out = {n: f.default for n, f in input_fields(signature).items() if n not in inputs}
-    for name, default in left_out.items():
-        default = None if default is inspect.Parameter.empty else default
-        left_out[name] = default.copy() if isinstance(default, list | dict) else default
-    return {**inputs, **left_out}
+    """Return the inputs with a default for each that was left out, as Cog fills them in."""
+    filled = dict(inputs)
+    for name, field in input_fields(signature).items():
+        default = None if field.default is inspect.Parameter.empty else field.default
+        filled.setdefault(name, default.copy() if isinstance(default, list | dict) else default)
+    return filled
 
 
-def annotations(run: Callable[..., Any]) -> dict[str, Any]:
+def _annotations(run: Callable[..., Any]) -> dict[str, Any]:
     try:
         return get_type_hints(run)
     except (NameError, TypeError) as error:
@@ -61,8 +63,8 @@ def annotations(run: Callable[..., Any]) -> dict[str, Any]:
 
 
 def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
-    """An input with choices has them here as `enum`."""
-    hints = annotations(run)
+    """Return the JSON schema of each input. One with choices has them as `enum`."""
+    hints = _annotations(run)
     schemas = {}
     for order, (name, field) in enumerate(input_fields(inspect.signature(run)).items()):
         if name not in hints:
@@ -70,7 +72,7 @@ def input_schemas(run: Callable[..., Any]) -> dict[str, Schema]:
         if any(get_origin(hint) is Literal for hint in (hints[name], *get_args(hints[name]))):
             raise InvalidPredictor(f"Cog takes no Literal for {name}. Use `Input(choices=[...])`.")
         schema = _titled(name, _type_schema(hints[name])) | {"x-order": order}
-        for attribute, keyword in (_KEYWORDS | {"choices": "enum"}).items():
+        for attribute, keyword in _KEYWORDS.items():
             if getattr(field, attribute) is not None:
                 schema[keyword] = getattr(field, attribute)
         if field.default is None and schema.get("x-cog-secret"):
@@ -86,58 +88,6 @@ def is_required(schema: Schema) -> bool:
     return "default" not in schema and not schema.get("nullable")
 
 
-def _definition(run: Callable[..., Any]) -> tuple[ast.FunctionDef, ast.Module, str] | None:
-    """Its syntax tree, that of its file, and that file's text."""
-    with contextlib.suppress(OSError, TypeError, SyntaxError):
-        function = inspect.unwrap(run)
-        source = "".join(inspect.findsource(function)[0])
-        module = ast.parse(source)
-        line = function.__code__.co_firstlineno
-        for node in ast.walk(module):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and line in (
-                first.lineno for first in (node, *node.decorator_list)
-            ):
-                return cast("ast.FunctionDef", node), module, source
-    return None
-
-
-def can_stream(run: Callable[..., Any]) -> bool:
-    """`@cog.streaming` leaves no mark, so like Cog we look for it in the source."""
-    found = _definition(run)
-    for decorator in found[0].decorator_list if found else ():
-        first, *rest = ast.unparse(getattr(decorator, "func", decorator)).split(".")
-        if rest == ["streaming"] or inspect.unwrap(run).__globals__.get(first) is cog.streaming:
-            return True
-    return False
-
-
-def misread_defaults(run: Callable[..., Any]) -> Iterator[str]:
-    """The inputs whose defaults Cog would not read as Python does."""
-    found = _definition(run)
-    if not found:
-        return
-    function, module, source = found
-    constants = {
-        ast.unparse(n.targets[0]): n.value for n in module.body if isinstance(n, ast.Assign)
-    }
-    for parameter, node in zip(
-        function.args.args[::-1], function.args.defaults[::-1], strict=False
-    ):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Input"):
-            stated = [*node.args, *(k.value for k in node.keywords if k.arg == "default")]
-            node = stated[0] if stated else ast.Constant(None)
-        elif isinstance(node, ast.Attribute | ast.Call):
-            continue  # an `Input` that a class of the file keeps
-        node = constants.get(ast.unparse(node), node)
-        try:
-            value = ast.literal_eval(node)
-        except (ValueError, TypeError):
-            yield parameter.arg
-        else:
-            if isinstance(value, str) and value not in str(ast.get_source_segment(source, node)):
-                yield parameter.arg
-
-
 def _type_schema(annotation: Any) -> Schema:
     origin = get_origin(annotation) or annotation
     members = get_args(annotation)
@@ -149,8 +99,11 @@ def _type_schema(annotation: Any) -> Schema:
         return either[0] if len(either) == 1 else {"anyOf": either} | nullable
     if origin is list or origin in _ITERATORS + _JOINED:
         schema = {"type": "array", "items": _type_schema(members[0] if members else Any)}
-        schema |= {} if origin is list else {"x-cog-array-type": "iterator"}
-        return schema | ({"x-cog-array-display": "concatenate"} if origin in _JOINED else {})
+        if origin is not list:
+            schema["x-cog-array-type"] = "iterator"
+        if origin in _JOINED:
+            schema["x-cog-array-display"] = "concatenate"
+        return schema
     if origin is cog.Secret:
         return dict(_SECRET)
     if origin is cog.File or (isinstance(origin, type) and issubclass(origin, os.PathLike)):
@@ -159,6 +112,7 @@ def _type_schema(annotation: Any) -> Schema:
 
 
 def _input_components(run: Callable[..., Any]) -> dict[str, Schema]:
+    """Return the `Input` component, and one for each input's choices."""
     schemas = input_schemas(run)
     enumerations = {}
     required = [name for name, schema in schemas.items() if is_required(schema)]
@@ -167,8 +121,10 @@ def _input_components(run: Callable[..., Any]) -> dict[str, Schema]:
             moved = {key: schema.pop(key) for key in ("enum", "type", "title") if key in schema}
             enumerations[name] = moved | {"title": name, "description": "An enumeration."}
             schema["allOf"] = [_ref(name)]
-    whole = {"title": "Input", "type": "object", "properties": schemas}
-    return {"Input": whole | ({"required": required} if required else {})} | enumerations
+    whole: Schema = {"title": "Input", "type": "object", "properties": schemas}
+    if required:
+        whole["required"] = required
+    return {"Input": whole} | enumerations
 
 
 def _titled(name: str, schema: Schema) -> Schema:
@@ -206,7 +162,7 @@ def _components(run: Callable[..., Any]) -> dict[str, Schema]:
         type=text | {"title": "Error Type"},
     )
     return _input_components(run) | {
-        "Output": _type_schema(annotations(run).get("return", Any)) | {"title": "Output"},
+        "Output": _type_schema(_annotations(run).get("return", Any)) | {"title": "Output"},
         "PredictionRequest": _object("PredictionRequest", id=text, input=_ref("Input")),
         "PredictionResponse": _object(
             "PredictionResponse",
@@ -230,17 +186,18 @@ def _components(run: Callable[..., Any]) -> dict[str, Schema]:
 
 
 def openapi_document(run: Callable[..., Any]) -> Schema:
-    predict = _operation(
-        "predict_predictions_post", "Predict", _ref("PredictionResponse"), validates=True
-    ) | {
-        "description": "Run a single prediction on the model",
-        "requestBody": _json(_ref("PredictionRequest")),
-    }
-    predict |= {"x-cog-streaming": True} if can_stream(run) else {}
-    prediction_id = {"name": "prediction_id", "in": "path", "required": True}
-    cancel = _operation(
-        "cancel_predictions__prediction_id__cancel_post", "Cancel", {}, validates=True
-    ) | {"parameters": [prediction_id | {"schema": _titled("prediction_id", {"type": "string"})}]}
+    reply = _ref("PredictionResponse")
+    predict = _operation("predict_predictions_post", "Predict", reply, validates=True)
+    predict["description"] = "Run a single prediction on the model"
+    predict["requestBody"] = _json(_ref("PredictionRequest"))
+    if can_stream(run):
+        predict["x-cog-streaming"] = True
+    cancel_id = "cancel_predictions__prediction_id__cancel_post"
+    cancel = _operation(cancel_id, "Cancel", {}, validates=True)
+    id_schema = _titled("prediction_id", {"type": "string"})
+    cancel["parameters"] = [
+        {"name": "prediction_id", "in": "path", "required": True, "schema": id_schema}
+    ]
     return {
         "openapi": "3.0.2",
         "info": {"title": "Cog", "version": "dev"},

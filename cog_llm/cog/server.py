@@ -33,7 +33,7 @@ async def serve_cog(
 ) -> None:
     """Serve until cancelled, and then let running predictions finish for a while."""
     with listen(host, port) as probe:  # a taken port gets our message, and port 0 a number
-        (host, port) = probe.getsockname()[:2]
+        host, port = probe.getsockname()[:2]
         url = url_of(probe)
     server = start_cog(settings, f"[{host}]" if ":" in host else host, port, project)
     try:
@@ -53,14 +53,14 @@ async def serve_cog(
 
 
 def _workers(server: Child) -> list[psutil.Process]:
-    """The children of Cog's server, which is itself the guardian's child."""
+    """Return the children of Cog's server, which is itself the guardian's child."""
     with contextlib.suppress(psutil.Error):
         return [w for parent in psutil.Process(server.pid).children() for w in parent.children()]
     return []
 
 
 async def _watch(server: Child, workers: list[psutil.Process]) -> None:
-    """Cog's server outlives its worker, and then fails every prediction."""
+    """Wait for the server to end, and raise if its worker dies, which Cog would outlive."""
     while not await server.wait(_WATCH_INTERVAL):
         # In a shutdown the worker goes first, and the server a moment later.
         if any(map(has_died, workers)) and not await server.wait(2):
@@ -71,6 +71,7 @@ async def _watch(server: Child, workers: list[psutil.Process]) -> None:
 
 
 def start_cog(settings: Settings, host: str, port: int, project: Project | None = None) -> Child:
+    """Start Cog's server on the project's predictor, or on the built-in one."""
     project = project or Project.load(None)
     document = json.dumps(openapi_document(project.run), default=str)
     folder = RunFolder()
@@ -99,7 +100,10 @@ def start_cog(settings: Settings, host: str, port: int, project: Project | None 
 
 
 def _write_schema(document: str, project: Path | None, private: Path) -> Path:
-    """Cog looks for it in its working folder, which for a project's own files should be theirs."""
+    """Write the schema where Cog looks for it, and return the folder that Cog must run in.
+
+    That is the project's own, so that its predictor finds its files, unless that is read-only.
+    """
     if project:
         try:
             (project / _SCHEMA.parent).mkdir(exist_ok=True)
@@ -115,7 +119,7 @@ def _write_schema(document: str, project: Path | None, private: Path) -> Path:
 
 
 def _relay(line: str) -> None:
-    """Cog logs JSON. Show the model's lines as text, and Cog's own steps only to debug."""
+    """Log one of Cog's JSON lines: the model's as text, and Cog's own only when debugging."""
     try:
         record = json.loads(line)
         message = record["fields"]["message"]
@@ -130,6 +134,7 @@ def _relay(line: str) -> None:
 
 
 async def _wait_until_ready(server: Child, url: str) -> None:
+    """Wait for the predictor's setup, and raise the coded error that it failed with, if any."""
     async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False) as client:
         while not await server.wait(0.1):
             with contextlib.suppress(httpx.HTTPError, ValueError):

@@ -14,12 +14,12 @@ _DEFERS = " Defaults to the deployment's."
 
 
 def parameters(names: Iterable[str], defaults: Mapping[str, Any], *, for_mypy: bool = False) -> str:
-    """An input that the deployment may set is None, unless `defaults` has a value for it."""
+    """Return the parameters' source. One that a deployment sets is None, unless in `defaults`."""
     return "".join(_parameter(name, defaults, for_mypy) for name in names)
 
 
 def literal(value: Any) -> str | None:
-    """None if Cog would misread it: it takes the text between the quotes, escapes and all."""
+    """Return a value's source text, or None if Cog, which knows no escapes, would misread it."""
     if isinstance(value, list):
         items = [literal(item) for item in value]
         return None if None in items else f"[{', '.join(map(str, items))}]"
@@ -47,7 +47,7 @@ def _annotation(schema: Mapping[str, Any]) -> str:
 def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
     schema = TYPES[name].schema
     option = OPTIONS.get(name)
-    words = option.help if option else f"The old name of {ALIASES[name][0]}."
+    description = option.help if option else f"The old name of {ALIASES[name][0]}."
     annotation = _annotation(schema)
     default = None
     if TYPES[name].takes_json_text:
@@ -59,13 +59,15 @@ def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
         if defaults.get(name) not in (None, "", []):
             default = literal(defaults[name])
     if default:
-        words = words.partition(" Defaults to")[0]
+        description = description.partition(" Defaults to")[0]
     elif option and option.defaultable and name not in defaults:
-        words += _DEFERS
+        description += _DEFERS
     bounds = {"ge": schema.get("minimum"), "le": schema.get("maximum")}
-    arguments = [f"description={literal(words)}"]
+    arguments = [f"description={literal(description)}"]
     arguments += [f"{key}={bound}" for key, bound in bounds.items() if bound is not None]
-    arguments += [f"default={default}", *([] if option else ["deprecated=True"])]
+    arguments.append(f"default={default}")
+    if not option:
+        arguments.append("deprecated=True")
     comment = "  # type: ignore[type-arg]" if for_mypy and "dict" in annotation else ""
     lines = "".join(f"            {argument},\n" for argument in arguments)
     return f"        {name}: {annotation} = Input({comment}\n{lines}        ),\n"

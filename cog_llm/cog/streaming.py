@@ -40,7 +40,7 @@ _interrupted = threading.local()
 
 
 def stream_every_predictor() -> None:
-    """For the predictor that this worker is about to make, whichever class it extends."""
+    """Apply the workaround to the predictor that this worker is about to make, of any class."""
 
     def new(cls: type[Any], *args: Any, **options: Any) -> Any:
         predictor = object.__new__(cls)
@@ -52,6 +52,7 @@ def stream_every_predictor() -> None:
 
 
 def send_chunks_as_they_come(predictor: Any) -> None:
+    """Inside Cog's worker, wrap the predictor's `run` if it is an async generator."""
     for name in ("run", "predict"):
         method = getattr(type(predictor), name, None)
         if method and inspect.isasyncgenfunction(method) and _is_in_worker() and _hook_into_cog():
@@ -64,6 +65,7 @@ def _is_in_worker() -> bool:
 
 @functools.cache
 def _fall_back(reason: str) -> None:
+    """Warn, once for each reason, that the workaround is off."""
     logger.warning(
         "%s, so streaming is left to Cog, and a reply may arrive only once it is complete. "
         "Install coglet %s.",
@@ -74,6 +76,7 @@ def _fall_back(reason: str) -> None:
 
 @functools.cache
 def _hook_into_cog() -> bool:
+    """Install the hooks that hear of a cancellation, and say whether this Cog took them."""
     version = str(getattr(coglet, "__version__", "?"))
     if not version.startswith(f"{KNOWN_VERSION}."):
         _fall_back(f"coglet {version} is new to cog-llm")
@@ -95,6 +98,7 @@ def _note_interruption(self: BaseException, *args: object) -> None:
 def _submit_and_hear_cancel(
     coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop
 ) -> Future[Any]:
+    """Do as `asyncio.run_coroutine_threadsafe`, and pass a cancel on even after the end."""
     cancellation: Future[None] = Future()
     if getattr(_interrupted, "scope", None) is cog.current_scope():
         cancellation.cancel()
@@ -114,6 +118,7 @@ def _submit_and_hear_cancel(
 
 
 def _returning_generator(run: Callable[..., AsyncGenerator[Any, None]]) -> Callable[..., Any]:
+    """Turn an async generator function into a coroutine that returns a plain generator."""
     signature = inspect.signature(run)
 
     @functools.wraps(run)
@@ -137,7 +142,7 @@ def _drain(
     loop: asyncio.AbstractEventLoop,
     context: contextvars.Context,
 ) -> Generator[Any, None, None]:
-    """Runs on the thread that Cog gives this prediction.
+    """Yield the source's chunks, on the thread that Cog gives this prediction.
 
     The reply starts only here, so however Cog drops the prediction, it has either not begun or is
     stopped.
@@ -146,7 +151,8 @@ def _drain(
     tasks: list[asyncio.Task[None]] = []
 
     def begin() -> None:
-        tasks.append(task := loop.create_task(_pump(source, chunks), context=context))
+        task = loop.create_task(_pump(source, chunks), context=context)
+        tasks.append(task)
         task.add_done_callback(lambda _: chunks.put(_END))
         cancellation.add_done_callback(lambda _: loop.call_soon_threadsafe(task.cancel))
         if cancellation.cancelled():
@@ -163,7 +169,7 @@ def _drain(
 
 
 def _next_chunk(chunks: queue.SimpleQueue[Any]) -> Any:
-    """Cog's exception may come late, and is raised only once this thread wakes."""
+    """Wait for a chunk. It wakes now and then, since only then can Cog's exception be raised."""
     while True:
         with suppress(queue.Empty):
             return chunks.get(timeout=_WAKE_SECONDS)

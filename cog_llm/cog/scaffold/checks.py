@@ -1,4 +1,4 @@
-"""Where a project's files disagree, so that its image would not be what runs here."""
+"""Checking that a project's image would run what runs here, and would hold no secret."""
 
 import re
 from collections.abc import Iterator
@@ -8,16 +8,23 @@ from ...config import Settings, load_settings
 from ...config.files import read_text
 from ...config.load import config_in
 from ...engines.registry import engine_of
+from ...system.credentials import has_password, is_signed, secrets_in
 from ..project import COG_CONFIG, read_cog_config
 from .files import needs_dockerfile, needs_gpu
-from .secrets import secrets_in_config
+
+_FOR_WEIGHTS = (
+    "Use an address that needs none, or put the weights in the project's folder, or set "
+    "COG_WEIGHTS where the container runs."
+)
+_ON_PURPOSE = "To publish a signed URL on purpose, give `init` --allow-signed-url."
 
 
 def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
-    """Only for a project that `init` wrote."""
+    """Yield a sentence for each fault in a project that `init` wrote. Others are not checked."""
     wheels = [f"vendor/{path.name}" for path in sorted(folder.glob("vendor/cog_llm-*.whl"))]
     config = read_cog_config(folder / COG_CONFIG)
-    if not (wheels and isinstance(build := config.get("build"), dict)):
+    build = config.get("build")
+    if not (wheels and isinstance(build, dict)):
         return
     own = config_in(folder)
     if own:  # the image has no variable or flag from here
@@ -41,8 +48,36 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
     if has_dockerfile and (is_for_gpu or needs_dockerfile(settings)):
         text = read_text(folder / "Dockerfile")
         wanted = {"COG_PREDICT_TYPE_STUB": config.get("run") or config.get("predict")}
-        wanted |= {"ENGINE": engine} if needs_dockerfile(settings) else {}
+        if needs_dockerfile(settings):
+            wanted["ENGINE"] = engine
         for name, value in wanted.items():
             stated = re.search(rf"\b{name}=(\S+)", text)
             if stated and stated[1] != value:
                 yield f"Dockerfile has {stated[0]}, and the project has {value}. Make them agree."
+
+
+def secrets_in_config(settings: Settings, *, allow_signed: bool = False) -> Iterator[str]:
+    """Yield a sentence for each secret, which whoever pulls the image could read."""
+    weights = {name: getattr(settings, name) for name in ("model", "tokenizer", "lora")}
+    weights |= {f"{name} in loras": place for name, place in settings.loras.items()}
+    for name, place in weights.items():
+        if place and has_password(place):
+            yield _secret_found(name, "a password", _FOR_WEIGHTS)
+        elif place and is_signed(place) and not allow_signed:
+            yield _secret_found(name, "a signature or a token", f"{_FOR_WEIGHTS} {_ON_PURPOSE}")
+    if any(has_password(url) or is_signed(url) for url in settings.engine_urls):
+        ways = _at_run_time("COG_LLM_ENGINE_API_KEY or COG_LLM_ENGINE_URL")
+        yield _secret_found("engine_url", "a key or a password", ways)
+    for name, _ in secrets_in(settings.engine_args):
+        ways = _at_run_time("HF_TOKEN or COG_LLM_ENGINE_ARGS")
+        yield _secret_found(f"{name} in engine_args", "a secret", ways)
+    if settings.api_key:
+        yield _secret_found("api_key", "a key", _at_run_time("COG_LLM_API_KEY"))
+
+
+def _at_run_time(variables: str) -> str:
+    return f"Leave it out, and set {variables} where the container runs."
+
+
+def _secret_found(name: str, what: str, ways: str) -> str:
+    return f"{name} has {what}, and an image's config is no place for one. {ways}"

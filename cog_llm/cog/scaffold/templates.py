@@ -1,8 +1,6 @@
-"""The config.yaml that a project starts from.
+"""The texts that a new project starts from."""
 
-The repository's own cannot serve, since whoever deploys from there may have put a signed URL in it.
-"""
-
+# The repository's own config.yaml cannot serve: whoever deploys from there may put a secret in it.
 EXAMPLE_CONFIG = r"""
 # This deployment's settings. All are optional; `cog-llm serve --help` lists the rest.
 # A flag (--model) or a variable (COG_LLM_MODEL) overrides this file, and so does COG_WEIGHTS.
@@ -29,3 +27,65 @@ EXAMPLE_CONFIG = r"""
 
 max_concurrency: 64
 """.lstrip()
+PREDICTOR = '''\
+"""The Cog model. Add inputs of your own, and any work before and after the model.
+
+Cog reads this signature from the source text, so it can hold only literals. A default of None
+follows config.yaml, and then the model's generation_config.json.
+"""
+
+import cog
+from cog import AsyncConcatenateIterator, Input, Path
+
+from cog_llm import BasePredictor
+
+
+class Predictor(BasePredictor):
+{copied}\
+    @cog.concurrent(max={concurrency})
+    @cog.streaming
+    async def run(
+        self,
+{parameters}    ) -> AsyncConcatenateIterator[str]:
+        inputs = self.model_inputs(locals())
+        async for text in self.stream(**inputs):
+            yield text
+'''
+COPIED_DEFAULTS = """\
+    # The form shows these defaults of config.yaml. Change them in both files, or the start stops.
+    defaults_from_config = {names}
+
+"""
+README = """\
+# A language model for Replicate
+
+`config.yaml` names the model, and `predict.py` has its inputs. `vendor/` holds cog-llm itself.
+
+Run it in this folder, without Docker:
+
+```sh
+cog-llm doctor                  # checks the config, the weights and the predictor
+cog-llm predict "Why is the sky blue?"
+cog-llm serve --api cog         # Cog's server, on 127.0.0.1:5000
+```
+
+With Docker and Cog 0.23.1 or later, after creating the model on Replicate:
+
+```sh
+{docker}
+```
+
+Every cold boot there fetches the weights. To ship your own, or to start sooner, run
+`cog-llm pack MODEL -o model.tar{pack}`, upload the tarball, and set `model` to its URL.
+"""
+COG_COMMANDS = """\
+cog run -i prompt="Why is the sky blue?"
+cog push r8.im/YOUR-NAME/YOUR-MODEL"""
+DOCKERFILE_COMMANDS = """\
+cog build --dockerfile Dockerfile -t my-llm
+cog run my-llm --setup-timeout 1800 -i prompt="Why is the sky blue?"
+cog push r8.im/YOUR-NAME/YOUR-MODEL --dockerfile Dockerfile"""
+DOCKERFILE_NOTE = """\
+# Build and push with `--dockerfile Dockerfile`. Cog then ignores build steps and `environment`.
+"""
+GITIGNORE = ".cog/\n.cache/\n.env\n.env.*\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n"

@@ -24,7 +24,7 @@ _METADATA = {
 
 
 def wheel_bytes() -> bytes:
-    """The same package gives the same bytes, however it was installed."""
+    """Return the wheel. The same package gives the same bytes, however it was installed."""
     package = package_data.PACKAGE
     paths = {
         f"cog_llm/{package_data.IN_WHEEL}/{name}": package_data.TOP / name
@@ -36,7 +36,8 @@ def wheel_bytes() -> bytes:
     files |= {f"{_INFO}/{name}": text.encode() for name, text in _METADATA.items()}
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = 0o100644 << 16
