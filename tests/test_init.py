@@ -18,14 +18,15 @@ from cog_llm.engines.registry import LAUNCHABLE
 from cog_llm.request.options import Offered, offered_in
 
 from .support import ROOT
+from .support.in_process import call_cli
 from .support.processes import assert_refused, run_cli
 from .support.tiny_adapters import write_adapter
 
 AWKWARD = 'Say "no": it\'s {not} # a\n  comment'
 
 
-def init(*words, **options):
-    result = run_cli("init", *words, **options)
+def init(*words, run=call_cli, **options):
+    result = run("init", *words, **options)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -41,25 +42,29 @@ def as_cog_reads(source):
 
 
 def test_a_text_is_a_literal_only_if_cog_and_python_read_it_alike():
-    rng, written = random.Random(0), 0
+    rng = random.Random(0)
+    written = 0
     for _ in range(3000):
         text = "".join(rng.choices("a \"'\\\n\r\t\0é{", k=rng.randint(1, 6)))
-        if source := literal(text):
+        source = literal(text)
+        if source:
             written += 1
             assert ast.literal_eval(source) == as_cog_reads(source) == text
     assert written > 1000
 
 
+@pytest.mark.slow
 async def test_the_form_has_the_deployments_defaults_and_a_start_stops_if_they_move(
     triton, tiny_model, tmp_path, monkeypatch
 ):
     texts = ["--system-prompt", AWKWARD, "--prompt-template", "{system_prompt}Q: {prompt}"]
     more = ["--defaults", "{max_tokens: 16}", "--stop-sequences", "no,0", "--max-concurrency", 8]
-    init("p", "--model", tiny_model, *texts, *more, env={"COG_LLM_PRECISION": "int8"})
+    init("p", "--model", tiny_model, *texts, *more, run=run_cli, env={"COG_LLM_PRECISION": "int8"})
     monkeypatch.chdir("p")
     monkeypatch.syspath_prepend(tmp_path)  # so that the path is restored afterwards
     monkeypatch.setitem(sys.modules, "predict", None)  # Cog's loader puts the project's there
-    settings, project = load_settings(), Project.load(tmp_path / "p")
+    settings = load_settings()
+    project = Project.load(tmp_path / "p")
     assert (settings.system_prompt, settings.precision) == (AWKWARD, None)
     schemas = input_schemas(project.run)
     assert schemas.keys() == set(offered_in(Offered.COG))
@@ -97,7 +102,7 @@ async def test_the_form_has_the_deployments_defaults_and_a_start_stops_if_they_m
     assert re.search(r"problem +E1314 .*max_tokens defaults to 16", report)
     assert re.search(r"warning +The image would take 8 .* is 9", report)
     Path("predict.py").unlink()
-    init(".")
+    init(".", run=run_cli)
     assert "warning" not in run_cli("doctor").stdout
 
 
@@ -106,11 +111,11 @@ def test_it_overwrites_nothing_and_drops_no_flag():
     Path("a b/p/predict.py").write_text("mine")
     before = contents("a b")
     assert "wrote" not in init("a b/p").stdout
-    assert_refused(run_cli("init", "a b/p", "--model", "org/other"), "Set model there")
+    assert_refused(call_cli("init", "a b/p", "--model", "org/other"), "Set model there")
     assert contents("a b") == before
-    assert_refused(run_cli("init", "a b/p/predict.py"), "E1309")
+    assert_refused(call_cli("init", "a b/p/predict.py"), "E1309")
     for words in (["--engine", "remote"], ["--api-key", "k"], ["--model", "gone.tar"]):
-        assert_refused(run_cli("init", "q", *words), "E1")
+        assert_refused(call_cli("init", "q", *words), "E1")
     assert not Path("q").exists()
 
 

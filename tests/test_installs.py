@@ -1,12 +1,13 @@
 """The project as users get it: a wheel, a Git URL, and the files and packages of each image."""
 
 import fnmatch
+import io
 import os
 import re
 import shutil
 import subprocess
 import sys
-import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -36,19 +37,19 @@ def run(*command, **options):
     subprocess.run(list(map(str, command)), check=True, **options)
 
 
-def new_venv(folder, *requirements, cwd=None):
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """One environment for all the tests, so that the packages they share are compiled once."""
+    folder = tmp_path_factory.mktemp("installs") / "vénv"
     run(UV, "venv", "--quiet", "--python", sys.executable, folder)
-    run(
-        UV,
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        folder / "bin" / "python",
-        *requirements,
-        cwd=cwd,
-    )
-    return folder / "bin"
+    return folder
+
+
+def install_only(venv, *requirements, cwd=None):
+    """Install these, remove every other package, and return the folder of programs."""
+    options = ["--quiet", "--exact", "--reinstall-package", "cog-llm"]
+    run(UV, "pip", "install", "--python", venv / "bin" / "python", *options, *requirements, cwd=cwd)
+    return venv / "bin"
 
 
 @pytest.fixture
@@ -64,18 +65,13 @@ def source(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "src", ignore=ignored)
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-async def test_an_install_runs_from_another_folder(tmp_path, source, tiny_model, form):
-    if form == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)
-        requirement = next(tmp_path.glob("*.whl"))
-    else:
-        for words in ("init -q", "add .", "-c user.name=t -c user.email=t@t.invalid commit -qm t"):
-            run("git", *words.split(), cwd=source)
-        requirement = f"git+{source.as_uri()}"
-    command = [
-        new_venv(tmp_path / "vénv", requirement, "-c", ROOT / "requirements.txt") / "cog-llm"
-    ]
+@pytest.mark.slow
+async def test_an_install_from_git_runs_from_another_folder(tmp_path, venv, source, tiny_model):
+    """The installer builds a wheel of the checkout, so this covers a wheel too."""
+    for words in ("init -q", "add .", "-c user.name=t -c user.email=t@t.invalid commit -qm t"):
+        run("git", *words.split(), cwd=source)
+    programs = install_only(venv, f"git+{source.as_uri()}", "-c", ROOT / "requirements.txt")
+    command = [programs / "cog-llm"]
     shutil.rmtree(source)
     settings = ("--model", tiny_model, "--defaults", "{temperature: 0, max_tokens: 8}")
     result = run_cli("predict", "red", *settings, "--launcher", "mpirun", command=command)
@@ -86,18 +82,22 @@ async def test_an_install_runs_from_another_folder(tmp_path, source, tiny_model,
     assert (tmp_path / "project" / WHEEL).read_bytes() == wheel_bytes()
 
 
-def test_the_wheel_ships_the_files_that_the_code_expects():
-    targets = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"][
-        "targets"
-    ]
-    assert targets["wheel"]["force-include"] == {
-        n: f"cog_llm/_shipped/{n}" for n in package_data.FILES
-    }
+def test_a_built_wheel_has_the_same_files_as_a_projects_wheel(tmp_path, source):
+    def package_files(wheel):
+        with zipfile.ZipFile(wheel) as archive:
+            return {n: archive.read(n) for n in archive.namelist() if n.startswith("cog_llm/")}
+
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)
+    built = package_files(next(tmp_path.glob("*.whl")))
+    assert built.keys() >= {f"cog_llm/_shipped/{name}" for name in package_data.FILES}
+    assert built == package_files(io.BytesIO(wheel_bytes()))
 
 
-async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):
+@pytest.mark.slow
+async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path, venv):
     """With only what the project's image would install, and started as the image starts."""
-    row, project = reference.load("lora.json")["smollm2-0"], tmp_path / "my model"
+    row = reference.load("lora.json")["smollm2-0"]
+    project = tmp_path / "my model"
     packed = run_cli("pack", write_smollm2_adapter(tmp_path / "lora", SMOLLM2), "-o", "tuned.tar")
     checksum = re.search(r"sha256: (\w+)", packed.stdout)[1]
     with FileServer({"/tuned.tar": (tmp_path / "tuned.tar").read_bytes()}) as files:
@@ -109,7 +109,7 @@ async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):
         (project / "predict.py").write_text(
             source.replace("yield text", "yield text.upper() if loud else text")
         )
-        programs = new_venv(tmp_path / "venv", "-r", "requirements.txt", cwd=project)
+        programs = install_only(venv, "-r", "requirements.txt", cwd=project)
         env = {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(project / ".cache")}
         with Server("--api", "cog", command=[programs / "cog-llm"], env=env, cwd=project) as server:
             async with CogClient(server.url).stream(prompt=row["prompt"], loud=True) as events:
@@ -122,10 +122,8 @@ async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):
     env |= {"PATH": f"{programs}:{os.defpath}", "PORT": str(port)}
     env["COG_PREDICT_TYPE_STUB"] = yaml.safe_load((project / "cog.yaml").read_text())["run"]
     command = [programs / "python", "-m", "cog.server.http", "--host", "127.0.0.1"]
-    image, cog = (
-        Child(command, RunFolder(), env=env, cwd=project),
-        CogClient(f"http://127.0.0.1:{port}"),
-    )
+    image = Child(command, RunFolder(), env=env, cwd=project)
+    cog = CogClient(f"http://127.0.0.1:{port}")
     try:
         await _wait_until_ready(image, str(cog.http.base_url))
         assert await cog.text(prompt=row["prompt"]) == row["text"]
@@ -133,24 +131,18 @@ async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path):
         await image.stop()
 
 
-async def test_the_gpu_path_runs_with_only_its_own_requirements(tmp_path, source, tiny_model):
-    python = (
-        new_venv(tmp_path / "venv", "--no-deps", "-r", source / "requirements-gpu.txt") / "python"
-    )
-    assert not list((tmp_path / "venv").glob("lib/*/site-packages/openvino*"))
-    command, env = [python, "-m", "cog_llm"], GpuMachine(tmp_path / "machine").env
+@pytest.mark.slow
+async def test_the_gpu_path_runs_with_only_its_own_requirements(tmp_path, venv, source, tiny_model):
+    python = install_only(venv, "--no-deps", "-r", source / "requirements-gpu.txt") / "python"
+    packages = [path.name for path in venv.glob("lib/*/site-packages/*")]
+    assert "cog" in packages
+    assert not [name for name in packages if name.startswith(("openvino", "cog_llm"))]
+    command = [python, "-m", "cog_llm"]
+    env = GpuMachine(tmp_path / "machine").env
     assert_refused(run_cli("predict", "Hi", command=command, env=env, cwd=source), "E1000")
     lora = write_adapter(tmp_path / "lora", base=tiny_model)
-    merged = run_cli(
-        "pack",
-        lora,
-        "--engine",
-        "vllm",
-        "-o",
-        "m.tar",
-        command=command,
-        env={"PYTHONPATH": str(source)},
-    )
+    words = ("pack", lora, "--engine", "vllm", "-o", "m.tar")
+    merged = run_cli(*words, command=command, env={"PYTHONPATH": str(source)})
     assert merged.returncode == 0, merged.stderr
     write_engine(source / "weights")  # baked in
     (source / "config.yaml").write_text("model: weights")

@@ -21,7 +21,8 @@ from .support import ROOT
 from .support.file_server import FileServer
 from .support.gguf_files import llama_server, write_gguf
 from .support.gpu_machine import write_program
-from .support.processes import assert_refused, engine_key, run_cli
+from .support.in_process import call_cli, resolve
+from .support.processes import assert_refused, engine_key
 from .support.stand_ins import SERVERS
 from .support.tiny_adapters import write_adapter
 from .support.tiny_tokenizer import write_model
@@ -75,8 +76,9 @@ async def test_the_deployments_own_value_replaces_one_that_weights_may_not_set(m
 
 async def test_another_engine_does_not_leave_out_the_packed_rope(model):
     edit(model / "predictor_config.json", engine_args={"rope_theta": 1e6})
+    resolve(model)
     with pytest.raises(errors.InvalidPredictorConfig, match="rope_theta"):
-        await LLM(model).inspect()
+        await LLM(model, cache_dir="cache").inspect()
 
 
 @pytest.mark.parametrize(
@@ -115,14 +117,14 @@ async def test_a_manifest_names_no_other_setting_or_file(model, changes):
         await LLM(model).weights()
 
 
-async def test_a_downloaded_adapter_does_not_choose_among_our_files(model, tmp_path):
+def test_a_downloaded_adapter_does_not_choose_among_our_files(model, tmp_path):
     with tarfile.open("a.tar", "w") as archive:
         archive.add(write_adapter(tmp_path / "adapter", base=model), ".")
     with (
         FileServer({"/a.tar": Path("a.tar").read_bytes()}) as web,
         pytest.raises(errors.GenericError, match="is not on the Hub"),
     ):
-        await LLM(f"{web.url}/a.tar").weights()
+        resolve(f"{web.url}/a.tar")
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ async def test_a_downloaded_adapter_does_not_choose_among_our_files(model, tmp_p
     ids=str,
 )
 def test_init_writes_no_secret(flags):
-    result = run_cli("init", "p", *flags)
+    result = call_cli("init", "p", *flags)
     assert_refused(result, "E1100")
     assert "where the container runs" in result.stderr
     assert "SECRET" not in result.stderr + result.stdout
@@ -150,13 +152,13 @@ def test_init_writes_no_secret(flags):
 
 
 def test_init_takes_a_signed_url_on_purpose_and_doctor_sees_a_secret_that_was_added(monkeypatch):
-    assert run_cli("init", "q", "--model", "https://example.com/m?id=7&download=1").returncode == 0
-    assert run_cli("init", "p", "--model", SIGNED, "--allow-signed-url").returncode == 0
+    assert call_cli("init", "q", "--model", "https://example.com/m?id=7&download=1").returncode == 0
+    assert call_cli("init", "p", "--model", SIGNED, "--allow-signed-url").returncode == 0
     monkeypatch.chdir("p")
     for name in (".gitignore", ".dockerignore"):
         assert ".env" in Path(name).read_text().splitlines()
     Path("config.yaml").write_text(Path("config.yaml").read_text() + "api_key: SECRET\n")
-    report = run_cli("doctor").stdout
+    report = call_cli("doctor").stdout
     assert "api_key has a key, and an image's config is no place" in report
     assert "SECRET" not in report
 
@@ -176,7 +178,7 @@ def test_init_takes_a_signed_url_on_purpose_and_doctor_sees_a_secret_that_was_ad
 )
 def test_a_mistyped_signed_url_is_not_repeated(address):
     for command in (("predict", "Hi"), ("init", "p", "--allow-signed-url"), ("doctor",)):
-        result = run_cli(*command, "--model", address)
+        result = call_cli(*command, "--model", address)
         assert result.returncode
         assert "SECRET" not in result.stdout + result.stderr
 
@@ -218,7 +220,8 @@ async def test_what_an_engine_prints_of_its_secrets_is_not_repeated(tiny_model, 
 
 
 async def assert_answers_only_us(llm, paths, *, is_on_command_line=False):
-    url, key = llm._pipeline.supervisor.instance.url, engine_key(llm)
+    url = llm._pipeline.supervisor.instance.url
+    key = engine_key(llm)
     async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
         for method, path in paths:
             for headers in ({}, {"authorization": "Bearer " + "0" * len(key)}):
@@ -230,6 +233,7 @@ async def assert_answers_only_us(llm, paths, *, is_on_command_line=False):
     assert any(key in word for word in words) == is_on_command_line
 
 
+@pytest.mark.slow
 async def test_triton_answers_only_us(llm):
     model = "/v2/models/tensorrt_llm"
     paths = [("POST", f"{model}/{route}") for route in ("generate_stream", "generate", "infer")]
@@ -239,6 +243,7 @@ async def test_triton_answers_only_us(llm):
         await LLM(llm.info.name, engine_url=llm._pipeline.supervisor.instance.url).start()
 
 
+@pytest.mark.slow
 async def test_llama_server_answers_only_us(tmp_path):
     file = write_gguf(write_model(tmp_path / "model"), tmp_path / "m.gguf")
     async with LLM(file, engine_executable=llama_server()) as llm:
@@ -246,6 +251,7 @@ async def test_llama_server_answers_only_us(tmp_path):
         await assert_answers_only_us(llm, [*paths, ("GET", "/slots"), ("GET", "/props")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", SERVERS)
 async def test_a_gpu_server_answers_only_us(engine, stand_ins, tiny_model):
     async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
@@ -253,6 +259,7 @@ async def test_a_gpu_server_answers_only_us(engine, stand_ins, tiny_model):
         await assert_answers_only_us(llm, paths, is_on_command_line=engine == "lmdeploy")
 
 
+@pytest.mark.slow
 async def test_the_working_folder_is_not_taken_for_a_secret(model, tmp_path, monkeypatch):
     monkeypatch.setenv("PWD", str(tmp_path))
     (model / "model.safetensors").write_bytes(b"cut")

@@ -11,6 +11,8 @@ import pytest
 from tests.support.cog_client import CogClient, first_output, rest_of
 from tests.support.processes import Server, descendants, eventually
 
+pytestmark = pytest.mark.slow
+
 # It goes on past its first chunk only once the test makes the file `go`.
 WAITING = """\
 import asyncio, pathlib
@@ -104,24 +106,28 @@ def hold(owner, name):
 """
 
 
-@pytest.mark.parametrize("how", ["cancel", "hang up"])
 @pytest.mark.parametrize("moment", ["typing, 'get_type_hints'", "streaming, '_submit'"])
-async def test_a_cancel_before_cog_has_the_future_stops_the_prediction(moment, how):
+async def test_a_cancel_before_cog_has_the_future_stops_the_prediction(moment):
     with serve(f"{HOLDING}hold({moment})") as server:
         cog = CogClient(server.url)
-        Path("hold").touch()
-        async with cog.stream("early") as events:
-            await eventually(Path("held").exists)
-            if how == "cancel":
-                await cog.http.post("/predictions/early/cancel")
-                assert (await rest_of(events))[0] == ""
-        await eventually(lambda: not Path("held").exists())
-        # Some of these run on the thread that was interrupted.
-        async with contextlib.AsyncExitStack() as stack:
-            streams = [await stack.enter_async_context(cog.stream(name=name)) for name in "bcd"]
-            assert [await first_output(events) for events in streams] == ["b", "c", "d"]
-            assert running() == ["b", "c", "d"]
-        await eventually(lambda: not running())
+        for how in ("cancel", "hang-up"):
+            Path("hold").touch()
+            async with cog.stream(how) as events:
+                await eventually(Path("held").exists)
+                if how == "cancel":
+                    await cog.http.post("/predictions/cancel/cancel")
+                    assert (await rest_of(events))[0] == ""
+            await eventually(lambda: not Path("held").exists())
+            await assert_only_new_predictions_run(cog)
+
+
+async def assert_only_new_predictions_run(cog):
+    """Some of these run on the thread that was interrupted."""
+    async with contextlib.AsyncExitStack() as stack:
+        streams = [await stack.enter_async_context(cog.stream(name=name)) for name in "bcd"]
+        assert [await first_output(events) for events in streams] == ["b", "c", "d"]
+        assert running() == ["b", "c", "d"]
+    await eventually(lambda: not running())
 
 
 async def test_the_server_exits_when_its_worker_dies():

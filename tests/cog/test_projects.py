@@ -11,6 +11,7 @@ from cog_llm.cog.project import Project
 from cog_llm.cog.schema import openapi_document
 from tests.support import ROOT, SMOLLM2
 from tests.support.cog_client import CogClient
+from tests.support.in_process import call_cli, resolve
 from tests.support.processes import Server, assert_refused, run_cli
 
 PLAIN = """\
@@ -54,6 +55,7 @@ def project(source, config="run: model.py:Runner"):
     Path("note.txt").write_text("n")
 
 
+@pytest.mark.slow
 async def test_the_example_has_its_own_inputs_and_streams(tmp_path):
     shutil.copytree(ROOT / "examples" / "summarise", tmp_path, dirs_exist_ok=True)
     assert len(Path("predict.py").read_text().splitlines()) <= 15
@@ -66,7 +68,8 @@ async def test_the_example_has_its_own_inputs_and_streams(tmp_path):
         cog = CogClient(server.url)
         async with cog.stream(text=text, words=9) as events:
             seen = [event async for event in events]
-        names, prediction = [name for name, _ in seen], seen[-1][1]
+        names = [name for name, _ in seen]
+        prediction = seen[-1][1]
         assert names[: names.index("metric")].count("output") > 2
         assert "".join(prediction["output"]) + "\n" == result.stdout
         assert 0 < prediction["metrics"]["output_token_count"] <= 27
@@ -74,6 +77,7 @@ async def test_the_example_has_its_own_inputs_and_streams(tmp_path):
             assert (await cog.http.post("/predictions", json={"input": inputs})).status_code == 422
 
 
+@pytest.mark.slow
 async def test_a_prediction_that_asks_twice_counts_the_tokens_of_both(tiny_model):
     project(TWICE)
     with Server("--api", "cog", "--model", tiny_model) as server:
@@ -81,21 +85,12 @@ async def test_a_prediction_that_asks_twice_counts_the_tokens_of_both(tiny_model
     assert json.dumps(prediction["metrics"]["output_token_count"]) == "7"
 
 
-async def test_any_cog_predictor_runs_with_its_types_defaults_and_files():
+def test_any_cog_predictor_runs_with_its_types_defaults_and_files():
     project(PLAIN)
     given = ["count=2", "tags=a", "tags=b", "loud=yes", "file=@note.txt", "key=@@k"]
-    result = run_cli("predict", "7", *(f"-i{pair}" for pair in given))
-    assert json.loads(result.stdout)["got"] == [
-        "m",
-        "n",
-        2,
-        "7",
-        "warm",
-        ["a", "b"],
-        True,
-        "n",
-        "@k",
-    ]
+    result = call_cli("predict", "7", *(f"-i{pair}" for pair in given))
+    expected = ["m", "n", 2, "7", "warm", ["a", "b"], True, "n", "@k"]
+    assert json.loads(result.stdout) == {"got": expected}
     for words, named in [
         ([], "count is required"),
         (["-i", "count=x"], "count is invalid"),
@@ -103,7 +98,12 @@ async def test_any_cog_predictor_runs_with_its_types_defaults_and_files():
         (["-i", "count=1", "-i", "temperature=0"], "not one of"),
         (["-i", "max_tokens=1"], "Unknown input"),
     ]:
-        assert_refused(run_cli("predict", *words), named)
+        assert_refused(call_cli("predict", *words), named)
+
+
+@pytest.mark.slow
+async def test_any_cog_predictor_is_served_with_its_types_and_defaults():
+    project(PLAIN)
     with Server("--api", "cog") as server:
         cog = CogClient(server.url)
         output = (await cog.predict(count=1))["output"]
@@ -133,7 +133,8 @@ def test_doctor_names_the_defaults_that_cog_would_misread(tiny_model):
         'a: int = N, b: str = cog.Input(default="\\n"), c: int = M, d: str = "x", e: float = -1'
     )
     project(f"N, M = 1, 2\nM = 2\n{TWICE}".replace("prompt: str", inputs))
-    report = run_cli("doctor", "--model", tiny_model).stdout
+    resolve(tiny_model)
+    report = call_cli("doctor", "--model", tiny_model, "--cache-dir", "cache").stdout
     assert sorted(re.findall(r"misread the default of (\w)", report)) == ["a", "b"]
 
 
@@ -150,7 +151,7 @@ class Runner(cog.BaseRunner):
         return self.llm.settings.model
 """
     project(source)
-    assert run_cli("predict", "--model", tiny_model).stdout == f"{tiny_model}\n"
+    assert call_cli("predict", "--model", tiny_model).stdout == f"{tiny_model}\n"
 
 
 @pytest.mark.parametrize("command", [["predict"], ["serve", "--api", "cog", "--port", "0"]])
@@ -161,16 +162,17 @@ class Runner(cog.BaseRunner):
         ("", "predict: model.py:Runner", "no attribute 'Runner'"),
         ("\nimport nothing_of_that_name", "run: model.py:Runner", "model.py, line 2"),
         (TWICE.replace("prompt: str", "prompt"), "run: model.py:Runner", "has no type"),
-        (
+        pytest.param(
             f"{TWICE}    async def setup(self): pass".replace("str)", "str = '')"),
             "run: model.py:Runner",
             "super()",
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["file", "class", "import", "type", "setup"],
 )
 def test_a_broken_predictor_is_never_replaced_by_the_built_in_one(command, source, config, named):
     project(source, config)
-    result = run_cli(*command)
+    result = call_cli(*command)
     assert_refused(result, "E1314")
     assert named in result.stderr

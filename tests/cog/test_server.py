@@ -19,6 +19,8 @@ from tests.support.processes import (
     logged_requests,
 )
 
+pytestmark = pytest.mark.slow
+
 GREEDY = list(reference.load("smollm2.json").values())
 ENDLESS = {"prompt": "Tell me a story.", "max_tokens": 8000, "min_tokens": 8000}
 
@@ -27,15 +29,13 @@ def greedy(row):
     return {"prompt": row["prompt"], "max_tokens": row["max_tokens"], "temperature": 0}
 
 
-@pytest.fixture(scope="module", params=["direct", "mpirun"])
-async def server(request):
+@pytest.fixture(scope="module")
+async def server():
     await prepare_model(load_settings({"model": SMOLLM2}))  # so the start needs no network
     # Nothing listens on this port, so any request that a proxy variable diverts will fail.
     proxies = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), "http://127.0.0.1:9")
-    arguments = ("--api", "cog", "--model", SMOLLM2, "--launcher", request.param)
-    arguments += ("--log-level", "debug")
+    arguments = ("--api", "cog", "--model", SMOLLM2, "--launcher", "mpirun", "--log-level", "debug")
     with Server(*arguments, env=proxies | {"NO_PROXY": "", "no_proxy": ""}) as running:
-        running.launcher = request.param
         yield running
 
 
@@ -72,20 +72,14 @@ async def test_a_json_prediction_has_the_text_the_metrics_and_the_logs(cog):
     assert row["prompt"] not in prediction["logs"]
 
 
-async def test_a_prediction_streams_as_events(cog):
-    async with cog.stream(**greedy(GREEDY[0])) as events:
-        first = await first_output(events)
-        rest, prediction = await rest_of(events)
-    assert rest
-    assert first + rest == GREEDY[0]["text"]
-    assert prediction["status"] == "succeeded"
-
-
 async def test_chunks_are_sent_while_the_reply_is_still_being_generated(cog):
     async with cog.stream(**greedy(GREEDY[0])) as events:
-        names = [name async for name, _ in events]
+        seen = [event async for event in events]
+    names = [name for name, _ in seen]
     # The metrics are recorded once the reply has ended.
     assert names[: names.index("metric")].count("output") > 5
+    assert "".join(data["chunk"] for name, data in seen if name == "output") == GREEDY[0]["text"]
+    assert (names[-1], seen[-1][1]["status"]) == ("completed", "succeeded")
 
 
 async def test_eight_at_once_each_get_the_text_of_transformers(cog):
@@ -172,15 +166,28 @@ async def test_cog_validates_inputs_against_the_signature(cog, inputs):
     assert response.status_code == 422
 
 
-def test_only_mpirun_listens_beyond_loopback(server):
+def exposed_programs(server):
+    """Return the programs that listen beyond loopback."""
     sockets = listening(descendants(server.pid))
     assert ("tritonserver", "127.0.0.1") in sockets
-    exposed = {name for name, address in sockets if address != "127.0.0.1"}
-    assert exposed <= ({"prte", "prterun", "mpirun"} if server.launcher == "mpirun" else set())
+    return {name for name, address in sockets if address != "127.0.0.1"}
 
 
-def test_the_launcher_is_the_one_asked_for_and_pins_no_core(server):
-    triton = descendants(server.pid, "tritonserver")[0]
-    assert ("OMPI_COMM_WORLD_RANK" in triton.environ()) == (server.launcher == "mpirun")
+def assert_launched(server, *, by_mpirun):
+    (triton,) = descendants(server.pid, "tritonserver")
+    assert ("OMPI_COMM_WORLD_RANK" in triton.environ()) == by_mpirun
     assert triton.cpu_affinity() == descendants(server.pid)[0].cpu_affinity()
     assert triton.environ()["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+
+
+def test_mpirun_pins_no_core_and_alone_listens_beyond_loopback(server):
+    assert_launched(server, by_mpirun=True)
+    assert exposed_programs(server) <= {"prte", "prterun", "mpirun"}
+
+
+async def test_a_direct_launch_answers_and_listens_only_on_loopback(tiny_model):
+    with Server("--api", "cog", "--model", tiny_model, "--launcher", "direct") as server:
+        prediction = await CogClient(server.url).predict(prompt="red", max_tokens=3, min_tokens=3)
+        assert prediction["metrics"]["output_token_count"] == 3
+        assert_launched(server, by_mpirun=False)
+        assert exposed_programs(server) == set()

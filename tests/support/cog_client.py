@@ -30,7 +30,7 @@ class CogClient:
 
     @contextlib.asynccontextmanager
     async def stream(self, prediction_id=None, **inputs):
-        """Yields an iterator of (event, data)."""
+        """Start a prediction, and yield an iterator of (event, data)."""
         body = {"input": inputs} | ({"id": prediction_id} if prediction_id else {})
         while True:
             async with aconnect_sse(self.http, "POST", "/predictions", json=body) as source:
@@ -54,7 +54,7 @@ async def first_output(events):
 
 
 async def rest_of(events):
-    """The text still to come, and the finished prediction."""
+    """Return the text still to come, and the finished prediction."""
     seen = [event async for event in events]
     assert seen[-1][0] == "completed", seen[-1]
     return "".join(data["chunk"] for name, data in seen if name == "output"), seen[-1][1]

@@ -54,10 +54,14 @@ class FileServer:
         status, headers, body = entry if isinstance(entry, tuple) else (200, {}, entry)
         if id(body) not in self._tags:
             self._tags[id(body)] = (body, f'"{hashlib.sha1(body).hexdigest()}"')
-        headers, start, end = {"ETag": self._tags[id(body)][1]} | headers, 0, len(body)
+        headers = {"ETag": self._tags[id(body)][1]} | headers
+        start = 0
+        end = len(body)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", handler.headers.get("Range", ""))
         if asked and self.ranges and status == 200:
-            status, start, end = 206, int(asked[1]), min(int(asked[2] or end) + 1, end)
+            status = 206
+            start = int(asked[1])
+            end = min(int(asked[2] or end) + 1, end)
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
         handler.send_response(status)
         for name, value in (headers | {"Content-Length": end - start}).items():
@@ -72,7 +76,8 @@ class FileServer:
             return end
         with self._lock:
             if self.cut_once_at is not None and start <= self.cut_once_at < end:
-                end, self.cut_once_at = self.cut_once_at, None
+                end = self.cut_once_at
+                self.cut_once_at = None
             if self.budget is not None:
                 end = min(end, start + self.budget)
                 self.budget -= end - start

@@ -31,9 +31,13 @@ def write_gguf(
     add_bos=None,
     **fields,
 ):
-    """`marker_type` is that of the special tokens. `fields` are more keys, each with a text."""
+    """Write the checkpoint as GGUF, and return the path of its first part.
+
+    `marker_type` is that of the special tokens. `fields` are more keys, each with a text.
+    """
     config = json.loads((checkpoint / "config.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_file)
     writer.add_context_length(config["max_position_embeddings"])
@@ -52,7 +56,8 @@ def write_gguf(
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, values in load_file(checkpoint / "model.safetensors").items():
         # It rotates neighbouring values of a head, where transformers rotates its two halves.
-        if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
+        count = {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2])
+        if count:
             values = (
                 values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
             )
@@ -66,7 +71,8 @@ def write_gguf(
 
 def _add_tokenizer(writer, checkpoint, config, pre, marker_type):
     tokenizer = json.loads((checkpoint / "tokenizer.json").read_text())
-    model, special = tokenizer["model"], {added["content"] for added in tokenizer["added_tokens"]}
+    model = tokenizer["model"]
+    special = {added["content"] for added in tokenizer["added_tokens"]}
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     tokens += [f"[PAD{n}]" for n in range(len(tokens), config["vocab_size"])]
     kinds = {"<0x": gguf.TokenType.BYTE, "[PA": gguf.TokenType.UNUSED}

@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 from .tiny_models import BASE, PROMPT_IDS, VARIANTS, VOCAB, random_tensor, shapes
 
-TIED, BIASED = "llama-tied-sharded", "llama-biases-no-groups"
+TIED = "llama-tied-sharded"
+BIASED = "llama-biases-no-groups"
 QV = ["q_proj", "v_proj"]
 ALL = [*QV, "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TABLES = ["embed_tokens", "lm_head"]
@@ -46,7 +47,8 @@ def _tensors(variant, config, added, salt):
         is_table = module.endswith(tuple(TABLES))
         if module.endswith(tuple(config.get("modules_to_save", ()))):
             found[name] = random(name, (shape[0] + added * is_table, *shape[1:]))
-        if (ids := config.get("trainable_token_indices")) and module.endswith(TABLES[0]):
+        ids = config.get("trainable_token_indices")
+        if ids and module.endswith(TABLES[0]):
             found[f"{module}.token_adapter.trainable_tokens_delta"] = random(name, (len(ids), 64))
         is_left_out = "layers_to_transform" in config and ".0." not in name
         if is_left_out or not module.endswith(tuple(config["target_modules"])):
@@ -58,9 +60,12 @@ def _tensors(variant, config, added, salt):
             continue
         patterns = config.get("rank_pattern", {}).items()
         rank = next((r for key, r in patterns if re.search(f"{key}$", module)), config["r"])
-        down, up = "lora_A.weight", "lora_B.weight"
+        down = "lora_A.weight"
+        up = "lora_B.weight"
         if module.endswith(TABLES[0]):
-            down, up, shape = "lora_embedding_A", "lora_embedding_B", shape[::-1]
+            down = "lora_embedding_A"
+            up = "lora_embedding_B"
+            shape = shape[::-1]
         found[f"{module}.{down}"] = random(f"{module}.A", (rank, shape[1]))
         found[f"{module}.{up}"] = random(f"{module}.B", (shape[0], rank))
         if config.get("use_dora"):
@@ -78,7 +83,7 @@ def save_adapter(folder, config, tensors):
 
 
 def write_adapter(folder, kind="plain", base="", *, tensors=None, salt="a", **overrides):
-    """`tensors` adds or replaces tensors, or removes those given as None."""
+    """Write one of ADAPTERS. `tensors` adds or replaces tensors, or removes those that are None."""
     variant, changes, added = ADAPTERS[kind]
     config = {"r": 4, "lora_alpha": 8, "target_modules": QV} | changes
     values = _tensors(variant, config, added, salt) | (tensors or {})
@@ -86,8 +91,9 @@ def write_adapter(folder, kind="plain", base="", *, tensors=None, salt="a", **ov
 
 
 def write_smollm2_adapter(folder, base, salt=0):
-    """Strong enough to change SmolLM2-135M's wording, and too weak to garble it."""
-    random, tensors = np.random.RandomState(salt), {}
+    """Write an adapter strong enough to change SmolLM2-135M's wording, but not to garble it."""
+    random = np.random.RandomState(salt)
+    tensors = {}
     for layer in range(30):
         for name, width in (("q_proj", 576), ("v_proj", 192)):
             module = f"model.layers.{layer}.self_attn.{name}"

@@ -149,9 +149,11 @@ _DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
 
 
 def shapes(config):
-    hidden, wide = config["hidden_size"], config["intermediate_size"]
+    hidden = config["hidden_size"]
+    wide = config["intermediate_size"]
     head = config.get("head_dim") or hidden // config["num_attention_heads"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    queries = head * config["num_attention_heads"]
+    keys = head * config["num_key_value_heads"]
     found = {"model.embed_tokens.weight": (VOCAB, hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         found["lm_head.weight"] = (VOCAB, hidden)
@@ -159,9 +161,11 @@ def shapes(config):
     attention["o"] = (hidden, queries)
     mlp = {"gate": (wide, hidden), "up": (wide, hidden), "down": (hidden, wide)}
     family = config["model_type"]
-    norms = ["post_attention", *["input"] * ("olmo" not in family)]
-    norms += ["post_feedforward"] * family.startswith(("olmo", "gemma"))
-    norms += ["pre_feedforward"] * family.startswith("gemma")
+    norms = ["post_attention", "input"]
+    if family.startswith("olmo"):
+        norms = ["post_attention", "post_feedforward"]
+    elif family.startswith("gemma"):
+        norms += ["post_feedforward", "pre_feedforward"]
     if family == "phi3":
         attention = {"qkv": (queries + 2 * keys, hidden), "o": attention["o"]}
         mlp = {"gate_up": (2 * wide, hidden), "down": mlp["down"]}
@@ -176,7 +180,8 @@ def shapes(config):
             if family in ("qwen3", "gemma3_text", "olmo2", "olmo3") and letter in "qk":
                 size = shape[0] if "olmo" in family else head
                 found[f"{prefix}.self_attn.{letter}_norm.weight"] = (size,)
-        if shared := config.get("shared_intermediate_size"):
+        shared = config.get("shared_intermediate_size")
+        if shared:
             found[f"{prefix}.shared_mlp.input_linear.weight"] = (2 * shared, hidden)
             found[f"{prefix}.shared_mlp.output_linear.weight"] = (hidden, shared)
             continue
@@ -194,7 +199,7 @@ def random_tensor(name, shape):
 
 
 def write_checkpoint(folder, variant="llama", *, tensors=None, **overrides):
-    """`tensors` adds or replaces tensors, or removes those given as None."""
+    """Write one of VARIANTS. `tensors` adds or replaces tensors, or removes those that are None."""
     changes, dtype, shard_count = VARIANTS[variant]
     config = BASE | changes
     if config["rope_theta"] is None:

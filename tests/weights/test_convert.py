@@ -9,22 +9,21 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from cog_llm import LLM, errors
-from cog_llm.config import load_settings
 from cog_llm.engines.base import EngineRequest
 from cog_llm.engines.openvino.worker.options import WorkerOptions
 from cog_llm.engines.openvino.worker.pipeline import GenAiPipeline
-from cog_llm.loading import resolve
-from cog_llm.weights.cache import Cache, NotCached, file_sizes
+from cog_llm.text.tokenizer import Tokenizer
+from cog_llm.weights.cache.store import NotCached, file_sizes
 from tests import reference
+from tests.support.in_process import resolve
 from tests.support.tiny_models import PROMPT_IDS, VARIANTS, VOCAB
 from tests.support.tiny_tokenizer import write_model
 
 EXPECTED = reference.load("tiny.json")
 
 
-def convert(folder, *, may_build=True, **settings):
-    cache = Cache(folder.parent / "cache", may_build=may_build)
-    return resolve.resolve_model(load_settings({"model": folder, **settings}), cache).folder
+def convert(model, **settings):
+    return resolve(model, **settings).folder
 
 
 def last_logits(folder, count=48):
@@ -60,7 +59,8 @@ def test_each_family_computes_what_transformers_does(tmp_path, variant):
 @pytest.mark.parametrize("variant", ["llama", "qwen3"])
 def test_int8_is_half_the_size_and_close(tmp_path, variant):
     model = write_model(tmp_path / "model", variant)
-    small, large = convert(model, precision="int8"), convert(model)
+    small = convert(model, precision="int8")
+    large = convert(model)
     sizes = [(folder / "openvino_model.bin").stat().st_size for folder in (small, large)]
     assert sizes[0] < 0.6 * sizes[1]
     assert np.corrcoef(last_logits(small), EXPECTED[variant]["logits"])[0, 1] > 0.99
@@ -129,20 +129,20 @@ def test_a_gemma_3_that_sees_gives_its_text_part(tmp_path, prefix):
 
 
 @pytest.mark.parametrize("stated", [{"attn_logit_softcapping": 50.0}, {}])
-async def test_a_cap_on_attention_is_refused_with_the_ways_that_work(tmp_path, stated):
+def test_a_cap_on_attention_is_refused_with_the_ways_that_work(tmp_path, stated):
     """Gemma 2 has one unless its config says otherwise."""
     path = write_model(tmp_path / "model", "gemma2") / "config.json"
     config = json.loads(path.read_text())
     del config["attn_logit_softcapping"]
     path.write_text(json.dumps(config | stated))
     with pytest.raises(errors.UnsupportedModel, match=r"softcapping.*GGUF.*vllm") as caught:
-        await LLM(path.parent).inspect()
+        convert(path.parent)
     assert "optimum" not in str(caught.value)
 
 
 async def test_an_export_with_a_cap_on_attention_is_refused_too(tmp_path):
-    converted = await LLM(write_model(tmp_path / "model", "gemma2")).weights()
-    path = shutil.copytree(converted.folder, tmp_path / "export") / "config.json"
+    converted = convert(write_model(tmp_path / "model", "gemma2"))
+    path = shutil.copytree(converted, tmp_path / "export") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"attn_logit_softcapping": 50.0}))
     with pytest.raises(errors.UnsupportedModel, match="softcapping"):
         await LLM(path.parent).inspect()
@@ -175,7 +175,7 @@ def test_a_conversion_is_reused_until_its_source_its_format_or_its_files_change(
     folder = convert(model)
     assert convert(model, may_build=False) == folder
     with monkeypatch.context() as patch:
-        patch.setattr(resolve, "CONVERTER_FORMAT", -1)
+        patch.setattr("cog_llm.loading.resolve.CONVERTER_FORMAT", -1)
         with pytest.raises(NotCached):
             convert(model, may_build=False)
     (folder / "openvino_model.bin").write_bytes(b"")
@@ -184,6 +184,7 @@ def test_a_conversion_is_reused_until_its_source_its_format_or_its_files_change(
     assert greedy(convert(model), 12) == EXPECTED["llama3-rope"]["greedy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("made_here", [True, False])
 async def test_an_export_loads_as_it_is_and_schemas_hold_with_byte_fallback(tmp_path, made_here):
     export = shutil.copytree(convert(write_model(tmp_path / "model")), tmp_path / "modèle 🦜")
@@ -204,12 +205,11 @@ async def test_an_export_loads_as_it_is_and_schemas_hold_with_byte_fallback(tmp_
     assert (tmp_path / "câche").exists() != made_here
 
 
-async def test_code_that_comes_with_a_model_is_never_run(tmp_path):
+def test_code_that_comes_with_a_model_is_never_run(tmp_path):
     model = write_model(tmp_path / "model")
     (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Own: pass")
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
     with contextlib.suppress(errors.TokenizerNotFound):
-        async with LLM(model):
-            pass
+        Tokenizer.load(convert(model))
     assert not (tmp_path / "ran").exists()

@@ -16,21 +16,18 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.loading import prepare
-from cog_llm.loading.resolve import resolve_model
 from cog_llm.text import tokenizer
-from cog_llm.weights import digests
-from cog_llm.weights.cache import Cache, NotCached, storage_errors
+from cog_llm.weights.cache import Cache, NotCached, checksums
 from cog_llm.weights.stored import list_stored
+from tests.support.in_process import resolve
 from tests.support.processes import descendants, eventually
 
 CACHE = Path("cache")
 WEIGHTS = "openvino_model.bin"
 
 
-def convert(model, *, may_build=True):
-    with storage_errors(CACHE):
-        cache = Cache(CACHE.absolute(), may_build=may_build)
-        return resolve_model(load_settings({"model": model}), cache).folder
+def convert(model, **options):
+    return resolve(model, **options).folder
 
 
 def zero(path, start=0, end=None):
@@ -55,12 +52,14 @@ def limited(kind, limit):
         resource.setrlimit(kind, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_digests", [True, False], ids=["today's", "released"])
 def test_any_zeroed_file_is_made_again(tiny_model, caplog, has_digests):
-    good = contents(folder := convert(tiny_model))
+    folder = convert(tiny_model)
+    good = contents(folder)
     for name in [*good, ".inventory.json"]:
         if not has_digests:
-            (folder / digests.NAME).unlink()
+            (folder / checksums.DIGESTS).unlink()
         zero(folder / name)
         assert contents(convert(tiny_model)) == good, name
     assert f"{WEIGHTS} is damaged, and is made again" in caplog.text
@@ -70,9 +69,10 @@ def test_any_zeroed_file_is_made_again(tiny_model, caplog, has_digests):
 def test_a_few_damaged_bytes_are_found_and_a_copy_is_not_damage(
     tiny_model, monkeypatch, whole_below
 ):
-    monkeypatch.setattr(digests, "_WHOLE_BELOW", whole_below)
-    monkeypatch.setattr(digests, "_SAMPLES", 2)
-    good = contents(folder := convert(tiny_model))
+    monkeypatch.setattr(checksums, "_WHOLE_BELOW", whole_below)
+    monkeypatch.setattr(checksums, "_SAMPLES", 2)
+    folder = convert(tiny_model)
+    good = contents(folder)
     os.utime(folder / WEIGHTS, (1, 1))
     assert convert(tiny_model, may_build=False) == folder
     zero(folder / WEIGHTS, 50_000, 50_010)
@@ -87,7 +87,7 @@ def test_files_that_are_rightly_full_of_zeros_do_not_cost_a_released_entry():
         (folder / "adapter_model.safetensors").write_bytes(b"header" + bytes(100_000))
 
     folder = Cache(CACHE).entry("tarballs", "", [], fill, [])
-    (folder / digests.NAME).unlink()
+    (folder / checksums.DIGESTS).unlink()
     assert Cache(CACHE, may_build=False).entry("tarballs", "", [], fill, []) == folder
 
 
@@ -100,7 +100,8 @@ def test_a_zeroed_export_that_is_not_ours_to_make_again_is_named(tiny_model, tmp
 
 
 def test_a_disk_that_fills_at_any_file_is_named_and_leaves_no_entry(tiny_model):
-    good = contents(folder := convert(tiny_model))
+    folder = convert(tiny_model)
+    good = contents(folder)
     sizes = {(folder / name).stat().st_size for name in good}
     shutil.rmtree(CACHE)
     for size in sizes:
@@ -112,7 +113,8 @@ def test_a_disk_that_fills_at_any_file_is_named_and_leaves_no_entry(tiny_model):
 
 @pytest.mark.parametrize("is_cached", [False, True])
 def test_too_few_descriptors_are_named_and_cost_no_entry(tiny_model, is_cached):
-    good = contents(folder := convert(tiny_model))
+    folder = convert(tiny_model)
+    good = contents(folder)
     made = (folder / WEIGHTS).stat().st_mtime_ns
     if not is_cached:
         shutil.rmtree(CACHE)
@@ -158,6 +160,7 @@ async def test_a_shortage_does_not_pass_for_a_bad_tokenizer(
         assert llm.healthy
 
 
+@pytest.mark.slow
 async def test_a_killed_conversion_is_named_and_the_next_one_works(tiny_model):
     settings = load_settings({"model": tiny_model, "cache_dir": CACHE})
     before = set(descendants(os.getpid()))

@@ -9,11 +9,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from cog_llm import errors
-from cog_llm.config import load_settings
-from cog_llm.loading.prepare import prepare_model
-from cog_llm.loading.resolve import resolve_model
 from cog_llm.text.tokenizer import Tokenizer
-from cog_llm.weights.cache import Cache
 from cog_llm.weights.gguf.header import read_metadata
 from cog_llm.weights.gguf.naming import choose
 from cog_llm.weights.gguf.tokenizer import write_tokenizer
@@ -23,15 +19,10 @@ from tests.support import GRANITE, SMOLLM2
 from tests.support.file_server import FileServer
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import publish
+from tests.support.in_process import resolve
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE, write_model
 
 TEXTS = ["Hello there, it's 12345.6!", "  two\n\n\tlines  ", "naïve 🦜 鬱 한국어", "a<|eot|>b</s>"]
-
-
-def resolve(model, **settings):
-    return resolve_model(
-        load_settings({"model": model, **settings}), Cache(Path("cache").absolute())
-    )
 
 
 def weights_of(model):
@@ -69,11 +60,11 @@ def test_a_file_a_folder_a_url_and_a_tarball_give_the_same_model(parts, tmp_path
 
 
 @pytest.mark.parametrize("spec", ["org/name:q4_k_m", "org/name"])
-async def test_only_the_chosen_file_is_downloaded_from_the_hub(hub, parts, spec):
+def test_only_the_chosen_file_is_downloaded_from_the_hub(hub, parts, spec):
     for other in ("tiny-Q8_0.gguf", "tiny-Q4_K_S.gguf"):
         (parts[0].parent / other).write_bytes(b"GGUF")
     publish(hub, parts[0].parent)
-    model = await prepare_model(load_settings({"model": spec, "cache_dir": "cache"}))
+    model = resolve(spec)
     assert weights_of(model) == [part.read_bytes() for part in parts]
     assert {Path(path).name for path in hub.requests if ".gguf" in path} == {p.name for p in parts}
 
@@ -101,11 +92,13 @@ def test_a_quantisation_is_matched_as_a_whole_word(wanted, found):
 
 
 def test_beside_a_checkpoint_it_is_taken_only_for_its_engine(tmp_path):
-    write_gguf(folder := write_model(tmp_path / "both"), folder / "tiny.gguf")
+    folder = write_model(tmp_path / "both")
+    write_gguf(folder, folder / "tiny.gguf")
     assert resolve(folder).engine == "openvino"
     assert weights_of(resolve(folder, engine="llama.cpp"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "pre"), [(SMOLLM2, "smollm"), (GRANITE, "dbrx")])
 def test_a_byte_level_tokenizer_gives_the_ids_of_the_original(name, pre, tmp_path):
     folder = Path(snapshot_download(name, allow_patterns=["config.json", "token*.json"]))
@@ -134,7 +127,8 @@ def test_a_sentencepiece_tokenizer_reads_back_what_it_wrote(tiny_model, tmp_path
 
 
 def test_an_unknown_tokenizer_is_refused_and_can_be_replaced(tiny_model, tmp_path):
-    data = (file := write_gguf(tiny_model, tmp_path / "m.gguf")).read_bytes()
+    file = write_gguf(tiny_model, tmp_path / "m.gguf")
+    data = file.read_bytes()
     file.write_bytes(b"other".join(data.rsplit(b"llama", 1)))
     with pytest.raises(errors.TokenizerNotFound, match="Set `tokenizer`"):
         resolve(file)
@@ -143,7 +137,8 @@ def test_an_unknown_tokenizer_is_refused_and_can_be_replaced(tiny_model, tmp_pat
 
 def test_a_damaged_file_or_a_missing_part_is_named(tiny_model, tmp_path):
     first = write_gguf(tiny_model, tmp_path / "m.gguf", tensors_a_file=8)
-    data, rng = first.read_bytes(), random.Random(2)
+    data = first.read_bytes()
+    rng = random.Random(2)
     next(tmp_path.glob("*00002-of*")).unlink()
     with pytest.raises(errors.CorruptWeights, match="lacks its part"):
         resolve(first)

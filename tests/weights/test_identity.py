@@ -17,16 +17,16 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.loading import prepare
-from cog_llm.loading.resolve import resolve_model
-from cog_llm.weights.cache import Cache
 from cog_llm.weights.gguf.naming import choose
 from cog_llm.weights.pack import pack
-from cog_llm.weights.sources import local, versions
+from cog_llm.weights.sources import local, retry
 from cog_llm.weights.stored import list_stored
+from tests.support import in_process
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer
 from tests.support.gguf_files import write_gguf
-from tests.support.hub import COMMITS, publish
+from tests.support.hub import COMMITS, leave_in_the_hubs_cache, publish
+from tests.support.in_process import call_cli
 from tests.support.processes import Server, run_cli
 from tests.support.stand_ins import openai_server
 from tests.support.tiny_adapters import write_adapter
@@ -39,18 +39,15 @@ NEW_COMMIT = "c" * 40
 GREEDY = {"temperature": 0, "max_tokens": 8}
 
 
-def settings_for(model, **settings):
-    """For vLLM, which loads a checkpoint as it is."""
-    return load_settings({"model": model, "cache_dir": "cache", "engine": "vllm"} | settings)
-
-
 def resolve(model, **settings):
-    return resolve_model(settings_for(model, **settings), Cache(Path("cache").absolute()))
+    """Prepare it for vLLM, which loads a checkpoint as it is."""
+    return in_process.resolve(model, **{"engine": "vllm"} | settings)
 
 
 async def start(model, **settings):
-    """As far as a start goes before its engine, with the child and the checks."""
-    return await prepare.prepare_model(settings_for(model, **settings))
+    """Go as far as a start does before its engine, with the checks and any child process."""
+    settings = {"model": model, "cache_dir": "cache", "engine": "vllm"} | settings
+    return await prepare.prepare_model(load_settings(settings))
 
 
 def tensors_of(model):
@@ -60,7 +57,8 @@ def tensors_of(model):
 def retrain(folder):
     """Change one weight, and leave the file's size and time as they were."""
     path = folder / TENSORS
-    stat, data = path.stat(), bytearray(path.read_bytes())
+    stat = path.stat()
+    data = bytearray(path.read_bytes())
     data[len(data) // 2 + 1] ^= 0x80
     path.write_bytes(data)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
@@ -88,6 +86,7 @@ def web():
         yield server
 
 
+@pytest.mark.slow
 async def test_a_start_from_the_hub_answers_with_the_newest_commit(hub, old, tmp_path, caplog):
     async def text(model):
         async with LLM(model, cache_dir="cache") as llm:
@@ -95,6 +94,8 @@ async def test_a_start_from_the_hub_answers_with_the_newest_commit(hub, old, tmp
 
     other = write_model(tmp_path / "other", "qwen2")
     publish(hub, old)
+    for model in ("org/name", other):
+        resolve(model, engine="openvino")
     before = await text("org/name")
     publish(hub, other, commit=NEW_COMMIT)
     caplog.clear()
@@ -102,6 +103,7 @@ async def test_a_start_from_the_hub_answers_with_the_newest_commit(hub, old, tmp
     assert re.findall(r"Weights: org/name \(commit (\w+)", caplog.text) == [NEW_COMMIT]
 
 
+@pytest.mark.slow
 async def test_new_weights_mend_a_start_that_the_old_ones_fail(hub, old, stand_ins):
     config = (old / "config.json").read_text()
     (old / "config.json").write_text(config.replace("max_position_embeddings", "length"))
@@ -115,23 +117,25 @@ async def test_new_weights_mend_a_start_that_the_old_ones_fail(hub, old, stand_i
         assert llm.info.identity.version == f"commit {NEW_COMMIT}"
 
 
-async def test_an_adapter_and_a_tokenizer_are_followed_too(hub, old, tmp_path):
-    async def identity():
-        return str((await start(old, lora="org/adapter", tokenizer="org/words")).identity)
+def test_an_adapter_and_a_tokenizer_are_followed_too(hub, old, tmp_path):
+    def identity():
+        return str(resolve(old, lora="org/adapter", tokenizer="org/words").identity)
 
     for commit in ("1" * 40, "2" * 40):
         publish(hub, write_adapter(tmp_path / "a", salt=commit), repo="org/adapter", commit=commit)
         publish(hub, write_tokenizer(tmp_path / "t"), repo="org/words")
-        assert f"+ adapter org/adapter (commit {commit})" in await identity()
+        assert f"+ adapter org/adapter (commit {commit})" in identity()
     publish(hub, tmp_path / "t", repo="org/words", commit=NEW_COMMIT)
-    assert f"+ tokenizer org/words (commit {NEW_COMMIT})" in await identity()
+    assert f"+ tokenizer org/words (commit {NEW_COMMIT})" in identity()
 
 
 async def test_a_commit_and_a_checksum_need_no_request(hub, web, old):
     publish(hub, old)
-    web.files["/w.tar"] = data = as_tarball(old)
+    data = as_tarball(old)
+    web.files["/w.tar"] = data
     pinned = f"{web.weights}#sha256={hashlib.sha256(data).hexdigest()}"
-    await asyncio.gather(start("org/name"), start(pinned))
+    resolve("org/name")
+    resolve(pinned)
     hub.requests.clear()
     web.requests.clear()
     await asyncio.gather(start("org/name", revision=COMMITS["main"]), start(pinned))
@@ -144,12 +148,12 @@ TIME = {"Last-Modified": "Thu, 01 Jan 1970 00:00:00 GMT"}
 @pytest.mark.parametrize(
     "etag", ["of its bytes", None, 'W/"1"', '"0-{size:x}"', '"{size:x}-5f3a1c2b"']
 )
-async def test_new_weights_at_a_url_are_fetched_whatever_its_server_says(web, old, new, etag):
+def test_new_weights_at_a_url_are_fetched_whatever_its_server_says(web, old, new, etag):
     for folder in (old, new, new):
         data = as_tarball(folder)
         headers = {} if etag == "of its bytes" else {"ETag": etag and etag.format(size=len(data))}
         web.files["/w.tar"] = 200, TIME | headers, data
-        model = await start(web.weights)
+        model = resolve(web.weights)
         assert tensors_of(model) == (folder / TENSORS).read_bytes()
     assert len(list(Path("cache/v1/tarballs").glob("*/config.json"))) == 2
     assert web.sent == len(data) * (2 if etag == "of its bytes" else 3)
@@ -198,8 +202,9 @@ async def test_the_cached_copy_serves_if_the_source_does_not_say(hub, web, old, 
     publish(hub, old)
     web.files["/w.tar"] = as_tarball(old)
     addresses = ("org/name", f"{web.weights}?Signature=SECRET")
-    before = await asyncio.gather(*map(start, addresses))
-    hub.statuses, web.statuses = [status] * 99, [status] * 99
+    before = [resolve(address) for address in addresses]
+    hub.statuses = [status] * 99
+    web.statuses = [status] * 99
     assert await asyncio.gather(*map(start, addresses)) == before
     said = r"cannot be checked .* cached copy from 20\d\d-\d\d-\d\d \d\d:\d\d UTC serves \((\w+)"
     assert sorted(re.findall(said, caplog.text)) == ["ETag", "commit"]
@@ -208,23 +213,27 @@ async def test_the_cached_copy_serves_if_the_source_does_not_say(hub, web, old, 
 
 async def test_a_source_that_never_answers_is_given_up_on(old, monkeypatch, caplog):
     with FileServer({"/w.tar": as_tarball(old)}) as web:
-        before = await start(url := f"{web.url}/w.tar")
-    monkeypatch.setattr(versions, "CHECK_SECONDS", 0.2)
+        url = f"{web.url}/w.tar"
+        before = resolve(url)
+    monkeypatch.setattr(retry, "CHECK_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", httpx.URL(url).port)):
         assert await start(url) == before
     assert "No answer came within 0.2 s" in caplog.text
 
 
+@pytest.mark.slow
 async def test_one_fault_of_the_source_does_not_hide_new_weights(web, old, new):
     web.files["/w.tar"] = as_tarball(old)
-    await start(web.weights)
-    web.files["/w.tar"], web.statuses = as_tarball(new), [503]
+    resolve(web.weights)
+    web.files["/w.tar"] = as_tarball(new)
+    web.statuses = [503]
     assert tensors_of(await start(web.weights)) == (new / TENSORS).read_bytes()
 
 
+@pytest.mark.slow
 async def test_new_weights_that_fail_are_an_error_and_cost_no_cached_copy(hub, old, new):
     publish(hub, old)
-    before = await start("org/name")
+    before = resolve("org/name")
     publish(hub, new, commit=NEW_COMMIT)
     del hub.files[f"/org/name/resolve/{NEW_COMMIT}/{TENSORS}"]
     with pytest.raises(errors.DownloadFailed):
@@ -233,18 +242,19 @@ async def test_new_weights_that_fail_are_an_error_and_cost_no_cached_copy(hub, o
     assert await start("org/name") == before
 
 
+@pytest.mark.slow
 async def test_a_missing_file_that_is_then_uploaded_is_found(hub, old):
     (old / "tokenizer.json").rename("held")
     publish(hub, old)
     with pytest.raises(errors.TokenizerNotFound):
-        await start("org/name")
+        resolve("org/name")
     Path("held").rename(old / "tokenizer.json")
     publish(hub, old)
     assert (await start("org/name")).tokenizer_folder.joinpath("tokenizer.json").exists()
 
 
 @pytest.mark.parametrize("place", ["/api/models/org/name", TENSORS])
-async def test_one_503_from_the_hub_fails_no_start(hub, old, place):
+def test_one_503_from_the_hub_fails_no_start(hub, old, place):
     class FailsOnce(dict):
         has_failed = False
 
@@ -256,32 +266,26 @@ async def test_one_503_from_the_hub_fails_no_start(hub, old, place):
 
     publish(hub, old)
     hub.files = FailsOnce(hub.files)
-    assert tensors_of(await start("org/name")) == (old / TENSORS).read_bytes()
+    assert tensors_of(resolve("org/name")) == (old / TENSORS).read_bytes()
     assert hub.files.has_failed
 
 
 @pytest.mark.parametrize("name", ["m-Q8_0.gguf", "a/Q8_0/m-Q8_0.gguf"])
-async def test_offline_a_gguf_file_in_the_hubs_own_cache_serves(hub, old, monkeypatch, name):
-    repo = Path("cache/huggingface/models--org--m")
-    write_gguf(old, repo / "snapshots" / NEW_COMMIT / name)
-    (repo / "refs").mkdir()
-    (repo / "refs" / "main").write_text(NEW_COMMIT)
+def test_offline_a_gguf_file_in_the_hubs_own_cache_serves(hub, old, monkeypatch, name):
+    write_gguf(old, Path("files", name))
+    leave_in_the_hubs_cache("files", repo="org/m", commit=NEW_COMMIT)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    model = await start("org/m:Q8_0", engine="llama.cpp")
+    model = resolve("org/m:Q8_0", engine="llama.cpp")
     assert str(model.identity) == f"org/m:{name} (commit {NEW_COMMIT})"
 
 
-async def test_what_was_made_of_half_a_commit_is_not_kept_for_the_whole(hub, old):
-    repo = Path("cache/huggingface/models--org--name")
-    lacking = shutil.ignore_patterns("generation_config.json")
-    shutil.copytree(old, repo / "snapshots" / COMMITS["main"], ignore=lacking)
-    (repo / "refs").mkdir()
-    (repo / "refs" / "main").write_text(COMMITS["main"])
+def test_what_was_made_of_half_a_commit_is_not_kept_for_the_whole(hub, old):
+    leave_in_the_hubs_cache(old, without="generation_config.json")
     hub.statuses = [503] * 99
-    assert (await start("org/name", engine="openvino")).generation_config() == {}
+    assert resolve("org/name", engine="openvino").generation_config() == {}
     hub.statuses = []
     publish(hub, old)
-    assert (await start("org/name", engine="openvino")).generation_config() != {}
+    assert resolve("org/name", engine="openvino").generation_config() != {}
 
 
 @pytest.mark.parametrize("prefix", ["mtp", "eagle3", "dflash", "dspark", "drafts/MTP"])
@@ -309,7 +313,8 @@ def test_local_files_of_the_same_size_and_time_are_told_apart(old, tmp_path, mon
 
 
 def test_a_large_folder_is_read_once_and_one_that_is_loaded_in_place_never(old, monkeypatch):
-    read, sha256_of = [], local.sha256_of
+    read = []
+    sha256_of = local.sha256_of
     monkeypatch.setattr(local, "HASHED_AT_EACH_START", 0)
     monkeypatch.setattr(local, "sha256_of", lambda path: read.append(path.name) or sha256_of(path))
     assert resolve(old).identity.version.startswith("fingerprint ")
@@ -329,6 +334,7 @@ def test_a_folder_that_changes_while_it_is_converted_leaves_no_entry(old, monkey
     assert not list(Path("cache").rglob("openvino_model.bin"))
 
 
+@pytest.mark.slow
 async def test_removing_the_whole_cache_during_a_first_start_does_not_fail_it(old, monkeypatch):
     async def remove_first(settings):
         for item in list_stored(settings.cache_root):
@@ -342,11 +348,11 @@ async def test_removing_the_whole_cache_during_a_first_start_does_not_fail_it(ol
     assert ((await start(old, engine="openvino")).folder / "openvino_model.bin").exists()
 
 
-async def test_removing_the_whole_cache_leaves_no_record_of_a_version(web, old):
+def test_removing_the_whole_cache_leaves_no_record_of_a_version(web, old):
     web.files["/w.tar"] = as_tarball(old)
-    (await start(web.weights)).release()
+    resolve(web.weights).release()
     assert list(Path("cache/v1/versions").iterdir())
-    assert run_cli("cache", "remove", "--all", "--cache-dir", "cache").returncode == 0
+    assert call_cli("cache", "remove", "--all", "--cache-dir", "cache").returncode == 0
     assert not list(Path("cache/v1/versions").iterdir())
 
 
@@ -360,17 +366,17 @@ def merged_in_place(old, tmp_path):
     return adapter
 
 
-async def test_weights_beside_an_adapter_are_refused_until_it_is_said_which_they_are(
+def test_weights_beside_an_adapter_are_refused_until_it_is_said_which_they_are(
     hub, merged_in_place
 ):
     publish(hub, merged_in_place)
     once = (merged_in_place / TENSORS).read_bytes()
     for place in (merged_in_place, "org/name"):
         with pytest.raises(errors.InvalidConfig, match=r"`lora: none`.*same place as `model`"):
-            await start(place)
-        model = await start(place, lora="none")
+            resolve(place)
+        model = resolve(place, lora="none")
         assert (tensors_of(model), list(model.folder.glob("adapter*"))) == (once, [])
-        assert tensors_of(await start(place, lora=place)) != once
+        assert tensors_of(resolve(place, lora=place)) != once
 
 
 def test_a_retrained_adapter_is_not_added_to_the_one_that_was_packed(old, tmp_path):
@@ -390,6 +396,7 @@ def test_an_adapter_that_would_get_other_prompts_or_the_bases_text_is_refused(ol
         resolve(adapter, engine_url="127.0.0.1:1")
 
 
+@pytest.mark.slow
 async def test_pack_carries_the_settings_that_describe_the_model(old, triton, caplog):
     Path("own.jinja").write_text("Own " + CHAT_TEMPLATE)
     own = {"chat_template": "own.jinja", "prompt_template": "Q: {prompt}", "end_ids": [400]}
@@ -418,12 +425,13 @@ def test_pack_leaves_out_what_a_trainer_keeps_beside_the_model(old):
     assert b"SECRET" not in Path("m.tar").read_bytes()
 
 
+@pytest.mark.slow
 async def test_every_place_names_the_base_its_commit_and_the_adapters(
     hub, old, tmp_path, stand_ins, caplog
 ):
     publish(hub, old)
     adapter = write_adapter(tmp_path / "adapter", base="org/name")
-    checksum = pack(await start(adapter), Path("m.tar")).checksum
+    checksum = pack(resolve(adapter), Path("m.tar")).checksum
     with tarfile.open("m.tar") as archive:
         packed = json.load(archive.extractfile("cog-llm.json"))["weights"]
     (merged,) = packed["adapters"]

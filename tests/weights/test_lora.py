@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from safetensors.numpy import load_file
 
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
+from cog_llm.text.tokenizer import Tokenizer
 from cog_llm.weights import tensors
 from cog_llm.weights.cache import Cache
 from cog_llm.weights.opening import open_sources
+from cog_llm.weights.pack import pack
 from tests import reference
 from tests.support.hub import publish
-from tests.support.processes import run_cli
+from tests.support.in_process import resolve
 from tests.support.tiny_adapters import ADAPTERS, save_adapter, write_adapter
 from tests.support.tiny_models import VOCAB, random_tensor
 from tests.support.tiny_tokenizer import write_model, write_tokenizer
@@ -97,7 +100,7 @@ def test_an_adapter_of_an_adapter_adds_to_it(base, tmp_path):
 async def test_from_the_hub_its_base_is_fetched_at_its_revision_and_only_once(hub, base, tmp_path):
     publish(hub, base, "v2", "org/base")
     publish(hub, write_adapter(tmp_path / "lora", base="org/base", revision="v2"), repo="me/lora")
-    assert_is((await LLM("me/lora", cache_dir="cache").weights()).folder)
+    assert_is(convert("me/lora"))
     hub.requests.clear()
     info = await LLM(lora="me/lora", cache_dir="cache").inspect()
     asked = sorted(path.partition("?")[0] for path in hub.requests)
@@ -105,37 +108,36 @@ async def test_from_the_hub_its_base_is_fetched_at_its_revision_and_only_once(hu
     assert info.merged == ("me/lora",)
 
 
-async def test_another_hub_model_of_the_same_shapes_is_a_wrong_base(hub, base, tmp_path):
+def test_another_hub_model_of_the_same_shapes_is_a_wrong_base(hub, base, tmp_path):
     for repo in ("org/base-instruct", "mirror/Base"):
         publish(hub, base, repo=repo)
     lora = write_adapter(tmp_path / "lora", base="unsloth/Meta-Base-bnb-4bit")
     with pytest.raises(errors.AdapterMismatch, match="trained on unsloth/"):
-        await LLM("org/base-instruct", lora=lora, cache_dir="cache").weights()
-    assert_is((await LLM("mirror/Base", lora=lora, cache_dir="cache").weights()).folder)
+        convert("org/base-instruct", lora=lora)
+    assert_is(convert("mirror/Base", lora=lora))
 
 
-async def test_the_adapters_tokenizer_and_template_win(adapter):
-    async def prompt():
-        tokenizer = (await LLM(adapter).inspect()).tokenizer.pretrained
+def test_the_adapters_tokenizer_and_template_win(adapter):
+    def prompt():
+        tokenizer = Tokenizer.load(resolve(adapter).tokenizer_folder).pretrained
         return tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
 
-    from_base = await prompt()
+    from_base = prompt()
     write_tokenizer(adapter, None)
-    assert await prompt() == from_base
+    assert prompt() == from_base
     write_tokenizer(adapter, "inline")
-    assert await prompt() == "inline"
+    assert prompt() == "inline"
     (adapter / "tokenizer.json").unlink()
     listed = {"chat_template": [{"name": "default", "template": "listed"}]}
     (adapter / "tokenizer_config.json").write_text(json.dumps(listed))
-    assert await prompt() == "listed"
+    assert prompt() == "listed"
     (adapter / "chat_template.jinja").write_text("alone")
-    assert await prompt() == "alone"
+    assert prompt() == "alone"
 
 
 @pytest.mark.parametrize("engine", ["openvino", "vllm"])
 def test_pack_ships_it_merged_and_it_is_never_merged_twice(adapter, tmp_path, engine):
-    result = run_cli("pack", adapter, "--engine", engine, "-o", "m.tar")
-    assert result.returncode == 0, result.stderr
+    pack(resolve(adapter, engine=engine), Path("m.tar"))
     with tarfile.open("m.tar") as tarball:
         assert not [name for name in tarball.getnames() if "adapter" in name]
     for settings in ({}, {"lora": adapter}):
@@ -162,7 +164,8 @@ def test_no_whole_tensor_is_in_memory(tmp_path, monkeypatch):
 
     tracemalloc.start()
     try:
-        folder, peak = merged(adapter), tracemalloc.get_traced_memory()[1]
+        folder = merged(adapter)
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < large.nbytes / 8
@@ -174,11 +177,9 @@ def halves(module, inputs=64, outputs=64, value=1.0):
     return {f"{module}.lora_{k}.weight": np.full(shape, value, "f4") for k, shape in shapes.items()}
 
 
-UNSUPPORTED, MISMATCH, CORRUPT = (
-    errors.UnsupportedModel,
-    errors.AdapterMismatch,
-    errors.CorruptWeights,
-)
+UNSUPPORTED = errors.UnsupportedModel
+MISMATCH = errors.AdapterMismatch
+CORRUPT = errors.CorruptWeights
 
 
 @pytest.mark.parametrize(
@@ -239,9 +240,9 @@ def test_templates_in_a_subfolder_are_packed(hub, base, tmp_path, place, engine)
     (holder / name).parent.mkdir()
     (holder / name).write_text("with tools")
     publish(hub, base)
-    source = {"folder": [base], "hub": ["org/name"], "tokenizer": [base, "--tokenizer", holder]}
-    result = run_cli("pack", *source[place], "--engine", engine, "-o", "m.tar", "--cache-dir", "c")
-    assert result.returncode == 0, result.stderr
+    model = "org/name" if place == "hub" else base
+    tokenizer = holder if place == "tokenizer" else None
+    pack(resolve(model, tokenizer=tokenizer, engine=engine), Path("m.tar"))
     with tarfile.open("m.tar") as tarball:
         assert tarball.extractfile(name).read() == b"with tools"
         assert name in json.load(tarball.extractfile("cog-llm.json"))["files"]

@@ -1,54 +1,60 @@
 import hashlib
 import json
 import re
+import shutil
 import tarfile
 
 import pytest
 
-from cog_llm import errors
-from cog_llm.config import load_settings
-from cog_llm.loading.prepare import prepare_model
+from cog_llm import LLM, errors
 from cog_llm.weights.manifest import verify_manifest
 from cog_llm.weights.model import Kind
-from tests import reference
-from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer
 from tests.support.gpu_machine import write_engine
+from tests.support.in_process import call_cli, resolve
 from tests.support.processes import Server, assert_refused, run_cli
 
-FRANCE = reference.load("smollm2.json")["What is the capital of France?"]
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COG_LLM_CACHE_DIR", str(tmp_path / "cache"))
 
 
 def pack(*arguments):
-    result = run_cli("pack", *arguments)
+    result = call_cli("pack", *arguments)
     assert result.returncode == 0, result.stderr
     return re.search(r"^sha256: (\w{64})$", result.stdout, re.MULTILINE)[1]
 
 
-async def test_from_the_hub_to_a_url_to_a_prediction(tmp_path):
-    checksum = pack(SMOLLM2, "-o", "model.tar")
-    data = (tmp_path / "model.tar").read_bytes()
+@pytest.mark.slow
+async def test_from_a_packed_url_to_a_prediction(tiny_model, tmp_path):
+    export = shutil.copytree(resolve(tiny_model).folder, tmp_path / "export")
+    (export / "padding").write_bytes(bytes(6_000_000))  # so that progress is worth showing
+    checksum = re.search(r"sha256: (\w{64})\n", run_cli("pack", export, "-o", "m.tar").stdout)[1]
+    data = (tmp_path / "m.tar").read_bytes()
     assert hashlib.sha256(data).hexdigest() == checksum
-    with FileServer({"/model.tar": data}) as files:
+    async with LLM(tiny_model) as llm:
+        expected = (await llm.generate("red", temperature=0, max_tokens=8)).text
+    with FileServer({"/m.tar": data}) as files:
         files.cut_once_at = len(data) // 2
-        env = {"COG_WEIGHTS": f"{files.url}/model.tar?Signature=SECRET#sha256={checksum}"}
-        env |= {"COG_LLM_CACHE_DIR": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
-        with Server("--api", "cog", "--log-level", "debug", env=env) as server:
-            text = await CogClient(server.url).text(prompt=FRANCE["prompt"], temperature=0)
+        url = f"{files.url}/m.tar?Signature=SECRET#sha256={checksum}"
+        with Server("--api", "cog", "--log-level", "debug", env={"COG_WEIGHTS": url}) as server:
+            text = await CogClient(server.url).text(prompt="red", temperature=0, max_tokens=8)
+            assert text == expected != ""
             assert "interrupted" in server.log
             assert "(100%)" in server.log
             assert "SECRET" not in server.log
-        assert text == FRANCE["text"]
         files.requests.clear()
-        again = run_cli("predict", FRANCE["prompt"], "-i", "temperature=0", env=env)
-        assert (again.stdout, files.requests) == (FRANCE["text"] + "\n", [])
+        assert (await LLM(url).weights()).packed
+        assert files.requests == []
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz", "tar.xz", "tar.zst"])
-async def test_the_same_files_pack_to_the_same_bytes_and_load(tiny_model, suffix):
+def test_the_same_files_pack_to_the_same_bytes_and_load(tiny_model, suffix):
+    resolve(tiny_model)
     assert pack(tiny_model, "-o", f"a.{suffix}") == pack(tiny_model, "-o", f"b.{suffix}")
-    model = await prepare_model(load_settings({"model": f"a.{suffix}"}))
+    model = resolve(f"a.{suffix}")
     assert (model.packed, model.kind) == (True, Kind.OPENVINO)
 
 
@@ -58,8 +64,8 @@ def test_an_existing_file_is_replaced_only_on_request(tmp_path):
     (engine / "lora" / "a.bin").write_text("x")
     (engine / ".env").write_text("HF_TOKEN=secret")
     (tmp_path / "a.tar").write_text("precious")
-    assert_refused(run_cli("pack", engine, "-o", "a.tar"), "E1100")
-    assert_refused(run_cli("pack", engine, "-o", "a.zip"), "E1100")
+    assert_refused(call_cli("pack", engine, "-o", "a.tar"), "E1100")
+    assert_refused(call_cli("pack", engine, "-o", "a.zip"), "E1100")
     assert (tmp_path / "a.tar").read_text() == "precious"
     pack(engine, "-o", "a.tar", "--force")
     with tarfile.open("a.tar") as archive:
@@ -71,7 +77,7 @@ def test_an_existing_file_is_replaced_only_on_request(tmp_path):
 
 def test_an_engine_without_a_tokenizer_is_not_packed(tmp_path):
     (write_engine(tmp_path / "engine") / "tokenizer.json").unlink()
-    assert_refused(run_cli("pack", "engine", "-o", "a.tar"), "E1305")
+    assert_refused(call_cli("pack", "engine", "-o", "a.tar"), "E1305")
     assert not list(tmp_path.glob("*a.tar*"))
 
 

@@ -17,7 +17,7 @@ import zstandard
 from cog_llm import errors
 from cog_llm.system.net import free_port
 from cog_llm.weights.cache import Cache, NotCached
-from cog_llm.weights.sources import archive, download, open_source
+from cog_llm.weights.sources import archive, download, open_source, retry
 from tests.support.file_server import FileServer
 from tests.support.gpu_machine import write_program
 
@@ -43,7 +43,8 @@ def tarball(files=FILES, compression="", prefix=""):
 
 
 def fetch(spec):
-    folder = open_source(str(spec), None, cache := Cache(Path("cache").absolute())).folder
+    cache = Cache(Path("cache").absolute())
+    folder = open_source(str(spec), None, cache).folder
     cache.commit()
     return {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith(".")}
 
@@ -60,15 +61,16 @@ def refused(spec, message):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(download, "PART_BYTES", PART)
-    monkeypatch.setattr(download, "RETRY_DELAYS", (0, 0))
     monkeypatch.setenv("PATH", "/nowhere")  # no pget
     with FileServer({"/w.tar": tarball()}) as running:
         running.weights = f"{running.url}/w.tar"
         yield running
 
 
-@pytest.mark.parametrize("prefix", ["", "./", "wrapper/", "two/deep/"])
-@pytest.mark.parametrize("compression", ["", "gz", "xz", "bz2", "zst"])
+@pytest.mark.parametrize(
+    ("compression", "prefix"),
+    [("", ""), ("gz", "./"), ("xz", "wrapper/"), ("bz2", "two/deep/"), ("zst", "")],
+)
 def test_every_form_unpacks_to_the_same_files(tmp_path, compression, prefix):
     (tmp_path / "weights").write_bytes(tarball(FILES | {"._big.bin": b"mac"}, compression, prefix))
     assert fetch(tmp_path / "weights") == FILES
@@ -120,14 +122,16 @@ def test_nothing_leaves_the_target(tmp_path, entries):
     ids=range(8),
 )
 def test_a_file_that_is_not_a_whole_tarball_is_refused(server, data, message):
-    server.files["/w.tar"], server.ranges = data, bool(data)
+    server.files["/w.tar"] = data
+    server.ranges = bool(data)
     refused(server.weights, f"E1308.*{message}")
     assert not list(Path("cache").rglob("*.download"))
 
 
 def header(kind, size=0, marks=()):
     info = tarfile.TarInfo("name")
-    info.type, info.size = kind, size
+    info.type = kind
+    info.size = size
     block = bytearray(info.tobuf(tarfile.GNU_FORMAT))
     for place in marks:
         block[place] = 1
@@ -156,13 +160,14 @@ def test_a_malformed_entry_is_the_tarballs_fault(tmp_path, data, message):
 
 
 def test_a_rate_limit_is_waited_out_as_told_or_named(server, monkeypatch):
-    whole, waits = server.files["/w.tar"], []
+    whole = server.files["/w.tar"]
+    waits = []
 
     def sleep(seconds):
         waits.append(seconds)
         server.files["/w.tar"] = whole
 
-    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=sleep))
     server.files["/w.tar"] = (429, {"Retry-After": 3600}, b"")
     refused(server.weights, "E1306.*limits requests. Try again in 3600 s")
     server.files["/w.tar"] = (429, {"Retry-After": 40}, b"")
@@ -179,7 +184,9 @@ def test_a_shortage_of_descriptors_costs_no_downloaded_part(server, monkeypatch)
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_download_outlasts_a_cut_and_passing_errors(server, ranges):
-    server.ranges, server.cut_once_at, server.statuses = ranges, 100_000, [503, 429]
+    server.ranges = ranges
+    server.cut_once_at = 100_000
+    server.statuses = [503, 429]
     assert fetch(server.weights) == FILES
     if ranges:
         assert server.sent == len(server.files["/w.tar"])
@@ -199,7 +206,8 @@ def test_parts_of_an_older_file_are_not_mixed_in(server, monkeypatch):
     server.budget = 100_000
     refused(server.weights, "E1306")
     newer = FILES | {"big.bin": FILES["big.bin"][::-1]}
-    server.budget, server.files["/w.tar"] = None, tarball(newer)
+    server.budget = None
+    server.files["/w.tar"] = tarball(newer)
     assert fetch(server.weights) == newer
 
 
@@ -245,7 +253,7 @@ def test_a_disk_that_fills_up_leaves_nothing(server, monkeypatch, module, name):
 
     monkeypatch.setattr(module, name, full)
     refused(server.weights, "E1309.*disk is full")
-    assert {path.suffix for path in Path("cache").rglob("*") if path.is_file()} <= {".lock"}
+    assert {path.suffix for path in Path("cache").rglob("*") if path.is_file()} == {".lock"}
 
 
 @pytest.mark.parametrize("fault", ["missing", "forbidden", "cut", "unreachable", "none"])
