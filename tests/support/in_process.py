@@ -19,6 +19,7 @@ def call_cli(*arguments, env=None):
     """Do as `run_cli`, in this process. An async test cannot call it."""
     stdout = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
     stderr = io.StringIO()
+    modules = dict(sys.modules)
     with (
         mock.patch.dict(os.environ, env or {}),
         mock.patch.object(sys, "path", list(sys.path)),
@@ -27,17 +28,19 @@ def call_cli(*arguments, env=None):
         contextlib.redirect_stderr(stderr),
     ):
         code = main(list(map(str, arguments)))
-    _forget_project_modules()
+    _forget_project_modules(modules)
     output = stdout.buffer.getvalue().decode()
     return subprocess.CompletedProcess(arguments, code, output, stderr.getvalue())
 
 
-def _forget_project_modules():
-    """Another test's project may have other modules of the same names."""
+def _forget_project_modules(before):
+    """Unload the working folder's modules, since another test's may have the same names."""
     folder = f"{Path.cwd()}{os.sep}"
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folder):
             del sys.modules[name]
+            if name in before:
+                sys.modules[name] = before[name]
 
 
 def resolve(model, *, may_build=True, **settings):
