@@ -17,6 +17,7 @@ _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def clean_messages(messages: object) -> list[dict[str, Any]]:
+    """Check a caller's messages, and return copies in the one form that the rest expects."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidMessages(
             'messages must be a list such as [{"role": "user", "content": "Hello"}].', "messages"
@@ -41,16 +42,16 @@ def _clean(message: object, where: str) -> dict[str, Any]:
     elif role in RESULT_ROLES and not (isinstance(content, str) or _is_parts(content)):
         content = "" if content is None else json.dumps(content, ensure_ascii=False)
     if isinstance(content, list | tuple):
-        content = [_part(part, where) for part in content]
+        content = [_clean_part(part, where) for part in content]
         if all(part["type"] == "text" for part in content):
             content = "\n".join(part["text"] for part in content)
     elif not isinstance(content, str):
         raise InvalidMessages(f"{where} needs text as content, not {brief(content)}.", "messages")
     if "tool_calls" in message:
         calls = message["tool_calls"]
-        message["tool_calls"] = [
-            _call(c, where) for c in (calls if isinstance(calls, list | tuple) and calls else [0])
-        ]
+        if not calls or not isinstance(calls, list | tuple):
+            raise _invalid_call(where)
+        message["tool_calls"] = [_clean_call(call, where) for call in calls]
     # Open models know OpenAI's "developer" role by its older name.
     return message | {"role": "system" if role == "developer" else role, "content": content}
 
@@ -63,17 +64,17 @@ def _is_parts(content: object) -> bool:
 
 
 def _read_reply(message: dict[str, Any]) -> object:
-    """Gather its thought and its calls under one key each, and return its content."""
+    """Gather a past reply's reasoning and calls under one key each, and return its content."""
     content = message.get("content", message.get("refusal", ""))
-    thoughts = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+    candidates = [message.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
     if isinstance(content, list | tuple):
-        thoughts.append(_texts([part for part in content if _is_reasoning(part)]))
+        candidates.append(_texts([part for part in content if _is_reasoning(part)]))
         content = [part for part in content if not _is_reasoning(part)]
-    thoughts += [_texts(message.get(key)) for key in ("reasoning_details", "thinking_blocks")]
+    candidates += [_texts(message.get(key)) for key in ("reasoning_details", "thinking_blocks")]
     message.pop("reasoning_content", None)
-    thought = next((text for text in thoughts if text and isinstance(text, str)), None)
-    if thought:
-        message["reasoning_content"] = thought
+    reasoning = next((text for text in candidates if text and isinstance(text, str)), None)
+    if reasoning:
+        message["reasoning_content"] = reasoning
     if "function_call" in message and "tool_calls" not in message:
         message["tool_calls"] = [{"function": message.pop("function_call")}]
     return content
@@ -84,7 +85,7 @@ def _is_reasoning(part: object) -> bool:
 
 
 def _texts(value: object) -> str:
-    """The text of a thought, which clients nest in several ways."""
+    """Return the text of reasoning, which clients nest in several ways."""
     if isinstance(value, dict):
         return _texts([value.get(key) for key in ("text", "thinking", "reasoning", "summary")])
     if isinstance(value, list | tuple):
@@ -92,28 +93,34 @@ def _texts(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _call(call: object, where: str) -> dict[str, Any]:
-    """OpenAI sends a call's arguments as JSON text, and templates take them as an object."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not (isinstance(call, dict) and isinstance(function, dict)) or not isinstance(
-        function.get("name"), str
-    ):
-        raise InvalidMessages(
-            f"Each of the tool_calls of {where} needs a function with a name.", "messages"
-        )
-    arguments = given = function.get("arguments", function.get("args")) or {}
+def _invalid_call(where: str) -> InvalidMessages:
+    return InvalidMessages(
+        f"Each of the tool_calls of {where} needs a function with a name.", "messages"
+    )
+
+
+def _clean_call(call: object, where: str) -> dict[str, Any]:
+    """Return a past call in OpenAI's form, but with its arguments as an object and not as text."""
+    if not isinstance(call, dict):
+        raise _invalid_call(where)
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise _invalid_call(where)
+    given = function.get("arguments", function.get("args")) or {}
+    arguments = given
     with contextlib.suppress(ValueError, RecursionError):
         while isinstance(arguments, str):
             arguments = json.loads(arguments, strict=False)
     # A client sends a call that broke back to us, with the error as its result.
-    arguments = arguments if isinstance(arguments, dict) else {"invalid_arguments": given}
-    json_size("messages", arguments)
+    if not isinstance(arguments, dict):
+        arguments = {"invalid_arguments": given}
+    json_size("messages", arguments)  # refuses what is not plain JSON
     function = {"name": function["name"], "arguments": arguments}
     others = call if "function" in call else {"id": call.get("id")}
     return others | {"type": "function", "function": function}
 
 
-def _part(part: object, where: str) -> dict[str, Any]:
+def _clean_part(part: object, where: str) -> dict[str, Any]:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and kind in _TEXT_PARTS:
         text = part.get("refusal" if kind == "refusal" else "text")
@@ -137,7 +144,9 @@ def _part(part: object, where: str) -> dict[str, Any]:
 
 def with_note(messages: list[Any], note: str | None) -> list[Any]:
     """Return a caller's messages with a text added to the last of the user's."""
-    for index in reversed(range(len(messages))) if note else ():
+    if not note or not messages:
+        return messages
+    for index in reversed(range(len(messages))):
         match messages[index]:
             case {"role": "user", "content": str(text)}:
                 content: object = f"{text}\n\n{note}"
@@ -146,4 +155,4 @@ def with_note(messages: list[Any], note: str | None) -> list[Any]:
             case _:
                 continue
         return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
-    return [*messages, {"role": "user", "content": note}] if note and messages else messages
+    return [*messages, {"role": "user", "content": note}]

@@ -5,11 +5,8 @@ Most chat templates show no ids, so a model takes the first result for that of t
 
 import itertools
 from collections import deque
-from typing import Any
 
-from ..text.chat_template.probes import RESULT_ROLES
-
-Message = dict[str, Any]
+from ..text.chat_template.probes import RESULT_ROLES, Message
 
 NO_RESULT = "This call has no result."
 
@@ -23,12 +20,14 @@ def with_results_in_order(messages: list[Message]) -> list[Message]:
         turns = list(run)
         if is_reply:
             call_ids = [call["id"] for turn in turns for call in turn.get("tool_calls", ())]
-        ordered += turns if is_reply else _in_order(turns, call_ids)
+            ordered += turns
+        else:
+            ordered += _in_order(turns, call_ids)
     return ordered
 
 
 def _give_ids(messages: list[Message]) -> None:
-    """A result without an id answers the first unanswered call, of its name if it has one."""
+    """Make up an id for each call that has none, and pair results with calls."""
     for index, message in enumerate(messages):
         for number, call in enumerate(message.get("tool_calls", ())):
             call["id"] = str(call.get("id") or f"call_{index}_{number}")
@@ -38,17 +37,19 @@ def _give_ids(messages: list[Message]) -> None:
     starts = [index for index, message in enumerate(messages) if message.get("tool_calls")]
     for start, end in itertools.pairwise([*starts, len(messages)]):
         results = [message for message in messages[start:end] if message["role"] in RESULT_ROLES]
-        _answer(messages[start]["tool_calls"], results)
+        _pair(messages[start]["tool_calls"], results)
 
 
-def _answer(calls: list[Message], results: list[Message]) -> None:
+def _pair(calls: list[Message], results: list[Message]) -> None:
+    """Give a result without an id that of the first unanswered call, of its name if it has one."""
     answered = {result.get("tool_call_id") for result in results}
     waiting = {call["id"]: call["function"]["name"] for call in calls if call["id"] not in answered}
     by_name: dict[str, deque[str]] = {}
     for call_id, name in waiting.items():
         by_name.setdefault(name, deque()).append(call_id)
     for result in results:
-        if "tool_call_id" not in result and (ids := by_name.get(str(result.get("name")))):
+        ids = by_name.get(str(result.get("name")))
+        if ids and "tool_call_id" not in result:
             result["tool_call_id"] = ids.popleft()
             del waiting[result["tool_call_id"]]
     nameless = [result for result in results if "tool_call_id" not in result]

@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from re import _parser  # type: ignore[attr-defined]  # `re` has no public way to its syntax tree
 from typing import Any
@@ -29,6 +29,7 @@ MAX_COUNT = 128
 
 _ESCAPE = re.compile(r"\\u([0-9a-f]{4})")
 _PIECES = re.compile(r"\\[pP]\{[^}]*\}|\\.|\(\?<(?=\w+>)|\[\^?\]?|\]", re.S)
+_CANNOT_BE_JOINED = re.compile(r"\\[1-9k]|\(\?[^:=!]")  # back-references, flags and named groups
 _MAX_PROPERTIES = 32
 _MAX_UNROLLED = 1 << 18
 _IN_JSON = 1 << 16  # a flag of our own: leave out what a grammar cannot enforce
@@ -37,7 +38,7 @@ _CATEGORIES = {
     "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)],
     "SPACE": [(9, 13), (32, 32)],
 }
-_CANNOT = {
+_UNSUPPORTED = {
     "AT": "\\b, or ^ or $ away from its ends",
     "ASSERT": "look-ahead or look-behind",
     "ASSERT_NOT": "look-ahead or look-behind",
@@ -48,10 +49,10 @@ _CANNOT = {
 
 
 def parse(pattern: str) -> Any:
-    """Takes JavaScript's named groups and Unicode's properties too."""
+    """Return a pattern's syntax tree. It may have JavaScript's named groups, and `\\p{...}`."""
     in_set = False
 
-    def resolve_aliases(found: re.Match[str]) -> str:
+    def translate(found: re.Match[str]) -> str:
         nonlocal in_set
         piece = found[0]
         if piece[:3] in ("\\p{", "\\P{"):
@@ -65,12 +66,12 @@ def parse(pattern: str) -> Any:
     if pattern.lower().count("\\p{") > _MAX_PROPERTIES:
         raise OverflowError("it has too many Unicode properties")
     with warnings.catch_warnings(action="ignore"):
-        return _parser.parse(_PIECES.sub(resolve_aliases, pattern))
+        return _parser.parse(_PIECES.sub(translate, pattern))
 
 
 @lru_cache(maxsize=_MAX_PROPERTIES)
 def _property(escape: str) -> str:
-    """Its characters, as the inside of a set."""
+    """Write the characters of a Unicode property as the inside of a set."""
     try:
         find = regex.compile(f"{escape}+").finditer
     except regex.error:
@@ -81,16 +82,19 @@ def _property(escape: str) -> str:
 
 
 def all_of(patterns: Sequence[str]) -> str:
-    """One pattern for the texts in which each is found, or else just the first."""
-    if len(set(patterns)) == 1 or any(re.search(r"\\[1-9k]|\(\?[^:=!]", p) for p in patterns):
+    """Join patterns into one for the texts in which each is found, or else return the first."""
+    if len(set(patterns)) == 1 or any(map(_CANNOT_BE_JOINED.search, patterns)):
         return patterns[0]
-    first, *others = (
-        f"(?:{p})" if re.match(r"\^[^|]*$", p) else rf"[\s\S]*(?:{p})" for p in patterns
-    )
-    return f"^{''.join(f'(?={other})' for other in others)}{first}"
+    from_start = []
+    for pattern in patterns:
+        is_anchored = re.match(r"\^[^|]*$", pattern)
+        from_start.append(f"(?:{pattern})" if is_anchored else rf"[\s\S]*(?:{pattern})")
+    lookaheads = "".join(f"(?={pattern})" for pattern in from_start[1:])
+    return f"^{lookaheads}{from_start[0]}"
 
 
 def plain_regex(pattern: str) -> str:
+    """Rewrite a caller's regex in the plainest syntax, or refuse it if no grammar can say it."""
     try:
         tree = parse(pattern)
         plain = _sequence(tree, tree.state.flags, at_start=True, at_end=True)
@@ -100,7 +104,7 @@ def plain_regex(pattern: str) -> str:
         raise _refused("groups that are nested so deep") from None
     if not plain:
         raise InvalidSchema("regex matches only an empty reply. Change it.", "regex")
-    if _unrolled(tree) > _MAX_UNROLLED:
+    if _unrolled_length(tree) > _MAX_UNROLLED:
         raise _refused("counts that are so large", "Lower them")
     check_limit("regex", len(plain.encode()), MAX_SCHEMA_BYTES, "bytes once it is spelt out")
     return plain
@@ -109,7 +113,7 @@ def plain_regex(pattern: str) -> str:
 def check_pattern(pattern: str) -> None:
     """Refuse a schema's pattern if no reply could be checked against it."""
     try:
-        if _unrolled(parse(re.sub(r"\\[pP](\{[^}]*\}|\w)", "x", pattern))) > _MAX_UNROLLED:
+        if _unrolled_length(parse(re.sub(r"\\[pP](\{[^}]*\}|\w)", "x", pattern))) > _MAX_UNROLLED:
             raise OverflowError("its counts are too large")
         regex.compile(pattern, cache_pattern=False)
     except (re.error, regex.error, OverflowError, ValueError, RecursionError) as error:
@@ -118,17 +122,18 @@ def check_pattern(pattern: str) -> None:
         ) from None
 
 
-def _unrolled(nodes: Any) -> int:
-    """Its length once its least counts are written out, as the validator's library does."""
+def _unrolled_length(nodes: Any) -> int:
+    """Return a tree's length with its least counts written out, as `regex` compiles it."""
     if not isinstance(nodes, _parser.SubPattern | list | tuple):
         return 0
     if isinstance(nodes, tuple) and getattr(nodes[0], "name", "").endswith("_REPEAT"):
-        return int(max(nodes[1][0], 1) * max(_unrolled(nodes[1][2]), 1))
-    return sum(map(_unrolled, nodes)) or 1
+        low, _, inner = nodes[1]
+        return int(max(low, 1) * max(_unrolled_length(inner), 1))
+    return sum(map(_unrolled_length, nodes)) or 1
 
 
 def open_ends(tree: Any, *, anywhere: bool = False) -> tuple[bool, bool]:
-    """Whether other text may come before a schema's pattern, and after it.
+    """Say whether other text may come before a schema's pattern, and after it.
 
     With no anchor at all, its author nearly always means the whole text, unless `anywhere`.
     """
@@ -138,10 +143,10 @@ def open_ends(tree: Any, *, anywhere: bool = False) -> tuple[bool, bool]:
             return False
         kind = nodes[end][0].name
         value = nodes[end][1]
-        if kind in ("BRANCH", "SUBPATTERN"):
-            return any(
-                is_anchored(way, end) for way in (value[1] if kind == "BRANCH" else value[3:])
-            )
+        if kind == "BRANCH":
+            return any(is_anchored(branch, end) for branch in value[1])
+        if kind == "SUBPATTERN":
+            return is_anchored(value[3], end)
         return kind == "AT" and ("END" if end else "BEGINNING") in value.name
 
     before = not is_anchored(tree, 0)
@@ -151,28 +156,31 @@ def open_ends(tree: Any, *, anywhere: bool = False) -> tuple[bool, bool]:
 
 
 def string_pattern(pattern: str) -> str | None:
-    """A schema's pattern as XGrammar takes it, which matches it to the whole of a string's JSON."""
+    """Rewrite a schema's pattern for XGrammar, which matches it to all of a string's JSON."""
     try:
         tree = parse(pattern)
         plain = _sequence(tree, tree.state.flags | _IN_JSON, at_start=True, at_end=True)
     except (re.error, InvalidSchema, RecursionError, OverflowError, ValueError):
         return None
-    before, after = (f"{_set([(0, sys.maxunicode)], _IN_JSON)}*" * end for end in open_ends(tree))
+    any_text = _set([(0, sys.maxunicode)], _IN_JSON) + "*"
+    before, after = (any_text if is_open else "" for is_open in open_ends(tree))
     return f"^{before}{plain}{after}$" if plain else None
 
 
 def choices_regex(choices: Sequence[str]) -> str:
+    """Write a regex for these exact texts."""
     return "|".join("".join(_character(ord(char)) for char in text) for text in choices)
 
 
 def regex_choices(pattern: str) -> list[str] | None:
-    """The choices that `choices_regex` would write so, if there are any."""
+    """Undo `choices_regex`, or return None if the pattern is not of its form."""
     if not pattern or re.search(r"[^0-9A-Za-z|\x80-\U0010ffff]", _ESCAPE.sub("", pattern)):
         return None
-    return [_ESCAPE.sub(lambda code: chr(int(code[1], 16)), way) for way in pattern.split("|")]
+    return [_ESCAPE.sub(lambda code: chr(int(code[1], 16)), text) for text in pattern.split("|")]
 
 
 def _sequence(nodes: Sequence[Any], flags: int, *, at_start: bool, at_end: bool) -> str:
+    """Write nodes in the plain syntax. An anchor may stand only at the pattern's start or end."""
     if flags & re.IGNORECASE:
         raise _refused("the flag i", "Write both cases, as in [Yy]es")
     last = len(nodes) - 1
@@ -183,7 +191,7 @@ def _sequence(nodes: Sequence[Any], flags: int, *, at_start: bool, at_end: bool)
 
 
 def characters(kind: str, value: Any, flags: int) -> Ranges | None:
-    """Of a node that matches one character."""
+    """Return the characters of a node that matches one, or None for any other node."""
     match kind:
         case "LITERAL":
             return [(value, value)]
@@ -206,35 +214,43 @@ def _node(kind: str, value: Any, flags: int, *, at_start: bool, at_end: bool) ->
             _, added, removed, inner = value
             return _sequence(inner, (flags | added) & ~removed, at_start=at_start, at_end=at_end)
         case "BRANCH":
-            ways = [_sequence(way, flags, at_start=at_start, at_end=at_end) for way in value[1]]
-            return f"({'|'.join(filter(None, ways))}){'' if all(ways) else '?'}" * any(ways)
+            branches = [_sequence(b, flags, at_start=at_start, at_end=at_end) for b in value[1]]
+            if not any(branches):
+                return ""
+            group = "(" + "|".join(filter(None, branches)) + ")"
+            return group if all(branches) else group + "?"
         case "MAX_REPEAT" | "MIN_REPEAT":  # the same, since the whole reply must match
             low, high, inner = value
             part = _sequence(inner, flags, at_start=False, at_end=False)
             if flags & _IN_JSON and high > MAX_COUNT:
                 low = min(low, MAX_COUNT)
                 high = MAXREPEAT
-            count = f"{{{low},{'' if high == MAXREPEAT else high}}}"
+            count = f"{{{low},}}" if high == MAXREPEAT else f"{{{low},{high}}}"
             return f"({part}){count}" if part and high else ""
         case "AT" if (at_start and "BEGINNING" in value.name) or (at_end and "END" in value.name):
             return ""
         case "AT" | "ASSERT" | "ASSERT_NOT" if flags & _IN_JSON:
             return ""
-    raise _refused(_CANNOT.get(kind, "an atomic group or a possessive count"))
+    raise _refused(_UNSUPPORTED.get(kind, "an atomic group or a possessive count"))
 
 
 def _ranges(kind: str, value: Any) -> Ranges:
+    """Return the characters of one item of a set."""
     if kind == "CATEGORY":
         ranges = _CATEGORIES[value.name.rpartition("_")[2]]
         return complement(ranges) if "_NOT_" in value.name else ranges
-    return [] if kind == "NEGATE" else [value if kind == "RANGE" else (value, value)]
+    if kind == "NEGATE":
+        return []
+    return [value] if kind == "RANGE" else [(value, value)]
 
 
 def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Return all the other characters, as sorted ranges."""
     gaps = []
     start = 0
     for low, high in [*sorted(ranges), (sys.maxunicode + 1, 0)]:
-        gaps += [(start, low - 1)] if start < low else []
+        if start < low:
+            gaps.append((start, low - 1))
         start = max(start, high + 1)
     return gaps
 
@@ -243,12 +259,18 @@ def without(ranges: Ranges, others: Ranges) -> Ranges:
     return complement([*complement(ranges), *others])
 
 
+def spell_ranges(ranges: Ranges, spell: Callable[[int], str]) -> str:
+    """Write the inside of a set, with `spell` for each character."""
+    return "".join(spell(a) if a == b else f"{spell(a)}-{spell(b)}" for a, b in ranges)
+
+
 def _set(ranges: Ranges, flags: int) -> str:
-    ranges = without(ranges, [SURROGATES, *(UNQUOTABLE if flags & _IN_JSON else ())])
+    ranges = without(ranges, [SURROGATES, *UNQUOTABLE] if flags & _IN_JSON else [SURROGATES])
     if not ranges:
-        raise _refused(_CANNOT["FAILURE"])
-    spans = ["-".join(map(_character, dict.fromkeys(span))) for span in ranges]
-    return spans[0] if ranges[0][0] == ranges[-1][1] else f"[{''.join(spans)}]"
+        raise _refused(_UNSUPPORTED["FAILURE"])
+    inside = spell_ranges(ranges, _character)
+    is_one_character = ranges[0][0] == ranges[-1][1]
+    return inside if is_one_character else f"[{inside}]"
 
 
 def _character(code: int) -> str:

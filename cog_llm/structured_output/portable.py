@@ -13,12 +13,13 @@ _FORMATS |= {"uri", "uri-reference", "uri-template", "json-pointer", "relative-j
 _MAX_BOUND = 2**31 - 1
 
 
-def portable(schema: Schema) -> Schema:
-    result: Schema = rewritten(schema, _portable)
+def to_portable(schema: Schema) -> Schema:
+    """Loosen a simplified schema to what XGrammar does well."""
+    result: Schema = rewritten(schema, _loosen)
     return result
 
 
-def _portable(node: Schema) -> Schema:
+def _loosen(node: Schema) -> Schema:
     for noun in ("Length", "Items", "Properties"):
         if node.get(f"max{noun}", 0) > MAX_COUNT:
             del node[f"max{noun}"]
@@ -26,45 +27,55 @@ def _portable(node: Schema) -> Schema:
             node[f"min{noun}"] = MAX_COUNT
     match node.get("type"):
         case "string":
-            return _string(node)
+            return _loosen_string(node)
         case "object":
-            return _object(node)
+            return _loosen_object(node)
         case "integer" | "number":
-            return _number(node)
+            return _loosen_number(node)
     return node
 
 
-def _string(node: Schema) -> Schema:
-    """It takes one of a pattern, a format and lengths."""
+def _loosen_string(node: Schema) -> Schema:
+    """Keep just one of a pattern, a format and the lengths, since XGrammar takes no more."""
     pattern = string_pattern(node.pop("pattern", ""))
-    form = node.pop("format", None)
-    kept = {"pattern": pattern} if pattern else {"format": form} if form in _FORMATS else None
-    root = {"$defs": node["$defs"]} if "$defs" in node else {}
-    return {"type": "string"} | kept | root if kept else node
+    format_name = node.pop("format", None)
+    definitions = {"$defs": node["$defs"]} if "$defs" in node else {}
+    if pattern:
+        return {"type": "string", "pattern": pattern} | definitions
+    if format_name in _FORMATS:
+        return {"type": "string", "format": format_name} | definitions
+    return node
 
 
-def _object(node: Schema) -> Schema:
+def _loosen_object(node: Schema) -> Schema:
+    """Drop the rules for keys, and let any extra key have the value of any of their patterns."""
     node.pop("propertyNames", None)
-    others = list(node.pop("patternProperties", {}).values())
-    value = node.get("additionalProperties", False)
-    if value is not False:
-        others.append(value)
-    if node["properties"] or not others:
-        node = {k: v for k, v in node.items() if k not in ("minProperties", "maxProperties")}
+    extras = list(node.pop("patternProperties", {}).values())
+    if node.get("additionalProperties", False) is not False:
+        extras.append(node["additionalProperties"])
+    if node["properties"] or not extras:
+        node.pop("minProperties", None)
+        node.pop("maxProperties", None)
     else:
         del node["properties"]
-    value = {"anyOf": others} if others[1:] else others[0] or True if others else False
-    return node | {"additionalProperties": value}
+    if not extras:
+        node["additionalProperties"] = False
+    elif len(extras) == 1:
+        node["additionalProperties"] = extras[0] or True
+    else:
+        node["additionalProperties"] = {"anyOf": extras}
+    return node
 
 
-def _number(node: Schema) -> Schema:
+def _loosen_number(node: Schema) -> Schema:
     node.pop("multipleOf", None)
-    for key, whole in (
+    for keyword, to_integer in (
         ("minimum", math.ceil),
         ("exclusiveMinimum", math.floor),
         ("maximum", math.floor),
         ("exclusiveMaximum", math.ceil),
     ):
-        if key in node and abs(bound := node.pop(key)) <= _MAX_BOUND:
-            node[key] = whole(bound) if node["type"] == "integer" else bound
+        bound = node.pop(keyword, math.inf)
+        if abs(bound) <= _MAX_BOUND:
+            node[keyword] = to_integer(bound) if node["type"] == "integer" else bound
     return node

@@ -1,11 +1,12 @@
-"""The shape of a JSON schema, and older drafts rewritten as that of 2020-12."""
+"""Walking a JSON schema, and rewriting those of older drafts in draft 2020-12."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 Schema = dict[str, Any]
 
+# The keywords that hold one schema, a list of them, or a mapping to them.
 _ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "contains", "not"}
 _ONE |= {"unevaluatedItems", "unevaluatedProperties", "if", "then", "else"}
 _LISTS = {"anyOf", "oneOf", "allOf", "prefixItems", "items"}
@@ -14,7 +15,7 @@ _MAPS |= {"dependentSchemas", "dependencies"}
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with every schema in it changed. Property names and values such as `const` stay."""
+    """Copy a schema, and apply `change` to each schema in it, from the innermost out."""
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
@@ -28,8 +29,8 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
-def subschemas(schema: Schema) -> Iterator[Schema]:
-    """A copy of every schema in it, itself included."""
+def subschemas(schema: Schema) -> list[Schema]:
+    """Return a copy of every schema in it, itself included."""
     found: list[Schema] = []
 
     def note(node: Schema) -> Schema:
@@ -37,16 +38,16 @@ def subschemas(schema: Schema) -> Iterator[Schema]:
         return node
 
     rewritten(schema, note)
-    return iter(found)
+    return found
 
 
-def modern(schema: Schema) -> Schema:
-    """Generators often write draft 7 or 4, and not all of them say so."""
-    result: Schema = rewritten(schema, _modern)
+def to_latest_draft(schema: Schema) -> Schema:
+    """Rewrite a schema in draft 2020-12. Generators often write 7 or 4 without saying so."""
+    result: Schema = rewritten(schema, _upgrade)
     return result
 
 
-def _modern(node: Schema) -> Schema:
+def _upgrade(node: Schema) -> Schema:
     node.pop("$schema", None)
     if isinstance(node.get("items"), list):
         node["prefixItems"] = node.pop("items")
@@ -58,8 +59,10 @@ def _modern(node: Schema) -> Schema:
         del node["$recursiveAnchor"]
     for bound in ("minimum", "maximum"):
         exclusive = f"exclusive{bound.title()}"
-        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
-            node[exclusive] = node.pop(bound)
+        if isinstance(node.get(exclusive), bool):
+            is_exclusive = node.pop(exclusive)
+            if is_exclusive and bound in node:
+                node[exclusive] = node.pop(bound)
     if isinstance(node.get("dependencies"), dict):
         for name, need in node.pop("dependencies").items():
             kind = "dependentRequired" if isinstance(need, list) else "dependentSchemas"

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from ..errors import InvalidSchema, LimitExceeded
 from ..limits import MAX_NESTING, MAX_SCHEMA_BYTES, check_limit, json_size, text_size
 from .patterns import check_pattern
-from .schema_versions import Schema, modern, subschemas
+from .schema_versions import Schema, subschemas, to_latest_draft
 
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
@@ -22,7 +22,7 @@ class Grammar:
 
 
 def read_schema(schema: object) -> dict[str, Any]:
-    """The quick checks: take an object or its JSON text, within the limits."""
+    """Take a schema as an object or its JSON text, and check only its size."""
     if isinstance(schema, str):
         check_limit("json_schema", text_size("json_schema", schema), MAX_SCHEMA_BYTES, "bytes")
         try:
@@ -49,8 +49,9 @@ def as_text(schema: Schema) -> str:
 
 
 def check_valid(schema: Schema) -> str:
-    """Return a valid schema's text."""
-    check_limit("json_schema", len((text := as_text(schema)).encode()), MAX_SCHEMA_BYTES, "bytes")
+    """Check a schema against its draft, and return its text."""
+    text = as_text(schema)
+    check_limit("json_schema", len(text.encode()), MAX_SCHEMA_BYTES, "bytes")
     _check_valid(text)
     return text
 
@@ -61,7 +62,7 @@ def _check_valid(text: str) -> None:
 
     no_formats = jsonschema.FormatChecker(())  # `re` is no judge of a schema's patterns
     try:
-        schema = modern(json.loads(text))
+        schema = to_latest_draft(json.loads(text))
         jsonschema.Draft202012Validator.check_schema(schema, format_checker=no_formats)
     except jsonschema.SchemaError as error:
         raise InvalidSchema(
@@ -72,7 +73,10 @@ def _check_valid(text: str) -> None:
         raise InvalidSchema(
             "The schema is invalid: it is nested too deep.", "json_schema"
         ) from None
-    nodes = list(subschemas(schema))
-    patterns = {node["pattern"] for node in nodes if "pattern" in node}
-    for pattern in patterns.union(*(node.get("patternProperties", ()) for node in nodes)):
+    patterns = set()
+    for node in subschemas(schema):
+        if "pattern" in node:
+            patterns.add(node["pattern"])
+        patterns.update(node.get("patternProperties", ()))
+    for pattern in patterns:
         check_pattern(pattern)

@@ -10,8 +10,9 @@ import graphlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import referencing.exceptions
@@ -22,6 +23,11 @@ from ..errors import InvalidSchema, brief
 from .patterns import all_of
 from .schema_versions import Schema
 
+_COUNTS = {
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+}
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties", "patternProperties"}
     | {"propertyNames", "minProperties", "maxProperties"},
@@ -31,7 +37,19 @@ _KEYWORDS = {
     "boolean": set(),
     "null": set(),
 }
-_TELLING = {"type", "enum", "const"}.union(*_KEYWORDS.values())
+_CONSTRAINING = {"type", "enum", "const"}.union(*_KEYWORDS.values())
+# How a keyword's values in several schemas become one.
+_MERGE: dict[str, Callable[[list[Any]], Any]] = {
+    "pattern": all_of,
+    "format": itemgetter(0),
+    "multipleOf": itemgetter(0),
+    "minimum": max,
+    "exclusiveMinimum": max,
+    "maximum": min,
+    "exclusiveMaximum": min,
+    **{low: lambda values: int(max(values)) for low, _ in _COUNTS.values()},
+    **{high: lambda values: int(min(values)) for _, high in _COUNTS.values()},
+}
 _TYPES_OF = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _STRING = {"type": "string"}
 # Choices within choices multiply. Past this many parts, the rest may be any value.
@@ -40,18 +58,21 @@ _MAX_PARTS = 50_000
 
 @dataclass(frozen=True, slots=True)
 class _Part:
-    """One of the schemas that a value must meet."""
+    """One of the schemas that a value must meet, with what resolves its `$ref`s."""
 
     schema: Any
     resolver: Any
 
-    def below(self, schema: Any) -> "_Part":
+    def child(self, schema: Any) -> "_Part":
+        """Return a schema that lies inside this one."""
         resource = referencing.jsonschema.DRAFT202012.create_resource(schema)
         return _Part(schema, self.resolver.in_subresource(resource))
 
     def target(self) -> "_Part":
+        """Return the schema that its `$ref` leads to."""
+        reference = self.schema["$ref"]
         try:
-            found = self.resolver.lookup(reference := self.schema["$ref"])
+            found = self.resolver.lookup(reference)
             if isinstance(found.contents, dict | bool):
                 return _Part(found.contents, found.resolver)
         except (referencing.exceptions.Unresolvable, ValueError, TypeError):
@@ -66,14 +87,14 @@ class _Part:
 _Choice = tuple[_Part, str]  # with its keyword, `anyOf` or `oneOf`
 
 
-def simplified(schema: Schema, prefix: str = "d") -> Schema:
-    """For a valid schema of today's draft. Names under `$defs` begin with the prefix."""
+def simplify(schema: Schema, prefix: str = "d") -> Schema:
+    """Simplify a valid schema of the latest draft. Names under `$defs` begin with the prefix."""
     resource = referencing.jsonschema.DRAFT202012.create_resource(schema)
     base = resource.id() or ""
     resolver = referencing.Registry().with_resource(base, resource).crawl().resolver(base)
     simplifier = _Simplifier(prefix)
     try:
-        root = simplifier.meet([_Part(schema, resolver)])
+        root = simplifier.intersect([_Part(schema, resolver)])
     except RecursionError:
         raise InvalidSchema(
             "The schema's $refs lead too deep. Flatten it.", "json_schema"
@@ -82,17 +103,30 @@ def simplified(schema: Schema, prefix: str = "d") -> Schema:
         raise InvalidSchema("A $ref of the schema leads to no valid one.", "json_schema") from None
     if root is None:
         raise InvalidSchema("No value can meet the schema. Correct it.", "json_schema")
-    _refuse_loops(definitions := simplifier.definitions)
+    definitions = simplifier.definitions
+    _refuse_loops(definitions)
     return root | {"$defs": definitions} if definitions else root
 
 
-def _refuse_loops(definitions: dict[str, Schema]) -> None:
-    def named(node: Schema) -> list[str]:
-        own = [node["$ref"].rpartition("/")[2]] if "$ref" in node else []
-        return own + [name for way in node.get("anyOf", ()) for name in named(way)]
+def without_definitions(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key != "$defs"}
 
+
+def definition_name(schema: Schema) -> str:
+    """Return the entry of `$defs` that a simplified schema's `$ref` names."""
+    return str(schema["$ref"]).removeprefix("#/$defs/")
+
+
+def _refuse_loops(definitions: dict[str, Schema]) -> None:
+    def direct_references(node: Schema) -> list[str]:
+        names = [definition_name(node)] if "$ref" in node else []
+        for alternative in node.get("anyOf", ()):
+            names += direct_references(alternative)
+        return names
+
+    graph = {name: direct_references(node) for name, node in definitions.items()}
     try:
-        graphlib.TopologicalSorter({k: named(node) for k, node in definitions.items()}).prepare()
+        graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError:
         raise InvalidSchema(
             "A $ref leads back to itself, with no object or array between. Correct it.",
@@ -101,199 +135,224 @@ def _refuse_loops(definitions: dict[str, Schema]) -> None:
 
 
 class _Simplifier:
-    """Each method gives None if no value would do."""
+    """Intersects schemas. Each of its methods returns None where no value would meet them all."""
 
     def __init__(self, prefix: str) -> None:
         self.definitions: dict[str, Schema] = {}
-        self._known: dict[object, Schema | None] = {}
+        self._references: dict[object, Schema | None] = {}
         self._names = (f"{prefix}{n}" for n in itertools.count())
-        self._parts = 0
+        self._parts_seen = 0
 
-    def meet(
+    def intersect(
         self, given: Iterable[_Part], settled: Sequence[_Part] = (), choices: Sequence[_Choice] = ()
     ) -> Schema | None:
-        """What meets all the parts, and one way of each choice. The settled have none left."""
-        parts, is_shared = self._unfolded(given)
+        """Return a schema for what meets all the parts, and one alternative of each choice.
+
+        The `settled` parts are flattened already, and their open choices are among `choices`.
+        """
+        parts, has_reference = self._flatten(given)
         if any(part.schema is False for part in parts):
             return None
         parts = [part for part in parts if part.schema is not True]
-        own = [(part, key) for part in parts for key in ("anyOf", "oneOf") if key in part.schema]
-        telling = {id(p.schema): p for p in (*settled, *parts) if _TELLING & p.schema.keys()}
-        self._parts += len(settled) + len(choices)
-        if self._parts > _MAX_PARTS or not (telling or choices or own):
+        self._parts_seen += len(settled) + len(choices)
+        choices = list(choices)
+        for part in parts:
+            choices += [(part, key) for key in ("anyOf", "oneOf") if key in part.schema]
+        distinct = {id(part.schema): part for part in (*settled, *parts)}.values()
+        parts = [part for part in distinct if _CONSTRAINING & part.schema.keys()]
+        if self._parts_seen > _MAX_PARTS or not (parts or choices):
             return {}
-        return (self._defined if is_shared else self._decided)(
-            [*telling.values()], [*choices, *own]
-        )
+        return self._define(parts, choices) if has_reference else self._merge(parts, choices)
 
-    def _unfolded(self, given: Iterable[_Part]) -> tuple[list[_Part], bool]:
+    def _flatten(self, given: Iterable[_Part]) -> tuple[list[_Part], bool]:
+        """Follow each `allOf` and `$ref`. Return all the parts, and whether there was a `$ref`."""
         found: dict[int, _Part] = {}
         pending = list(given)[::-1]
         has_reference = False
-        while pending and self._parts <= _MAX_PARTS:
-            self._parts += 1
+        while pending and self._parts_seen <= _MAX_PARTS:
+            self._parts_seen += 1
             part = pending.pop()
             if id(part.schema) not in found:
                 found[id(part.schema)] = part
                 if isinstance(part.schema, dict):
-                    pending += map(part.below, reversed(part.schema.get("allOf", ())))
+                    pending += map(part.child, reversed(part.schema.get("allOf", ())))
                     if "$ref" in part.schema:
                         pending.append(part.target())
                         has_reference = True
         return list(found.values()), has_reference
 
-    def _decided(self, parts: list[_Part], choices: list[_Choice]) -> Schema | None:
-        if choices:
-            (chooser, keyword), *others = choices
-            ways = map(chooser.below, chooser.schema[keyword])
-            return _any_of(self.meet([way], parts, others) for way in ways)
-        schemas = [part.schema for part in parts]
-        kinds = _types(schemas)
-        listed = [[s["const"]] if "const" in s else s["enum"] for s in schemas if _lists(s)]
-        if listed:
-            values = [v for v in _common(listed) if kinds is None or _is_of(v, kinds)]
-            return {"enum": values} if values else None
-        if kinds is None:
-            used = {key for schema in schemas for key in schema}
-            kinds = [kind for kind, keywords in _KEYWORDS.items() if keywords & used]
-        return _any_of(self._typed(kind, parts) for kind in kinds)
-
-    def _defined(self, parts: list[_Part], choices: list[_Choice]) -> Schema | None:
+    def _define(self, parts: list[_Part], choices: list[_Choice]) -> Schema | None:
+        """Merge the parts into an entry of `$defs`, once, and return a reference to it."""
         key = (*(id(p.schema) for p in parts), *((id(p.schema), word) for p, word in choices))
-        if key not in self._known:
+        if key not in self._references:
             name = next(self._names)
-            self._known[key] = {"$ref": f"#/$defs/{name}"}
-            found = self._decided(parts, choices)
-            self.definitions[name] = found or {}  # its own parts may have referred to it
-            if found is None:
-                self._known[key] = None
-        return self._known[key]
+            self._references[key] = {"$ref": f"#/$defs/{name}"}
+            merged = self._merge(parts, choices)
+            self.definitions[name] = merged or {}  # its own parts may have referred to it
+            if merged is None:
+                self._references[key] = None
+        return self._references[key]
 
-    def _typed(self, kind: str, parts: list[_Part]) -> Schema | None:
-        found: Schema = {"type": kind}
-        keywords = _KEYWORDS["number" if kind == "integer" else kind]
-        for key in sorted(keywords):
+    def _merge(self, parts: list[_Part], choices: list[_Choice]) -> Schema | None:
+        """Merge flattened parts, with one alternative for each way to choose and for each type."""
+        if choices:
+            owner, keyword = choices[0]
+            alternatives = map(owner.child, owner.schema[keyword])
+            return _any_of(self.intersect([part], parts, choices[1:]) for part in alternatives)
+        schemas = [part.schema for part in parts]
+        types = _common_types(schemas)
+        values = _common_values(schemas)
+        if values is not None:
+            values = [value for value in values if types is None or _has_type(value, types)]
+            return {"enum": values} if values else None
+        if types is None:
+            used = {key for schema in schemas for key in schema}
+            types = [name for name, keywords in _KEYWORDS.items() if keywords & used]
+        return _any_of(self._merge_as(name, parts) for name in types)
+
+    def _merge_as(self, type_name: str, parts: list[_Part]) -> Schema | None:
+        """Merge the keywords that the parts have for one type."""
+        merged: Schema = {"type": type_name}
+        keywords = _KEYWORDS["number" if type_name == "integer" else type_name]
+        for key in sorted(keywords & _MERGE.keys()):
             values = [part.schema[key] for part in parts if key in part.schema]
-            if values and key == "pattern":
-                found[key] = all_of(values)
-            elif values and key in ("format", "multipleOf"):
-                found[key] = values[0]
-            elif values and "imum" in key:
-                found[key] = (max if "inimum" in key else min)(values)
-            elif values and key[:3] in ("min", "max"):
-                found[key] = int((max if key[:3] == "min" else min)(values))
-        if kind in ("object", "array"):
-            inside = self._members(parts) if kind == "object" else self._items(parts, found)
-            if inside is None:
-                return None
-            found |= inside
-        pairs = [(key, "max" + key[3:]) for key in found if key[:3] == "min"]
-        return None if any(found[a] > found.get(b, math.inf) for a, b in pairs) else found
+            if values:
+                merged[key] = _MERGE[key](values)
+        contents: Schema | None = {}
+        if type_name == "object":
+            contents = self._merge_properties(parts)
+        elif type_name == "array":
+            contents = self._merge_items(parts, merged.get("maxItems", math.inf))
+        if contents is None:
+            return None
+        merged |= contents
+        low, high = _COUNTS.get(type_name, ("minimum", "maximum"))
+        return None if merged.get(low, -math.inf) > merged.get(high, math.inf) else merged
 
-    def _items(self, parts: list[_Part], bounds: Schema) -> Schema | None:
-        def at(place: int) -> Iterator[_Part]:
-            for part in parts:
-                first = part.schema.get("prefixItems", ())
-                yield part.below(
-                    first[place] if place < len(first) else part.schema.get("items", True)
-                )
-
+    def _merge_items(self, parts: list[_Part], max_items: float) -> Schema:
         count = max(len(part.schema.get("prefixItems", ())) for part in parts)
-        first: list[Schema] = []
-        while (item := self.meet(at(len(first)))) is not None and len(first) < count:
-            first.append(item)
-        found: Schema = {"prefixItems": first} if first else {}
-        if item is None or bounds.get("maxItems", math.inf) <= len(first):
-            high = min(bounds.get("maxItems", len(first)), len(first))
-            return ({"prefixItems": first[:high]} if high else {}) | {
-                "items": False,
-                "maxItems": high,
-            }
-        return found | {"items": item}
+        prefix: list[Schema] = []
+        while True:
+            item = self.intersect(_for_index(part, len(prefix)) for part in parts)
+            if item is None or len(prefix) == count:
+                break
+            prefix.append(item)
+        rest: Schema = {"items": item}
+        if item is None or max_items <= len(prefix):
+            prefix = prefix[: int(min(max_items, len(prefix)))]
+            rest = {"items": False, "maxItems": len(prefix)}
+        return {"prefixItems": prefix} | rest if prefix else rest
 
-    def _members(self, parts: list[_Part]) -> Schema | None:
-        def under(key: str) -> list[_Part]:
-            return [part.below(part.schema[key]) for part in parts if key in part.schema]
-
-        required = [*dict.fromkeys(n for part in parts for n in part.schema.get("required", ()))]
+    def _merge_properties(self, parts: list[_Part]) -> Schema | None:
+        keys = self._merge_property_names(parts)
+        allowed_names = keys.get("enum", ()) if keys else ()
         names = [name for part in parts for name in part.schema.get("properties", ())]
-        keys = self.meet([*under("propertyNames"), _Part(_STRING, parts[0].resolver)])
-        while keys and "$ref" in keys:
-            keys = self.definitions.get(keys["$ref"].rpartition("/")[2], _STRING)
-        listed = keys.get("enum", ()) if keys else ()
+        required = [name for part in parts for name in part.schema.get("required", ())]
         properties = {}
-        for name in dict.fromkeys([*names, *listed, *required]):
-            value = self.meet(p for part in parts for p in _for_key(part, name))
+        for name in dict.fromkeys([*names, *allowed_names, *required]):
+            value = self.intersect(child for part in parts for child in _for_key(part, name))
             if value is not None:
                 properties[name] = value
             elif name in required:
                 return None
-        found: Schema = {"properties": properties} | ({"required": required} if required else {})
-        patterns = {
-            pattern: value
-            for part in parts
-            for pattern, inner in part.schema.get("patternProperties", {}).items()
-            if (value := self.meet([part.below(inner)])) is not None
-        }
-        found |= {"patternProperties": patterns} if patterns else {}
-        is_described = any(
-            part.schema.keys() & {"properties", "patternProperties"} for part in parts
-        )
-        others = under("additionalProperties")
-        if is_described and not others:
-            return found
-        value = None if keys is None or listed else self.meet(others)
+        merged: Schema = {"properties": properties}
+        if required:
+            merged["required"] = list(dict.fromkeys(required))
+        for part in parts:
+            for pattern, schema in part.schema.get("patternProperties", {}).items():
+                value = self.intersect([part.child(schema)])
+                if value is not None:
+                    merged.setdefault("patternProperties", {})[pattern] = value
+
+        has_own_keys = any(p.schema.keys() & {"properties", "patternProperties"} for p in parts)
+        additional = _children(parts, "additionalProperties")
+        if has_own_keys and not additional:
+            return merged
+        value = None if keys is None or allowed_names else self.intersect(additional)
         if value is not None and keys and keys != _STRING:
-            found["propertyNames"] = keys
-        return found | {"additionalProperties": False if value is None else value}
+            merged["propertyNames"] = keys
+        return merged | {"additionalProperties": False if value is None else value}
+
+    def _merge_property_names(self, parts: list[_Part]) -> Schema | None:
+        any_string = _Part(_STRING, parts[0].resolver)
+        keys = self.intersect([*_children(parts, "propertyNames"), any_string])
+        while keys and "$ref" in keys:
+            keys = self.definitions.get(definition_name(keys), _STRING)
+        return keys
+
+
+def _children(parts: list[_Part], keyword: str) -> list[_Part]:
+    return [part.child(part.schema[keyword]) for part in parts if keyword in part.schema]
+
+
+def _for_index(part: _Part, index: int) -> _Part:
+    """Return the schema for an array's item at this index."""
+    prefix = part.schema.get("prefixItems", ())
+    return part.child(prefix[index] if index < len(prefix) else part.schema.get("items", True))
 
 
 def _for_key(part: _Part, name: str) -> list[_Part]:
+    """Return the schemas for an object's value under this name."""
     schema = part.schema
     found = [schema["properties"][name]] if name in schema.get("properties", ()) else []
-    for pattern, inner in schema.get("patternProperties", {}).items():
+    for pattern, child in schema.get("patternProperties", {}).items():
         try:
-            found += [inner] * bool(regex.search(pattern, name, timeout=0.01, concurrent=True))
+            if regex.search(pattern, name, timeout=0.01, concurrent=True):
+                found.append(child)
         except TimeoutError:
             raise InvalidSchema(
                 f"The pattern {brief(pattern)} takes too long. Simplify it.", "json_schema"
             ) from None
-    return [*map(part.below, found or [schema.get("additionalProperties", True)])]
+    return [part.child(child) for child in found or [schema.get("additionalProperties", True)]]
 
 
-def _any_of(ways: Iterable[Schema | None]) -> Schema | None:
-    flat = [one for way in ways if way is not None for one in way.get("anyOf", [way])]
+def _any_of(schemas: Iterable[Schema | None]) -> Schema | None:
+    """Join alternatives into one flat `anyOf`, with all their listed values in one `enum`."""
+    flat: list[Schema] = []
+    for schema in schemas:
+        if schema is not None:
+            flat += schema.get("anyOf", [schema])
     if {} in flat:
         return {}
-    values = [value for way in flat for value in way.get("enum", ())]
-    flat = [{"enum": values}] * bool(values) + [way for way in flat if "enum" not in way]
+    values = [value for schema in flat for value in schema.get("enum", ())]
+    flat = [schema for schema in flat if "enum" not in schema]
+    if values:
+        flat.insert(0, {"enum": values})
     return {"anyOf": flat} if len(flat) > 1 else next(iter(flat), None)
 
 
-def _types(schemas: list[Schema]) -> list[str] | None:
-    """None if no schema has a `type`."""
-    kinds: list[str] | None = None
+def _common_types(schemas: list[Schema]) -> list[str] | None:
+    """Return the types that all the schemas allow, or None if none of them has a `type`."""
+    common: list[str] | None = None
     for given in (schema["type"] for schema in schemas if "type" in schema):
-        own = [given] if isinstance(given, str) else list(given)
-        own += ["integer"] * ("number" in own)
-        kinds = own if kinds is None else [kind for kind in kinds if kind in own]
-    return kinds and [kind for kind in kinds if kind != "integer" or "number" not in kinds]
+        types = [given] if isinstance(given, str) else list(given)
+        if "number" in types:
+            types.append("integer")
+        common = types if common is None else [name for name in common if name in types]
+    if common and "number" in common:
+        return [name for name in common if name != "integer"]
+    return common
 
 
-def _lists(schema: Schema) -> bool:
-    return "const" in schema or "enum" in schema
+def _common_values(schemas: list[Schema]) -> list[Any] | None:
+    """Return the values that every `const` and `enum` allows, or None if there is neither."""
 
-
-def _common(lists: list[list[Any]]) -> list[Any]:
-    def spelt(value: Any) -> str:
+    def canonical(value: Any) -> str:
         return json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True)
 
-    others = [set(map(spelt, values)) for values in lists[1:]]
-    return [value for value in lists[0] if all(spelt(value) in other for other in others)]
+    common: list[Any] | None = None
+    for schema in schemas:
+        if "const" in schema or "enum" in schema:
+            values = [schema["const"]] if "const" in schema else list(schema["enum"])
+            if common is not None:
+                allowed = set(map(canonical, values))
+                values = [value for value in common if canonical(value) in allowed]
+            common = values
+    return common
 
 
-def _is_of(value: Any, kinds: Iterable[str]) -> bool:
-    kind = _TYPES_OF.get(type(value))
-    if kind:
-        return kind in kinds
-    return "number" in kinds or ("integer" in kinds and value == int(value))
+def _has_type(value: Any, types: list[str]) -> bool:
+    name = _TYPES_OF.get(type(value))
+    if name:
+        return name in types
+    return "number" in types or ("integer" in types and value == int(value))

@@ -1,32 +1,22 @@
-"""Validating a value against a stranger's schema, in bounded time and without the network."""
+"""Validating a reply against an untrusted schema or regex, in bounded time and offline."""
 
-import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
 from typing import Any
 
-from ..errors import SchemaViolated
-from .schema_versions import Schema, modern, rewritten
+import regex
+
+from .schema_versions import Schema, rewritten, to_latest_draft
 
 _MAX_SECONDS = 2.0  # of the processor's time, so that a busy machine fails no reply
 _UNCHECKED = f"it could not be checked in {_MAX_SECONDS:g} s"
 
 
-def check_reply(problem: str | None, noun: str) -> None:
-    """A grammar leaves some rules out, and has gaps besides. No broken reply passes silently."""
-    if problem:
-        raise SchemaViolated(
-            f"The reply breaks the {noun} where the engine's grammar does not enforce it: "
-            f"{problem}. Send the request again, state that rule in the prompt, or simplify it."
-        )
-
-
-def mismatch(text: str, pattern: str) -> str | None:
-    import regex
-
+def regex_violation(text: str, pattern: str) -> str | None:
+    """Say what is wrong with a text, unless the whole of it matches the pattern."""
     try:
         found = regex.fullmatch(pattern, text, timeout=_MAX_SECONDS, concurrent=True)
     except (TimeoutError, RecursionError):
@@ -34,17 +24,10 @@ def mismatch(text: str, pattern: str) -> str | None:
     return None if found else "it does not match"
 
 
-def json_problem(text: str, judge: Callable[[Any], str | None]) -> str | None:
-    try:
-        return judge(json.loads(text))
-    except (ValueError, RecursionError) as error:
-        return f"it is not JSON ({error})"
-
-
-def violation(value: object, schema: Schema) -> str | None:
+def schema_violation(value: object, schema: Schema) -> str | None:
+    """Say where and how a value breaks a schema, if it does."""
     import jsonschema
     import referencing
-    import regex
 
     base = jsonschema.Draft202012Validator
     deadline = time.thread_time() + _MAX_SECONDS
@@ -72,21 +55,23 @@ def violation(value: object, schema: Schema) -> str | None:
             yield jsonschema.ValidationError(f"{number} is not a multiple of {step}")
 
     def spell_out(node: Schema) -> Schema:
-        """The library matches keys with no time limit, so it gets the keys that do match."""
+        """Replace key patterns with the keys that match, since jsonschema has no time limit."""
         patterns = node.get("patternProperties")
         if patterns:
             keys = set(_keys(value))
             node["patternProperties"] = {
-                _only([key for key in keys if matches(wanted, key)], place): inner
-                for place, (wanted, inner) in enumerate(patterns.items())
+                _pattern_for([key for key in keys if matches(wanted, key)], index): inner
+                for index, (wanted, inner) in enumerate(patterns.items())
             }
         return node
 
     keywords: dict[str, Any] = {name: partial(timed, name) for name in base.VALIDATORS}
     keywords |= {"pattern": pattern, "multipleOf": multiple}
-    kind = jsonschema.validators.extend(base, keywords)  # type: ignore[no-untyped-call]
+    validator_class = jsonschema.validators.extend(base, keywords)  # type: ignore[no-untyped-call]
     try:
-        validator = kind(rewritten(modern(schema), spell_out), registry=referencing.Registry())
+        validator = validator_class(
+            rewritten(to_latest_draft(schema), spell_out), registry=referencing.Registry()
+        )
         error = next(validator.iter_errors(value), None)
         if error is None:
             return None
@@ -100,13 +85,16 @@ def violation(value: object, schema: Schema) -> str | None:
 
 
 def _keys(value: object) -> Iterator[str]:
+    """Yield the keys of every object in a JSON value."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _keys(item)
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item)
 
 
-def _only(keys: list[str], place: int) -> str:
-    """The comment keeps two patterns with the same keys apart."""
-    return rf"(?#{place})\A(?:{'|'.join(map(re.escape, keys)) if keys else '(?!)'})\Z"
+def _pattern_for(keys: list[str], index: int) -> str:
+    """Write a pattern for just these keys. Its comment keeps two with the same keys apart."""
+    choice = "|".join(map(re.escape, keys)) if keys else "(?!)"
+    return rf"(?#{index})\A(?:{choice})\Z"

@@ -5,24 +5,31 @@ it makes every step try the whole vocabulary. Here each state of a string is a r
 to the next, which XGrammar judges once, when it compiles the grammar. What would take too long
 even then is loosened, since the finished reply is validated.
 https://github.com/mlc-ai/xgrammar/blob/main/cpp/grammar_compiler.cc
+
+`json_rules.py` writes the structure of a schema. Strings and numbers become the regular languages
+of `terms.py`, by way of `regexes.py`, `formats.py` and `numbers.py`, and `rules.py` writes those.
 """
 
 import json
 
 from ...errors import CogLLMError, EngineUnavailable, InvalidSchema
-from ..schema_versions import modern
+from ..schema_versions import to_latest_draft
 from ..schemas import Grammar
-from ..simplifying import simplified
+from ..simplifying import simplify
 from .json_rules import schema_ebnf
 from .rules import regex_ebnf
 
 
 def ebnf_of(grammar: Grammar) -> str:
-    """Other clients of the CPU engine may send what ours would have refused or simplified."""
+    """Write a grammar as EBNF.
+
+    A schema is simplified again, since any client of the CPU engine's Triton may have sent it. The
+    writer would pass over the keywords of one that was not, and so loosen it in silence.
+    """
     try:
         if grammar.kind == "regex":
             return regex_ebnf(grammar.text)
-        return schema_ebnf(simplified(modern(json.loads(grammar.text))))
+        return schema_ebnf(simplify(to_latest_draft(json.loads(grammar.text))))
     except CogLLMError:
         raise
     except MemoryError:

@@ -15,12 +15,19 @@ _MAX_DIVISOR = 1000
 
 
 def number_term(terms: Terms, schema: dict[str, Any]) -> Term:
+    """Return the term for the spellings of the numbers that a schema allows."""
     read = RegexReader(terms).whole
-    limits = [
-        _beyond(terms, bound, upwards=key.endswith("inimum"), or_at=key.startswith("m"))
-        for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-        if key in schema and len(f"{(bound := Decimal(str(schema[key]))):f}") <= _MAX_DIGITS
-    ]
+    limits = []
+    for keyword, side, inclusive in (
+        ("minimum", _above, True),
+        ("exclusiveMinimum", _above, False),
+        ("maximum", _below, True),
+        ("exclusiveMaximum", _below, False),
+    ):
+        if keyword in schema:
+            bound = Decimal(str(schema[keyword]))
+            if len(f"{bound:f}") <= _MAX_DIGITS:
+                limits.append(side(terms, bound, inclusive))
     step = Decimal(str(schema.get("multipleOf", 0))).normalize()
     places = -int(step.as_tuple().exponent)
     if schema["type"] == "integer" or (step and places <= 0):
@@ -34,32 +41,35 @@ def number_term(terms: Terms, schema: dict[str, Any]) -> Term:
     return terms.both(form, *limits)
 
 
-def _beyond(terms: Terms, bound: Decimal, *, upwards: bool, or_at: bool) -> Term:
-    """Of the numbers without an exponent, those on one side of a bound."""
-    if not upwards:
-        return terms.all_but(_beyond(terms, bound, upwards=True, or_at=not or_at))
+def _below(terms: Terms, bound: Decimal, inclusive: bool) -> Term:
+    return terms.all_but(_above(terms, bound, not inclusive))
+
+
+def _above(terms: Terms, bound: Decimal, inclusive: bool) -> Term:
+    """Return a term that, of the numbers without an exponent, matches those above a bound."""
     minus = terms.text("-")
     unsigned = terms.all_but(terms.chain(minus, ANYTHING))
-    if bound > 0 or (not bound and not or_at):
-        return terms.both(unsigned, _larger(terms, bound.copy_abs(), or_at))
-    smaller = terms.all_but(_larger(terms, bound.copy_abs(), not or_at))
+    if bound > 0 or (bound == 0 and not inclusive):
+        return terms.both(unsigned, _unsigned_above(terms, bound.copy_abs(), inclusive))
+    smaller = terms.all_but(_unsigned_above(terms, bound.copy_abs(), not inclusive))
     return terms.either(unsigned, terms.chain(minus, smaller))
 
 
-def _larger(terms: Terms, bound: Decimal, or_equal: bool) -> Term:
+def _unsigned_above(terms: Terms, bound: Decimal, inclusive: bool) -> Term:
+    """Do the same for numbers without a sign, digit by digit from the bound's last."""
     read = RegexReader(terms).whole
     whole, _, fraction = f"{bound:f}".partition(".")
     fraction = fraction.rstrip("0")
 
-    def above(digit: str, count: int) -> Term:
+    def higher_digit(digit: str, count: int) -> Term:
         pattern = rf"[{int(digit) + 1}-9][0-9]{{{count}}}.*"
         return NOTHING if digit == "9" else read(pattern)
 
-    rest = read("[0-9]*" if or_equal else "0*[1-9][0-9]*")
+    rest = read("[0-9]*" if inclusive else "0*[1-9][0-9]*")
     for digit in reversed(fraction):
-        rest = terms.either(above(digit, 0), terms.chain(terms.text(digit), rest))
+        rest = terms.either(higher_digit(digit, 0), terms.chain(terms.text(digit), rest))
     rest = terms.chain(terms.text("."), rest)
-    rest = terms.either(rest, EMPTY if or_equal and not fraction else NOTHING)
+    rest = terms.either(rest, EMPTY if inclusive and not fraction else NOTHING)
     for count, digit in enumerate(reversed(whole)):
-        rest = terms.either(above(digit, count), terms.chain(terms.text(digit), rest))
+        rest = terms.either(higher_digit(digit, count), terms.chain(terms.text(digit), rest))
     return terms.either(rest, read(rf"[0-9]{{{len(whole) + 1}}}.*"))

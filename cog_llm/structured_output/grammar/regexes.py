@@ -11,22 +11,25 @@ from .terms import ANYTHING, EMPTY, NOTHING, UNBOUNDED, Term, Terms
 
 @dataclass(frozen=True, slots=True)
 class RegexReader:
+    """Turns regular expressions into terms."""
+
     terms: Terms
-    longest: int = UNBOUNDED  # a count above this has no end
+    max_count: int = UNBOUNDED  # a count above this has no end
 
     def whole(self, pattern: str) -> Term:
+        """Read a pattern that must match the whole text."""
         tree = parse(pattern)
         return self._sequence(tree, tree.state.flags, EMPTY, True)
 
     def within(self, pattern: str, *, anywhere: bool) -> Term:
-        """A schema's pattern, with any text before and after it where it has no anchor."""
+        """Read a schema's pattern, with any text before and after it where it has no anchor."""
         tree = parse(pattern)
         before, after = open_ends(tree, anywhere=anywhere)
         term = self._sequence(tree, tree.state.flags, ANYTHING if after else EMPTY, True)
         return self.terms.chain(ANYTHING if before else EMPTY, term)
 
     def _sequence(self, nodes: Sequence[Any], flags: int, rest: Term, sees_end: bool) -> Term:
-        """`rest` follows the nodes, to the very end of the text if `sees_end`."""
+        """Read nodes that are followed by `rest`, which runs to the text's end if `sees_end`."""
         for kind, value in reversed(nodes):
             rest = self._node(kind.name, value, flags, rest, sees_end)
         return rest
@@ -35,7 +38,9 @@ class RegexReader:
         terms = self.terms
         ranges = characters(kind, value, flags)
         if ranges is not None:
-            return terms.chain(terms.one_of(_in_any_case(ranges) if flags & re.I else ranges), rest)
+            if flags & re.IGNORECASE:
+                ranges = _in_any_case(ranges)
+            return terms.chain(terms.one_of(ranges), rest)
         match kind:
             case "SUBPATTERN":
                 _, added, removed, inner = value
@@ -43,12 +48,14 @@ class RegexReader:
             case "ATOMIC_GROUP":
                 return self._sequence(value, flags, rest, sees_end)
             case "BRANCH":
-                return terms.either(*(self._sequence(w, flags, rest, sees_end) for w in value[1]))
+                branches = (self._sequence(branch, flags, rest, sees_end) for branch in value[1])
+                return terms.either(*branches)
             case "MAX_REPEAT" | "MIN_REPEAT" | "POSSESSIVE_REPEAT":
                 low, high, inner = value
-                high = UNBOUNDED if high > self.longest or high == MAXREPEAT else high
+                if high > self.max_count or high == MAXREPEAT:
+                    high = UNBOUNDED
                 part = self._sequence(inner, flags, EMPTY, False)
-                return terms.chain(terms.repeat(part, min(low, self.longest), high), rest)
+                return terms.chain(terms.repeat(part, min(low, self.max_count), high), rest)
             case "AT" if sees_end and "END" in value.name:
                 return EMPTY if terms.may_end[rest] else NOTHING
             case "ASSERT" | "ASSERT_NOT" if sees_end and value[0] > 0:
@@ -60,5 +67,7 @@ class RegexReader:
 
 
 def _in_any_case(ranges: Ranges) -> Ranges:
-    letters = [c for low, high in ranges for c in map(chr, range(low, min(high + 1, 128)))]
-    return [*ranges, *((ord(c.swapcase()),) * 2 for c in letters)]
+    """Add the other case of each ASCII letter."""
+    codes = [code for low, high in ranges for code in range(low, min(high + 1, 128))]
+    swapped = [ord(chr(code).swapcase()) for code in codes]
+    return ranges + [(code, code) for code in swapped]

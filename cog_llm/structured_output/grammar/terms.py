@@ -20,16 +20,19 @@ _END = sys.maxunicode + 1
 
 
 class TooCostly(Exception):
-    pass
+    """A term takes more work than its budget allows."""
 
 
 class Terms:
+    """Builds terms, and finds the edges that leave each. All its work counts against a budget."""
+
     def __init__(self) -> None:
         self.work_left = UNBOUNDED
-        self.may_end: list[bool] = []  # by term
+        self.may_end: list[bool] = []  # by term: whether it matches the empty text
         self._nodes: list[tuple[Any, ...]] = []
         self._numbers: dict[tuple[Any, ...], Term] = {}
         self._edges: dict[Term, Edges] = {NOTHING: [], EMPTY: []}
+        # NOTHING, EMPTY, CHARACTER and ANYTHING, in that order.
         self._make(False, "nothing")
         self._make(True, "empty")
         self._make(False, "set", ((0, sys.maxunicode),))
@@ -49,12 +52,14 @@ class Terms:
             raise TooCostly
 
     def one_of(self, ranges: Ranges) -> Term:
+        """Match one character. Complementing the ranges twice sorts and merges them."""
         return self._make(False, "set", tuple(complement(complement(ranges))))
 
     def text(self, text: str) -> Term:
         return self.chain(*(self._make(False, "set", ((ord(c), ord(c)),)) for c in text))
 
     def chain(self, *terms: Term) -> Term:
+        """Match the terms one after another. Chains nest to the right, so equal ones are one."""
         if NOTHING in terms:
             return NOTHING
         rest = EMPTY
@@ -64,21 +69,20 @@ class Terms:
                 _, first, term = self._nodes[term]
                 firsts.append(first)
             for first in (term, *reversed(firsts)):
-                if EMPTY in (first, rest):
-                    rest = first if rest == EMPTY else rest
-                else:
-                    rest = self._make(
-                        self.may_end[first] & self.may_end[rest], "chain", first, rest
-                    )
+                if rest == EMPTY:
+                    rest = first
+                elif first != EMPTY:
+                    may_end = self.may_end[first] and self.may_end[rest]
+                    rest = self._make(may_end, "chain", first, rest)
         return rest
 
     def either(self, *terms: Term) -> Term:
-        return self._joined("either", terms, any, neutral=NOTHING, decisive=ANYTHING)
+        return self._join("either", terms, any, neutral=NOTHING, decisive=ANYTHING)
 
     def both(self, *terms: Term) -> Term:
-        return self._joined("both", terms, all, neutral=ANYTHING, decisive=NOTHING)
+        return self._join("both", terms, all, neutral=ANYTHING, decisive=NOTHING)
 
-    def _joined(
+    def _join(
         self,
         kind: str,
         terms: Iterable[Term],
@@ -87,13 +91,16 @@ class Terms:
         neutral: Term,
         decisive: Term,
     ) -> Term:
+        """Make a flat union or intersection. `decisive` is the term that settles it alone."""
         parts: set[Term] = set()
         for term in terms:
             parts.update(self._nodes[term][1] if self._nodes[term][0] == kind else [term])
         self._spend(len(parts))
         parts.discard(neutral)
-        if decisive in parts or len(parts) < 2:
-            return decisive if decisive in parts else next(iter(parts), neutral)
+        if decisive in parts:
+            return decisive
+        if len(parts) < 2:
+            return next(iter(parts), neutral)
         return self._make(verdict(self.may_end[part] for part in parts), kind, frozenset(parts))
 
     def all_but(self, term: Term) -> Term:
@@ -110,10 +117,11 @@ class Terms:
         return self._make(not low, "repeat", term, low, high)
 
     def multiple_of(self, divisor: int, remainder: int = 0) -> Term:
-        """In decimal digits."""
+        """Match the digits that make a multiple, after earlier ones have left this remainder."""
         return self._make(not remainder, "multiple", divisor, remainder)
 
     def edges(self, term: Term) -> Edges:
+        """Return the characters that a term may begin with, and the term for what follows each."""
         if term not in self._edges:
             self._edges[term] = [edge for edge in self._derive(term) if edge[2] != NOTHING]
         return self._edges[term]
@@ -126,40 +134,40 @@ class Terms:
                 onward = self._followed(first, rest)
                 if not self.may_end[first]:
                     return onward
-                return self._overlaid([onward, self.edges(rest)], self.either)
+                return self._overlay([onward, self.edges(rest)], self.either)
             case ("repeat", inner, low, high):
                 fewer = high if high == UNBOUNDED else high - 1
                 return self._followed(inner, self.repeat(inner, max(low - 1, 0), fewer))
             case ("either", parts):
-                return self._overlaid([*map(self.edges, parts)], self.either)
+                return self._overlay([*map(self.edges, parts)], self.either)
             case ("both", parts):
-                return self._overlaid(
+                return self._overlay(
                     [*map(self.edges, parts)],
                     lambda *found: self.both(*found) if len(found) == len(parts) else NOTHING,
                 )
             case ("not", inner):
-                return self._overlaid(
-                    [self.edges(inner)], lambda found=NOTHING: self.all_but(found)
-                )
+                return self._overlay([self.edges(inner)], lambda found=NOTHING: self.all_but(found))
             case node:
                 _, divisor, remainder = node
-                return [
-                    (48 + n, 48 + n, self.multiple_of(divisor, (remainder * 10 + n) % divisor))
-                    for n in range(10)
-                ]
+                edges = []
+                for digit in range(10):
+                    code = ord(str(digit))
+                    rest = self.multiple_of(divisor, (remainder * 10 + digit) % divisor)
+                    edges.append((code, code, rest))
+                return edges
 
     def _followed(self, first: Term, rest: Term) -> Edges:
         return [(low, high, self.chain(term, rest)) for low, high, term in self.edges(first)]
 
-    def _overlaid(self, layers: Sequence[Edges], combine: Callable[..., Term]) -> Edges:
-        """Each range on which no layer changes, with the combined terms of those that have it."""
+    def _overlay(self, layers: Sequence[Edges], combine: Callable[..., Term]) -> Edges:
+        """Split the characters wherever a layer changes, and combine the terms of each range."""
         edges = [edge for layer in layers for edge in layer]
         cuts = sorted({0, _END}.union(*((low, high + 1) for low, high, _ in edges)))
-        places = {cut: place for place, cut in enumerate(cuts)}
+        indexes = {cut: index for index, cut in enumerate(cuts)}
         found: defaultdict[int, list[Term]] = defaultdict(list)
         for low, high, term in edges:
-            self._spend(places[high + 1] - places[low])
-            for place in range(places[low], places[high + 1]):
-                found[place].append(term)
+            self._spend(indexes[high + 1] - indexes[low])
+            for index in range(indexes[low], indexes[high + 1]):
+                found[index].append(term)
         spans = enumerate(itertools.pairwise(cuts))
-        return [(low, end - 1, combine(*found[place])) for place, (low, end) in spans]
+        return [(low, end - 1, combine(*found[index])) for index, (low, end) in spans]
