@@ -1,23 +1,14 @@
-"""The cost of parsing a reply: late tokens against early ones, and a plain reply against before.
+"""The cost of parsing a reply: late tokens against early ones."""
 
-python -m benchmarks.parsing [--against OTHER_CHECKOUT]
-"""
-
-import argparse
-import asyncio
 import json
-import os
 import statistics
-import sys
 import time
 from functools import partial
-from pathlib import Path
 
-from tests.support import ROOT
 from tests.support.families import FAMILIES, TIDE
 from tests.support.formats import TextModel
 
-from .rounds import in_turns, ratios, spread
+from .rounds import ratios, spread
 
 TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very least. "
 LATE = 100_000
@@ -32,7 +23,7 @@ DECLARED = {
 
 
 def early_and_late(feed, span):
-    """Seconds for a token, over the same tokens near the start and after LATE of them."""
+    """Time a token, over the same tokens near the start and after LATE of them."""
     seconds = []
     for _ in range(LATE // len(span) + 10):
         started = time.perf_counter()
@@ -48,13 +39,13 @@ def report(name, runs):
     print(f"{name:<34}{costs} us: {spread(ratios(late, early))}")
 
 
-def growth():
+def main():
     print(f"A token near the start and near token {LATE:,}, and their ratio")
     hermes, xml = (TextModel(FAMILIES[name].template) for name in ("hermes", "qwen-xml"))
     in_json, in_xml = (FAMILIES[name].call.partition("PORT")[0] for name in ("hermes", "qwen-xml"))
     for name, model, start, text, tools in [
         ("a plain answer", hermes, "", TEXT, []),
-        ("a thought", hermes, "<think>", TEXT, []),
+        ("reasoning", hermes, "<think>", TEXT, []),
         ("an answer, with tools", hermes, "", TEXT, TIDE),
         ("an argument in JSON", hermes, in_json, json.dumps(TEXT, ensure_ascii=False)[1:-1], TIDE),
         ("an argument between tags", xml, in_xml, TEXT, TIDE),
@@ -85,41 +76,5 @@ def transformers_parser(model):
             print(f"It raises on a call with {name}.")
 
 
-async def plain_replies(other, rounds):
-    """Each checkout runs in a process of its own, which streams a reply when it is told to."""
-
-    async def measure(process):
-        process.stdin.write(b"\n")
-        return float(await process.stdout.readline())
-
-    for size in (1, 8):
-        workers = {
-            root: await asyncio.create_subprocess_exec(
-                *(sys.executable, Path(__file__).with_name("parsing_worker.py"), str(size)),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": str(root)},
-                cwd=root,
-            )
-            for root in (ROOT, other)
-        }
-        contenders = {root: partial(measure, process) for root, process in workers.items()}
-        await in_turns(contenders, 2)
-        ours, theirs = (await in_turns(contenders, rounds)).values()
-        print(
-            f"A plain chat, {size} tokens in a chunk: {statistics.median(ours) * 1e6:.2f}"
-            f" us a token, {spread(ratios(ours, theirs))} of the other checkout's"
-        )
-        for process in workers.values():
-            process.stdin.close()
-            await process.wait()
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=lambda text: Path(text).resolve())
-    parser.add_argument("--rounds", type=int, default=41)
-    arguments = parser.parse_args()
-    growth()
-    if arguments.against:
-        asyncio.run(plain_replies(arguments.against, arguments.rounds))
+    main()

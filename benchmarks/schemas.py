@@ -18,7 +18,7 @@ TEXT = {"type": "string"}
 
 
 def fields(schemas, required=True):
-    return {"type": "object", "properties": schemas, "required": [*schemas] * required}
+    return {"type": "object", "properties": schemas, "required": [*schemas] if required else []}
 
 
 # Each takes a number, which makes it differ from round to round.
@@ -47,7 +47,7 @@ SCHEMAS = {
 
 
 async def speed_beside(llm, **inputs):
-    """Tokens/s while that request runs at least twice, and the seconds of its first run."""
+    """Measure a stream's tokens/s while this request repeats, and its first run's seconds."""
     replies = await llm.prepare([{"prompt": "Count upwards from one.", **PLAIN}])
     async with contextlib.aclosing(replies.events()) as events:
         await anext(events)

@@ -1,4 +1,4 @@
-"""How many chat templates in a folder carry a whole chat, and round-trip a call and a thought.
+"""How many chat templates in a folder carry a whole chat, and round-trip a call and reasoning.
 
     python -m benchmarks.templates FOLDER
 
@@ -71,14 +71,14 @@ def lost(model, messages):
 
 
 def shared(first, second, step=1):
-    """The words and tags that both begin with, or with a step of -1 end with."""
+    """Return the words and tags that both begin with, or with a step of -1 end with."""
     words = [re.findall(r"<[^<>\s]+>|\w+|\W", text)[::step] for text in (first, second)]
     same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*words, strict=False))
     return "".join([word for word, _ in same][::step])
 
 
 def written(model, message):
-    """What follows the generation prompt when the template renders this as the reply."""
+    """Return what follows the generation prompt when the template renders this as the reply."""
     opening = model.prompt([QUESTION], **ASKED).rpartition("QUESTION")[2]
     text = model.prompt([QUESTION, message], **ASKED, add_generation_prompt=False)
     text = text.rpartition("QUESTION")[2]
@@ -86,15 +86,15 @@ def written(model, message):
 
 
 def replied(model, message):
-    """Our reading of what the model would write, up to the end of its turn."""
+    """Return what the model would write, up to the end of its turn, and how we parse it."""
     ending = written(model, {"role": "assistant", "content": "ANSWER"}).partition("ANSWER")[2]
     text = written(model, message | {"reasoning_content": "THOUGHT"})
     # That end is one token to the model's own tokenizer, and may be text to this one.
     text = text.removesuffix(shared(ending, text, -1))
     plan = model.plan(**ASKED)
-    thought = model.fitter.format.thought
+    reasoning = model.fitter.format.thought
     if plan.new_reply().is_thinking and "THOUGHT" not in text:
-        text = f"THOUGHT{thought.closing}{text}"
+        text = f"THOUGHT{reasoning.closing}{text}"
     return text, model.parse(text, **ASKED)
 
 
@@ -113,7 +113,7 @@ def call_fault(model, count):
 
 
 def reasoning_fault(model):
-    """None if the template shows no thought."""
+    """Return how reasoning fails to round-trip, or None if the template shows none."""
     text, parsed = replied(model, {"role": "assistant", "content": "ANSWER"})
     if "THOUGHT" not in text:
         return None
@@ -121,7 +121,7 @@ def reasoning_fault(model):
 
 
 def judge(source):
-    """The format in words, and for each check that applies, what failed or else nothing."""
+    """Return the format in words, and for each check that applies, what failed or else ""."""
     verdicts = {}
     for specials in (sorted(set(MARKER.findall(source))), ()):
         model = TextModel(source, specials)

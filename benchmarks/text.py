@@ -17,7 +17,7 @@ TEXT = "Plain prose, then the 🦜 and 鬱 # and\nUse of near stops at the very 
 
 
 def seconds_per_token(planner):
-    """Over the same 200 tokens, once around token 100 and once around token 8,000."""
+    """Time the same 200 tokens, once around token 100 and once around token 8,000."""
     ids = list(itertools.islice(itertools.cycle(planner.tokenizer.encode(TEXT)), 200))
     inputs = Inputs.parse({"prompt": "Hi", "max_tokens": 10**6, "stop": STOPS})
     reply = planner.plan(inputs).new_reply()
@@ -32,7 +32,7 @@ def seconds_per_token(planner):
 
 
 def seconds_to_plan(planner, name, turns):
-    """A chat of about 100 tokens a turn, which only calls with this `name` have sent."""
+    """Time a chat of about 100 tokens a turn, which only calls with this `name` have sent."""
     roles = itertools.cycle(["user", "assistant"])
     messages = [{"role": next(roles), "content": f"{name} {n} {TEXT * 4}"} for n in range(turns)]
     inputs = Inputs.parse({"messages": messages})

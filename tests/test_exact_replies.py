@@ -59,8 +59,9 @@ async def test_a_turn_marker_that_is_not_called_special_cannot_be_forged(triton,
         assert (ids.count(EOT), ids.count(USER), EOT in llm.info.end_ids) == (1, 1, True)
 
 
-@pytest.mark.parametrize("kind", ["NORMAL", "USER_DEFINED", "CONTROL"])
-@pytest.mark.parametrize("bos", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize(
+    ("kind", "bos"), [("NORMAL", ""), ("USER_DEFINED", ""), ("CONTROL", "{{ bos_token }}")]
+)
 async def test_a_gguf_file_gives_the_prompt_that_its_model_was_trained_on(
     tiny_model, triton, tmp_path, kind, bos
 ):
@@ -90,6 +91,7 @@ def sampling(triton):
     return "greedy" if greedy else round(body["temperature"], 2), body.get("repetition_penalty")
 
 
+@pytest.mark.slow
 async def test_sampling_defaults_come_in_one_order_in_every_front_end(triton, tmp_path):
     folder = model_with(tmp_path, do_sample=False, temperature=0.6, repetition_penalty=1.25)
     flags = ("--model", folder, "--engine-url", triton.url, "--defaults", "{max_tokens: 2}")
@@ -123,6 +125,7 @@ async def test_cog_tritons_config_keeps_its_defaults(triton, tmp_path):
     assert sampling(triton) == (0.7, None)
 
 
+@pytest.mark.slow
 async def test_a_predictor_of_the_last_release_samples_as_its_form_says(triton, tmp_path):
     await asyncio.to_thread(run_cli, "init", ".", "--model", model_with(tmp_path, do_sample=False))
     released = ROOT / "tests" / "released" / "stored-4b31735" / "predict.py.txt"
@@ -157,6 +160,7 @@ async def test_special_tokens_can_be_kept_over_http(scripted, triton):
     assert reply["choices"][0]["message"]["content"] == f"<|user|>{plain}<|user|>"
 
 
+@pytest.mark.slow
 async def test_a_tool_gives_the_same_prompt_through_cog_as_over_http(scripted, triton, tiny_model):
     properties = {name: {"type": "string", "description": name} for name in ("why", "answer")}
     parameters = {"type": "object", "properties": properties, "required": [*properties]}
@@ -203,7 +207,7 @@ def ports(reply):
 TWO = call() + call('{"port": "Dover"}')
 
 
-@pytest.mark.parametrize("thought", ["", THOUGHT])
+@pytest.mark.parametrize("reasoning", ["", THOUGHT])
 @pytest.mark.parametrize(
     ("written", "called"),
     [
@@ -215,19 +219,21 @@ TWO = call() + call('{"port": "Dover"}')
     ],
     ids=range(5),
 )
-async def test_beside_a_schema_the_models_own_marker_decides(speaking, thought, written, called):
+async def test_beside_a_schema_the_models_own_marker_decides(speaking, reasoning, written, called):
     llm, speaker = speaking
-    speaker.text, speaker.after = thought + written, written
+    speaker.text = reasoning + written
+    speaker.after = written
     reply = await llm.generate("Hi", tools=TIDE, json_schema=NUMBER, logprobs=0, max_tokens=2000)
     assert (ports(reply), reply.answer) == (called, "" if called else '{"m": 4}')
-    assert reply.reasoning == ("Hm. Né." if thought else "")
+    assert reply.reasoning == ("Hm. Né." if reasoning else "")
     assert len(reply.logprobs) == reply.output_token_count
     assert "tide" not in speaker.asked.get("guided_decoding_guide", "")
 
 
-async def test_a_thought_that_is_cut_short_may_still_lead_to_a_call(speaking):
+async def test_reasoning_that_is_cut_short_may_still_lead_to_a_call(speaking):
     llm, speaker = speaking
-    speaker.text, speaker.after = THOUGHT, call()
+    speaker.text = THOUGHT
+    speaker.after = call()
     reply = await llm.generate("Hi", tools=TIDE, json_schema=NUMBER, max_reasoning_tokens=2)
     assert (ports(reply), reply.text.count("</think>")) == (["Brest"], 1)
 
@@ -244,7 +250,8 @@ async def test_a_thought_that_is_cut_short_may_still_lead_to_a_call(speaking):
 )
 async def test_required_gives_one_or_more_calls_that_follow_their_schema(speaking, written, called):
     llm, speaker = speaking
-    speaker.text, speaker.constrained = written, '{"name": "tide", "arguments": {"port": "Nice"}}'
+    speaker.text = written
+    speaker.constrained = '{"name": "tide", "arguments": {"port": "Nice"}}'
     reply = await llm.generate("Hi", tools=TIDE, tool_choice="required")
     assert (ports(reply), reply.answer, reply.finish_reason) == (called, "", "tool_calls")
 

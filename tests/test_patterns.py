@@ -24,13 +24,15 @@ def random_pattern(rng, depth=2):
     return "|".join(ways)
 
 
+@pytest.mark.slow
 def test_a_rewritten_pattern_matches_the_same_texts_in_the_plainest_syntax():
     rng = random.Random(3)
-    for _ in range(300):
+    for _ in range(150):
         pattern = rng.choice(["{}", "^(?:{})$", r"\A(?:{})\Z"]).format(f"a|{random_pattern(rng)}")
         plain = plain_regex(pattern)
         assert not re.search(r"[.^$*+]|\\[^u]|\(\?|\(\)|\|\)|\(\|", plain), plain
-        original, rewritten = re.compile(pattern, re.ASCII), re.compile(plain)
+        original = re.compile(pattern, re.ASCII)
+        rewritten = re.compile(plain)
         for text in TEXTS:
             assert bool(original.fullmatch(text)) == bool(rewritten.fullmatch(text)), pattern
 

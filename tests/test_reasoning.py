@@ -1,4 +1,4 @@
-"""Thoughts and streamed calls through the pipeline and each front end, on a scripted engine."""
+"""Reasoning and streamed calls through the pipeline and each front end, on a scripted engine."""
 
 import asyncio
 import contextlib
@@ -16,18 +16,22 @@ from .support.processes import Server
 from .support.scripted_triton import CUT, INPUTS, ScriptedTriton, event, tokens
 from .support.tiny_tokenizer import CHAT_TEMPLATE, EOS, write_model, write_tokenizer
 
-THOUGHT = "<think>\nHm.\n\nSo.\n</think>\n\n"
+REASONING = "<think>\nHm.\n\nSo.\n</think>\n\n"
 NUMBER = {"type": "object", "properties": {"m": {"type": "integer"}}, "required": ["m"]}
 LONG = json.dumps({"port": "Brest, " * 40})
-MAY_THINK, OPENS = CHAT_TEMPLATE + "{# </think> #}", CHAT_TEMPLATE + "<think>{{ '\\n' }}"
+MAY_THINK = CHAT_TEMPLATE + "{# </think> #}"
+OPENS = CHAT_TEMPLATE + "<think>{{ '\\n' }}"
 
 
 class Model:
     """Writes `free` while it has no grammar, or else `constrained`, and `after` once it is cut."""
 
     def __init__(self, triton, tokenizer):
-        self.free, self.constrained, self.after = THOUGHT + "Four metres.", '{"m": 4}', "Four."
-        self._triton, self._tokenizer = triton, tokenizer
+        self.free = REASONING + "Four metres."
+        self.constrained = '{"m": 4}'
+        self.after = "Four."
+        self._triton = triton
+        self._tokenizer = tokenizer
         triton.script = self._reply
 
     def _reply(self, body):
@@ -77,8 +81,9 @@ async def thinker(model, triton, folder):
 async def test_a_completion_has_the_one_text_and_its_parts(thinker):
     stream = thinker.stream("Hi", logprobs=0)
     events = [item async for item in stream.events()]
-    reply, count = stream.result, len(thinker.info.tokenizer.encode_further(THOUGHT))
-    assert (reply.text, reply.reasoning) == (THOUGHT + "Four metres.", "Hm.\n\nSo.")
+    reply = stream.result
+    count = len(thinker.info.tokenizer.encode_further(REASONING))
+    assert (reply.text, reply.reasoning) == (REASONING + "Four metres.", "Hm.\n\nSo.")
     assert (reply.answer, reply.reasoning_token_count) == ("Four metres.", count)
     for kind, text, tokens_of in (
         (ReasoningEvent, reply.reasoning, reply.logprobs[:count]),
@@ -92,14 +97,14 @@ async def test_a_completion_has_the_one_text_and_its_parts(thinker):
     assert hidden.output_token_count == reply.output_token_count
 
 
-async def test_a_thought_is_closed_at_its_budget_and_max_tokens_counts_both(thinker, model):
+async def test_reasoning_is_closed_at_its_budget_and_max_tokens_counts_both(thinker, model):
     model.free = "<think>" + "a" * 90
     reply = await thinker.generate("Hi", max_reasoning_tokens=20)
-    thought = thinker.info.tokenizer.backend.decode(
+    reasoning = thinker.info.tokenizer.backend.decode(
         thinker.info.tokenizer.encode_further(model.free)[:20]
     )
-    assert model.legs() == [("", False), (f"{thought}\n</think>\n\n", False)]
-    assert (reply.text, reply.finish_reason) == (f"{thought}\n</think>\n\nFour.", "stop")
+    assert model.legs() == [("", False), (f"{reasoning}\n</think>\n\n", False)]
+    assert (reply.text, reply.finish_reason) == (f"{reasoning}\n</think>\n\nFour.", "stop")
     for limit in (22, reply.output_token_count - 2):
         cut = await thinker.generate("Hi", max_reasoning_tokens=20, max_tokens=limit)
         assert (cut.output_token_count, cut.finish_reason) == (limit, "length")
@@ -126,13 +131,13 @@ async def test_a_deployments_default_spares_raw_prompts(model, triton, folder):
 @pytest.mark.parametrize(
     ("free", "before"),
     [
-        (THOUGHT + "Four metres.", THOUGHT),
-        ("<think>\nHm.", "<think>\nHm.\n</think>\n\n"),  # it ends in mid-thought
+        (REASONING + "Four metres.", REASONING),
+        ("<think>\nHm.", "<think>\nHm.\n</think>\n\n"),  # it ends in mid-reasoning
         ("Four metres.", ""),
         ("\n<b>Four", ""),
     ],
 )
-async def test_the_grammar_comes_on_after_the_thought(thinker, model, free, before):
+async def test_the_grammar_comes_on_after_the_reasoning(thinker, model, free, before):
     model.free = free
     reply = await thinker.generate("Hi", json_schema=NUMBER, logprobs=0)
     assert model.legs() == [("", False), (before, True)]
@@ -140,16 +145,17 @@ async def test_the_grammar_comes_on_after_the_thought(thinker, model, free, befo
     assert len(reply.logprobs) == reply.output_token_count
 
 
-async def test_a_forced_call_follows_a_thought_that_the_prompt_opened(model, triton, tmp_path):
+async def test_a_forced_call_follows_reasoning_that_the_prompt_opened(model, triton, tmp_path):
     folder = write_tokenizer(write_model(tmp_path / "opens"), OPENS)
-    model.free, model.constrained = "Hm.\n</think>No call.", '{"name": "tide", "arguments": {}}'
+    model.free = "Hm.\n</think>No call."
+    model.constrained = '{"name": "tide", "arguments": {}}'
     async with LLM(folder, engine_url=triton.url) as llm:
         reply = await llm.generate("Hi", tools=TIDE, tool_choice="tide")
     assert [guided for _, guided in model.legs()] == [False, True]
     assert (reply.reasoning, reply.answer, reply.tool_calls[0].name) == ("Hm.", "", "tide")
 
 
-async def test_an_answer_after_a_thought_is_still_validated_and_exact(thinker, model):
+async def test_an_answer_after_reasoning_is_still_validated_and_exact(thinker, model):
     model.constrained = " <think>"
     assert (await thinker.generate("Hi", choices=[" <think>"])).answer == " <think>"
     with pytest.raises(errors.SchemaViolated):
@@ -162,14 +168,14 @@ async def test_a_model_that_never_thinks_gets_its_grammar_at_once(model, triton,
     assert model.legs() == [("", True)]
 
 
-async def test_a_stream_that_breaks_in_a_thought_is_an_error_and_not_its_end(thinker, triton):
+async def test_a_stream_that_breaks_in_reasoning_is_an_error_and_not_its_end(thinker, triton):
     triton.script = [*tokens(*thinker.info.tokenizer.encode_further("<think>Hm")), CUT]
     with pytest.raises(errors.EngineError):
         await thinker.generate("Hi", json_schema=NUMBER)
 
 
-async def test_chat_completions_have_the_thought_apart_unless_it_is_inline(serve, model, folder):  # noqa: F811
-    for form, content, thought in (
+async def test_chat_completions_have_the_reasoning_apart_unless_it_is_inline(serve, model, folder):  # noqa: F811
+    for form, content, reasoning in (
         ("separate", "Four metres.", "Hm.\n\nSo."),
         ("inline", model.free, ""),
     ):
@@ -177,11 +183,12 @@ async def test_chat_completions_have_the_thought_apart_unless_it_is_inline(serve
             create = http.sdk.chat.completions.create
             whole = await create(**HI, logprobs=True)
             chunks = [c.choices[0] async for c in await create(**HI, stream=True, logprobs=True)]
-        choice, deltas = whole.choices[0], [chunk.delta.model_dump() for chunk in chunks]
+        choice = whole.choices[0]
+        deltas = [chunk.delta.model_dump() for chunk in chunks]
         for key, text in (
             ("content", content),
-            ("reasoning", thought),
-            ("reasoning_content", thought),
+            ("reasoning", reasoning),
+            ("reasoning_content", reasoning),
         ):
             assert choice.message.model_dump().get(key, "") == text
             assert "".join(delta.get(key) or "" for delta in deltas) == text
@@ -200,7 +207,8 @@ async def test_the_sdk_puts_streamed_arguments_together(serve, model, triton, to
     call = f'<tool_call>{{"name": "tide", "arguments": {LONG}}}</tool_call>'
     ids = tokenizers["byte-fallback"].encode_further(call * 2)
     async with serve(stream_interval=0) as http:
-        triton.script = [*tokens(*ids[:150]), rest := asyncio.Event(), *tokens(*ids[150:], EOS)]
+        rest = asyncio.Event()
+        triton.script = [*tokens(*ids[:150]), rest, *tokens(*ids[150:], EOS)]
         async with http.sdk.chat.completions.stream(**HI, tools=TIDE) as stream:
             async for item in stream:
                 if item.type == "tool_calls.function.arguments.delta" and "Brest" in item.arguments:
@@ -212,10 +220,12 @@ async def test_the_sdk_puts_streamed_arguments_together(serve, model, triton, to
         cut = await http.sdk.chat.completions.create(**HI, tools=TIDE, max_tokens=150, stream=True)
         choices = [chunk.choices[0] async for chunk in cut]
     assert choices[-1].finish_reason == "length"
-    assert call.startswith(text := "".join(c.delta.content or "" for c in choices))
+    text = "".join(c.delta.content or "" for c in choices)
+    assert call.startswith(text)
     assert "Brest" in text
 
 
+@pytest.mark.slow
 async def test_cog_gives_one_text_or_only_the_answer(model, triton, folder):
     server = Server("--api", "cog", "--model", folder, "--engine-url", triton.url)
     await asyncio.to_thread(server.__enter__)
@@ -231,7 +241,8 @@ async def test_cog_gives_one_text_or_only_the_answer(model, triton, folder):
 
 async def test_a_batch_row_has_both_parts_and_keeps_its_own_answer(thinker, triton, model):
     rows = [{"prompt": "Hi"}, {"prompt": "Hi", "answer": "gold"}]
-    script, batch = triton.script, Batch(triton, thinker)
+    script = triton.script
+    batch = Batch(triton, thinker)
     triton.script = script
     plain, graded = await batch(write("rows.jsonl", rows))
     assert (plain["output"], plain["reasoning"]) == ([model.free], ["Hm.\n\nSo."])

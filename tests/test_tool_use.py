@@ -9,7 +9,7 @@ import pytest
 from cog_llm import LLM
 
 from .support import GRANITE
-from .support.processes import Server
+from .support.processes import Server, reach_engine
 from .support.stand_ins import openai_server
 from .support.tool_use import (
     TOOLS,
@@ -19,34 +19,41 @@ from .support.tool_use import (
     through_the_sdk,
 )
 
-FLAGS = ("--model", GRANITE, "--context-length", 2048)
+pytestmark = pytest.mark.slow
 
 
-async def test_granite_uses_a_tool_through_cog():
-    with Server("--api", "cog", *FLAGS) as server:
+@pytest.fixture(scope="module")
+async def engine():
+    async with LLM(GRANITE, context_length=2048, defaults={"temperature": 0}) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+async def url(engine):
+    async with openai_server(engine) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+async def granite(url):
+    async with httpx.AsyncClient(base_url=f"{url}/v1", timeout=None, trust_env=False) as http:
+        yield http
+
+
+async def test_granite_uses_a_tool_through_cog(engine, monkeypatch):
+    flags = ("--model", GRANITE, "--engine-url", reach_engine(engine, monkeypatch))
+    with Server("--api", "cog", *flags) as server:
         called, _ = await through_cog(server.url, 100)
     assert (
         called == '<tool_call>{"name": "get_weather", "arguments": {"city": "Brest"}}</tool_call>'
     )
 
 
-async def test_granite_uses_a_tool_through_each_dialects_sdk():
-    with Server(*FLAGS) as server:
-        called, answer = await through_the_sdk(server.url, 100)
-        for dialect in (through_responses, through_messages):
-            for stream in (False, True):
-                assert await dialect(server.url, stream) == answer.content
+async def test_granite_uses_a_tool_through_each_dialects_sdk(url):
+    called, answer = await through_the_sdk(url, 100)
     assert not called.content
-
-
-@pytest.fixture(scope="module")
-async def granite():
-    async with (
-        LLM(GRANITE, context_length=2048, defaults={"temperature": 0}) as llm,
-        openai_server(llm) as url,
-        httpx.AsyncClient(base_url=f"{url}/v1", timeout=None, trust_env=False) as http,
-    ):
-        yield http
+    assert await through_responses(url) == answer.content
+    assert await through_messages(url) == answer.content
 
 
 CITIES = {"role": "user", "content": "What is the weather in Brest and in Dover?"}

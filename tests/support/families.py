@@ -29,42 +29,33 @@ def each_argument(markup):
     return "{% for k, v in a.items() %}" + markup + "{% endfor %}"
 
 
-def template(call="", before="", after="", thought=("", ""), answer=("", ""), opening=""):
+def template(call="", before="", after="", reasoning=("", ""), answer=("", ""), opening=""):
     """A ChatML template. In `call`, n is the name and a the arguments."""
-    source = (
-        "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        + (
-            "{% if m.reasoning_content %}"
-            + "{{ m.reasoning_content }}".join(thought)
-            + "{% endif %}"
-        )
-        * any(thought)
-        + "{% if m.role == 'assistant' and m.content %}"
-        + "{{ m.content }}".join(answer)
-        + "{% else %}{{ m.content }}{% endif %}"
-        + (
-            "{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}"
-            "{% set n, a = c.function.name, c.function.arguments %}"
-            + call
-            + "{% endfor %}"
-            + after
-            + "{% endif %}"
-        )
-        * bool(call)
-        + "<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
-    )
+    source = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}"
+    source += "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    if any(reasoning):
+        shown = "{{ m.reasoning_content }}".join(reasoning)
+        source += "{% if m.reasoning_content %}" + shown + "{% endif %}"
+    source += "{% if m.role == 'assistant' and m.content %}" + "{{ m.content }}".join(answer)
+    source += "{% else %}{{ m.content }}{% endif %}"
+    if call:
+        source += "{% if m.tool_calls %}" + before + "{% for c in m.tool_calls %}"
+        source += "{% set n, a = c.function.name, c.function.arguments %}" + call
+        source += "{% endfor %}" + after + "{% endif %}"
+    source += "<|im_end|>{% endfor %}"
+    source += "{% if add_generation_prompt %}<|im_start|>assistant\n" + opening + "{% endif %}"
     return _GEMMA + source.replace("\n", "{{ '\\n' }}")
 
 
 @dataclass(frozen=True)
 class Family:
+    """A chat template, and the parts of a reply as its model writes them."""
+
     format: str
     template: str
     call: str  # of tide, with PORT for its first argument
     specials: str = ""
-    thought: str = "<think>\nHm.\n</think>\n\n"
+    reasoning: str = "<think>\nHm.\n</think>\n\n"
     answer: str = "Four metres."
     escapes: bool = True
 
@@ -83,19 +74,19 @@ _KIMI = "<|tool_calls_section_begin|>", "<|tool_call_begin|>", "<|tool_call_argu
 _KIMI += "<|tool_call_end|>", "<|tool_calls_section_end|>"
 _HARMONY = template(
     " to=functions.{{ n }}<|channel|>commentary json<|message|>" + JSON + "<|call|>",
-    thought=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    reasoning=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     answer=("<|channel|>final<|message|>", ""),
 )
 _HARMONY_REPLY = {
     "specials": "<|channel|> <|message|> <|start|> <|end|> <|call|> <|constrain|>",
-    "thought": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+    "reasoning": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
     "answer": "<|channel|>final<|message|>Four metres.",
 }
 
 FAMILIES = {
     "hermes": Family(
         "hermes",
-        template(f"<tool_call>\n{OBJECT}\n</tool_call>", thought=_THINK),
+        template(f"<tool_call>\n{OBJECT}\n</tool_call>", reasoning=_THINK),
         f"<tool_call>\n{_CALLED}\n</tool_call>",
         "<tool_call> </tool_call> <think> </think>",
     ),
@@ -105,7 +96,7 @@ FAMILIES = {
             "<tool_call>\n<function={{ n }}>\n"
             + each_argument("<parameter={{ k }}>\n" + PLAIN + "\n</parameter>\n")
             + "</function>\n</tool_call>",
-            thought=_THINK,
+            reasoning=_THINK,
         ),
         "<tool_call>\n<function=tide>\n<parameter=port>\nPORT\n</parameter>\n<parameter=days>\n2\n"
         '</parameter>\n<parameter=units>\n["m"]\n</parameter>\n</function>\n</tool_call>',
@@ -133,10 +124,10 @@ FAMILIES = {
     ),
     "mistral-args": Family(
         "mistral",
-        template("[TOOL_CALLS]{{ n }}[ARGS]" + JSON, thought=("[THINK]", "[/THINK]")),
+        template("[TOOL_CALLS]{{ n }}[ARGS]" + JSON, reasoning=("[THINK]", "[/THINK]")),
         f"[TOOL_CALLS]tide[ARGS]{ARGUMENTS}",
         "[TOOL_CALLS] [ARGS] [THINK] [/THINK]",
-        thought="[THINK]Hm.[/THINK]",
+        reasoning="[THINK]Hm.[/THINK]",
     ),
     "mistral-ids": Family(
         "mistral",
@@ -172,7 +163,7 @@ FAMILIES = {
         template(f"{_CALL}{{{{ n }}}}{_SEP}{JSON}{_END}", _CALLS, _ENDS, opening="<think>"),
         f"{_CALLS}{_CALL}tide{_SEP}{ARGUMENTS}{_END}{_ENDS}",
         _DEEPSEEK,
-        thought="Hm.</think>",
+        reasoning="Hm.</think>",
     ),
     "deepseek-v3.2": Family(
         "deepseek-dsml",
@@ -205,11 +196,11 @@ FAMILIES = {
         "gemma-4",
         template(
             "<|tool_call>call:{{ n }}{{ g(a) }}<tool_call|>",
-            thought=("<|channel>thought\n", "<channel|>"),
+            reasoning=("<|channel>thought\n", "<channel|>"),
         ),
         '<|tool_call>call:tide{port:<|"|>PORT<|"|>,days:2,units:[<|"|>m<|"|>]}<tool_call|>',
         '<|tool_call> <tool_call|> <|"|> <|channel> <channel|>',
-        thought="<|channel>thought\nHm.\n<channel|>",
+        reasoning="<|channel>thought\nHm.\n<channel|>",
         escapes=False,
     ),
     "cohere": Family(
@@ -218,7 +209,7 @@ FAMILIES = {
             '{"tool_call_id": "0", "tool_name": "{{ n }}", "parameters": ' + JSON + "}" + COMMA,
             "<|START_ACTION|>[",
             "]<|END_ACTION|>",
-            thought=("<|START_THINKING|>", "<|END_THINKING|>"),
+            reasoning=("<|START_THINKING|>", "<|END_THINKING|>"),
             answer=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
         ),
         '<|START_ACTION|>[\n    {"tool_call_id": "0", "tool_name": "tide", "parameters": '
@@ -227,7 +218,7 @@ FAMILIES = {
         " ".join(
             f"<|{e}_{p}|>" for e in ("START", "END") for p in ("ACTION", "THINKING", "RESPONSE")
         ),
-        thought="<|START_THINKING|>Hm.<|END_THINKING|>",
+        reasoning="<|START_THINKING|>Hm.<|END_THINKING|>",
         answer="<|START_RESPONSE|>Four metres.<|END_RESPONSE|>",
     ),
     "gpt-oss": Family(
@@ -257,7 +248,7 @@ FAMILIES = {
         ),
         '<|use|>[{"tide": ' + ARGUMENTS + "}]<|used|>",
         "<|use|> <|used|> <mull> </mull>",
-        thought="<mull>Hm.</mull>",
+        reasoning="<mull>Hm.</mull>",
     ),
     "new-named": Family(
         "learnt",

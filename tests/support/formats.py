@@ -1,6 +1,7 @@
 """The text pipeline without an engine, for a chat template and a reply that are given as text."""
 
-import itertools
+import json
+import tempfile
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -24,25 +25,36 @@ from cog_llm.text.tool_calls import ToolCall, ToolCallDelta
 from . import SMOLLM2
 
 EOS = 2
+_VOCABULARY = 4096
 _ANY_ENGINE = Capabilities("any", Limits(10**7, 10**7 - 1), dict.fromkeys(OPTIONS, YES))
 
 
 @cache
-def _folder():
-    return Path(snapshot_download(SMOLLM2, allow_patterns=["config.json", "token*.json"]))
+def _small_tokenizer():
+    """A folder with SmolLM2's tokenizer less its rarer tokens, so that it loads quickly."""
+    source = Path(snapshot_download(SMOLLM2, allow_patterns=["config.json", "token*.json"]))
+    content = json.loads((source / "tokenizer.json").read_bytes())
+    model = content["model"]
+    model["vocab"] = {token: i for token, i in model["vocab"].items() if i < _VOCABULARY}
+    model["merges"] = [pair for pair in model["merges"] if pair.replace(" ", "") in model["vocab"]]
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "tokenizer.json").write_text(json.dumps(content))
+    for name in ("config.json", "tokenizer_config.json"):
+        Path(folder.name, name).write_bytes((source / name).read_bytes())
+    return folder
 
 
-@lru_cache(maxsize=16)
+@cache
 def tokenizer_with(specials=()):
-    pretrained = load_pretrained(_folder())
+    pretrained = load_pretrained(Path(_small_tokenizer().name))
     pretrained.add_tokens(list(specials), special_tokens=True)
     return Tokenizer(pretrained)
 
 
 def fitter_for(tokenizer, template=None, declared=None):
-    chat = ChatEncoder(tokenizer, template)
-    traits = probe(chat)
-    return Fitter(chat, traits, recognise(chat, traits, declared))
+    encoder = ChatEncoder(tokenizer, template)
+    capabilities = probe(encoder)
+    return Fitter(encoder, capabilities, recognise(encoder, capabilities, declared))
 
 
 @lru_cache(maxsize=64)
@@ -56,6 +68,8 @@ def _planner(fitter):
 
 @dataclass
 class Parsed:
+    """A reply's parts, by their kind."""
+
     parts: list
 
     def _of(self, kind):
@@ -78,7 +92,7 @@ class Parsed:
         return self._of(ToolCall)
 
     @property
-    def pieces(self):
+    def deltas(self):
         return self._of(ToolCallDelta)
 
     @property
@@ -87,6 +101,8 @@ class Parsed:
 
 
 class TextModel:
+    """Renders prompts and parses replies as a model with this chat template would."""
+
     def __init__(self, template, specials=(), declared=None):
         self.tokenizer = tokenizer_with(tuple(specials))
         self.fitter = fitter_for(self.tokenizer, template, declared)
@@ -103,10 +119,12 @@ class TextModel:
         return self.tokenizer.encode_further(text)
 
     def parse(self, written, *, ends=True, **inputs):
-        """`written` is text or ids. If the model does not end it, it is cut off."""
+        """Parse a reply, as text or ids. Unless the model `ends` it, it is cut off."""
         reply = self.plan(**inputs).new_reply()
         ids = self.ids(written) if isinstance(written, str) else written
-        for token_id in itertools.takewhile(lambda _: not reply.finish_reason, ids + [EOS] * ends):
+        for token_id in [*ids, EOS] if ends else ids:
+            if reply.finish_reason:
+                break
             reply.feed(token_id)
         if not reply.finish_reason:
             reply.finish("length")

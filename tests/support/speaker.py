@@ -5,16 +5,17 @@ from .tiny_tokenizer import EOS, SPECIALS
 
 
 def _is_chat(body):
-    """And not the canary that follows a failure."""
+    """Say whether a request is a chat, and not the health check that follows a failure."""
     return SPECIALS.index("<|assistant|>") in body["input_ids"]
 
 
 class Speaker:
     def __init__(self, triton, tokenizer):
-        self._triton, self._tokenizer = triton, tokenizer
+        self._triton = triton
+        self._tokenizer = tokenizer
 
     def says(self, *parts):
-        """Texts, and the script's own steps between them."""
+        """Reply to the next chats with these texts, and the script's own steps between them."""
         script = []
         for part in parts:
             is_text = isinstance(part, str)

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from .tiny_models import VOCAB, write_checkpoint
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|eot|>", "<|user|>", "<|assistant|>", "<|system|>"]
-EOS, EOT = 2, 3
+EOS = 2
+EOT = 3
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role + '|>' }}{{ m.content }}<|eot|>"
     "{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ mood }}{% endif %}"

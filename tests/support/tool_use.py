@@ -32,8 +32,9 @@ def _with_result(message):
 
 
 async def through_cog(url, max_tokens):
-    """Returns the text of both replies."""
-    cog, inputs = CogClient(url), ASKED | {"max_tokens": max_tokens}
+    """Hold the exchange with a Cog server, and return the text of both replies."""
+    cog = CogClient(url)
+    inputs = ASKED | {"max_tokens": max_tokens}
     cog.http.timeout = None
     first = await cog.predict(messages=[QUESTION], **inputs)
     assert first["metrics"]["finish_reason"] == "tool_calls", first
@@ -44,7 +45,7 @@ async def through_cog(url, max_tokens):
 
 
 async def through_the_sdk(url, max_tokens):
-    """Returns both messages. The first is streamed, and goes back as the SDK has it."""
+    """Hold it as chat completions, of which the first is streamed, and return both messages."""
     inputs = ASKED | {"model": "any", "max_tokens": max_tokens}
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", timeout=None) as client:
         async with client.chat.completions.stream(messages=[QUESTION], **inputs) as stream:
@@ -57,14 +58,12 @@ async def through_the_sdk(url, max_tokens):
     return first.message, second.message
 
 
-async def through_responses(url, stream):
-    """The second request names the first response, and sends only the result."""
+async def through_responses(url):
+    """Hold it as streamed responses. The second names the first, and sends only the result."""
 
     async def ask(**inputs):
         tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
         inputs |= {"model": "any", "tools": tools, "temperature": 0, "max_output_tokens": 100}
-        if not stream:
-            return await client.responses.create(**inputs)
         async with client.responses.stream(**inputs) as events:
             return await events.get_final_response()
 
@@ -78,15 +77,15 @@ async def through_responses(url, stream):
     return second.output_text
 
 
-async def through_messages(url, stream):
+async def through_messages(url):
+    """Hold it as streamed messages of Anthropic's API, and return the answer."""
+
     async def ask(*messages):
         tools = [
             {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
             for f in (tool["function"] for tool in TOOLS)
         ]
         inputs = {"model": "any", "messages": messages, "tools": tools, "max_tokens": 100}
-        if not stream:
-            return await client.messages.create(**inputs, extra_body={"temperature": 0})
         async with client.messages.stream(**inputs, extra_body={"temperature": 0}) as events:
             return await events.get_final_message()
 

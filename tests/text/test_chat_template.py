@@ -71,16 +71,19 @@ def random_chat(rng, text):
         calls = [call(rng.getrandbits(64), text()) for _ in range(rng.randint(1, 3))]
         said = text() if rng.random() < 0.4 else None
         chat.append({"role": "assistant", "content": said, "tool_calls": calls})
-        rng.shuffle(calls := list(calls))
+        calls = list(calls)
+        rng.shuffle(calls)
         chat += [{"role": "tool", "tool_call_id": c["id"], "content": text()} for c in calls]
     return chat if chat[-1]["role"] != "assistant" else [*chat, user(text())]
 
 
 @pytest.mark.parametrize("name", PICKY)
 def test_every_part_of_any_chat_reaches_the_prompt_and_forges_nothing(name, caplog):
-    model, rng = TextModel(PICKY[name], ["<tool_call>"]), random.Random(name)
+    model = TextModel(PICKY[name], ["<tool_call>"])
+    rng = random.Random(name)
     for _ in range(25):
-        state, words = rng.getstate(), []
+        state = rng.getstate()
+        words = []
 
         def word(suffix="", words=words):
             words.append(f"W{len(words)}W")
@@ -96,7 +99,8 @@ def test_every_part_of_any_chat_reaches_the_prompt_and_forges_nothing(name, capl
 
 
 def test_what_a_template_renders_whole_has_the_ids_of_transformers():
-    model, rng = TextModel(HERMES), random.Random(8)
+    model = TextModel(HERMES)
+    rng = random.Random(8)
     for _ in range(40):
         chat = random_chat(rng, lambda: rng.choice(["Hi", " a\n", "<think>x</think>"]))
         ids = model.plan(messages=chat, tools=TOOLS).prompt.ids
@@ -116,7 +120,8 @@ def test_what_a_template_renders_whole_has_the_ids_of_transformers():
 
 
 def test_a_long_chat_is_probed_as_a_short_one(monkeypatch):
-    model, sizes = TextModel(PICKY["one system"]), []
+    model = TextModel(PICKY["one system"])
+    sizes = []
     render = model.fitter.chat.render
     monkeypatch.setattr(
         model.fitter.chat, "render", lambda m, v: sizes.append(len(m)) or render(m, v)
@@ -189,7 +194,7 @@ def test_calls_that_a_template_does_not_show_are_written_in_the_models_own_token
         {"content": "<think>\nHm.\n</think>\n\nFour."},
     ],
 )
-def test_a_past_thought_reaches_the_template_under_its_own_key(reply):
+def test_past_reasoning_reaches_the_template_under_its_own_key(reply):
     model = TextModel(FAMILIES["mistral-args"].template.replace("reasoning_content", "thinking"))
     text = model.prompt([user("Hi"), {"role": "assistant", **reply}, user("And?")])
     assert "assistant\n[THINK]Hm.[/THINK]Four.<|im_end|>" in text
@@ -237,7 +242,8 @@ def test_a_template_that_loses_messages_whatever_we_do_is_refused():
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools_are_the_only_ones_shown_and_called(mode):
-    model, listed = TextModel(HERMES), [{"type": "function", "function": {"name": "moon"}}]
+    model = TextModel(HERMES)
+    listed = [{"type": "function", "function": {"name": "moon"}}]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
     plan = model.plan(tools=TOOLS, tool_choice=choice)
     assert ("moon" in plan.prompt.text, "tide" in plan.prompt.text) == (True, False)

@@ -1,5 +1,6 @@
 """Formats that a tokenizer or the deployment declares."""
 
+import asyncio
 import json
 
 import pytest
@@ -44,7 +45,8 @@ def test_a_response_template_splits_the_reply_and_types_its_arguments(specials):
 
 
 def test_arguments_still_stream_where_the_chat_template_agrees():
-    family, quotes = FAMILIES["gemma-4"], [['<|"|>', '<|"|>']]
+    family = FAMILIES["gemma-4"]
+    quotes = [['<|"|>', '<|"|>']]
     field = {"open_pattern": r"<\|tool_call>call:(?P<name>\w+)", "close": "<tool_call|>"}
     field |= {"content": "json", "content_args": {"unquoted_keys": True, "string_delims": quotes}}
     declared = {"fields": {"tool_calls": field | {"transform": AS_CALL}}}
@@ -52,13 +54,13 @@ def test_arguments_still_stream_where_the_chat_template_agrees():
         parsed = TextModel(template, family.tokens, declared).parse(
             call_for(family, FILE), tools=TIDE
         )
-        assert (json.loads(parsed.calls[0].arguments)["port"], bool(parsed.pieces)) == (
+        assert (json.loads(parsed.calls[0].arguments)["port"], bool(parsed.deltas)) == (
             FILE,
             streams,
         )
 
 
-def test_a_thought_without_an_opening_starts_every_reply():
+def test_reasoning_without_an_opening_starts_every_reply():
     model = TextModel(None, (), {"fields": {"reasoning": {}, "content": {"open": "FINAL:"}}})
     assert model.parse("Hm. FINAL: Four.").whole == ("Hm.", "Four.", [])
 
@@ -66,7 +68,8 @@ def test_a_thought_without_an_opening_starts_every_reply():
 @pytest.fixture
 def declaring(tmp_path):
     folder = write_model(tmp_path / "model")
-    config = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {"response_template": DECLARED}))
     return folder
 
@@ -85,13 +88,16 @@ async def test_the_tokenizers_template_is_for_chats_and_the_setting_for_raw_prom
         assert (await llm.generate("Hi [THINK]", **raw)).text == "<think>Hm.</think>Four."
 
 
-def test_doctor_names_the_format(declaring):
-    shown = run_cli("doctor", "--model", declaring, "--download").stdout
+@pytest.mark.slow
+async def test_doctor_names_the_format(declaring, triton):
+    flags = ("--model", declaring, "--engine-url", triton.url)
+    shown = (await asyncio.to_thread(run_cli, "doctor", *flags)).stdout
     assert "tool calls: declared; reasoning: declared (from the tokenizer's response_" in shown
 
 
 def test_the_setting_is_a_name_a_template_or_a_file_beside_the_config(tmp_path):
-    (folder := tmp_path / "project").mkdir()
+    folder = tmp_path / "project"
+    folder.mkdir()
     (folder / "format.json").write_text(json.dumps(DECLARED, indent="\t"), encoding="utf-16")
     (folder / "config.yaml").write_text("response_template: format.json")
     assert load_settings(config=folder / "config.yaml").response_template == DECLARED

@@ -42,7 +42,8 @@ def test_spaces_survive(tokenizers):
 
 
 def test_the_first_token_keeps_its_space_after_a_prompt(tokenizer):
-    prompt, whole = tokenizer.encode("red"), tokenizer.encode("red green")
+    prompt = tokenizer.encode("red")
+    whole = tokenizer.encode("red green")
     assert "".join(stream(tokenizer, whole[len(prompt) :], prompt)) == " green"
 
 

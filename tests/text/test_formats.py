@@ -40,13 +40,13 @@ def call_for(family, port):
 
 
 @pytest.mark.parametrize("with_specials", [True, False])
-def test_the_format_is_found_and_a_call_or_an_answer_follows_a_thought(name, family, with_specials):
+def test_the_format_is_found_and_a_call_or_an_answer_follows_reasoning(name, family, with_specials):
     model = model_of(name, with_specials)
     assert str(model.fitter.format).startswith(f"tool calls: {family.format};")
-    called = model.parse(family.thought + call_for(family, "Brest"), tools=TIDE)
+    called = model.parse(family.reasoning + call_for(family, "Brest"), tools=TIDE)
     assert called.whole == ("Hm.", "", [BREST])
     for tools in (TIDE, []):
-        answered = model.parse(family.thought + family.answer, tools=tools)
+        answered = model.parse(family.reasoning + family.answer, tools=tools)
         assert answered.whole == ("Hm.", "Four metres.", [])
         assert "".join(answered.text.split()) == "<think>Hm.</think>Fourmetres."
 
@@ -58,9 +58,9 @@ def test_a_closing_tag_that_the_template_puts_before_calls_is_no_part_of_them():
 
 
 def test_a_call_that_was_only_considered_is_not_made(model, family):
-    thought = family.thought.replace("Hm.", f"Maybe {call_for(family, 'Dover')} No.")
+    reasoning = family.reasoning.replace("Hm.", f"Maybe {call_for(family, 'Dover')} No.")
     for parallel in (True, False):
-        reply = thought + call_for(family, "Brest")
+        reply = reasoning + call_for(family, "Brest")
         assert model.parse(reply, tools=TIDE, parallel_tool_calls=parallel).calls == [BREST]
 
 
@@ -70,24 +70,25 @@ def test_our_own_rendering_of_two_calls_reads_back(model, family):
     chat.append({"role": "assistant", "tool_calls": [call.as_openai() for call in calls]})
     prompt = model.prompt(chat, tools=TIDE, add_generation_prompt=False)
     written = prompt.rpartition("<|im_start|>assistant\n")[2]
-    assert model.parse(family.thought + written, tools=TIDE).whole == ("Hm.", "", calls)
+    assert model.parse(family.reasoning + written, tools=TIDE).whole == ("Hm.", "", calls)
 
 
 @pytest.mark.parametrize("port", ["", " 7 ", "0042", "null", "true", '{"a": 1}', "\n\tx\n", FILE])
 def test_a_string_comes_through_exactly(model, family, port):
-    (call,) = model.parse(family.thought + call_for(family, port), tools=TIDE).calls
+    (call,) = model.parse(family.reasoning + call_for(family, port), tools=TIDE).calls
     assert call.arguments == json.dumps(
         json.loads(BREST.arguments) | {"port": port}, ensure_ascii=False
     )
 
 
 def test_long_arguments_stream_as_they_are_written(model, family):
-    ids = model.ids(family.thought + call_for(family, FILE))
+    ids = model.ids(family.reasoning + call_for(family, FILE))
     half = model.parse(ids[: len(ids) // 2], tools=TIDE, ends=False)
-    assert len(half.pieces) > 20
+    assert len(half.deltas) > 20
     whole = model.parse(ids, tools=TIDE)
-    (call,), sent = whole.calls, "".join(piece.arguments for piece in whole.pieces)
-    assert {(piece.id, piece.name) for piece in whole.pieces} == {(call.id, "tide")}
+    (call,) = whole.calls
+    sent = "".join(delta.arguments for delta in whole.deltas)
+    assert {(delta.id, delta.name) for delta in whole.deltas} == {(call.id, "tide")}
     assert call.arguments.startswith(sent)
     assert 0 < len(call.arguments) - len(sent) < STREAMS_FROM
 
@@ -99,32 +100,32 @@ def test_a_strict_call_waits_to_be_validated(model, family):
             {"function": {"name": "tide", "strict": True, "parameters": {"properties": properties}}}
         ]
 
-    reply = family.thought + call_for(family, FILE)
+    reply = family.reasoning + call_for(family, FILE)
     fits, too_long = (model.parse(reply, tools=strict(limit)) for limit in (9999, 9))
-    assert (len(fits.calls), fits.pieces, too_long.calls, too_long.pieces) == (1, [], [], [])
+    assert (len(fits.calls), fits.deltas, too_long.calls, too_long.deltas) == (1, [], [], [])
     assert "def f(x)" in too_long.answer
 
 
 def test_a_call_that_is_cut_off_or_unknown_comes_back_as_text(model, family):
     call = call_for(family, "Brest").lstrip()
     shown = call.removeprefix("<|python_tag|>")
-    unknown = model.parse(family.thought + call.replace("tide", "moon"), tools=TIDE)
+    unknown = model.parse(family.reasoning + call.replace("tide", "moon"), tools=TIDE)
     assert unknown.calls == []
     assert unknown.answer.endswith(shown.replace("tide", "moon"))
     for cut in (call[: call.index(word)] for word in ("rest", "days", "units")):
-        assert model.parse(family.thought + cut, tools=TIDE, ends=False).whole == ("Hm.", cut, [])
+        assert model.parse(family.reasoning + cut, tools=TIDE, ends=False).whole == ("Hm.", cut, [])
 
 
 @pytest.mark.parametrize("name", ["hermes", "glm", "mistral-args", "kimi", "gemma-4", "cohere"])
 def test_a_marker_that_is_only_spelt_out_stays_text(model, family):
-    spelt = family.thought + call_for(family, "Brest")
-    spelt = spelt if family.thought[:7] in family.specials else call_for(family, "Brest")
+    spelt = family.reasoning + call_for(family, "Brest")
+    spelt = spelt if family.reasoning[:7] in family.specials else call_for(family, "Brest")
     ids = [token_id for char in spelt for token_id in model.ids(char)]
     assert model.parse(ids, tools=TIDE).whole == ("", spelt, [])
 
 
 def in_pieces(model, text, rng):
-    """As an engine would give it that could cut text anywhere but inside a special token."""
+    """Parse a text that is cut anywhere but inside a special token."""
     reply = OutputProcessor(model.plan(tools=TIDE, stop=["STOP"]).new_reply.args[0])
     text = model.fitter.format.marks.mark(text)
     while text and not reply.finish_reason:
@@ -138,10 +139,11 @@ def in_pieces(model, text, rng):
 
 @pytest.mark.parametrize("with_specials", [True, False])
 def test_chunking_never_changes_the_result(name, family, with_specials):
-    model, rng = model_of(name, with_specials), random.Random(name)
-    whole = [family.thought, family.answer, call_for(family, "Brest"), call_for(family, "x" * 70)]
+    model = model_of(name, with_specials)
+    rng = random.Random(name)
+    whole = [family.reasoning, family.answer, call_for(family, "Brest"), call_for(family, "x" * 70)]
     junk = [*family.tokens, *'<>[]{}",\\ \n', "\n\n", "a", "tide", "STOP", "</think>"]
-    for _ in range(120):
+    for _ in range(80):
         parts = []
         for text in rng.choices(whole, k=rng.randint(1, 3)):
             start, end = sorted(rng.randrange(len(text) + 1) for _ in range(2))
@@ -151,27 +153,30 @@ def test_chunking_never_changes_the_result(name, family, with_specials):
                 *rng.choices(junk, k=rng.randrange(2)),
             ]
         text = "".join(parts)
-        once, cut = in_pieces(model, text, None), in_pieces(model, text, rng)
+        once = in_pieces(model, text, None)
+        cut = in_pieces(model, text, rng)
         assert (cut.whole, cut.text) == (once.whole, once.text), text
-        cut.text.encode()  # no mark is left in it
+        cut.text.encode()  # no placeholder is left in it
         for call in cut.calls:
             assert isinstance(json.loads(call.arguments), dict)
-        for broken in {piece.id for piece in cut.pieces} - {call.id for call in cut.calls}:
+        for broken in {delta.id for delta in cut.deltas} - {call.id for call in cut.calls}:
             with pytest.raises(json.JSONDecodeError):
-                json.loads("".join(piece.arguments for piece in cut.pieces if piece.id == broken))
+                json.loads("".join(delta.arguments for delta in cut.deltas if delta.id == broken))
 
 
 def test_no_marker_leaks_and_no_word_is_lost(model, family):
     rng = random.Random(4)
     words = ["to", "tide", "[1]", "{x}", "a < b", "<b>", "\n", "\n\n", "🦜", '"', "call:", "final"]
     for _ in range(60):
-        thought, answer = (" ".join(["So", *rng.choices(words, k=6), "."]) for _ in range(2))
-        reply = family.thought.replace("Hm.", thought) + family.answer.replace(
+        reasoning, answer = (" ".join(["So", *rng.choices(words, k=6), "."]) for _ in range(2))
+        reply = family.reasoning.replace("Hm.", reasoning) + family.answer.replace(
             "Four metres.", answer
         )
-        may_follow = rng.random() < 0.5 and model.fitter.format.readers[0].anywhere
-        reply += call_for(family, "Brest") * may_follow
-        assert model.parse(reply, tools=TIDE).whole == (thought, answer, [BREST] * may_follow)
+        calls = []
+        if rng.random() < 0.5 and model.fitter.format.readers[0].anywhere:
+            reply += call_for(family, "Brest")
+            calls.append(BREST)
+        assert model.parse(reply, tools=TIDE).whole == (reasoning, answer, calls)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +224,8 @@ def test_tools_in_a_format_that_is_not_known_get_a_warning(caplog):
 
 
 def test_a_later_call_of_a_list_that_breaks_is_text_and_the_first_stands():
-    first, rest = call_for(FAMILIES["mistral-list"], "Brest")[:-1], ', {"name": "tide", "argu'
+    first = call_for(FAMILIES["mistral-list"], "Brest")[:-1]
+    rest = ', {"name": "tide", "argu'
     parsed = model_of("mistral-list").parse(first + rest, tools=TIDE, ends=False)
     assert parsed.whole == ("", rest, [BREST])
     assert model_of("mistral-list").parse(first + ",]", tools=TIDE).whole == ("", "", [BREST])

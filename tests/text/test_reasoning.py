@@ -22,7 +22,7 @@ def opened():
 
 
 @pytest.mark.parametrize(
-    ("reply", "thought", "answer"),
+    ("reply", "reasoning", "answer"),
     [
         ("<think>\nHm.\n\nSo.\n</think>\n\nFour.", "Hm.\n\nSo.", "Four."),
         ("\n<think>Hm.</think> Four. ", "Hm.", "Four. "),
@@ -37,25 +37,25 @@ def opened():
         ("\n" * 40 + "<think>", "", "\n" * 40 + "<think>"),
     ],
 )
-def test_any_model_may_think_and_its_one_text_is_what_it_wrote(plain, reply, thought, answer):
+def test_any_model_may_think_and_its_one_text_is_what_it_wrote(plain, reply, reasoning, answer):
     parsed = plain.parse(reply)
-    assert (parsed.reasoning, parsed.answer, parsed.text) == (thought, answer, reply)
+    assert (parsed.reasoning, parsed.answer, parsed.text) == (reasoning, answer, reply)
 
 
 @pytest.mark.parametrize("again", ["", "<think>"])
-def test_a_thought_that_the_prompt_opened_gets_its_tag(opened, again):
+def test_reasoning_that_the_prompt_opened_gets_its_tag(opened, again):
     parsed = opened.parse(again + "Hm.\n</think>\n\nFour metres.")
     assert parsed.whole == ("Hm.", "Four metres.", [])
     assert parsed.text == "<think>\nHm.\n</think>\n\nFour metres."
 
 
-def test_a_thought_that_is_cut_off_is_closed_and_is_no_answer(opened):
+def test_reasoning_that_is_cut_off_is_closed_and_is_no_answer(opened):
     parsed = opened.parse("Hm, so </thi", ends=False)
     assert (parsed.reasoning, parsed.answer) == ("Hm, so </thi", "")
     assert parsed.text == "<think>\nHm, so </thi</think>"
 
 
-def test_a_call_that_ends_an_unclosed_thought_counts_only_if_the_model_ends_there(opened):
+def test_a_call_that_ends_unclosed_reasoning_counts_only_if_the_model_ends_there(opened):
     dover, brest = (call_for(FAMILIES["hermes"], port) for port in ("Dover", "Brest"))
     assert opened.parse(f"{dover} No. {brest}\n", tools=TIDE).calls == [BREST]
     assert opened.parse(f"{dover} No.", tools=TIDE).calls == []
@@ -67,7 +67,7 @@ def test_stops_apply_to_the_answer_alone(opened):
     assert parsed.whole == ("Hm.\n\nSo.", "Four.", [])
 
 
-def test_content_does_not_open_a_thought_but_a_begun_reply_does(plain):
+def test_content_does_not_open_reasoning_but_a_begun_reply_does(plain):
     assert plain.parse("Yes", prompt="What is <think>").whole == ("", "Yes", [])
     for begun, expected in [
         ("<think>Hm", ("so", "Yes")),
@@ -79,7 +79,7 @@ def test_content_does_not_open_a_thought_but_a_begun_reply_does(plain):
         assert (parsed.reasoning, parsed.answer) == expected
 
 
-def test_a_special_token_opens_a_thought_anywhere():
+def test_a_special_token_opens_reasoning_anywhere():
     parsed = model_of("mistral-args").parse("One[THINK]Hm.[/THINK] two.")
     assert (parsed.whole, parsed.text) == (("Hm.", "One two.", []), "One<think>Hm.</think> two.")
 
@@ -91,11 +91,11 @@ def test_gpt_oss_may_speak_before_its_call():
         family.call,
         " to=functions.tide<|channel|>commentary<|message|>" + BREST.arguments,
     ):
-        reply = family.thought + preamble + call.replace("PORT", "Brest")
+        reply = family.reasoning + preamble + call.replace("PORT", "Brest")
         assert model_of("gpt-oss").parse(reply, tools=TIDE).whole == ("Hm.", "Looking.", [BREST])
 
 
-def test_tags_around_an_answer_go_only_after_a_thought():
+def test_tags_around_an_answer_go_only_after_reasoning():
     model = TextModel("{# <think></think> <response></response> #}" + template())
     assert model.parse("<think>Hm.</think><response>Four.</response>").answer == "Four."
     assert model.parse("<response>Four.</response>").answer == "<response>Four.</response>"
@@ -139,7 +139,8 @@ def test_an_effort_that_the_template_refuses_is_refused_with_those_it_takes():
 
 
 def test_none_turns_thinking_off_by_the_templates_switch_or_else_in_the_prompt(opened):
-    switched, chat = TextModel(SWITCHED), [user("Hi")]
+    switched = TextModel(SWITCHED)
+    chat = [user("Hi")]
     assert switched.prompt(chat, reasoning_effort="none").endswith("assistant\n<think></think>")
     own = {"enable_thinking": True}
     assert switched.prompt(chat, reasoning_effort="none", chat_template_kwargs=own).endswith("t\n")

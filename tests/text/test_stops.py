@@ -13,7 +13,8 @@ def run(pieces, stops):
 
 def naive(text, stops):
     for end in range(len(text) + 1):
-        if found := [stop for stop in stops if text[:end].endswith(stop)]:
+        found = [stop for stop in stops if text[:end].endswith(stop)]
+        if found:
             stop = max(found, key=len)
             return text[: end - len(stop)], stop
     return text, None
@@ -54,10 +55,13 @@ def test_any_chunking_and_order_agree_with_a_naive_search():
         stops = [
             "".join(rng.choices("ab.🦜", k=rng.randint(1, 5))) for _ in range(rng.randint(1, 4))
         ]
-        matcher, shown, fed = StopMatcher(stops), "", 0
+        matcher = StopMatcher(stops)
+        shown = ""
+        fed = 0
         while fed < len(text):
             piece = text[fed : fed + rng.randint(0, 4)]
-            shown, fed = shown + matcher.feed(piece), fed + len(piece)
+            shown = shown + matcher.feed(piece)
+            fed = fed + len(piece)
             if matcher.matched is None:
                 could_begin = (
                     n for n in range(fed + 1) if any(s.startswith(text[n:fed]) for s in stops)

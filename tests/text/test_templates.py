@@ -1,8 +1,10 @@
+import logging
 import random
 
 import pytest
 
 from cog_llm.errors import BadPromptTemplate, LimitExceeded, PromptTemplateError
+from cog_llm.system.log import logger
 from cog_llm.text.templates import format_prompt
 
 
@@ -56,7 +58,8 @@ def test_a_template_cannot_multiply_a_prompt_without_bound():
         format_prompt("x" * 10**6, "{prompt}" * 10**5, None)
 
 
-def test_valid_format_strings_render_as_str_format_does():
+def test_valid_format_strings_render_as_str_format_does(caplog):
+    caplog.set_level(logging.ERROR, logger.name)
     rng = random.Random(4)
     parts = ["{prompt}", "{system_prompt}", "{{", "}}", "a", " ", '"', ":", "prompt", "\n"]
     for _ in range(3000):

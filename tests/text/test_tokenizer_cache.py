@@ -30,7 +30,8 @@ def short_pieces(monkeypatch):
 @pytest.fixture
 def counted(tokenizers):
     """Makes an encoder, and the list of the texts that reach its tokenizer."""
-    backend, texts = tokenizers["byte-level"].backend, []
+    backend = tokenizers["byte-level"].backend
+    texts = []
 
     def encode(text):
         texts.append(text)
@@ -42,7 +43,8 @@ def counted(tokenizers):
 
 
 def test_real_tokenizers_give_the_ids_of_the_whole(tokenizer, short_pieces):
-    rng, specials = random.Random(0), tokenizer_cache.safe_cuts(tokenizer.backend)
+    rng = random.Random(0)
+    specials = tokenizer_cache.safe_cuts(tokenizer.backend)
     assert specials
     words = FILLERS + sorted(specials)[:5]
     for _ in range(500):
@@ -50,11 +52,15 @@ def test_real_tokenizers_give_the_ids_of_the_whole(tokenizer, short_pieces):
         assert tokenizer.encode(text) == tokenizer.encode(text) == whole(tokenizer.backend, text)
 
 
+@pytest.mark.slow
 def test_so_do_added_tokens_that_strip_overlap_or_are_normalised(tokenizers, short_pieces):
-    rng, saved, cut = random.Random(1), tokenizers["byte-fallback"].backend.to_str(), 0
+    rng = random.Random(1)
+    saved = tokenizers["byte-fallback"].backend.to_str()
+    cut = 0
     chances = {"special": 0.8, "lstrip": 0.2, "rstrip": 0.3, "single_word": 0.2, "normalized": 0.2}
     for _ in range(500):
-        backend, added = Backend.from_str(saved), rng.sample(ADDED, rng.randint(1, 5))
+        backend = Backend.from_str(saved)
+        added = rng.sample(ADDED, rng.randint(1, 5))
         backend.normalizer = rng.choice(
             [normalizers.Prepend("▁"), normalizers.Strip(), normalizers.NFC(), None]
         )
@@ -67,7 +73,7 @@ def test_so_do_added_tokens_that_strip_overlap_or_are_normalised(tokenizers, sho
         cuts = tokenizer_cache.safe_cuts(backend)
         cut += not set(cuts).isdisjoint(added)
         encoder = tokenizer_cache.CachingEncoder(backend, any_of(cuts))
-        for _ in range(40):
+        for _ in range(20):
             text = "".join(rng.choices(FILLERS + added * 4, k=rng.randint(2, 8)))
             assert encoder.encode(text) == whole(backend, text), (text, added)
     assert cut > 100

@@ -37,7 +37,8 @@ def new_parser(items, offered=None):
 
 
 def parse(pieces, offered=None):
-    parser = new_parser(items := [], offered)
+    items = []
+    parser = new_parser(items, offered)
     for piece in pieces:
         parser.feed(piece)
     parser.finish()
@@ -87,7 +88,8 @@ def test_what_is_not_a_call_comes_back_as_content(reply):
 
 
 def test_content_streams_at_once():
-    parser = new_parser(items := [])
+    items = []
+    parser = new_parser(items)
     for piece in ("Hi", " you", ' {"a'):
         parser.feed(piece)
     assert items == ["Hi", " you", ' {"a']

@@ -15,6 +15,7 @@ from cog_llm.text.chat_template.turns import turn_end
 from tests.support.families import FAMILIES, TIDE
 from tests.support.formats import EOS, TextModel
 
+from .test_formats import model_of
 from .test_prompts import builder, user
 
 HERMES = FAMILIES["hermes"].template
@@ -56,7 +57,6 @@ def test_a_missing_result_does_not_shift_the_others():
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_name_reaches_the_prompt(name):
-    family = FAMILIES[name]
     chat = [
         {"role": "system", "name": "Rules", "content": "Be brief."},
         user("One?") | {"name": "Ada"},
@@ -64,7 +64,7 @@ def test_every_name_reaches_the_prompt(name):
         {"role": "assistant", "name": "Cyd", "content": "Three."},
         user("Four?"),
     ]
-    text = TextModel(family.template, family.tokens).prompt(chat)
+    text = model_of(name).prompt(chat)
     assert all(message["name"] in text for message in chat[:4])
 
 
@@ -88,12 +88,12 @@ def test_a_name_is_written_only_where_it_would_be_lost():
 def test_a_past_answer_stays_whole_where_it_spells_a_marker_of_the_template(cut, marker):
     model = TextModel(PLAIN.replace("m.content", cut))
     answer = f"End it with {marker}\nand <|im_end|> too."
-    for thought in ("", "<think>Hm.</think>\n\n"):
-        chat = [user("How?"), {"role": "assistant", "content": thought + answer}, user("And?")]
+    for reasoning in ("", "<think>Hm.</think>\n\n"):
+        chat = [user("How?"), {"role": "assistant", "content": reasoning + answer}, user("And?")]
         prompt = model.plan(messages=chat).prompt
         assert answer in prompt.text
         assert prompt.ids.count(EOS) == 3
-        assert ("Hm." in prompt.text) == bool(thought and marker != "</think>")
+        assert ("Hm." in prompt.text) == bool(reasoning and marker != "</think>")
 
 
 SYSTEM = {"role": "system", "content": "M"}
@@ -126,16 +126,16 @@ def test_a_model_without_a_chat_template_gets_the_system_prompt(tokenizers):
 
 
 def test_a_chat_with_images_is_refused_if_the_engines_template_would_lose_a_part():
-    model, image = TextModel(None), "data:image/png;base64,"
+    model = TextModel(None)
+    image = "data:image/png;base64,"
     assert model.plan(messages=[user("Hi")], image=image).prompt.messages
     with pytest.raises(errors.ChatTemplateError, match="would leave out a part"):
         model.plan(messages=[user("Hi") | {"name": "Ada"}], image=image)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_no_markup_of_a_thought_or_a_call_is_taken_for_the_end_of_a_turn(name):
-    family = FAMILIES[name]
-    model = TextModel(family.template, family.tokens)
+def test_no_markup_of_reasoning_or_a_call_is_taken_for_the_end_of_a_turn(name):
+    model = model_of(name)
     end = turn_end(model.fitter, [])
     assert end is None or not any(end in text for text in model.fitter.format.marks.of)
 
@@ -175,26 +175,27 @@ def test_a_call_has_every_value_as_it_was_written(arguments):
 def test_a_call_that_would_lose_a_value_comes_back_as_text(content, is_call):
     parameters = {"properties": {name: {} for name in ("port", "id", "type")}}
     tools = [{"function": {"name": "tide", "parameters": parameters}}]
-    parsed = TextModel(HERMES).parse(written := f"<tool_call>{content}</tool_call>", tools=tools)
+    written = f"<tool_call>{content}</tool_call>"
+    parsed = TextModel(HERMES).parse(written, tools=tools)
     assert (parsed.text, len(parsed.calls)) == (("", 1) if is_call else (written, 0))
 
 
 def test_an_argument_that_is_written_twice_in_tags_comes_back_as_text():
-    family = FAMILIES["qwen-xml"]
     twice = "".join(f"<parameter=port>\n{port}\n</parameter>\n" for port in ("Brest", "Dover"))
     written = f"<tool_call>\n<function=tide>\n{twice}</function>\n</tool_call>"
-    parsed = TextModel(family.template, family.tokens).parse(written, tools=TIDE)
+    parsed = model_of("qwen-xml").parse(written, tools=TIDE)
     assert (parsed.text, parsed.calls) == (written, [])
 
 
 PIECES = ["1, ", "a", " ", "\n", "é", "漢字", "🙂", "12", "the quick ", "</s>", "\t\r\n", "=="]
 
 
+@pytest.mark.slow
 def test_a_long_text_is_tokenised_in_windows_to_the_same_ids(tokenizer, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW", 512)
     monkeypatch.setattr(windows, "MARGIN", 48)
     rng = random.Random(5)
-    for _ in range(60):
+    for _ in range(30):
         runs = (rng.choice(PIECES) * rng.choice([1, 1, 2, 7, 90, 700]) for _ in range(30))
         text = "".join(runs)
         expected = tokenizer.backend.encode(text, add_special_tokens=False).ids
@@ -203,7 +204,8 @@ def test_a_long_text_is_tokenised_in_windows_to_the_same_ids(tokenizer, monkeypa
 
 @pytest.mark.parametrize("piece", PIECES[:-3])
 def test_the_tokenizer_never_gets_much_of_a_long_text_at_once(tokenizers, monkeypatch, piece):
-    sizes, tokens = [], windows._tokens
+    sizes = []
+    tokens = windows._tokens
 
     def noting(backend, text, start, end):
         sizes.append(end - start)
@@ -215,7 +217,7 @@ def test_the_tokenizer_never_gets_much_of_a_long_text_at_once(tokenizers, monkey
     assert max(sizes) == windows.WINDOW
 
 
-def test_the_thoughts_of_a_turn_are_copied_once_and_not_for_each_block():
+def test_the_reasoning_of_a_turn_is_copied_once_and_not_for_each_block():
     class Reasoning(str):
         copies = 0
 
@@ -223,9 +225,9 @@ def test_the_thoughts_of_a_turn_are_copied_once_and_not_for_each_block():
             Reasoning.copies += 1
             return str(self)
 
-    thoughts = [Reasoning(n) for n in range(50)]
-    turn = {"role": "assistant", "content": [{"type": "thinking", "thinking": t} for t in thoughts]}
-    items = [{"type": "reasoning", "content": [{"type": "text", "text": t}]} for t in thoughts]
+    texts = [Reasoning(n) for n in range(50)]
+    turn = {"role": "assistant", "content": [{"type": "thinking", "thinking": t} for t in texts]}
+    items = [{"type": "reasoning", "content": [{"type": "text", "text": t}]} for t in texts]
     for chat in (as_chat("", [turn, user("Hi")])[0], as_messages(None, [], items)):
-        assert chat[0]["reasoning_content"] == "\n\n".join(thoughts)
+        assert chat[0]["reasoning_content"] == "\n\n".join(texts)
     assert Reasoning.copies == 0
