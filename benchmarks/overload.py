@@ -124,7 +124,8 @@ async def measure(server, http, name):
     statuses = dict(Counter(status for status, _ in answers))
     print(
         f"{name}, {count} at once: {statuses} in {time.monotonic() - started:.1f} s; loop held "
-        f"{held * 1000:.0f} ms; {grown >> 20} MiB more for {moved >> 20} MiB sent and received"
+        f"{held * 1000:.0f} ms; {grown >> 20} MiB more for {moved >> 20} MiB sent and received",
+        flush=True,
     )
     assert (await http.post(CHAT, json=HI)).status_code == 200
 
@@ -139,7 +140,11 @@ async def main(names):
         async with httpx.AsyncClient(base_url=server.url, headers=headers, **options) as http:
             for name in CASES:
                 if not names or any(part in name for part in names):
-                    await measure(server, http, name)
+                    try:
+                        await measure(server, http, name)
+                    except httpx.HTTPError as error:
+                        error.add_note(f"In {name!r}. The server said:\n{server.log[-3000:]}")
+                        raise
 
 
 if __name__ == "__main__":

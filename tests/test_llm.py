@@ -7,13 +7,13 @@ import math
 import jsonschema
 import pytest
 
-import cog_llm
 from cog_llm import LLM, errors
 
 from . import reference
 from .support import SMOLLM2
 from .support.processes import reach_engine
-from .support.scripted_triton import HANG, tokens
+
+pytestmark = pytest.mark.slow
 
 GREEDY = reference.load("smollm2.json")
 SKY = GREEDY["Why is the sky blue?"]
@@ -33,11 +33,6 @@ async def texts(llm, *requests):
 
 async def sky(llm, **inputs):
     return await llm.generate(SKY["prompt"], temperature=0, max_tokens=SKY["max_tokens"], **inputs)
-
-
-def test_the_public_names():
-    assert [getattr(cog_llm, name).__name__ for name in cog_llm.__all__] == cog_llm.__all__
-    assert {"SyncLLM", "Settings", "ToolCall", "TokenLogprob"} <= set(dir(cog_llm))
 
 
 @pytest.mark.parametrize("row", GREEDY.values(), ids=GREEDY)
@@ -149,41 +144,3 @@ async def test_engine_url_uses_a_triton_that_already_runs(llm, monkeypatch):
     async with LLM(SMOLLM2, engine_url=url) as attached:
         assert (await sky(attached)).text == SKY["text"]
     assert (await sky(llm)).text == SKY["text"]
-
-
-async def test_a_model_that_is_not_running_says_so():
-    with pytest.raises(errors.EngineStopped, match="async with"):
-        await LLM(SMOLLM2).generate("Hi")
-
-
-@pytest.mark.parametrize(("interval", "rest"), [(0, [1, 1, 1]), (10, [3])])
-async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, interval, rest):
-    async with LLM(tiny_model, engine_url=triton.url, stream_interval=interval) as llm:
-        letter = llm._pipeline.planner.tokenizer.encode("d")[-1]
-        gates = [asyncio.Event() for _ in range(3)]
-        triton.script = [
-            *tokens(letter),
-            *(x for limiter in gates for x in (limiter, *tokens(letter))),
-        ]
-        stream = llm.stream("Hi", max_tokens=4)
-        chunks = [await anext(stream)]
-        for limiter in gates:
-            limiter.set()
-            chunks += [] if interval else [await anext(stream)]
-        chunks += [chunk async for chunk in stream]
-    assert [chunk.count("d") for chunk in chunks] == [1, *rest]
-
-
-async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tiny_model):
-    async with LLM(tiny_model, engine_url=triton.url, stream_interval=0.2) as llm:
-        letter, limiter = llm._pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
-        triton.script = [*tokens(letter), limiter, *tokens(letter), HANG]
-        async with llm.stream("Hi") as stream:
-            await anext(stream)
-            limiter.set()
-            assert "d" in await anext(stream)
-
-
-async def test_a_drawn_seed_fits_the_32_signed_bits_of_cogs_cli(scripted):
-    replies = await scripted.generate_many(["red"] * 40, progress=False)
-    assert 2**24 < max(reply.seed for reply in replies) < 2**31

@@ -10,12 +10,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas
 import pytest
 
+import cog_llm
 from cog_llm import LLM, EndEvent, StartEvent, SyncLLM, TextEvent, ToolCallEvent, errors
+from cog_llm.generation.limiter import ConcurrencyLimiter
+from cog_llm.generation.pipeline import Pipeline
 from cog_llm.loading import start as loading
+from cog_llm.request.results import ModelInfo, Prompt, Status
 from cog_llm.supervisor.supervisor import Supervisor
 from cog_llm.text.tokenizer import Tokenizer
 
@@ -44,6 +49,102 @@ def new_processes():
     return lambda program=None: set(descendants(os.getpid(), program)) - before
 
 
+def test_the_documented_names_exist():
+    assert set(cog_llm.__all__) == {
+        *("LLM", "SyncLLM", "Stream", "SyncStream", "Settings", "InputArguments"),
+        *("Completion", "ToolCall", "TokenLogprob", "BasePredictor", "create_app"),
+        *("StartEvent", "ReasoningEvent", "TextEvent", "ToolCallDeltaEvent", "ToolCallEvent"),
+        *("EndEvent", "CogLLMError", "UserError", "EngineError", "TritonError"),
+    }
+    assert [getattr(cog_llm, name).__name__ for name in cog_llm.__all__] == cog_llm.__all__
+    assert set(cog_llm.__all__) <= set(dir(cog_llm))
+
+    model = "start close generate stream generate_many render reload info status healthy"
+    members = {
+        LLM: model,
+        SyncLLM: model,
+        cog_llm.Stream: "result events aclose",
+        cog_llm.SyncStream: "result events close",
+        cog_llm.Completion: (
+            "text finish_reason stop_sequence input_token_count output_token_count seed "
+            "time_to_first_token total_time tokens_per_second tool_calls logprobs prompt_logprobs "
+            "reasoning answer reasoning_token_count answer_logprobs"
+        ),
+        StartEvent: "prompt_logprobs",
+        cog_llm.ReasoningEvent: "text inline logprobs",
+        TextEvent: "text logprobs",
+        cog_llm.ToolCallDeltaEvent: "id name arguments",
+        ToolCallEvent: "call",
+        EndEvent: "result",
+        cog_llm.ToolCall: "id name arguments",
+        Prompt: "text ids",
+        Status: "running queued restarts replicas",
+        ModelInfo: (
+            "name identity engine context_length max_prompt end_ids tokenizer reply_format thinks"
+        ),
+    }
+    for kind, names in members.items():
+        assert set(names.split()) <= {*dir(kind), *inspect.get_annotations(kind)}, kind
+
+
+async def test_a_model_that_is_not_running_says_so():
+    with pytest.raises(errors.EngineStopped, match="async with"):
+        await LLM(SMOLLM2).generate("Hi")
+
+
+@pytest.mark.parametrize(("interval", "rest"), [(0, [1, 1, 1]), (10, [3])])
+async def test_tokens_within_the_interval_are_one_chunk(triton, tiny_model, interval, rest):
+    async with LLM(tiny_model, engine_url=triton.url, stream_interval=interval) as llm:
+        letter = llm._pipeline.planner.tokenizer.encode("d")[-1]
+        gates = [asyncio.Event() for _ in range(3)]
+        triton.script = [
+            *tokens(letter),
+            *(x for gate in gates for x in (gate, *tokens(letter))),
+        ]
+        stream = llm.stream("Hi", max_tokens=4)
+        chunks = [await anext(stream)]
+        for gate in gates:
+            gate.set()
+            chunks += [] if interval else [await anext(stream)]
+        chunks += [chunk async for chunk in stream]
+    assert [chunk.count("d") for chunk in chunks] == [1, *rest]
+
+
+async def test_a_token_that_is_held_goes_out_though_no_other_follows(triton, tiny_model):
+    async with LLM(tiny_model, engine_url=triton.url, stream_interval=0.2) as llm:
+        letter, gate = llm._pipeline.planner.tokenizer.encode("d")[-1], asyncio.Event()
+        triton.script = [*tokens(letter), gate, *tokens(letter), HANG]
+        async with llm.stream("Hi") as stream:
+            await anext(stream)
+            gate.set()
+            assert "d" in await anext(stream)
+
+
+async def test_a_drawn_seed_fits_the_32_signed_bits_of_cogs_cli(scripted):
+    replies = await scripted.generate_many(["red"] * 40, progress=False)
+    assert 2**24 < max(reply.seed for reply in replies) < 2**31
+
+
+@pytest.mark.parametrize(("streams", "seconds"), [(1, 1), (16, 1), (48, 3), (256, 5)])
+def test_the_interval_stretches_under_many_streams(streams, seconds):
+    limiter = ConcurrencyLimiter(256, 0)
+    limiter.running = streams
+    supervisor = SimpleNamespace(replicas=["one"])
+    pipeline = Pipeline(cog_llm.Settings(stream_interval=1), None, None, None, supervisor, limiter)
+    assert pipeline.interval == seconds
+
+
+async def test_the_first_of_a_burst_reach_the_engine_before_the_last_is_tokenised(scripted):
+    async def ask():
+        replies = await scripted.prepare([{"prompt": "Hi", "max_tokens": 1}], wait=True)
+        running.append(scripted.status.running)
+        await replies.results()
+
+    running = []
+    await asyncio.gather(*(ask() for _ in range(40)))
+    assert running[-1] > 0
+
+
 async def test_events_come_in_the_order_of_the_reply(scripted, triton):
     text = f"Wait.<tool_call>{OSLO}</tool_call>Done."
     triton.script = tokens(*scripted.info.tokenizer.encode(text), EOS)
@@ -54,6 +155,7 @@ async def test_events_come_in_the_order_of_the_reply(scripted, triton):
     assert "".join(shown) == " Wait.[weather]Done."
 
 
+@pytest.mark.slow
 async def test_text_events_carry_the_logprobs(llm):
     stream = llm.stream(GREEDY[0]["prompt"], temperature=0, max_tokens=5, logprobs=0)
     texts = [event async for event in stream.events() if isinstance(event, TextEvent)]
@@ -173,6 +275,7 @@ async def test_a_failure_loses_no_finished_reply(triton, tiny_model):
             await llm.generate_many(["red"], return_errors=True)
 
 
+@pytest.mark.slow
 async def test_many_start_over_where_a_crash_forbids_a_resume(tiny_model):
     inputs = {"seed": 1, "max_tokens": 2000, "ignore_eos": True}
     async with LLM(tiny_model) as llm:
@@ -186,6 +289,7 @@ async def test_many_start_over_where_a_crash_forbids_a_resume(tiny_model):
         assert llm.status.restarts == 1
 
 
+@pytest.mark.slow
 async def test_the_blocking_api_works_inside_a_running_loop_and_from_threads(llm, monkeypatch):
     first, second = GREEDY[:2]
     with SyncLLM(SMOLLM2, engine_url=reach_engine(llm, monkeypatch)) as blocking:
@@ -211,6 +315,7 @@ def test_the_blocking_api_has_the_same_parameters():
         assert blocking.parameters == other.parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leave", ["close", "drop"])
 def test_leaving_a_blocking_stream_stops_its_request(llm, leave, monkeypatch):
     with SyncLLM(SMOLLM2, engine_url=reach_engine(llm, monkeypatch)) as blocking:
@@ -248,6 +353,7 @@ with SyncLLM(sys.argv[1], engine_url=sys.argv[2]) as llm:
 """
 
 
+@pytest.mark.slow
 async def test_ctrl_c_stops_the_request_and_not_the_model(triton, tiny_model):
     """In its own process: OpenVINO, which other tests load, leaves a freed signal stack set."""
     working = triton.script
@@ -274,6 +380,7 @@ with SyncLLM(sys.argv[1], engine_url=sys.argv[2]) as llm:
 """
 
 
+@pytest.mark.slow
 async def test_a_forked_process_is_refused_and_the_parent_goes_on(triton, tiny_model):
     arguments = ("-c", FORKED, tiny_model, triton.url)
     result = await asyncio.to_thread(run_cli, *arguments, command=[sys.executable], timeout=120)
@@ -283,6 +390,7 @@ async def test_a_forked_process_is_refused_and_the_parent_goes_on(triton, tiny_m
     assert count == "1"
 
 
+@pytest.mark.slow
 def test_a_blocking_model_restarts_and_is_stopped_when_it_is_dropped(tiny_model, new_processes):
     def threads():
         return [thread for thread in threading.enumerate() if thread.name == "cog-llm"]
@@ -303,6 +411,7 @@ def test_a_blocking_model_restarts_and_is_stopped_when_it_is_dropped(tiny_model,
     wait_for(lambda: not threads())
 
 
+@pytest.mark.slow
 def test_a_script_that_never_closes_its_model_exits_quietly(tiny_model):
     script = (
         f"from cog_llm import SyncLLM; llm = SyncLLM({str(tiny_model)!r}); llm.start(); "
@@ -312,6 +421,7 @@ def test_a_script_that_never_closes_its_model_exits_quietly(tiny_model):
     assert (result.returncode, result.stdout, result.stderr) == (0, "ok\n", "")
 
 
+@pytest.mark.slow
 def test_mypy_knows_the_inputs_and_the_results():
     lines = [
         "from cog_llm import LLM, SyncLLM",
@@ -330,6 +440,7 @@ def test_mypy_knows_the_inputs_and_the_results():
     assert 'did you mean "temperature"' in report
 
 
+@pytest.mark.slow
 async def test_two_starts_at_once_run_one_engine(tiny_model, new_processes):
     llm = LLM(tiny_model)
     await asyncio.gather(llm.start(), llm.start())
@@ -338,6 +449,7 @@ async def test_two_starts_at_once_run_one_engine(tiny_model, new_processes):
     assert not new_processes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["at once", "engine launched", "warming up"])
 async def test_a_close_ends_every_start(stand_ins, triton, tiny_model, new_processes, moment):
     llm, working = LLM(tiny_model, **stand_ins.settings("vllm")), triton.script
@@ -353,6 +465,7 @@ async def test_a_close_ends_every_start(stand_ins, triton, tiny_model, new_proce
     assert (new_processes(), llm.healthy) == (set(), False)
 
 
+@pytest.mark.slow
 async def test_a_cancelled_start_leaves_another_to_finish(stand_ins, tiny_model, new_processes):
     llm = LLM(tiny_model, **stand_ins.settings("vllm"))
     first, second = (asyncio.create_task(llm.start()) for _ in range(2))
@@ -364,6 +477,7 @@ async def test_a_cancelled_start_leaves_another_to_finish(stand_ins, tiny_model,
     assert not new_processes()
 
 
+@pytest.mark.slow
 async def test_a_close_waits_for_the_engine_of_a_start_that_has_just_failed(
     stand_ins, tiny_model, new_processes, monkeypatch
 ):
@@ -387,6 +501,7 @@ async def test_a_close_waits_for_the_engine_of_a_start_that_has_just_failed(
         await start
 
 
+@pytest.mark.slow
 async def test_a_close_stops_a_start_that_misses_its_cancel(
     stand_ins, tiny_model, new_processes, monkeypatch
 ):
@@ -405,6 +520,7 @@ async def test_a_close_stops_a_start_that_misses_its_cancel(
     assert (new_processes(), llm.healthy) == (set(), False)
 
 
+@pytest.mark.slow
 async def test_a_blocking_start_is_ended_by_a_close_from_another_thread(
     stand_ins, triton, tiny_model, new_processes
 ):

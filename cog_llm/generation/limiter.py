@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 from ..errors import LimitExceeded, QueueFull
 
+_PROMPTS_A_TURN = 8
+
 
 class ConcurrencyLimiter:
     """A request enters, takes a slot while it is in the engine, and leaves."""
@@ -15,6 +17,7 @@ class ConcurrencyLimiter:
         self.running = 0
         self._capacity = slots + queue_length
         self._slots = asyncio.Semaphore(slots)
+        self._turns = asyncio.Semaphore(_PROMPTS_A_TURN)
         self._open = asyncio.Event()
         self._idle = asyncio.Event()
         self._open.set()
@@ -22,6 +25,14 @@ class ConcurrencyLimiter:
     @property
     def is_shut(self) -> bool:
         return not self._open.is_set()
+
+    async def take_turn(self) -> None:
+        """Wait for a later turn of the event loop, which only a few prompts share.
+
+        Otherwise running streams, and a burst's first tokens, would wait for the whole burst.
+        """
+        async with self._turns:
+            await asyncio.sleep(0)
 
     def check_room(self, count: int = 1) -> None:
         """Raise unless `count` more requests fit."""

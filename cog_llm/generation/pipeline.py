@@ -11,6 +11,7 @@ from ..limits import is_small
 from ..request.images import load_images
 from ..request.inputs import Inputs
 from ..request.results import ModelInfo
+from ..supervisor.gathering import MAX_INTERVALS
 from ..supervisor.replica import Replica, State
 from ..supervisor.supervisor import Supervisor
 from ..system.log import logger
@@ -22,6 +23,7 @@ from .planning import Plan, Planner
 # Tokenising more than this takes milliseconds, which other streams should not wait for.
 _INLINE_BYTES = 2048
 _HEAVY_BYTES = 64 << 10
+_STREAMS_AN_INTERVAL = 16  # as in the engines that gather tokens themselves
 
 
 @dataclass(slots=True)
@@ -38,8 +40,10 @@ class Pipeline:
 
     @property
     def interval(self) -> float:
-        """The least seconds between a stream's events."""
-        return self.settings.stream_interval
+        """The least seconds between a stream's events. It stretches under many streams."""
+        streams = self.limiter.running / len(self.supervisor.replicas)
+        stretch = min(max(streams / _STREAMS_AN_INTERVAL, 1), MAX_INTERVALS)
+        return self.settings.stream_interval * stretch
 
     @property
     def replicas(self) -> list[Replica]:

@@ -44,7 +44,7 @@ class Replies:
     async def plan(self) -> None:
         """Tokenise every prompt, so that a bad one is refused before anything runs."""
         for submission in self._submissions:
-            await asyncio.sleep(0)  # a thousand short prompts add up
+            await self._limiter.take_turn()
             await self._limiter.until_open()
             plan = await submission.plan()
             self.prompts += [plan.prompt] * self._n

@@ -1,7 +1,7 @@
 """Sends JSON and server-sent events, and stops the work as soon as the client has left."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
@@ -14,11 +14,52 @@ from .bodies import Object
 from .error_responses import coded, error_body
 
 KEEP_ALIVE_SECONDS = 15.0
+_SEND_BYTES = 1 << 16
+_SLICES = 1024  # of a list, so that each of a request's choices has its own
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
         return dumps(content)
+
+
+class LargeJson(StreamingResponse):
+    """A JSON object that may be hundreds of MiB, and is therefore written and sent in pieces.
+
+    One call to orjson would hold the event loop, and reserve many times the output in memory.
+    """
+
+    media_type = "application/json"
+
+    def __init__(self, content: Object) -> None:
+        super().__init__(self._gathered(content))
+
+    @staticmethod
+    async def _gathered(content: Object) -> AsyncIterator[bytes]:
+        data = b""
+        for piece in _json_pieces(content):
+            data += piece
+            if len(data) > _SEND_BYTES:
+                yield data
+                data = b""
+                await asyncio.sleep(0)
+        yield data
+
+
+def _json_pieces(content: Object) -> Iterator[bytes]:
+    """Yield an object's JSON, with each of its lists in slices."""
+    yield b"{"
+    for place, (key, value) in enumerate(content.items()):
+        yield b"%s%s:" % (b"," if place else b"", dumps(key))
+        if not isinstance(value, list):
+            yield dumps(value)
+            continue
+        step = len(value) // _SLICES or 1
+        yield b"["
+        for start in range(0, len(value), step):
+            yield (b"," if start else b"") + dumps(value[start : start + step])[1:-1]
+        yield b"]"
+    yield b"}"
 
 
 class EventStream(StreamingResponse):

@@ -21,7 +21,7 @@ from ..text.tokenizer import Tokenizer
 from .bodies import Body, Ids, Objects
 from .openai.service import chosen_adapter, own_tokenizer, prompt_ids
 from .routing import AppLLM, BoundedRoute
-from .streaming import Json
+from .streaming import Json, LargeJson
 
 T = TypeVar("T")
 
@@ -68,7 +68,8 @@ async def tokenize(body: TokenizeBody, llm: AppLLM) -> Response:
         name_of = cache(tokenizer.backend.id_to_token)  # so that equal names share their memory
         names = await _in_thread(ids, lambda: [name_of(token_id) for token_id in ids])
     context = llm.info.context_length
-    return Json({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+    found = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+    return LargeJson(found)
 
 
 @router.post("/detokenize")

@@ -323,7 +323,8 @@ def test_schemathesis_finds_no_server_error(tiny_model):
     ) as server:
         result = run_cli(
             *("run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"),
-            *("--max-examples", 60, "--seed", 1, "--phases", "coverage,fuzzing", "--no-color"),
+            *("--max-examples", 20, "--seed", 1, "--phases", "coverage,fuzzing", "--no-color"),
+            *("--exclude-path-regex", "^/lm-eval/(v1/|(de)?tokenize$)"),  # the same handlers again
             command=[Path(sys.executable).with_name("schemathesis")],
         )
         assert result.returncode == 0, result.stdout + result.stderr

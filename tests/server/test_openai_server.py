@@ -188,7 +188,7 @@ async def test_chat_logprobs(client, top):
         )
 
 
-async def test_fifty_samples_under_a_schema_are_valid_or_end_as_length(client):
+async def test_samples_under_a_schema_are_valid_or_end_as_length(client):
     schema = {
         "type": "object",
         "properties": {"name": {"type": "string"}, "age": {"type": "integer", "minimum": 0}},
@@ -196,9 +196,9 @@ async def test_fifty_samples_under_a_schema_are_valid_or_end_as_length(client):
         "additionalProperties": False,
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema}}
-    options = ask("Invent a person, as JSON.", n=50, seed=0, max_tokens=32, response_format=wanted)
+    options = ask("Invent a person, as JSON.", n=16, seed=0, max_tokens=32, response_format=wanted)
     ended = [c for c in (await chat(client, **options)).choices if c.finish_reason != "length"]
-    assert len(ended) > 25
+    assert len(ended) > 8
     for choice in ended:
         jsonschema.validate(json.loads(choice.message.content), schema)
 

@@ -14,6 +14,7 @@ import pytest
 from cog_llm import errors, limits
 from cog_llm.server import connections, parsing
 from cog_llm.server.openai import service
+from cog_llm.server.streaming import LargeJson
 from tests.support.processes import COMMAND, STUB, Server, descendants, eventually, wait_for
 from tests.support.scripted_triton import tokens
 from tests.support.tiny_tokenizer import EOS
@@ -146,6 +147,13 @@ async def test_a_body_of_millions_of_values_is_refused(http, field, item, kind):
     content = b'{"prompt": "a", "%s": [%s1]}' % (field.encode(), items)
     response = await http.post(TEXT, content=content, headers={"content-type": kind})
     assert error_of(response)[:2] == (400, "E1009")
+
+
+async def test_large_json_is_the_same_in_small_pieces():
+    content = {"none": [], "one": [{"é": None}], "text": "é", "ids": list(range(300_000))}
+    pieces = [piece async for piece in LargeJson(content).body_iterator]
+    assert json.loads(b"".join(pieces)) == content
+    assert max(map(len, pieces)) < 100_000
 
 
 def test_values_are_counted_outside_strings_wherever_the_pieces_fall(monkeypatch):

@@ -79,11 +79,6 @@ class Renderer(ABC):
         if options.include_usage:
             yield {**head, "choices": [], "usage": self._usage()}
 
-    async def chunks(self, options: StreamOptions) -> AsyncGenerator[list[Object], None]:
-        async with aclosing(self.stream(options)) as chunks:
-            async for chunk in chunks:
-                yield [chunk]
-
     def _usage(self) -> Object:
         return self._replies.usage()
 

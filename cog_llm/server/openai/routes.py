@@ -1,18 +1,15 @@
 """OpenAI's routes."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from fastapi import APIRouter, Response
-from fastapi.responses import StreamingResponse
 
 from ...llm import LLM, Observer
 from ...request.identity import Identity
-from ...system.fast_json import dumps
 from ..bodies import Object
 from ..routing import AppLLM, AppMetrics, BoundedRoute
-from ..streaming import EventStream, Json
+from ..streaming import EventStream, Json, LargeJson
 from .bodies import ChatBody, CompletionBody
 from .service import model_name, model_names, no_such_model, prepare
 
@@ -49,18 +46,7 @@ async def _complete(llm: LLM, body: ChatBody | CompletionBody, observer: Observe
     if body.stream:
         return EventStream(renderer.stream(body.stream_options))
     completion = await renderer.whole()
-    if renderer.has_logprobs:
-        return StreamingResponse(_choice_by_choice(completion), media_type="application/json")
-    return Json(completion)
-
-
-def _choice_by_choice(completion: Object) -> Iterator[bytes]:
-    """Yield a completion's JSON in pieces. With log-probs, the whole can be hundreds of MiB."""
-    choices = completion.pop("choices")
-    yield dumps(completion).removesuffix(b"}") + b',"choices":['
-    for index, choice in enumerate(choices):
-        yield b"," + dumps(choice) if index else dumps(choice)
-    yield b"]}"
+    return LargeJson(completion) if renderer.has_logprobs else Json(completion)
 
 
 def _model_card(llm: LLM, name: str) -> Object:
