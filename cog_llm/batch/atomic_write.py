@@ -1,4 +1,4 @@
-"""Files that are whole whenever the process dies."""
+"""Writing files so that they are whole whenever the process dies."""
 
 import os
 import stat
@@ -11,6 +11,7 @@ from ..errors import StorageError
 
 @contextmanager
 def disk_errors(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a coded error."""
     try:
         yield
     except OSError as error:
@@ -23,6 +24,7 @@ def disk_errors(path: Path) -> Iterator[None]:
 def replace_file(
     path: Path, content: Iterable[bytes], before_rename: Callable[[Path], None] | None = None
 ) -> None:
+    """Write a file under another name, and rename it once it is on the disk."""
     # A fixed name, so that the next run clears what a killed one left.
     staging = path.with_name(f".{path.name}.cog-llm-tmp")
     with disk_errors(path):

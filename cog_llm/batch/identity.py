@@ -11,7 +11,8 @@ from ..errors import brief
 from ..system.net import public_url
 from ..weights.cache import storage_errors
 from ..weights.model import TOKENIZER_FILES, Model
-from .reading.records import Object, as_json
+from .options import JobOptions
+from .reading.records import Object, as_json, normalize
 from .rows import digest
 
 _SETTINGS = (
@@ -30,23 +31,41 @@ _SAMPLES = 256
 _SAMPLE_BYTES = 16 << 10
 
 
-def describe(settings: Settings, inputs: Object, layout: Object) -> Object:
-    """Only what is set, so that a setting added by a later version does not look changed."""
+def describe(settings: Settings, inputs: Object) -> Object:
+    """Return the settings and shared inputs that decide replies.
+
+    Only those that are set count, so that one added by a later version does not look changed.
+    """
     unset = Settings()
-    found = {n: value for n in _SETTINGS if (value := getattr(settings, n)) != getattr(unset, n)}
+    found = {name: getattr(settings, name) for name in _SETTINGS}
+    found = {name: value for name, value in found.items() if value != getattr(unset, name)}
     for name in found.keys() & {"model", "tokenizer", "lora"}:
         found[name] = public_url(found[name])
     found |= {f"loras.{name}": public_url(place) for name, place in settings.loras.items()}
     if settings.chat_template:
         found["chat_template"] = f"{digest(read_text(settings.chat_template), 8):016x}"
     for name, value in settings.engine_args.items():
-        if not _CAPACITY_OR_SECRET.search(name := name.replace("-", "_")):
+        name = name.replace("-", "_")
+        if not _CAPACITY_OR_SECRET.search(name):
             found[f"engine_args.{name}"] = str(value).lower()  # YAML gives text, and JSON types
     for name, value in (settings.defaults | inputs).items():
         if name not in ("seed", "log_performance_metrics"):
             found[f"-i {name}"] = value
-    described: Object = as_json(found | {name: value for name, value in layout.items() if value})
+    described: Object = as_json(found)
     return described
+
+
+def describe_rows(options: JobOptions, form: str) -> Object:
+    """Return the flags that decide how rows become requests."""
+    columns = options.columns
+    flags = {
+        "the form of the rows": form,
+        "--preset": options.preset_name,
+        "--id-column": columns.id and normalize(columns.id),
+        "--prompt-column": columns.prompt and normalize(columns.prompt),
+        "--template": columns.template and columns.template.text,
+    }
+    return {name: value for name, value in flags.items() if value}
 
 
 def differences(before: Object, now: Object) -> list[str]:
@@ -64,8 +83,10 @@ def _shown(value: Any) -> str:
 
 
 def weights_fingerprint(model: Model) -> str:
-    """By content, so that it survives a copy. Training changes weights all through a file, so
-    samples of a large one are enough."""
+    """Hash a model's files by their content, so that a copy of them passes.
+
+    Training changes weights all through a file, so samples of a large one are enough.
+    """
     weights = [p for p in model.folder.iterdir() if p.suffix in _WEIGHTS or p.name in _CONFIGS]
     tokenizer = [model.tokenizer_folder / name for name in TOKENIZER_FILES]
     adapters = [path for a in model.adapters.values() for path in sorted(a.folder.glob("adapter*"))]

@@ -8,96 +8,135 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from ..config import Settings
-from ..errors import CannotResume, InvalidArgument, JobChanged
+from ..errors import CannotResume, InvalidArgument, JobChanged, StorageError, UnreadableInput
 from ..llm import LLM
+from ..request.merging import merged
 from ..request.options import SEED_BITS
 from ..system.log import logger
 from ..system.tasks import in_background
-from .export import Export, taken
-from .identity import describe, differences, weights_fingerprint
-from .index import Index
+from . import format_1
+from .columns import INPUT_NAMES, Columns
+from .export import Export, foreign_export
+from .identity import describe, describe_rows, differences, weights_fingerprint
 from .options import JobOptions
 from .output import Output
-from .overrides import NAMES
+from .plain import PlainForm
+from .presets import PROMPT_COLUMN
 from .progress import Progress
 from .reading.source import RowSource
-from .resume import RULES, START_OVER, ResumeFile, Saved
-from .rows import Row
+from .resume import START_OVER, ResumeFile, SavedJob
+from .rows import Index, Row, RowForm
 from .runner import Runner
+from .table_output import output_for
+from .template import Template
 
-_ROWS_PER_TURN = 100
+_ROWS_PER_YIELD = 100
 
 
 async def run_job(options: JobOptions, llm: LLM) -> Progress:
-    """Starts `llm` only if a row has to run. The caller closes it."""
-    _check_paths(options)
+    """Run the rows that have no result yet. `llm` is started only if there are any."""
+    paths = [options.input.address, options.export]
+    paths += [f"{options.output}{suffix}" for suffix in ("", ".resume", ".journal")]
+    real_paths = [os.path.realpath(path) for path in paths if path]
+    if len(set(real_paths)) < len(real_paths):
+        raise InvalidArgument("The input, the output and the export must be different files.")
     with ExitStack() as cleanup:
-        output = cleanup.enter_context(Output(options.output))
-        job = await in_background(lambda: _Job(options, llm.settings, output, cleanup))
+        output = cleanup.enter_context(output_for(options.output))
+        job = _Job(options, llm.settings, output)
+        await in_background(lambda: job.prepare(cleanup))
         if not job.is_joined:
             await job.run(llm)
         return job.progress
 
 
-def _check_paths(options: JobOptions) -> None:
-    paths = [options.location.address, options.output, f"{options.output}.resume", options.export]
-    real = [os.path.realpath(str(path)) for path in paths if path]
-    if len(set(real)) < len(real):
-        raise InvalidArgument("The input, the output and the export must be different files.")
-
-
-def _has_results(output: Output) -> bool:
-    try:
-        return output.has_results
-    except CannotResume:
-        return False  # another program's file
-
-
 class _Job:
-    def __init__(
-        self, options: JobOptions, settings: Settings, output: Output, cleanup: ExitStack
-    ) -> None:
+    def __init__(self, options: JobOptions, settings: Settings, output: Output) -> None:
+        self._options = options
         self._settings = settings
         self._output = output
         self._resume = ResumeFile(output)
-        self.is_joined = bool(options.export) and self._resume.is_missing and _has_results(output)
-        saved = None if self.is_joined else self._resume.read()
-        begun = saved if saved and output.has_results else None
-        self._options = options = replace(options, first_rules=bool(begun and begun.rules == 1))
-        exports = [] if self.is_joined else self._claim_export(saved.exports if saved else [])
-        names = begun.inputs if begun else sorted(NAMES)
-        self._read_input(names, cleanup)
+        self.is_joined = False  # the output is shards' outputs, which can only be exported
+
+    def prepare(self, cleanup: ExitStack) -> None:
+        """Read the input and the earlier results, and check that they belong together."""
+        options = self._options
+        if options.export and not self._resume.path.exists():
+            with suppress(CannotResume):  # another program's file
+                self.is_joined = self._output.has_results
+        begun = None if self.is_joined else self._resume.read()
+        if not self.is_joined:
+            self._claim_export()
+
+        defaults = options.preset.sampling if options.preset else {}
+        self._defaults = begun.defaults if begun else defaults
+        unset = {
+            n: value for n, value in self._defaults.items() if n not in self._settings.defaults
+        }
+        self._shared = merged(unset, options.inputs)
+        source, self._form = self._open_input(begun, cleanup)
+        self._index = Index(source, self._form)
+        self._chosen = options.selection.of(len(self._index))
+        if not self._chosen:
+            logger.warning(
+                "--start, --end and --shard choose none of the %d rows.", len(self._index)
+            )
         if self._export and self.is_joined:
             self.progress = self._export.write_joined()
             return
-        self.progress = self._resume.adopt_results(self._index, self._rows)
-        seed = options.inputs.get("seed", settings.defaults.get("seed"))
-        job = describe(settings, options.shared_inputs(settings), options.layout(self._form))
-        if begun:
-            asked = begun.seed if seed is None else seed
-            self._refuse(differences(begun.job | {"seed": begun.seed}, job | {"seed": asked}))
-            self._saved = replace(begun, exports=exports)
-            return
-        if seed is None and settings.engine != "remote":  # a hosted API may refuse a seed
-            seed = secrets.randbits(SEED_BITS)
-        self._saved = Saved(None if seed is None else int(seed), job, None, exports, names, RULES)
 
-    def _read_input(self, input_names: list[str], cleanup: ExitStack) -> None:
+        self._saved = self._describe(begun)
+        before = (begun or self._saved).input_columns
+        changed_columns = {key for key, _ in before.items() ^ self._form.input_columns.items()}
+        self.progress = self._resume.adopt_results(self._index, self._chosen, changed_columns)
+
+    def _open_input(self, begun: SavedJob | None, cleanup: ExitStack) -> tuple[RowSource, RowForm]:
         options = self._options
-        wanted = options.columns.for_prompt
-        first_rules = options.first_rules
-        source = RowSource(options.location, wanted, cleanup, first_rules=first_rules)
-        self._form = form = options.form(source, self._settings, input_names)
-        form.check_columns(source)
-        self._index = Index(source.name, lambda: form.rows(source))
-        form.describe(self._index.columns)
-        self._rows = options.selection.of(total := len(self._index.fingerprints))
-        if not self._rows:
-            logger.warning("--start, --end and --shard choose none of the %d rows.", total)
+        preset = options.preset
+        columns = options.columns
+        if preset and not columns.names_prompt:
+            columns = replace(columns, prompt=PROMPT_COLUMN)
+        if preset and options.export:
+            columns = replace(columns, exported=(PROMPT_COLUMN, *preset.columns))
+        source = RowSource(options.input, columns.for_prompt, cleanup)
+        first_cells = source.first_cells()
+        shared = {name: value for name, value in self._shared.items() if name != "seed"}
+        if columns == Columns() and first_cells.keys() >= {"custom_id", "body"}:
+            from .openai_lines import OpenAiForm  # which imports the server
+
+            return source, OpenAiForm(shared)
+        if columns.template:
+            columns = replace(columns, template=Template(columns.template.text, first_cells))
+        if preset and preset.stop:
+            deployed = () if "stop_sequences" in shared else self._settings.stop_sequences
+            shared["stop"] = [*preset.stop, *shared.get("stop", deployed)]
+            shared.setdefault("include_stop_str_in_output", True)
+        # A column that was data when the job began stays so, though it has a newer input's name.
+        names = INPUT_NAMES.intersection(begun.input_columns) if begun else INPUT_NAMES
+        return source, PlainForm(
+            columns,
+            columns.input_columns(names),
+            shared,
+            is_table=source.is_table,
+            shows_model_input=bool(preset and preset.needs_model_input),
+            refusal=JobChanged if begun else UnreadableInput,
+        )
+
+    def _describe(self, begun: SavedJob | None) -> SavedJob:
+        """Return what the resume file will say, if that agrees with what it says now."""
+        job = describe(self._settings, self._shared) | describe_rows(self._options, self._form.name)
+        seed = self._options.inputs.get("seed", self._settings.defaults.get("seed"))
+        if begun:
+            seed = begun.seed if seed is None else seed
+            self._refuse(differences(begun.job | {"seed": begun.seed}, job | {"seed": seed}))
+        elif seed is None and self._settings.engine != "remote":  # a hosted API may refuse a seed
+            seed = secrets.randbits(SEED_BITS)
+        seed = None if seed is None else int(seed)
+        weights = begun.weights if begun else None
+        return SavedJob(seed, job, weights, self._defaults, self._form.input_columns)
 
     @property
     def _export(self) -> Export | None:
@@ -105,16 +144,16 @@ class _Job:
         preset = self._options.preset
         if not (path and preset):
             return None
-        return Export(path, preset, self._settings, self._output, self._index, self._rows)
+        return Export(path, preset, self._settings, self._output, self._index, self._chosen)
 
-    def _claim_export(self, ours: list[str]) -> list[str]:
+    def _claim_export(self) -> None:
+        """Note the export as this job's, unless another file has its name."""
         export = self._options.export
-        if not export:
-            return ours
-        name = os.path.relpath(os.path.realpath(export), self._output.path.parent)
-        if export.exists() and not (name in ours and export.is_file()):
-            raise taken(export)
-        return sorted({*ours, name})
+        if export:
+            name = os.path.relpath(os.path.realpath(export), self._output.path.parent)
+            if export.exists() and not (name in self._resume.exports and export.is_file()):
+                raise foreign_export(export)
+            self._resume.exports = sorted({*self._resume.exports, name})
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -128,52 +167,64 @@ class _Job:
         output = self._output
         has_work = progress.earlier < progress.total
         if has_work:
-            earlier = f", after {progress.earlier:,} done earlier" if progress.earlier else ""
-            count = f"{progress.total - progress.earlier:,}"
-            seed = "" if self._saved.seed is None else f" The job's seed is {self._saved.seed}."
-            self._options.log_preset(self._settings)
-            logger.info("Rows to run: %s%s.%s", count, earlier, seed)
+            self._log_start()
             await llm.start()
+            if self._resume.format == 1 and self._form.name == "openai":
+                self._refuse(format_1.changed_openai_defaults(self._saved.job, llm.info))
         if progress.total and not self._settings.engine_url:  # a server's weights cannot be seen
             model = await llm.weights()
             weights = weights_fingerprint(model)
             if self._saved.weights not in (None, weights):
                 self._refuse([f"the weights or the tokenizer of {model.name} have changed"])
             self._saved = replace(self._saved, weights=weights)
-        self._resume.write(self._saved, self._index, self._rows)
-        self._index.positions.clear()  # most of the memory
-        output.keep_if_empty = True
-        output.repair()
+        output.begin()  # first, so that the resume file never vouches for another job's lines
         try:
+            self._resume.write(self._saved, self._index, self._chosen)
+            self._index.positions.clear()  # most of the memory
             if has_work:
                 runner = Runner(llm, self._form, self._saved.seed, output, progress)
-                await runner.run(self._due_rows())
-            output.sort()
+                await runner.run(self._unfinished_rows())
         except BaseException:
+            with suppress(StorageError):
+                output.finish()
             logger.warning(
                 "Stopped with %s The same command goes on from here.", progress.summary()
             )
             raise
+        output.finish()
         self._conclude()
 
-    async def _due_rows(self) -> AsyncIterator[Row]:
-        for row in self._index.reread(self._rows):
-            if row.index % _ROWS_PER_TURN == 0:
+    def _log_start(self) -> None:
+        own = ", ".join(f"{name}={value:g}" for name, value in self._defaults.items())
+        if own:
+            logger.info("This job's defaults are %s. -i overrides them.", own)
+        for name, value in self._settings.defaults.items():
+            is_replaced = value != self._defaults.get(name, value)
+            if self._options.preset and is_replaced and name not in self._options.inputs:
+                logger.warning("The deployment's %s=%s replaces the preset's.", name, value)
+        progress = self.progress
+        earlier = f", after {progress.earlier:,} done earlier" if progress.earlier else ""
+        seed = "" if self._saved.seed is None else f" The job's seed is {self._saved.seed}."
+        logger.info("Rows to run: %s%s.%s", f"{progress.total - progress.earlier:,}", earlier, seed)
+
+    async def _unfinished_rows(self) -> AsyncIterator[Row]:
+        for row in self._index.reread(self._chosen):
+            if row.position % _ROWS_PER_YIELD == 0:
                 await asyncio.sleep(0)  # passing over rows never waits, and a signal may have come
-            if row.index in self._rows and not self._output.has(row.index):
+            if row.position in self._chosen and not self._output.has(row.position):
                 yield row
 
     def _conclude(self) -> None:
-        progress = self.progress
         export = self._export
-        if progress.failed:
+        summary = self.progress.summary()
+        if self.progress.failed:
             logger.error(
                 "%s The errors are in %s, and the same command retries those rows.%s",
-                progress.summary(),
+                summary,
                 self._output.name,
                 " Nothing is exported until they succeed." if export else "",
             )
             return
-        logger.info("%s The results are in %s.", progress.summary(), self._output.name)
+        logger.info("%s The results are in %s.", summary, self._output.name)
         if export:
             export.write()

@@ -3,8 +3,6 @@
 Each gets exactly the checks, the defaults and the reply that the OpenAI server would give it.
 """
 
-from collections.abc import Mapping
-
 from ..errors import BadRow, CogLLMError, InvalidArgument, UnsupportedOption, brief
 from ..llm import LLM
 from ..request.merging import is_only_shared, merged
@@ -15,11 +13,9 @@ from ..server.openai.service import prepare
 from ..server.responses.bodies import ResponseBody
 from ..server.responses.service import prepare_response
 from ..system.log import logger
-from .column_hints import listed
-from .layouts import Outcome
-from .reading.records import Object
-from .reading.source import RowSource
-from .rows import Answer, Form, Row, RowRequest, id_key
+from .output import Outcome
+from .reading.records import Object, listed
+from .rows import Index, Row, RowForm, RowRequest, id_key
 
 _KEYS = ("custom_id", "method", "url", "body")
 _BODIES: dict[str, type[ChatBody | CompletionBody]] = {
@@ -30,7 +26,7 @@ _RESPONSES = "/v1/responses"
 _URLS = [*_BODIES, _RESPONSES]
 
 
-class OpenAiForm(Form):
+class OpenAiForm(RowForm):
     name = "openai"
 
     def __init__(self, defaults: Object) -> None:
@@ -40,15 +36,13 @@ class OpenAiForm(Form):
                 "batch-file lines."
             )
         self._defaults = defaults
+        self.input_columns = {}
 
     def id_column(self, cells: Object) -> str | None:
         return "custom_id" if "custom_id" in cells else None
 
-    def check_columns(self, source: RowSource) -> None:
-        """Its columns are how this form was recognised."""
-
-    def describe(self, columns: Mapping[str, Row]) -> None:
-        others = [name for name in columns if name not in _KEYS]
+    def check_columns(self, index: Index) -> None:
+        others = [name for name in index.columns if name not in _KEYS]
         if others:
             logger.warning("Keys beside body are neither used nor copied: %s.", listed(others))
 
@@ -66,28 +60,29 @@ class OpenAiForm(Form):
         if body.get("stream"):
             raise UnsupportedOption("A batch cannot stream. Leave stream out.", "stream")
         if url == _RESPONSES:  # it has other names for some inputs, so they are merged later
-            return RowRequest(row, row.seeded(job_seed) | self._defaults, 1)
+            return RowRequest(row, row.seed_input(job_seed) | self._defaults, 1)
         given = {name: value for name, value in body.items() if value is not None}
-        body = row.seeded(job_seed) | merged(self._defaults, given)
+        body = row.seed_input(job_seed) | merged(self._defaults, given)
         prompts = body.get("prompt")
         samples = int(SAMPLES.check("n", body.get("n", 1)))
         if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
             samples *= len(prompts)
         return RowRequest(row, body, samples)
 
-    async def answer(self, llm: LLM, request: RowRequest) -> Answer:
+    async def answer(self, llm: LLM, request: RowRequest) -> Outcome:
         url = request.row.cells["url"]
         if url == _RESPONSES:
             body = await _response(llm, request.row.cells["body"], request.inputs)
             counts = usage(body["usage"]["input_tokens"], body["usage"]["output_tokens"])
         else:
-            body = await (await prepare(llm, _BODIES[url].read(request.inputs), wait=True)).whole()
+            prepared = await prepare(llm, _BODIES[url].read(request.inputs), wait=True)
+            body = await prepared.whole()
             counts = body["usage"]
         reply = {"status_code": 200, "request_id": f"req_{id_key(request.row.id):024x}"}
-        return Answer(_line(request.row, reply | {"body": body}, None), counts)
+        return Outcome(_line(request.row, reply | {"body": body}, None), usage=counts)
 
     def failure(self, row: Row, error: Object) -> Outcome:
-        return _line(row, None, error)
+        return Outcome(_line(row, None, error))
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         if not isinstance(error, UnsupportedOption):
@@ -103,6 +98,6 @@ async def _response(llm: LLM, given: Object, shared: Object) -> Object:
     return await (await prepare_response(llm, body, shared=common.inputs(), wait=True)).whole()
 
 
-def _line(row: Row, response: Object | None, error: Object | None) -> Outcome:
+def _line(row: Row, response: Object | None, error: Object | None) -> Object:
     ids = {"id": f"batch_req_{id_key(row.id):024x}", "custom_id": row.id}
-    return Outcome(ids | {"response": response, "error": error})
+    return ids | {"response": response, "error": error}

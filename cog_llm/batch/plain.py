@@ -1,8 +1,6 @@
-"""Plain rows: a prompt, an id, inputs that override the job's, and columns to carry along."""
+"""Plain rows: a prompt, an id, inputs that override the job's, and columns to copy."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 
 from ..errors import (
     BadPromptTemplate,
@@ -10,7 +8,6 @@ from ..errors import (
     CogLLMError,
     InvalidSchema,
     PromptRequired,
-    UnreadableInput,
     UnsupportedOption,
     brief,
 )
@@ -20,152 +17,130 @@ from ..request.options import SAMPLES
 from ..request.results import TokenLogprob
 from ..system.log import logger
 from ..text.tokenizer import Tokenizer
-from .column_hints import advice, listed
-from .layouts import Outcome
-from .overrides import PROMPTS, read_cell, read_value
-from .reading.records import Object, is_blank, loose, no_such_column
-from .reading.source import RowSource
-from .rows import Answer, Form, Row, RowRequest
-from .template import Template
+from .columns import INPUT_NAMES, PROMPTS, Columns, advice_for, read_cell, read_value
+from .output import Outcome
+from .reading.records import Object, by_key, column_key, is_blank, listed, no_such_column
+from .rows import Index, Row, RowForm, RowRequest
 
-# A column with one of these names is carried as input_NAME.
+# A column with one of these names is copied as input_NAME.
 _RESULT_KEYS = {"id", "output", "finish_reason", "finish_reasons", "usage", "seed", "error"}
 _RESULT_KEYS |= {"tool_calls", "model_input"}
-
-# Data sets use these names for their answers. A file that keeps its prompt under another name was
-# not written for us, so there they are data.
-_OFTEN_DATA = {"choices": "guided_choice", "regex": "guided_regex", "logprobs": None}
-
-_loose = lru_cache(maxsize=4096)(loose)
-
-
-@dataclass(frozen=True, slots=True)
-class Columns:
-    """Which columns have a meaning. Names match whatever their case and spacing."""
-
-    id: str | None = None
-    prompt: str | None = None
-    template: Template | None = None
-    data: tuple[str, ...] = ()  # never read as inputs
-    also_needed: tuple[str, ...] = ()
-
-    @property
-    def for_prompt(self) -> list[str]:
-        if self.template:
-            return self.template.columns
-        return [self.prompt] if self.prompt else list(PROMPTS)
-
-    def needs(self) -> list[list[str]]:
-        """Of each list, the input must have one."""
-        prompt = [f.columns for f in self.template.fields] if self.template else [self.for_prompt]
-        return prompt + [[name] for name in (self.id, *self.data, *self.also_needed) if name]
+# What a spreadsheet shows, and saves, for a formula that failed. The last are other languages'.
+_SPREADSHEET_ERRORS = frozenset(
+    """
+    #N/A #VALUE! #REF! #DIV/0! #NAME? #NUM! #NULL! #SPILL! #CALC! #FIELD! #BLOCKED! #CONNECT! #BUSY!
+    #UNKNOWN! #PYTHON! #ERROR! #GETTING_DATA #NV #WERT! #BEZUG! #ZAHL! #N/D #N/B #VALEUR! #NOM?
+    #¡VALOR! #¡REF! #¡DIV/0! #¿NOMBRE? #VALOR! #VALORE! #RIF! #NOME? #Н/Д #ЗНАЧ! #ССЫЛКА! #ДЕЛ/0!
+    """.split()  # noqa: RUF001, SIM905
+)
 
 
-class PlainForm(Form):
+class PlainForm(RowForm):
     name = "plain"
 
     def __init__(
         self,
         columns: Columns,
-        defaults: Object,
-        input_names: Collection[str],
+        input_columns: Mapping[str, str],
+        shared: Object,
         *,
         is_table: bool,
         shows_model_input: bool,
+        refusal: type[CogLLMError],
     ) -> None:
+        """`refusal` is the error for a column that looks like an input and would go unused."""
+        self._refusal = refusal
+        self.input_columns = input_columns
         self._columns = columns
-        self._defaults = defaults
+        self._shared = shared
         self._is_table = is_table
         self._shows_model_input = shows_model_input
-        self._id = loose(columns.id or "id")
-        taken = {self._id, *map(loose, columns.data)}
-        self._passed_over: set[str] = set()
-        if columns.template or columns.prompt:
-            taken |= {*PROMPTS, *map(loose, columns.for_prompt)}
-            self._passed_over = _OFTEN_DATA.keys() - taken
-        taken |= self._passed_over
-        self._inputs = set(input_names) - taken
+        self._id = column_key(columns.id or "id")
+        self._used = {self._id, *input_columns, *map(column_key, columns.for_prompt)}
 
     def id_column(self, cells: Object) -> str | None:
-        return next((name for name in cells if _loose(name) == self._id), None)
+        return next((name for name in cells if column_key(name) == self._id), None)
 
-    def check_columns(self, source: RowSource) -> None:
-        seen: dict[str, str] = {}
-        missing = self._columns.needs()
-        problem = None
-        for record in source.records():
-            if record.problem:
-                problem = problem or f"{source.name}, {record.place}: {record.problem}"
-            seen |= {_loose(name): name for name in record.cells}
-            missing = [names for names in missing if not seen.keys() & map(_loose, names)]
-            if not missing:
-                return
-        if seen:
-            raise no_such_column(source.name, missing[0], seen.values())
-        raise UnreadableInput(
-            f"No row can be read. {problem}" if problem else f"{source.name} has no rows."
-        )
-
-    def describe(self, columns: Mapping[str, Row]) -> None:
-        overriding = sorted({*map(_loose, columns)} & self._inputs - set(PROMPTS))
-        if overriding:
-            logger.info(
-                "Columns that set inputs: %s. To only copy one, give --data-column.",
-                ", ".join(overriding),
-            )
-        used = {_loose(name) for names in self._columns.needs() for name in names}
-        used |= {self._id, *self._inputs}
-        copied = [name for name in columns if _loose(name) not in used]
+    def check_columns(self, index: Index) -> None:
+        found = by_key(index.columns)
+        for names in self._columns.required:
+            if found.keys().isdisjoint(map(column_key, names)):
+                raise no_such_column(index.name, names, index.columns)
+        inputs = [key for key in found if key in self.input_columns and key not in PROMPTS]
+        if inputs:
+            logger.info("Columns that set inputs: %s. See --data-column.", listed(inputs))
+        copied = [name for name in index.columns if column_key(name) not in self._used]
         if copied:
             logger.info("Columns that are only copied: %s.", listed(copied))
         for name in copied:
-            key = _loose(name)
-            row = columns[name]
-            if key in self._passed_over:
-                other = f"name it {_OFTEN_DATA[key]}" if _OFTEN_DATA[key] else "give it with -i"
-                logger.warning("The column %s is only copied. To set that input, %s.", key, other)
-            elif hint := advice(key, row.cells[name], self._inputs):
-                where = f", first on {row.place}," if row.index else ""
-                text = "The column %s%s is only copied. %s If it is data, give --data-column."
-                logger.warning(text, brief(name), where, hint)
+            self._check_copied(name, index)
         template = self._columns.template
-        if template and (braces := dict.fromkeys(template.unfilled())):
+        if template and template.unfilled():
             logger.warning(
                 "These braces in --template are not filled, and go to the model: %s. A column's "
                 "name goes in single braces.",
-                listed(braces),
+                listed(dict.fromkeys(template.unfilled())),
             )
 
+    def _check_copied(self, name: str, index: Index) -> None:
+        key = column_key(name)
+        if key in PROMPTS or key in map(column_key, self._columns.data):
+            return
+        if key in INPUT_NAMES:
+            logger.warning(
+                "The column %s is only copied. To set that input, give --input-column %s.", key, key
+            )
+        elif not self._columns.names_prompt:
+            advice = advice_for(key, index.columns[name])
+            if advice:
+                raise self._refusal(
+                    f"{index.name} has a column {brief(name)}, which would not reach the model. "
+                    f"{advice} If it is data, give --data-column {key}."
+                )
+
+    def check_cells(self, cells: Object) -> str | None:
+        if self._is_table:
+            for name, text in cells.items():
+                if text.strip() in _SPREADSHEET_ERRORS and column_key(name) in self._used:
+                    return f"Its {brief(name)} is the spreadsheet error {text}. Mend that cell."
+        return None
+
     def request(self, row: Row, job_seed: int | None) -> RowRequest:
-        inputs = row.seeded(job_seed) | merged(self._defaults, self._own_inputs(row))
-        return RowRequest(row, inputs, int(SAMPLES.check("n", inputs.pop("n", 1))))
+        inputs = row.seed_input(job_seed) | merged(self._shared, self._own_inputs(row))
+        samples = int(SAMPLES.check("n", inputs.pop("n", 1)))
+        return RowRequest(row, inputs, samples)
 
     def _own_inputs(self, row: Row) -> Object:
         cells: Object = {}
-        for name, value in row.cells.items():
-            key = _loose(name)
-            if key in cells and (key in self._inputs or key == self._id):
-                raise BadRow(f"Two keys mean {brief(key)}. Keep one.")
+        own: Object = {}
+        for column, value in row.cells.items():
+            key = column_key(column)
+            name = self.input_columns.get(key)
+            if name in own or (key in cells and key in self._used):
+                raise BadRow(f"Two keys mean {brief(name or key)}. Keep one.")
             cells[key] = value
-        own = {}
-        for name in sorted(cells.keys() & self._inputs):
-            value = cells[name]
-            # A table cannot tell empty from absent. A stop, though, may well be a line break.
-            if self._is_table and value.strip(" " if name.startswith("stop") else None):
-                own[name] = read_cell(name, value)
-            elif not self._is_table and (value := read_value(name, value)) is not None:
+            value = self._read_input(name, value) if name else None
+            if name and value is not None:
                 own[name] = value
         if self._columns.template:
             own["prompt"] = self._columns.template.fill(cells)
         elif self._columns.prompt:
-            value = cells.get(_loose(self._columns.prompt))
+            value = cells.get(column_key(self._columns.prompt))
             own["messages" if isinstance(value, list) else "prompt"] = value
         if is_blank(own.get("prompt")) and own.get("messages") in (None, []):
             names = " or ".join(map(brief, self._columns.for_prompt))
             raise PromptRequired(f"The row has nothing under {names}.")
         return own
 
-    async def answer(self, llm: LLM, request: RowRequest) -> Answer:
+    def _read_input(self, name: str, value: object) -> object:
+        if not self._is_table:
+            return read_value(name, value)
+        # A table cannot tell empty from absent. A stop, though, may well be a line break.
+        assert isinstance(value, str)
+        is_empty = not value.strip(" " if name.startswith("stop") else None)
+        return None if is_empty else read_cell(name, value)
+
+    async def answer(self, llm: LLM, request: RowRequest) -> Outcome:
         replies = await llm.prepare([request.inputs], request.samples, wait=True)
         results = await replies.results()
         usage = replies.usage()
@@ -173,53 +148,57 @@ class PlainForm(Form):
         line: Object = {"id": request.row.id, "output": [result.text for result in results]}
         line["finish_reason"] = "length" if "length" in reasons else reasons[0]
         if llm.info.thinks or any(result.reasoning_token_count for result in results):
-            # Many data sets have a column of this name, and it keeps it.
-            taken = set(map(_loose, request.row.cells))
+            columns = by_key(request.row.cells)
             for name in ("reasoning", "answer"):
-                key = f"output_{name}" if name in taken else name
+                # Many data sets have a column of this name, and it keeps it.
+                key = f"output_{name}" if name in columns else name
                 line[key] = [getattr(result, name) for result in results]
         if request.samples > 1:
             line["finish_reasons"] = reasons
         if any(result.tool_calls for result in results):
             line["tool_calls"] = [[call.as_openai() for call in r.tool_calls] for r in results]
-        line |= {"usage": usage, "seed": results[0].seed if "seed" in request.inputs else None}
+        line["usage"] = usage
+        line["seed"] = results[0].seed if "seed" in request.inputs else None
         tokenizer = llm.info.tokenizer
-        if tokenizer:
-            if request.inputs.get("logprobs") is not None:
-                line["logprobs"] = [_listed(tokenizer, result.logprobs) for result in results]
-            if request.inputs.get("prompt_logprobs"):
-                line["prompt_logprobs"] = _listed(tokenizer, results[0].prompt_logprobs)
+        if tokenizer and request.inputs.get("logprobs") is not None:
+            line["logprobs"] = [_logprobs(tokenizer, result.logprobs) for result in results]
+        if tokenizer and request.inputs.get("prompt_logprobs"):
+            line["prompt_logprobs"] = _logprobs(tokenizer, results[0].prompt_logprobs)
         if self._shows_model_input:
             line["model_input"] = replies.prompts[0].text or request.inputs.get("prompt") or ""
-        return Answer(Outcome(line, self._carried(request.row, line)), usage)
+        return Outcome(line, self._copied(request.row, line), usage)
 
     def failure(self, row: Row, error: Object) -> Outcome:
-        return Outcome({"id": row.id, "error": error}, self._carried(row, ()))
+        return Outcome({"id": row.id, "error": error}, self._copied(row, ()))
 
     def is_jobs_fault(self, row: Row, error: CogLLMError) -> bool:
         if not isinstance(error, UnsupportedOption | InvalidSchema | BadPromptTemplate):
             return False
-        return is_only_shared(error.param, self._defaults, map(_loose, row.cells))
+        own = [name for key, name in self.input_columns.items() if key in by_key(row.cells)]
+        return is_only_shared(error.param, self._shared, own)
 
-    def _carried(self, row: Row, results: Collection[str]) -> Object:
-        carried = {}
+    def _copied(self, row: Row, results: Collection[str]) -> Object:
+        """Return the row's cells, under names that the results do not have."""
+        copied: Object = {}
         for name, value in row.cells.items():
-            key = _loose(name)
-            if key == self._id or (key == "seed" and key in self._inputs):
+            key = column_key(name)
+            if key == self._id or (key == "seed" and key in self.input_columns):
                 continue
-            is_taken = key in _RESULT_KEYS or key in results
-            if key in self._inputs and not is_taken:
-                name = key
-            elif is_taken:
+            if key in _RESULT_KEYS or key in results:
                 name = f"input_{key}"
-                while name in row.cells or name in carried:
+                while name in row.cells or name in copied:
                     name = f"input_{name}"
-            carried[name] = value
-        return carried
+            elif key in self.input_columns:
+                name = key
+            copied[name] = value
+        return copied
 
 
-def _listed(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob]) -> list[Object]:
+def _logprobs(tokenizer: Tokenizer, tokens: Sequence[TokenLogprob]) -> list[Object]:
     def entry(token_id: int, logprob: float | None) -> Object:
         return {"id": token_id, "token": tokenizer.spell(token_id), "logprob": logprob}
 
-    return [entry(t.id, t.logprob) | {"top_logprobs": [entry(*p) for p in t.top]} for t in tokens]
+    return [
+        entry(token.id, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.top]}
+        for token in tokens
+    ]

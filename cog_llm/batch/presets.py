@@ -25,11 +25,11 @@ class Preset:
 
     @property
     def sampling(self) -> Object:
-        """As in the scripts of github.com/Re-Align/URIAL and allenai/CommonGen-Eval."""
+        """The inputs that it sets, as GitHub's Re-Align/URIAL and allenai/CommonGen-Eval do."""
         return {"temperature": 0.0, "top_p": 1.0, "max_tokens": self.max_tokens}
 
     def export(self, results: Iterable[Object], generator: str) -> Iterator[bytes]:
-        """What `json.dump(items, indent=2)` would write, an item at a time."""
+        """Yield what `json.dump(items, indent=2)` would write, an item at a time."""
         lead = "[\n"
         for result in results:
             texts = [text.rstrip() for text in result["output"]]

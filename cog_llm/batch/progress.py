@@ -1,6 +1,8 @@
 """How far a run has come: a bar on a terminal, a line now and then in a log."""
 
 import contextlib
+import logging
+import re
 import sys
 import time
 from collections import Counter
@@ -11,19 +13,23 @@ from tqdm import tqdm
 
 from ..errors import CogLLMError, brief
 from ..system.log import logger
-from .repeats import NAMES_ITS_ROW
 from .rows import Row
 
 _LOG_SECONDS = 10
 _FAILURES_LOGGED = 10
+_MAX_WARNING_KINDS = 1000
 
 
 class Progress:
-    def __init__(self, total: int, earlier: int, cut: int) -> None:
+    """The counts of a job's rows and tokens."""
+
+    def __init__(self, total: int) -> None:
         self.total = total
-        self.earlier = earlier
-        self.cut = cut  # replies that ran out of tokens, in earlier runs too
-        self.succeeded = self.tokens_in = self.tokens_out = 0
+        self.earlier = 0  # rows that succeeded in earlier runs
+        self.truncated = 0  # replies that ran out of tokens, in earlier runs too
+        self.succeeded = 0
+        self.tokens_in = 0
+        self.tokens_out = 0
         self.failures: Counter[str] = Counter()
         self._started = self._logged = self._latest = time.monotonic()
         self._bar: tqdm[NoReturn] | None = None
@@ -46,9 +52,13 @@ class Progress:
             if self._bar is not None:
                 self._bar.close()
 
-    def succeed(self, usage: dict[str, int], cut: int) -> None:
+    def add_earlier(self, truncated: int) -> None:
+        self.earlier += 1
+        self.truncated += truncated
+
+    def succeed(self, usage: dict[str, int], truncated: int) -> None:
         self.succeeded += 1
-        self.cut += cut
+        self.truncated += truncated
         self.tokens_in += usage["prompt_tokens"]
         self.tokens_out += usage["completion_tokens"]
         self._latest = time.monotonic()
@@ -60,9 +70,8 @@ class Progress:
                 self._bar.clear()
             text = str(error)  # it may quote the row, or a provider
             text = text if text.isprintable() else repr(text)
-            logger.warning(
-                "Row %s failed, on %s. %s", brief(row.id), row.place, text, extra=NAMES_ITS_ROW
-            )
+            message = f"Row {brief(row.id)} failed, on {row.place}. {text}"
+            logger.warning("%s", message, extra={"names_its_row": True})
 
     def show(self) -> None:
         if self._bar is not None:
@@ -98,12 +107,38 @@ class Progress:
         if self.failed:
             kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.failures.most_common())
             text += f", {self.failed:,} failed ({kinds})"
-        if self.cut:
-            were = "reply was" if self.cut == 1 else "replies were"
-            text += f". {self.cut:,} {were} cut at max_tokens or the end of the context"
+        if self.truncated:
+            were = "reply was" if self.truncated == 1 else "replies were"
+            text += f". {self.truncated:,} {were} cut at max_tokens or the end of the context"
         if self.succeeded:
             text += (
                 f". {self.tokens_in:,} tokens in and {self.tokens_out:,} out in "
                 f"{self._seconds:.1f} s, {self._speed}"
             )
         return f"{text}."
+
+
+@contextlib.contextmanager
+def warnings_once() -> Iterator[None]:
+    """Log a warning only once, though every row may cause it, and count its repeats at the end."""
+    first: dict[str, str] = {}  # by kind, which is the message without its numbers
+    repeats: Counter[str] = Counter()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING or hasattr(record, "names_its_row"):
+            return True
+        kind = re.sub(r"(?<!\w)[\d.,]+", "", record.getMessage())
+        if kind in first:
+            repeats[kind] += 1
+            return False
+        if len(first) < _MAX_WARNING_KINDS:
+            first[kind] = record.getMessage()
+        return True
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+        for kind, count in repeats.items():
+            logger.info("The warning %s came %s times.", brief(first[kind], 32), f"{count + 1:,}")

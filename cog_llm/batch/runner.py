@@ -8,11 +8,9 @@ from ..errors import BadRow, CogLLMError, EngineStopped, EngineUnhealthy, Intern
 from ..llm import LLM
 from ..system.log import logger
 from ..system.tasks import task_group
-from .layouts import cut_replies
-from .output import Output
-from .progress import Progress
-from .repeats import warnings_once
-from .rows import Answer, Form, Row, RowRequest
+from .output import Outcome, Output, count_truncated
+from .progress import Progress, warnings_once
+from .rows import Row, RowForm, RowRequest
 
 RETRY_SECONDS = 1.0
 _TICK_SECONDS = 0.5
@@ -20,16 +18,18 @@ _TICKS_PER_SYNC = 10
 
 
 class Runner:
+    """Runs rows as the engine has room for them, and writes each outcome as it comes."""
+
     def __init__(
-        self, llm: LLM, form: Form, seed: int | None, output: Output, progress: Progress
+        self, llm: LLM, form: RowForm, seed: int | None, output: Output, progress: Progress
     ) -> None:
         self._llm = llm
         self._form = form
         self._seed = seed
         self._output = output
         self._progress = progress
-        self._window = llm.settings.keep_full
-        self._room = asyncio.Semaphore(self._window)
+        self._max_slots = llm.settings.keep_full
+        self._slots = asyncio.Semaphore(self._max_slots)
         self._probing = asyncio.Lock()
         self._probed = 0.0
 
@@ -41,10 +41,10 @@ class Runner:
                     async for row in rows:
                         request = self._request(row)
                         if request:
-                            places = min(request.samples, self._window)
-                            for _ in range(places):
-                                await self._room.acquire()
-                            group.create_task(self._run_row(request, places))
+                            slots = min(request.samples, self._max_slots)
+                            for _ in range(slots):
+                                await self._slots.acquire()
+                            group.create_task(self._run_row(request, slots))
                 ticker.cancel()
 
     def _request(self, row: Row) -> RowRequest | None:
@@ -56,26 +56,26 @@ class Runner:
             self._fail(row, error)
             return None
 
-    async def _run_row(self, request: RowRequest, places: int) -> None:
+    async def _run_row(self, request: RowRequest, slots: int) -> None:
         row = request.row
         answer = await self._attempt(request)
         if isinstance(answer, CogLLMError) and answer.fault != "request":
             # Once only: a row that crashes the engine must not use up its restarts.
             await asyncio.sleep(RETRY_SECONDS)
             answer = await self._attempt(request)
-        if isinstance(answer, Answer):
-            self._output.append(row.index, answer.outcome)
-            self._progress.succeed(answer.usage, cut_replies(answer.outcome.results))
+        if isinstance(answer, Outcome):
+            self._output.append(row.position, answer)
+            self._progress.succeed(answer.usage, count_truncated(answer.results))
         elif self._form.is_jobs_fault(row, answer):
             raise answer
         else:
             if answer.fault != "request":
                 await self._check_engine()
             self._fail(row, answer)
-        for _ in range(places):
-            self._room.release()
+        for _ in range(slots):
+            self._slots.release()
 
-    async def _attempt(self, request: RowRequest) -> Answer | CogLLMError:
+    async def _attempt(self, request: RowRequest) -> Outcome | CogLLMError:
         try:
             return await self._form.answer(self._llm, request)
         except (EngineUnhealthy, EngineStopped):
@@ -101,10 +101,11 @@ class Runner:
     def _fail(self, row: Row, error: CogLLMError) -> None:
         message = f"{type(error).__name__} on {row.place}: {error.detail}"
         outcome = self._form.failure(row, {"code": error.code, "message": message})
-        self._output.append(row.index, outcome)
+        self._output.append(row.position, outcome)
         self._progress.fail(row, error)
 
     async def _tick(self) -> None:
+        """Show the progress, and now and then sync the output."""
         while True:
             for _ in range(_TICKS_PER_SYNC):
                 await asyncio.sleep(_TICK_SECONDS)

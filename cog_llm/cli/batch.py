@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..batch.presets import PRESETS
-from ..batch.reading.grid import TableHints
-from ..batch.reading.source import FORMATS, Location
+from ..batch.reading.options import FORMATS, InputOptions
 from ..config import Settings
-from ..errors import InvalidArgument, brief
+from ..errors import InvalidArgument, brief, suggest
 from .input_flags import add_input_flag, expand, read_input_flags
 
 if TYPE_CHECKING:
@@ -26,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_flag(parser, "a default for every row: any input, or n; seed is the job's")
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="default: by the file's name")
-    add("--encoding", metavar="NAME", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="such as cp1252; default: UTF-8, or what a byte-order mark says",
+    )
     add("--subset", metavar="NAME", help="a data set's subset (its config)")
     add("--split", metavar="NAME", help="a data set's split, if it has several")
     add = parser.add_argument_group("tables (by default, all is found from the file)").add_argument
@@ -34,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHAR", help="one character, or the word tab")
     add("--quoting", choices=("on", "off"), help="whether quotes enclose cells, or are only text")
     add("--repeated-header", choices=("keep", "skip"), help="for a row that equals the header")
+    add("--short-rows", choices=("fail", "pad"), help="for a row that lacks cells; default: fail")
     add("--sheet", metavar="NAME", help="a workbook's sheet")
     columns = parser.add_argument_group("columns")
     add = columns.add_mutually_exclusive_group().add_argument
@@ -42,11 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = columns.add_argument
     add("--id-column", metavar="NAME", help="default: id, or else the row's number")
     add(
+        "--input-column",
+        action="append",
+        default=[],
+        metavar="INPUT[=NAME]",
+        help="let a column set an input, as with --template or under another name",
+    )
+    add(
         "--data-column",
         action="append",
         default=[],
         metavar="NAME",
-        help="only copy this column, though it has the name of an input",
+        help="only copy this column, though it looks like an input",
     )
     add("--preset", choices=PRESETS, help="an evaluation set's columns and settings")
     add(
@@ -59,42 +70,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(arguments: argparse.Namespace) -> "JobOptions":
-    from ..batch.index import Selection
-    from ..batch.options import JobOptions
-    from ..batch.overrides import NAMES, check_defaults
-    from ..batch.plain import Columns
+    from ..batch.columns import INPUT_NAMES, Columns
+    from ..batch.options import JobOptions, Selection
     from ..batch.template import Template
 
     shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard.strip())
     if not shard:
         raise InvalidArgument(f"--shard takes I/N, such as 0/4, not {brief(arguments.shard)}.")
-    template = None if arguments.template is None else Template(expand(arguments.template))
-    check_defaults(defaults := read_input_flags(arguments.input, NAMES))
-    hints = TableHints(
-        arguments.header_line,
-        "\t" if arguments.delimiter in ("tab", r"\t") else arguments.delimiter,
-        {"on": True, "off": False}.get(arguments.quoting),
-        {"keep": True, "skip": False}.get(arguments.repeated_header),
-        arguments.sheet,
+    reading = InputOptions(
+        arguments.rows,
+        format=arguments.format,
+        encoding=arguments.encoding,
+        subset=arguments.subset,
+        split=arguments.split,
+        header_line=arguments.header_line,
+        delimiter="\t" if arguments.delimiter in ("tab", r"\t") else arguments.delimiter,
+        quoting=arguments.quoting,
+        repeated_header=arguments.repeated_header,
+        short_rows=arguments.short_rows,
+        sheet=arguments.sheet,
+    )
+    columns = Columns(
+        id=arguments.id_column,
+        prompt=arguments.prompt_column,
+        template=None if arguments.template is None else Template(expand(arguments.template)),
+        inputs=dict(map(_read_input_column, arguments.input_column)),
+        data=tuple(arguments.data_column),
     )
     return JobOptions(
-        Location(
-            arguments.rows,
-            arguments.format,
-            arguments.encoding,
-            arguments.subset,
-            arguments.split,
-            hints,
-        ),
+        reading,
         arguments.output,
-        defaults,
-        Columns(
-            arguments.id_column, arguments.prompt_column, template, tuple(arguments.data_column)
-        ),
+        read_input_flags(arguments.input, INPUT_NAMES),
+        columns,
         Selection(arguments.start, arguments.end, int(shard[1]), int(shard[2])),
         arguments.preset,
         arguments.export,
     )
+
+
+def _read_input_column(text: str) -> tuple[str, str]:
+    """Return the column and the input that one --input-column names."""
+    from ..batch.columns import INPUT_NAMES, PROMPTS
+    from ..batch.reading.records import normalize
+
+    name, _, column = map(normalize, text.partition("="))
+    if name in PROMPTS:
+        raise InvalidArgument(f"--input-column cannot set {name}. Give --prompt-column.")
+    if name not in INPUT_NAMES:
+        raise InvalidArgument(f"Unknown input {brief(name)}. {suggest(name, INPUT_NAMES)}")
+    return column or name, name
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from cog_llm import cli
 from cog_llm.batch.job import run_job
-from cog_llm.batch.reading.source import Location, RowSource
+from cog_llm.batch.reading.options import InputOptions
+from cog_llm.batch.reading.source import RowSource
 from cog_llm.cli.batch import read_options
 from tests.support.scripted_triton import tokens
 from tests.support.tiny_tokenizer import EOS, SPECIALS
@@ -28,13 +29,22 @@ def records(name, content=None, **options):
     if content is not None:
         write(name, content)
     with ExitStack() as cleanup:
-        return list(RowSource(Location(name, **options), ["prompt"], cleanup).records())
+        return list(RowSource(InputOptions(name, **options), ["prompt"], cleanup).records())
 
 
 def cells(name, content=None, **options):
     found = records(name, content, **options)
     assert not [record.problem for record in found if record.problem]
     return [record.cells for record in found]
+
+
+def prompts(name, content=None, **options):
+    return [row["prompt"] for row in cells(name, content, **options)]
+
+
+def files():
+    """Everything in the working folder, to show that a refusal changed nothing."""
+    return {path: path.read_bytes() for path in Path().iterdir()}
 
 
 def numbered(count):

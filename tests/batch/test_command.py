@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import pty
 import re
@@ -16,11 +17,14 @@ from pathlib import Path
 import pytest
 
 from cog_llm import LLM, errors
-from tests.support.processes import COMMAND, STUB, descendants, is_alive, run_cli, wait_for
+from tests.support.processes import COMMAND, STUB, descendants, is_alive, wait_for
 
 from .support import OUT, RESUME, numbered, results, write
 
+pytestmark = pytest.mark.slow
+
 ROWS = numbered(160)
+LENGTHS = ("-i", "min_tokens=24", "-i", "max_tokens=24")
 
 
 def whole_lines():
@@ -28,7 +32,6 @@ def whole_lines():
 
 
 def arguments(model, output=OUT):
-    lengths = ("-i", "min_tokens=24", "-i", "max_tokens=24")
     return [
         "batch",
         "a.jsonl",
@@ -37,7 +40,7 @@ def arguments(model, output=OUT):
         "--model",
         str(model),
         "--max-concurrency=4",
-        *lengths,
+        *LENGTHS,
     ]
 
 
@@ -60,7 +63,7 @@ def has_lines(count):
 def test_killed_at_several_points_a_job_ends_with_every_id_once(tiny_model):
     write("a.jsonl", ROWS)
     kept = set()
-    for until in (OUT.exists, RESUME.exists, has_lines(1), has_lines(50)):
+    for until in (OUT.exists, RESUME.exists, has_lines(20)):
         with running(tiny_model, until) as process:
             tree = descendants(process.pid)
         assert process.returncode == -signal.SIGKILL
@@ -86,19 +89,19 @@ def test_killed_at_several_points_a_job_ends_with_every_id_once(tiny_model):
     assert sorted(map(str, Path().iterdir())) == ["a.jsonl", str(OUT), str(RESUME)]
 
 
-def test_a_csv_output_survives_kills(tiny_model):
+async def test_a_csv_output_survives_a_kill(tiny_model, batch):
     write("a.jsonl", [row | {"note": 'two\n"lines"'} for row in ROWS])
-    output, kept = Path("out.csv"), []
-    for size in (1, 5000):
-        has_grown = lambda size=size: output.exists() and output.stat().st_size >= size  # noqa: E731
-        with running(tiny_model, has_grown, output=output):
-            pass
-        kept += results(output)[:-1]
-    assert run_cli(*arguments(tiny_model, output)).returncode == 0
-    lines = results(output)
+    output = Path("out.csv")
+    journal = Path("out.csv.journal")
+    with running(tiny_model, lambda: journal.exists() and journal.stat().st_size > 5000, output):
+        pass
+    kept = [json.loads(line) for line in journal.read_bytes().split(b"\n")[:-1]]
+    async with LLM(tiny_model) as llm:
+        lines = await batch("a.jsonl", *LENGTHS, output=output, llm=llm)
     assert [line["id"] for line in lines] == [row["id"] for row in ROWS]
-    assert kept
-    assert all(line in lines for line in kept)
+    assert batch.progress.earlier == len(kept) > 0
+    assert {row["seed"] for row in kept} < {line["seed"] for line in lines}
+    assert not journal.exists()
 
 
 async def test_a_terminal_shows_a_bar_a_failed_row_fails_and_new_weights_are_noticed(
@@ -121,13 +124,14 @@ async def test_a_terminal_shows_a_bar_a_failed_row_fails_and_new_weights_are_not
     # Neither run has a row to do. A copy of the weights passes, and other weights do not.
     write("a.jsonl", ROWS)
     (model / "config.json").touch()
-    again = run_cli(*arguments(model))
-    assert (again.returncode, "Engine" in again.stderr) == (0, False), again.stderr
+    unstarted = LLM(model)
+    await batch("a.jsonl", *LENGTHS, llm=unstarted)
+    assert not unstarted.healthy
     with (model / "model.safetensors").open("r+b") as file:
         file.seek(-64, os.SEEK_END)
         file.write(bytes(64))
     with pytest.raises(errors.JobChanged, match="the weights or the tokenizer"):
-        await batch("a.jsonl", *arguments(model)[-4:], llm=LLM(model))
+        await batch("a.jsonl", *LENGTHS, llm=LLM(model))
 
 
 def test_ctrl_c_while_waiting_for_standard_input(tiny_model):

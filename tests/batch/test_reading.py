@@ -19,10 +19,11 @@ from huggingface_hub import constants
 from pyarrow import parquet
 
 from cog_llm.batch.reading import json_rows
-from cog_llm.batch.reading.source import Location, RowSource
+from cog_llm.batch.reading.options import InputOptions
+from cog_llm.batch.reading.source import RowSource
 from cog_llm.errors import InvalidArgument, MissingColumn, MissingExtra, UnreadableInput
 
-from .support import cells, jsonl, records, write
+from .support import cells, jsonl, prompts, records, write
 
 ROWS = [
     {"id": "007", "prompt": 'Où; est, "Paris"?\nDis-le', "note": "1.50 €"},
@@ -44,8 +45,7 @@ SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be-unmarked": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "blank-lines": lambda text: f"\n{text}\n \n".encode(),
     "no-last-newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
@@ -79,7 +79,7 @@ def test_every_format_however_it_was_saved(saved):
         f"{table()},,\n , ,\n",
         table().replace("id,prompt,note", " id , prompt,note ,,"),
         table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
-        table().replace("two,", "two"),
+        f"Exported;2024-01-02\nBy;me\n{table(delimiter=';')}",
         'id, prompt, note\n007, "Où; est, ""Paris""?\nDis-le", 1.50 €\n1e3, two,\n',
     ],
 )
@@ -89,15 +89,14 @@ def test_untidy_tables(text):
 
 def test_unquoted_punctuation_where_it_can_only_be_text():
     assert cells("a.csv", "prompt\na, b; c\n") == [{"prompt": "a, b; c"}]
-    assert cells("a.tsv", 'id\tprompt\n1\t"Hi," she said\n')[0]["prompt"] == '"Hi," she said'
+    assert prompts("a.tsv", 'id\tprompt\n1\t"Hi," she said\n') == ['"Hi," she said']
 
 
 @pytest.mark.parametrize(
     ("name", "bad", "cause"),
     [
         ("a.csv", b"2,b,c", "3 cells and the header has 2"),
-        ("a.csv", b'2,"never closed', "quote is not closed"),
-        ("a.csv", b"2,caf\xe9", "0xE9"),
+        ("a.csv", b"2", "only 1 of the header's 2 cells"),
         ("a.jsonl", b"{'prompt': 1}", "double quotes"),
         ("a.jsonl", b'{"prompt": "cut', "Unterminated"),
         ("a.jsonl", b'{"prompt": "a"} {"prompt": "b"}', "More follows"),
@@ -126,8 +125,8 @@ def test_a_bad_row_spoils_only_itself(name, bad, cause):
         ("a.csv", "prompt,Prompt\na,b", "line 1: two columns"),
         ("a.csv", "", "no rows"),
         ("a.csv", b"PK\x03\x04", "workbook"),
-        ("a.csv", b"\x89PNG\0\0\0", "not text"),
-        ("a.csv", table().encode("utf-16")[:-1], "cut short"),
+        ("a.csv", b"RIFF\0\0\0", "not text"),
+        ("a.csv", table().encode("utf-16")[:-1], "line 4 is not utf-16"),
         ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "Cannot read"),
         ("a.dat", "hello", "--format"),
         ("a.txt", table(delimiter="\t").encode("utf-16"), "--format tsv"),
@@ -145,8 +144,37 @@ def test_a_missing_column_lists_those_there_are():
         records("a.csv", "Title\nid;text\n1;a, b, c\n")
 
 
-def test_a_named_encoding():
-    assert cells("a.txt", "東京".encode("shift_jis"), encoding="shift_jis") == [{"prompt": "東京"}]
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Какая погода?", "cp1251"),
+        ("날씨가 어때요?", "cp949"),
+        ("Jaká je předpověď?", "cp1250"),
+        ("Hava nasıl?", "cp1254"),
+        ("Où est “Paris”?", "cp1252"),
+        ("東京", "shift_jis"),
+    ],
+)
+def test_an_encoding_is_never_guessed(text, encoding):
+    texts = {"a.csv": f"prompt\r\na\r\n{text}\r\n", "a.txt": f"\ra\r{text}"}
+    texts["a.jsonl"] = f'\n"a"\n"{text}"\n'
+    for name, content in texts.items():
+        with pytest.raises(UnreadableInput, match=rf"{name}, line 3 is not utf-8\. .* --encoding"):
+            records(name, content.encode(encoding))
+        assert prompts(name, encoding=encoding) == ["a", text]
+
+
+def test_one_foreign_byte_far_into_a_file_refuses_it_before_any_row():
+    write("a.txt", "café\n".encode() * 400_000 + b"caf\xe9\n")
+    with pytest.raises(UnreadableInput, match="line 400001 is not utf-8"), ExitStack() as cleanup:
+        RowSource(InputOptions("a.txt"), ["prompt"], cleanup)
+
+
+def test_utf_16_needs_its_mark_or_its_name_and_a_mark_beats_a_name():
+    with pytest.raises(UnreadableInput, match="--encoding"):
+        records("a.txt", "Hello".encode("utf-16-le"))
+    assert prompts("a.txt", encoding="utf-16-le") == ["Hello"]
+    assert prompts("a.txt", "é".encode("utf-8-sig"), encoding="cp1252") == ["é"]
     with pytest.raises(InvalidArgument, match="--encoding"):
         records("a.txt", encoding="hex")
 
@@ -167,7 +195,7 @@ def test_a_pipe_can_be_read_twice():
     os.mkfifo("pipe")
     threading.Thread(target=write, args=("pipe", table())).start()
     with ExitStack() as cleanup:
-        source = RowSource(Location("pipe", "csv"), ["prompt"], cleanup)
+        source = RowSource(InputOptions("pipe", "csv"), ["prompt"], cleanup)
         assert [[record.cells for record in source.records()] for _ in range(2)] == [ROWS, ROWS]
 
 

@@ -12,7 +12,7 @@ from cog_llm import LLM, errors
 from tests.engines.test_remote import api  # noqa: F401
 from tests.support.scripted_triton import CUT, event
 
-from .support import OUT, echo, numbered, results, said, write
+from .support import OUT, echo, files, numbered, results, said, write
 
 
 async def test_a_line_has_the_result_and_the_other_columns(batch):
@@ -70,6 +70,7 @@ async def test_stop_ids_and_keeping_the_stop(batch):
     assert said(await batch("a.txt", *flags, output="kept")) == ["one~"]
 
 
+@pytest.mark.slow
 async def test_rows_have_the_models_logprobs(batch, llm):
     rows = [
         {"prompt": "The sky is", "logprobs": 2, "prompt_logprobs": True, "n": 2},
@@ -96,6 +97,7 @@ async def test_rows_have_the_models_logprobs(batch, llm):
     assert "prompt_logprobs" not in plain
 
 
+@pytest.mark.slow
 async def test_a_rows_constraint_replaces_the_jobs_and_a_data_column_sets_none(batch, llm):
     write("a.csv", 'prompt,Regex,choices\nA colour?,,\nA number?,[0-9]{2},\nA pet?,,"[""cat""]"\n')
     colour, number, pet = said(await batch("a.csv", "-i", "guided_choice=red", llm=llm))
@@ -106,39 +108,56 @@ async def test_a_rows_constraint_replaces_the_jobs_and_a_data_column_sets_none(b
         await batch(write("a.txt", "a\nb\n"), "-i", "guided_regex=(", output="bad", llm=llm)
 
 
-async def test_a_data_sets_own_choices_stay_data(batch, caplog):
-    data = {"question": "red", "choices": ["a"], "regex": "b", "logprobs": [-1.0]}
-    (line,) = await batch(write("a.jsonl", [data]), "--prompt-column", "question")
-    assert said([line]) == ["red"]
-    assert line.items() >= data.items()
-    assert "choices is only copied. To set that input, name it guided_choice" in caplog.text
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--template", "{instruction}"],
+        ["--prompt-column", "instruction"],
+        ["--preset", "just_eval"],
+    ],
+)
+async def test_where_a_flag_names_the_prompt_only_a_flag_makes_a_column_an_input(
+    batch, caplog, flags
+):
+    write("a.csv", "instruction,stop,Temperature,n,choices,system\nat Elm Park,Elm,1.8,3,x,Linux\n")
+    (line,) = await batch("a.csv", *flags, "-i", "temperature=0.5")
+    assert [text.strip() for text in line["output"]] == ["at Elm Park"]
+    assert [body["temperature"] for body in batch.triton.requests] == [0.5]
+    assert (line["stop"], line["Temperature"], line["n"]) == ("Elm", "1.8", "3")
+    assert "The column stop is only copied. To set that input, give --input-column" in caplog.text
+
+    named = ("--input-column", "temperature", "--input-column", "system_prompt=System")
+    (line,) = await batch("a.csv", *flags, *named, output="named")
+    assert "Linux" in line["output"][0]
+    assert [body["temperature"] for body in batch.triton.requests] == [1.8]
 
 
 @pytest.mark.parametrize(
     ("column", "value", "advice"),
     [
-        ("system", "Be brief.", "Did you mean 'system_prompt'?"),
-        ("max_completion_tokens", 5, "Did you mean 'max_tokens'?"),
-        ("maxOutputTokens", 5, "Did you mean 'max_tokens'?"),
-        ("response_format", {"type": "json_object"}, "Did you mean 'json_schema'?"),
-        ("temprature", 0, "Did you mean 'temperature'?"),
-        ("topP", 1, "Did you mean 'top_p'?"),
+        ("system", "Be brief.", "--input-column system_prompt=system"),
+        ("max_completion_tokens", 5, "rename it 'max_tokens'"),
+        ("maxOutputTokens", 5, "rename it 'max_tokens'"),
+        ("response_format", {"type": "json_object"}, "in a column 'json_schema'"),
+        ("temprature", 0, "rename it 'temperature'"),
+        ("topP", 1, "rename it 'top_p'"),
+        ("stop_ids", [1], "rename it 'stop"),
         ("model", "other", "No column can set that."),
         ("params", {"temperature": 0}, "To set inputs"),
     ],
 )
-async def test_a_column_that_looks_like_an_input_is_named(batch, caplog, column, value, advice):
+async def test_a_column_that_looks_like_an_input_is_refused(batch, column, value, advice):
     write("a.jsonl", [*numbered(2), {"prompt": "a", column: value}])
-    assert (await batch("a.jsonl"))[2][column] == value
-    assert f"The column {column!r}, first on line 3, is only copied. {advice}" in caplog.text
-    caplog.clear()
-    await batch("a.jsonl", "--data-column", column, output="data")
-    assert "WARNING" not in caplog.text
+    with pytest.raises(errors.UnreadableInput, match=f"{column!r}.*{advice}.*--data-column"):
+        await batch("a.jsonl")
+    assert list(files()) == [Path("a.jsonl")]
+    assert (await batch("a.jsonl", "--data-column", column))[2][column] == value
 
 
 async def test_ordinary_columns_are_listed_without_a_warning(batch, caplog):
     names = "topic,label,top,score,name,source,text,answer,category,options,speed,type,time,step"
-    await batch(write("a.csv", f"prompt,{names}\na{',x' * 14}"))
+    names += ",prompt_id,prompt_tokens,completion_tokens,n_tokens,reasoning,tool_calls"
+    await batch(write("a.csv", f"prompt,{names}\na{',x' * 20}"))
     assert "Columns that are only copied: 'topic', 'label'," in caplog.text
     assert "WARNING" not in caplog.text
 
@@ -259,12 +278,14 @@ async def test_an_option_that_the_engine_lacks_is_one_error_for_the_job(batch):
         (["--prompt-column", "text"], "E1401 .* no column 'text', only 'id', 'prompt'"),
         (["--template", "{prompt} {lang}"], "E1401 .* 'lang'"),
         (["--id-column", "key"], "E1401 .* 'key'"),
+        (["--input-column", "top_p"], "E1401 .* 'top_p'"),
+        (["--input-column", "tmperature=id"], "Did you mean 'temperature'"),
         (["--template", "constant"], "names no column"),
         (["--shard", "2/2"], "counts from 0"),
         (["--shard", "half"], "takes I/N"),
         (["--start", 2, "--end", 1], "must be above"),
         (["--export", "x.json"], "--preset"),
-        (["--split", "test"], "is a file"),
+        (["--split", "test"], "is for data sets"),
         (["-i", "temperature=9"], "temperature must be"),
         (["-i", "n=0"], "n must be"),
         (["-i", "prompt=x"], "--template"),

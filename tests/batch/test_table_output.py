@@ -1,5 +1,6 @@
-"""CSV and TSV output, which is its own journal as JSON lines are."""
+"""CSV and TSV output, which is written from a journal when the job stops."""
 
+import asyncio
 import json
 import random
 from pathlib import Path
@@ -7,10 +8,13 @@ from pathlib import Path
 import pytest
 
 from cog_llm import errors
+from tests.support.processes import eventually
+from tests.support.scripted_triton import HANG
 
-from .support import numbered, write
+from .support import echo, files, numbered, results, write
 
 CSV = Path("out.csv")
+JOURNAL = Path("out.csv.journal")
 AWKWARD = ['é "quoted", \n\r\nmore', "=1+1", "'=1", "-5", "007", "id"]
 
 
@@ -47,7 +51,43 @@ async def test_a_cell_that_starts_like_a_formula_stays_text(batch, output):
     assert not batch.asked
 
 
-async def test_cut_anywhere_it_runs_exactly_the_rest(batch):
+async def stopped_halfway(batch):
+    """Stop a job after two of its three rows. Returns the files as a kill would have left them."""
+    batch.triton.script = lambda body: [HANG] if "say 1" in batch.text(body) else echo(body)
+    job = asyncio.create_task(batch(write("a.jsonl", numbered(3)), output=CSV))
+    await eventually(lambda: JOURNAL.exists() and JOURNAL.read_bytes().count(b"\n") == 2)
+    killed = files()
+    job.cancel()
+    await asyncio.wait([job])
+    batch.triton.script = echo
+    return killed
+
+
+async def test_a_stopped_job_leaves_a_table_and_a_killed_one_a_journal(batch):
+    killed = await stopped_halfway(batch)
+    assert [line["id"] for line in results(CSV)] == ["r0", "r2"]
+    assert not JOURNAL.exists()
+    whole = await batch("a.jsonl", output=CSV)
+    assert batch.asked == ["say 1"]
+
+    for path, data in killed.items():
+        path.write_bytes(data + b'{"id": "r1", "outp' if path == JOURNAL else data)
+    assert await batch("a.jsonl", output=CSV) == whole
+    assert batch.asked == ["say 1"]
+    assert not JOURNAL.exists()
+
+
+async def test_deleting_the_table_starts_over_whatever_the_journal_has(batch):
+    JOURNAL.write_bytes((await stopped_halfway(batch))[JOURNAL])
+    CSV.unlink()
+    await batch("a.jsonl", "-i", "temperature=0", output=CSV)
+    assert len(batch.asked) == 3
+    JOURNAL.write_text("Dear diary")
+    with pytest.raises(errors.ForeignOutput, match=r"out\.csv\.journal is not a batch's"):
+        await batch("a.jsonl", "-i", "temperature=0", output=CSV)
+
+
+async def test_a_table_cut_anywhere_runs_exactly_the_rest(batch):
     rows = [{"id": text, "prompt": f"say {n}", "note": text} for n, text in enumerate(AWKWARD)]
     lines = await batch(write("a.jsonl", rows), "-i", "seed=1", output=CSV)
     whole = CSV.read_bytes()
@@ -96,7 +136,7 @@ async def test_lines_for_responses(batch):
     whole, cut = await batch(write("a.jsonl", rows), output=CSV)
     assert (whole["output"].strip(), whole["finish_reason"]) == ("hello", "stop")
     assert (cut["finish_reason"], cut["completion_tokens"]) == ("length", "1")
-    assert batch.progress.cut == 1
+    assert batch.progress.truncated == 1
     assert await batch("a.jsonl", output=CSV) == [whole, cut]
     assert not batch.asked
 

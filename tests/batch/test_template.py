@@ -13,7 +13,7 @@ ROW |= {"json": '["x", {"k": "é"}]', "pandas": "['x', \"y's\"]", "numpy": "['x'
 
 
 def filled(text):
-    return Template(text).knowing(ROW).fill(ROW)
+    return Template(text, ROW).fill(ROW)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_field_that_the_row_cannot_fill(text):
     ],
 )
 def test_braces_that_go_to_the_model(text, unfilled):
-    assert list(Template(text).knowing(ROW).unfilled()) == unfilled
+    assert Template(text, ROW).unfilled() == unfilled
 
 
 async def test_in_a_job(batch, caplog):

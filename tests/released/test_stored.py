@@ -17,6 +17,8 @@ from cog_llm.cli.batch import read_options
 from tests.support.file_server import FileServer
 from tests.support.processes import reach_engine, run_cli
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 GREEDY = {"temperature": 0, "max_tokens": 12, "repetition_penalty": 2}

@@ -19,6 +19,8 @@ from tests.support.gguf_files import llama_server
 
 from .test_stored import GREEDY, replies
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("stored-4b31735")
 TEXTS = json.loads((STORED / "expected.json").read_text())["texts"]
 

@@ -1,1 +1,1 @@
-"""Reading rows one at a time, from files as people really save them."""
+"""Readers that give the rows of an input one at a time, and refuse what is ambiguous."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import CogLLMError, MissingExtra, UnreadableInput, brief, suggest
 from ...system.net import redact
+from .options import InputOptions
 from .records import Record, as_json
 
 _BATCH_ROWS = 256
@@ -27,7 +28,7 @@ def _library(module: str, extra: str, name: str) -> Any:
 
 @contextmanager
 def library_errors(name: str) -> Iterator[None]:
-    """These libraries raise errors of many kinds, with no base in common."""
+    """Turn a reading library's errors, which have no base in common, into ours."""
     try:
         yield
     except CogLLMError:
@@ -55,18 +56,18 @@ def read_parquet(path: Path, name: str) -> Iterator[Record]:
     return _records(name, batches)
 
 
-def open_data_set(
-    location: str, subset: str | None, split: str | None
-) -> Callable[[], Iterator[Record]]:
-    """`location` is a folder or a Hub id. The library keeps the rows on disk, mapped."""
+def open_data_set(location: str, options: InputOptions) -> Callable[[], Iterator[Record]]:
+    """Return a reader for a folder or a Hub id. The library keeps the rows on disk, mapped."""
+    options.check_flags("data sets")
+    split = options.split
     datasets = _library("datasets", "datasets", location)
     with library_errors(location):
         if any(Path(location, name).exists() for name in ("state.json", "dataset_dict.json")):
-            if subset:
+            if options.subset:
                 raise UnreadableInput(f"{location} has no subsets. Remove --subset.")
             found = datasets.load_from_disk(location)
         else:
-            found = datasets.load_dataset(location, subset)
+            found = datasets.load_dataset(location, options.subset)
     if isinstance(found, dict):
         if split is None and len(found) > 1:
             raise UnreadableInput(f"{location} has the splits {', '.join(found)}. Give --split.")

@@ -11,8 +11,7 @@ from typing import IO, Any
 
 from ...errors import UnreadableInput, brief
 from .records import MAX_ROW_CHARS, Object, Record, as_json
-from .text import TextFile, encoding_problem
-from .warnings import Remark, blank
+from .text import TextFile, without_marks
 
 _CHUNK = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
@@ -20,7 +19,7 @@ _SPANS_LINES = re.compile(r'\[|\{\s*\n\s*"')
 _LONGEST_TOKEN = len(r"\ud83e\udd9c")
 
 
-class _Parser:
+class _RowParser:
     def __init__(self) -> None:
         self._repeated: str | None = None
         self._decoder = json.JSONDecoder(
@@ -30,11 +29,11 @@ class _Parser:
         )
 
     def parse(self, text: str, start: int, line: int) -> tuple[Record, int]:
-        """The row that begins at `start`, and where it ends."""
+        """Return the row that begins at `start`, and where it ends."""
         self._repeated = None
         value, end = self._decoder.raw_decode(text, start)
         place = f"line {line}"
-        problem = encoding_problem(text[start:end])
+        problem = None
         if isinstance(value, str):
             value = {"prompt": value}
         if not isinstance(value, dict):
@@ -51,35 +50,38 @@ class _Parser:
         return found
 
 
-def read_json(file: TextFile) -> Iterator[Record | Remark]:
-    with file.open() as stream:
-        if _SPANS_LINES.match(stream.read(_CHUNK).lstrip("\ufeff \t\n")):
-            stream.seek(0)
-            yield from _Values(stream, file.name).records()
-            return
-    parser = _Parser()
-    first = 0
+def read_json(file: TextFile) -> Iterator[Record]:
+    if _SPANS_LINES.match(file.start.lstrip()):
+        with file.open() as stream:
+            yield from _JsonStream(stream, file.name).records()
+    else:
+        yield from _read_lines(file)
+
+
+def _read_lines(file: TextFile) -> Iterator[Record]:
+    """Yield a record for each line. One that is not JSON spoils only itself."""
+    parser = _RowParser()
+    bad_start = None  # the first line, for as long as no line has been a row
     has_rows = False
-    for number, line, _ in file.lines():
-        text = line.strip()
-        if text:
-            first = first or number
-            if text == "{" and number > first and not has_rows:
-                # Read line by line, the strings of an indented list would each be a prompt.
-                raise UnreadableInput(
-                    f"{file.name}, line {first} is not JSON, and indented rows follow it. Remove "
-                    "what comes before them, such as a comment or a Markdown fence."
-                )
-            try:
-                record, end = parser.parse(text, 0, number)
-                if text[end:].strip() not in ("", ","):
-                    raise json.JSONDecodeError("More follows the row", text, end)
-                has_rows = True
-                yield record
-            except (ValueError, RecursionError) as error:
-                yield Record(f"line {number}", problem=f"It is not JSON: {_reason(error)}.")
-        else:
-            yield blank(number)
+    for number, line in enumerate(file.lines(), 1):
+        text = without_marks(line).strip()
+        if not text:
+            continue
+        if text == "{" and bad_start and not has_rows:
+            # Read line by line, the strings of an indented list would each be a prompt.
+            raise UnreadableInput(
+                f"{file.name}, line {bad_start} is not JSON, and indented rows follow it. Remove "
+                "what comes before them, such as a comment or a Markdown fence."
+            )
+        try:
+            record, end = parser.parse(text, 0, number)
+            if text[end:].strip() not in ("", ","):
+                raise json.JSONDecodeError("More follows the row", text, end)
+            has_rows = True
+        except (ValueError, RecursionError) as error:
+            bad_start = bad_start or number
+            record = Record(f"line {number}", problem=f"It is not JSON: {_reason(error)}.")
+        yield record
 
 
 def _reason(error: Exception) -> str:
@@ -89,13 +91,13 @@ def _reason(error: Exception) -> str:
     return "it is nested too deeply, or has a huge number"
 
 
-class _Values:
-    """Past a fault here there is no telling where the next row starts, so it ends the reading."""
+class _JsonStream:
+    """Reads rows that span lines. A fault ends the reading, since the next row cannot be found."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
         self._stream = stream
         self._name = name
-        self._parser = _Parser()
+        self._parser = _RowParser()
         self._text = ""
         self._at = 0
         self._line = 1
@@ -135,6 +137,7 @@ class _Values:
                     return record
 
     def _peek(self) -> str:
+        """Skip white space, and return the next character, or nothing at the end."""
         while not (match := _CONTENT.search(self._text, self._at)):
             self._move(len(self._text))
             if not self._read_more():

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The record that every reader yields, and helpers for its names and values."""
 
 import base64
 import datetime
@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ...errors import MissingColumn, brief
@@ -16,6 +17,7 @@ Object = dict[str, Any]
 
 # A row may be as large as a request. Without a limit, one stray quote would load a whole file.
 MAX_ROW_CHARS = MAX_BODY_BYTES
+_MAX_LISTED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +27,28 @@ class Record:
     problem: str | None = None  # why it cannot run
 
 
-def loose(name: str) -> str:
-    """A column's name without the differences that people do not mean."""
+class FormattedNumber(str):
+    """A workbook's number as the sheet shows it, such as "25%"."""
+
+    unformatted: str  # such as "0.25"
+
+
+def unformatted(cell: Any) -> Any:
+    """Return a cell without its number format, for where it is used as a number."""
+    return cell.unformatted if isinstance(cell, FormattedNumber) else cell
+
+
+def normalize(name: str) -> str:
+    """Return a column's name without its letter case and its choice of spaces or dashes."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+
+
+column_key = lru_cache(maxsize=4096)(normalize)  # for the names that every row repeats
+
+
+def by_key(cells: Object) -> Object:
+    """Return the cells under their normalized names."""
+    return {column_key(name): value for name, value in cells.items()}
 
 
 def is_blank(value: object) -> bool:
@@ -35,7 +56,7 @@ def is_blank(value: object) -> bool:
 
 
 def as_json(value: Any) -> Any:
-    """The nearest value that JSON has."""
+    """Return the nearest value that JSON has."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -50,18 +71,25 @@ def as_json(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
+    """Return a value as a table's cell holds it: text as it is, and anything else as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
 
 
+def listed(values: Iterable[Any]) -> str:
+    """Quote the first few values for a message, and count the rest."""
+    values = list(values)
+    shown = ", ".join(brief(value, 30) for value in values[:_MAX_LISTED])
+    more = len(values) - _MAX_LISTED
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
 def no_such_column(
     where: str, wanted: Iterable[str], found: Iterable[str], advice: str = ""
 ) -> MissingColumn:
-    names = [brief(name, 30) for name in found if name]
-    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return MissingColumn(
-        f"{where} has no column {' or '.join(map(brief, wanted))}, only {listed or 'none'}. "
-        "--prompt-column names the prompt's column, and --template makes a prompt from several."
-        + advice
+        f"{where} has no column {' or '.join(map(brief, wanted))}, only "
+        f"{listed(filter(None, found)) or 'none'}. --prompt-column names the prompt's column, and "
+        f"--template makes a prompt from several.{advice}"
     )

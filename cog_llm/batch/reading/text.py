@@ -1,108 +1,98 @@
-"""Opening a text file of any size, in whichever encoding it was saved."""
+"""Reading a text file of any size, gzipped or not. Its encoding is never guessed."""
 
 import codecs
 import gzip
 import io
-import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, cast
 
-from ...config.files import guess_encoding
+import webencodings
+
 from ...errors import InvalidArgument, UnreadableInput, brief
-from ...system.log import logger
 from .records import MAX_ROW_CHARS, Record
-from .warnings import Remark, blank
 
-_CHUNK = 1 << 20
-# Bytes that the encoding lacks are read as these, so that they spoil only their own row.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-class Line(NamedTuple):
-    number: int
-    text: str
-    has_mark: bool  # a byte-order mark, as where files were joined
+_CHUNK_BYTES = 1 << 20
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ADVICE = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or shift_jis."
 
 
 class TextFile:
+    """A file in the encoding of its byte-order mark, or else in `encoding`, or else in UTF-8."""
+
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         self.name = name
         self._path = path
         with path.open("rb") as file:
-            self._is_gzip = file.read(2) == b"\x1f\x8b"
-        self._encoding = _checked(encoding) if encoding else self._detect()
+            start = file.read(4)
+        if start.startswith(_WORKBOOK_STARTS):
+            raise UnreadableInput(
+                f"{name} is a workbook or a zip file. For an .xlsx workbook, give --format xlsx. "
+                "Save any other as .xlsx or CSV."
+            )
+        self._is_gzip = start.startswith(b"\x1f\x8b")
+        self._encoding = self._check_encoding(_lookup(encoding or "utf-8"))
+        with self.open() as stream:
+            self.start = stream.read(4096).lstrip("\ufeff")
+        # UTF-16 without its mark can pass for UTF-8 that is full of NULs. One may be a stray.
+        if self.start[:256].count("\0") > 1:
+            raise UnreadableInput(f"{name}, line 1 is not text in {self._encoding}. {_ADVICE}")
 
     def open(self) -> IO[str]:
-        """Every kind of line ending is read as \\n, inside cells too."""
-        return io.TextIOWrapper(self._bytes(), self._encoding, errors="surrogateescape")
+        """Open it so that every kind of line ending is read as \\n, inside cells too."""
+        return io.TextIOWrapper(self._open_bytes(), self._encoding)
 
-    def lines(self) -> Iterator[Line]:
-        number = 0
+    def lines(self) -> Iterator[str]:
         with self.open() as file:
-            while line := file.readline(MAX_ROW_CHARS + 1):
-                number += 1
+            for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), 1):
                 if len(line) > MAX_ROW_CHARS:
                     raise UnreadableInput(
                         f"{self.name}, line {number} has over {MAX_ROW_CHARS:,} characters. Put "
                         "each row on a line of its own."
                     )
-                # Joined files have a mark at each joint, and DOS ends a file with Ctrl-Z.
-                yield Line(number, line.lstrip("\ufeff").removesuffix("\x1a"), line[0] == "\ufeff")
+                yield line
 
-    def _bytes(self) -> IO[bytes]:
+    def _open_bytes(self) -> IO[bytes]:
         return cast(IO[bytes], gzip.open(self._path)) if self._is_gzip else self._path.open("rb")
 
-    def _detect(self) -> str:
-        with self._bytes() as file:
-            chunk = file.read(_CHUNK)
-            if chunk.startswith(_WORKBOOKS):
-                raise UnreadableInput(
-                    f"{self.name} is a workbook or a zip file. For an .xlsx workbook, give "
-                    "--format xlsx. Save any other as .xlsx or CSV."
-                )
-            encoding = guess_encoding(chunk)
-            if chunk[:256].decode(encoding, "replace").count("\0") > 1:  # one may be a stray
-                raise UnreadableInput(f"{self.name} is not text. Save it as UTF-8.")
-            if encoding != "utf-8-sig":
-                return encoding
-            decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-            is_ascii = True
-            while chunk:
-                is_ascii = is_ascii and chunk.isascii()
-                if not is_ascii and _BEYOND_ASCII.search(decoder.decode(chunk)):
-                    return encoding
-                chunk = file.read(_CHUNK)
-        if is_ascii:
-            return encoding
-        logger.warning("%s is not UTF-8. Reading it as Windows-1252; see --encoding.", self.name)
-        return "cp1252"
+    def _check_encoding(self, fallback: webencodings.Encoding) -> str:
+        """Decode the whole file once, and return the name of its encoding."""
+        line = 1
+        try:
+            with self._open_bytes() as file:
+                chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+                texts, encoding = webencodings.iter_decode(chunks, fallback, errors="strict")
+                for text in texts:
+                    line += text.count("\n") or text.count("\r")
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start]
+            line += before.count(b"\n") or before.count(b"\r")
+            name = fallback.name if error.encoding == "charmap" else error.encoding
+            raise UnreadableInput(f"{self.name}, line {line} is not {name}. {_ADVICE}") from None
+        except UnicodeError as error:
+            raise UnreadableInput(f"Cannot decode {self.name}: {error}. {_ADVICE}") from None
+        return str(encoding.codec_info.name)
 
 
-def _checked(encoding: str) -> str:
+def _lookup(name: str) -> webencodings.Encoding:
+    """Look an encoding up among Python's names, which are more than the web's."""
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding)
+        io.TextIOWrapper(io.BytesIO(), name)  # which refuses codecs such as hex
     except (LookupError, ValueError):
         raise InvalidArgument(
-            f"--encoding cannot be {brief(encoding)}. Give a name such as utf-8 or shift_jis."
+            f"--encoding cannot be {brief(name)}. Give a name such as cp1252 or shift_jis."
         ) from None
-    return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    return webencodings.Encoding(name, codecs.lookup(name))
 
 
-def encoding_problem(text: str) -> str | None:
-    if text.isascii() or not (match := _UNDECODED.search(text)):
-        return None
-    return (
-        f"The byte 0x{ord(match[0]) - 0xDC00:02X} does not fit the file's encoding. Save the "
-        "whole file as UTF-8, or give --encoding."
-    )
+def without_marks(line: str) -> str:
+    """Strip a byte-order mark, which joined files have at each joint, and DOS's end of file."""
+    return line.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def read_plain(file: TextFile) -> Iterator[Record | Remark]:
-    for number, line, _ in file.lines():
+def read_plain(file: TextFile) -> Iterator[Record]:
+    """Yield each line that is not blank as a prompt."""
+    for number, line in enumerate(map(without_marks, file.lines()), 1):
         if line.strip():
-            yield Record(f"line {number}", {"prompt": line.rstrip("\n")}, encoding_problem(line))
-        else:
-            yield blank(number)
+            yield Record(f"line {number}", {"prompt": line.rstrip("\n")})

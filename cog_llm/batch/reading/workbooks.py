@@ -1,189 +1,204 @@
-"""The rows of an .xlsx file, as text.
-
-openpyxl reads the parts and types the cells. The loops are ours, since even its read-only mode
-holds every shared string and a little of every row, and shows an uncalculated formula as empty.
-"""
+"""The table in an .xlsx workbook, with each cell as the sheet shows it."""
 
 import datetime
-import os
+import itertools
+import pickle
+import posixpath
 import re
 import tempfile
+import warnings
 import zipfile
-from array import array
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, Any
 
-from defusedxml.ElementTree import iterparse
-from openpyxl.cell.read_only import ReadOnlyCell
-from openpyxl.cell.text import Text
-from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.stylesheet import apply_stylesheet
-from openpyxl.utils import get_column_letter
-from openpyxl.worksheet._reader import FORMULA_TAG, ROW_TAG, WorkSheetParser
-from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+import openpyxl
+from defusedxml import ElementTree
+from openpyxl.utils import coordinate_to_tuple, range_boundaries
+from openpyxl.xml.constants import REL_NS, SHEET_MAIN_NS
 
-from ...errors import UnreadableInput
-from .headers import TableRow
-from .warnings import Remark
+from ...errors import MissingColumn, UnreadableInput, brief, suggest
+from ...system.log import logger
+from .arrow import library_errors
+from .number_formats import format_moment, format_number, general
+from .options import InputOptions
+from .records import MAX_ROW_CHARS, FormattedNumber, Record, listed, normalize
+from .tables import HEADER_WITHIN, Header, TableRow
 
-# Real workbooks unpack to some 10 times their size.
-_MAX_RATIO = 100
-_ANY_RATIO_BYTES = 32 << 20
-_MAX_HELD_BYTES = 8 << 20  # of XML in memory: one row, or a part that is read whole
-# One shared string can fill a million cells.
-_ANY_RATIO_CHARS = 256 << 20
-_MAX_CHARS_RATIO = 1000
-_CHARS_PER_CELL = 8
+# Real workbooks unpack to some 10 times their size. One shared string can fill many cells.
+_MAX_UNPACKED_RATIO = 100
+_MAX_TEXT_RATIO = 1000
+_SMALL_WORKBOOK_BYTES = 300_000  # a smaller one may expand as far as one of this size
 _ESCAPED_CONTROL = re.compile(r"_x(005F|00[01][0-9A-F])_", re.IGNORECASE)
-_ERROR_CELL = "a cell shows an error such as #N/A, which is taken as its text."
+_XML = f"{{{SHEET_MAIN_NS}}}"
+
+Area = tuple[int, int, int, int]  # left, top, right and bottom, counted from 1
 
 
-def _too_large(name: str, why: str) -> UnreadableInput:
-    return UnreadableInput(f"{name} expands too far to be read: {why}. Save the sheet as CSV.")
+class SheetTable:
+    """The rows of one sheet. XML is slow and a job reads them several times, so they are copied."""
 
-
-class _Metered:
-    """A stream that stops the XML parser before it holds too much."""
-
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._stream = stream
-        self._name = name
-        self.held = 0
-
-    def read(self, size: int) -> bytes:
-        self.held += size
-        if self.held > _MAX_HELD_BYTES:
-            raise _too_large(self._name, f"one row has over {_MAX_HELD_BYTES >> 20} MiB")
-        return self._stream.read(size)
-
-
-class _SharedStrings:
-    """On disk, since they are all the text of the workbook."""
-
-    def __init__(self, file: IO[bytes], texts: Iterator[str]) -> None:
-        self._file = file
-        self._ends = array("q", [0])
-        for text in texts:
-            self._ends.append(self._ends[-1] + file.write(text.encode()))
-        file.flush()
-
-    def __getitem__(self, index: int) -> str:
-        start = self._ends[index]
-        end = self._ends[index + 1]
-        return os.pread(self._file.fileno(), end - start, start).decode()
-
-
-class Workbook:
-    def __init__(self, path: Path, name: str, cleanup: ExitStack) -> None:
-        self._name = name
-        self._size = path.stat().st_size
+    def __init__(
+        self, path: Path, wanted: Collection[str], options: InputOptions, cleanup: ExitStack
+    ) -> None:
+        self._name = options.name
+        self._size = max(path.stat().st_size, _SMALL_WORKBOOK_BYTES)
+        self._copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         if not zipfile.is_zipfile(path):
             raise UnreadableInput(
-                f"{name} is not an .xlsx workbook, is cut short or has a password. Save it again "
-                "as .xlsx or CSV. If it is text, give --format."
+                f"{self._name} is not an .xlsx workbook, is cut short or has a password. Save it "
+                "again as .xlsx or CSV. If it is text, give --format."
             )
-        file = cleanup.enter_context(path.open("rb"))
-        reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
-        self._archive = archive = cleanup.enter_context(reader.archive)
-        # zipfile reads no more of a part than the size that is stated for it.
-        unpacked = sum(part.file_size for part in archive.infolist())
-        if unpacked > max(_ANY_RATIO_BYTES, _MAX_RATIO * self._size):
-            raise _too_large(name, f"its {self._size:,} bytes unpack to {unpacked:,}")
-        archive.read = self._read_whole
-        reader.read_manifest()
-        reader.read_workbook()
-        apply_stylesheet(archive, reader.wb)
-        self._book = reader.wb
-        sheets = [pair for pair in reader.parser.find_sheets() if "chartsheet" not in pair[1].Type]
-        self.sheets: dict[str, str] = {sheet.name: link.target for sheet, link in sheets}
-        self.hidden = {sheet.name for sheet, _ in sheets if sheet.state != "visible"}
-        part = reader.package.find(SHARED_STRINGS)
-        items = self._elements(part.PartName[1:], f"{{{SHEET_MAIN_NS}}}si") if part else ()
-        self._strings = _SharedStrings(
-            cleanup.enter_context(tempfile.TemporaryFile()),  # noqa: SIM115
-            (Text.from_tree(item).content for item in items),
-        )
+        with library_errors(self._name), path.open("rb") as file, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="openpyxl")  # of styles that it cannot keep
+            self._read(file, wanted, options)
 
-    def rows(self, sheet: str) -> Iterator[TableRow | Remark]:
-        """Those that have something in them."""
-        book = self._book
-        owner = SimpleNamespace(parent=self._book)
-        parser = WorkSheetParser(
-            None, self._strings, True, book.epoch, book._date_formats, book._timedelta_formats
-        )
-        most = left = max(_ANY_RATIO_CHARS, _MAX_CHARS_RATIO * self._size)
-        for element in self._elements(self.sheets[sheet], ROW_TAG):
-            children = list(element)
-            element[:] = []
-            number, _ = parser.parse_row(element)
-            parser.row_dimensions.clear()
-            texts: dict[int, str] = {}
-            problem = None
-            held = 0
-            for child in children:  # one at a time, so that the size is checked as it grows
-                cell = ReadOnlyCell(owner, **parser.parse_cell(child))
-                if cell.value is not None:
-                    texts[cell.column] = _text(cell)
-                    held = held + len(texts[cell.column])
-                    if held > _MAX_HELD_BYTES:
-                        raise _too_large(self._name, f"row {number} has over {held:,} characters")
-                elif cell.data_type != "str" and child.find(FORMULA_TAG) is not None:
-                    problem = (
-                        f"The formula in {get_column_letter(cell.column)}{number} has no value "
-                        "yet. Open the file in a spreadsheet program, and save it."
-                    )
-                if cell.data_type == "e":
-                    yield Remark(number, number, _ERROR_CELL)
-            width = max(texts, default=0)
-            left = left - held - _CHARS_PER_CELL * width
-            if left < 0:
-                raise _too_large(self._name, f"its cells have over {most:,} characters")
-            if texts or problem:
-                cells = [texts.get(column + 1, "") for column in range(width or 1)]
-                yield TableRow(number, number, cells, problem=problem)
+    def records(self) -> Iterator[Record]:
+        return self._header.records(self._copied_rows())
 
-    def _read_whole(self, part: str) -> bytes:
-        entry = self._archive.getinfo(part)
-        if entry.file_size > min(_MAX_HELD_BYTES, max(1 << 20, _MAX_RATIO * entry.compress_size)):
-            raise _too_large(self._name, f"{part} in it has {entry.file_size:,} bytes")
-        with self._archive.open(entry) as stream:
-            return bytes(stream.read(entry.file_size))
+    def _read(self, file: IO[bytes], wanted: Collection[str], options: InputOptions) -> None:
+        archive = zipfile.ZipFile(file)
+        if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_RATIO * self._size:
+            raise self._too_large()
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        with closing(book):
+            sheet = self._choose_sheet(book.worksheets, wanted, options.sheet)
+            start = self._first_rows(sheet, options.header_line or 1)
+            self._header = Header(start, wanted, options, "row")
+            header_line = self._header.row.line
+            merged, uncalculated = _scan_sheet(archive, sheet.title)
+            rows = (row for row in self._rows(sheet, uncalculated) if row.line > header_line)
+            for row in _fill_merged(rows, [area for area in merged if area[1] > header_line]):
+                pickle.dump(row, self._copy)
+            self._copy.flush()
 
-    def _elements(self, part: str, tag: str) -> Iterator[Any]:
-        """Each is dropped once it has been used, as is all that lies between them."""
-        with self._archive.open(part) as stream:
-            source = _Metered(stream, self._name)
-            parents = []
-            inside = 0
-            for event, element in iterparse(source, ("start", "end")):
-                if event == "start":
-                    parents.append(element)
-                    inside += element.tag == tag
-                    continue
-                parents.pop()
-                if element.tag == tag:
-                    inside -= 1
-                    yield element
-                if parents and not inside:
-                    parents[-1].remove(element)
-                    source.held = 0
+    def _copied_rows(self) -> Iterator[TableRow]:
+        with Path(f"/dev/fd/{self._copy.fileno()}").open("rb") as file:
+            while file.peek(1):
+                yield pickle.load(file)
+
+    def _choose_sheet(self, sheets: list[Any], wanted: Collection[str], asked: str | None) -> Any:
+        """Return the sheet that was asked for, or else the only one with a wanted column."""
+        if asked is not None:
+            for sheet in sorted(sheets, key=lambda sheet: sheet.title != asked):
+                if normalize(sheet.title) == normalize(asked):
+                    return sheet
+            advice = suggest(asked, (sheet.title for sheet in sheets))
+            raise UnreadableInput(f"{self._name} has no sheet {brief(asked)}. {advice}")
+        starts = {sheet: self._first_rows(sheet, 1) for sheet in sheets}
+        used = [sheet for sheet in sheets if starts[sheet]]
+        if len(used) < 2:
+            return (used or sheets)[0]
+        matching = [sheet for sheet in used if any(row.has_any(wanted) for row in starts[sheet])]
+        matching = [sheet for sheet in matching if sheet.sheet_state == "visible"] or matching
+        titles = listed(sheet.title for sheet in matching or used)
+        if not matching:
+            raise MissingColumn(
+                f"No sheet of {self._name} has a column {' or '.join(map(brief, wanted))}. Give "
+                f"--prompt-column, and --sheet with one of: {titles}."
+            )
+        if len(matching) > 1:
+            raise UnreadableInput(f"{self._name} has the sheets {titles}. Give --sheet.")
+        others = listed(sheet.title for sheet in used if sheet not in matching)
+        logger.warning("%s: reading the sheet %s, not %s. See --sheet.", self._name, titles, others)
+        return matching[0]
+
+    def _first_rows(self, sheet: Any, first: int) -> list[TableRow]:
+        """Return the rows that could be the header, all as wide as the widest."""
+        rows = (row for row in self._rows(sheet, {}) if row.line >= first)
+        start = list(itertools.islice(rows, HEADER_WITHIN))
+        width = max((len(row.cells) for row in start), default=0)
+        return [replace(row, cells=row.cells + [""] * (width - len(row.cells))) for row in start]
+
+    def _rows(self, sheet: Any, uncalculated: dict[int, str]) -> Iterator[TableRow]:
+        """Yield the rows that have something in them."""
+        sheet.reset_dimensions()  # some programs state too few rows
+        total = 0
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            texts = []
+            size = len(cells)
+            for cell in cells:
+                texts.append(_shown(cell))
+                size += len(texts[-1])
+                if size > MAX_ROW_CHARS or total + size > _MAX_TEXT_RATIO * self._size:
+                    raise self._too_large()
+            total += size + 1
+            while texts and not texts[-1]:
+                texts.pop()
+            if number in uncalculated:
+                problem = (
+                    f"The formula in {uncalculated[number]} has no value yet. Open the file in a "
+                    "spreadsheet program, and save it."
+                )
+                yield TableRow(number, number, texts, problem=problem)
+            elif texts:
+                yield TableRow(number, number, texts)
+
+    def _too_large(self) -> UnreadableInput:
+        return UnreadableInput(f"{self._name} expands too far to be read. Save the sheet as CSV.")
 
 
-def _text(cell: Any) -> str:
+def _shown(cell: Any) -> str:
     value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return format_moment(value, cell.number_format)
     if isinstance(value, str):
         text = _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
         return text.replace("\r\n", "\n").replace("\r", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        # A spreadsheet shows 15 digits, so 0.1 + 0.2 is 0.3 there.
-        text = f"{value:.15g}" if value % 1 or abs(value) >= 1e21 else str(int(value))
-        is_code = text.isdigit() and not cell.number_format.strip("0")  # 7, shown as 007
-        return text.zfill(len(cell.number_format)) if is_code else text
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        value = value.date()
-    return str(value)
+    if cell.number_format in ("General", ""):
+        return general(value)
+    number = FormattedNumber(format_number(value, cell.number_format))
+    number.unformatted = general(value)
+    return number
+
+
+def _scan_sheet(archive: zipfile.ZipFile, title: str) -> tuple[list[Area], dict[int, str]]:
+    """Return a sheet's merged areas, and by row a formula that was saved without its value.
+
+    openpyxl tells of these only if it loads the whole sheet into memory.
+    """
+    merged = []
+    uncalculated = {}
+    with archive.open(_sheet_part(archive, title)) as stream:
+        for _, element in ElementTree.iterparse(stream):
+            if element.tag == f"{_XML}mergeCell":
+                merged.append(range_boundaries(element.get("ref")))
+            elif element.tag == f"{_XML}row":
+                for cell in element.findall(f"{_XML}c[@r][{_XML}f]"):
+                    # A formula that gives an empty text has the type "str".
+                    if cell.get("t") not in ("str", "inlineStr") and not cell.findtext(f"{_XML}v"):
+                        uncalculated[coordinate_to_tuple(cell.get("r"))[0]] = cell.get("r")
+                element.clear()
+    return merged, uncalculated
+
+
+def _sheet_part(archive: zipfile.ZipFile, title: str) -> str:
+    """Return the path of a sheet's XML within the workbook."""
+    book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    ids = {sheet.get("name"): sheet.get(f"{{{REL_NS}}}id") for sheet in book.iter(f"{_XML}sheet")}
+    targets: dict[str, str] = {link.get("Id"): link.get("Target") for link in links}
+    return posixpath.normpath(posixpath.join("/xl", targets[ids[title]])).lstrip("/")
+
+
+def _fill_merged(rows: Iterable[TableRow], merged: list[Area]) -> Iterator[TableRow]:
+    """Give every cell of a merged area the text of its top left cell."""
+    ahead = sorted(merged, key=lambda area: area[1], reverse=True)
+    texts: dict[Area, str] = {}  # of the areas that the current row crosses
+    for row in rows:
+        cells = row.cells
+        while ahead and ahead[-1][1] <= row.line:
+            area = ahead.pop()
+            has_text = area[1] == row.line and area[0] <= len(cells)
+            texts[area] = cells[area[0] - 1] if has_text else ""
+        texts = {area: text for area, text in texts.items() if area[3] >= row.line}
+        for (left, _, right, _), text in texts.items():
+            cells += [""] * (right - len(cells))
+            cells[left - 1 : right] = [text] * (right - left + 1)
+        yield row
