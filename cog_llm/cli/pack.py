@@ -41,8 +41,9 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     output: Path = arguments.output
     check_output(output, overwrite=arguments.force)
-    engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp") else "auto"
-    if settings.loras and engine == "auto":
+    # The other engines take weights only as they are, so the weights' own kind decides.
+    engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp", "openvino") else "auto"
+    if settings.loras and engine in ("auto", "openvino"):
         engine = "vllm"
     model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
     # Packing does not return to the event loop, so let a signal interrupt it where it is.

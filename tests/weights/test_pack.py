@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -11,7 +12,7 @@ from cog_llm.weights.manifest import verify_manifest
 from cog_llm.weights.model import Kind
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer
-from tests.support.gpu_machine import write_engine
+from tests.support.gpu_machine import write_engine, write_program
 from tests.support.in_process import call_cli, resolve
 from tests.support.processes import Server, assert_refused, run_cli
 
@@ -56,6 +57,20 @@ def test_the_same_files_pack_to_the_same_bytes_and_load(tiny_model, suffix):
     assert pack(tiny_model, "-o", f"a.{suffix}") == pack(tiny_model, "-o", f"b.{suffix}")
     model = resolve(f"a.{suffix}")
     assert (model.packed, model.kind) == (True, Kind.OPENVINO)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "packed_for"), [("auto", "vllm"), ("openvino", "openvino")])
+def test_a_gpu_machine_packs_for_the_cpu_when_it_is_told_to(
+    tiny_model, tmp_path, monkeypatch, engine, packed_for
+):
+    write_program(tmp_path / "bin" / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: A'")
+    write_program(tmp_path / "bin" / "vllm", "#!/bin/sh")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    pack(tiny_model, "--engine", engine, "-o", "a.tar")
+    with tarfile.open("a.tar") as archive:
+        assert json.load(archive.extractfile("cog-llm.json"))["engine"] == packed_for
 
 
 def test_an_existing_file_is_replaced_only_on_request(tmp_path):
