@@ -14,7 +14,7 @@ from ..weights.stored import CacheItem, list_stored, shared_downloads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("list", "remove"))
+    parser.add_argument("action", choices=("list", "remove"), help="what to do")
     parser.add_argument("names", nargs="*", metavar="NAME", help="a model or an entry, as listed")
     parser.add_argument("--all", action="store_true", help="remove whatever is not in use")
 

@@ -26,7 +26,9 @@ _NOT_IN_IMAGE = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="files that it has are kept")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="the project's folder; files that it has are kept"
+    )
     parser.add_argument(
         "--allow-signed-url",
         action="store_true",

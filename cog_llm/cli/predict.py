@@ -19,7 +19,9 @@ from .projects import open_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="or - to read standard input")
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="the prompt, or - to read standard input"
+    )
     add_input_flag(
         parser,
         "a predictor input; lists and objects are JSON, and @FILE reads the value from a file",
