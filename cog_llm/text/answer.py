@@ -66,13 +66,6 @@ class AnswerProcessor:
                 text += stop
         self._emit(text)
 
-    def add_if_plain(self, text: str) -> bool:
-        """Take the text of several tokens, unless the answer might end at one of them."""
-        if self._tool_parser or not self._stops.is_clear_of(text):
-            return False
-        self._emit(text)
-        return True
-
     def finish(self) -> None:
         """Emit what the stops and the tool parser held back."""
         if not self.is_over:

@@ -106,14 +106,6 @@ class Detokenizer:
         self._pending = data[used:]
         return text
 
-    def whole_text(self, token_ids: Sequence[int]) -> str | None:
-        """Return the tokens' text without feeding them, if it is whole characters only."""
-        if self._pending or not self._started:
-            return None
-        data = b"".join(map(self._token_bytes.__getitem__, token_ids))
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        return text if used == len(data) else None
-
     @property
     def is_inside_character(self) -> bool:
         return bool(self._pending)

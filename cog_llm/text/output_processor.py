@@ -169,19 +169,6 @@ class TokenOutputProcessor(OutputProcessor):
         if self.answer.is_over or self.token_count >= self._max_tokens:
             self.finish("length")
 
-    def feed_if_plain(self, token_ids: Sequence[int]) -> bool:
-        """Take the tokens all at once, if they are only more of the answer. Otherwise take none."""
-        count = self.token_count + len(token_ids)
-        if self._is_parsing or count >= self._max_tokens:
-            return False
-        if not self._control_ids.isdisjoint(token_ids):
-            return False
-        text = self._detokenizer.whole_text(token_ids)
-        if text is None or not self.answer.add_if_plain(text):
-            return False
-        self.token_count = count
-        return True
-
     def finish(self, reason: FinishReason) -> None:
         self._add(self._detokenizer.flush())
         super().finish(reason)

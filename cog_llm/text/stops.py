@@ -58,17 +58,11 @@ class StopMatcher:
         self._index = _index_of(frozenset(filter(None, stops)))
         self._held = ""
 
-    def is_clear_of(self, text: str) -> bool:
-        """Say whether no stop is under way, and none could begin in this text."""
-        if not self._index.longest:
-            return True
-        return not (self._held or self._index.first_characters.search(text))
-
     def feed(self, text: str) -> str:
         """Take more text, and return what is now known to come before any stop."""
         if self.matched is not None:
             return ""
-        if self.is_clear_of(text):
+        if not (self._held or self._index.first_characters.search(text)):
             return text
         text = self._held + text
         found = self._index.find(text, len(self._held))
