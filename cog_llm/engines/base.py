@@ -58,7 +58,7 @@ class EngineRequest:
     tools: Tools | None = None
     prompt_text: str = ""
     lora: str = ""  # one of the deployment's `loras`
-    tokens_a_chunk: int = 1  # how many the engine may gather, after the first
+    tokens_per_chunk: int = 1  # how many the engine may gather, after the first
     # Gives the time before which its reader has no use for more tokens, unless they are the last.
     quiet_until: Callable[[], float] = field(default=float, compare=False)
 

@@ -27,7 +27,7 @@ class Pace:
             self._seconds += (seconds / tokens - self._seconds) * weight
             self._streams += (streams - self._streams) * weight
 
-    def tokens_a_chunk(self, streams: int) -> int:
+    def tokens_per_chunk(self, streams: int) -> int:
         """Return how many tokens a stream makes in one interval while `streams` run."""
         if self._seconds <= 0:
             return 1

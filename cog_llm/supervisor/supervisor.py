@@ -108,9 +108,9 @@ class Supervisor:
             first_count = 0
             most_streams = 0
             try:
-                size = self._pace.tokens_a_chunk(replica.streams)
+                size = self._pace.tokens_per_chunk(replica.streams)
                 if size > 1:
-                    rest = replace(rest, tokens_a_chunk=size)
+                    rest = replace(rest, tokens_per_chunk=size)
                 async with aclosing(process.connection.generate(rest)) as chunks:
                     async for chunk in chunks:
                         process.note_work()

@@ -287,7 +287,7 @@ async def test_a_stream_survives_a_crash_of_the_engine(subject):
     assert not any(map(is_alive, processes))
 
 
-async def test_a_thought_is_closed_and_the_answer_follows_its_grammar(subject):
+async def test_reasoning_is_closed_and_the_answer_follows_its_grammar(subject):
     chat = [{"role": "user", "content": FRANCE}, {"role": "assistant", "content": "<think>Well,"}]
     inputs = {"messages": chat, "continue_final_message": True, "temperature": 0}
     inputs |= {"max_reasoning_tokens": 5, "choices": ["Paris", "Lyon"]}

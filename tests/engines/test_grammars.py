@@ -73,7 +73,7 @@ def test_whatever_a_random_model_writes_under_the_real_grammar_is_valid(worker, 
         held = constraint(json_schema=schema)
         asked = [engine.ask([1], 400, grammar=held.grammar, seed=n, **options) for n in range(6)]
         for client in asked:
-            engine.turns_until(client)
+            engine.steps_until(client)
             if client.ids[-1] == 2 and name not in LOOSE:
                 text = "".join(map(Detokenizer(token_bytes).feed, client.ids))
                 # XGrammar counts a surrogate's or an overlong form's bytes as one character.

@@ -90,14 +90,14 @@ async def test_tokens_inside_characters_get_their_ids_and_log_probs(tiny, tiny_m
 def test_tokens_that_straddle_characters_are_found_by_their_count(tokenizers, monkeypatch):
     tokenizer = tokenizers["byte-level"]
     monkeypatch.setattr("cog_llm.text.tokenizer.Tokenizer.load", lambda _: tokenizer)
-    speller, checked = TokenRecovery(None), 0
+    recovery, checked = TokenRecovery(None), 0
     ids = tokenizer.encode("ok 🦜 鬱 한국어 ภาษาไทย नमस्ते 👩‍🚀")
     decoder, text, run = Detokenizer(tokenizer.token_bytes), "", []
     for token_id in ids:
         text, run = text + decoder.feed(token_id), [*run, token_id]
         if not decoder.is_inside_character:
             if run[1:]:
-                assert speller.fill(text, len(run) - 1, token_id) == run
+                assert recovery.fill(text, len(run) - 1, token_id) == run
                 checked += 1
             text, run = "", []
     assert checked > 10

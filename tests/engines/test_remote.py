@@ -307,16 +307,16 @@ async def test_a_batch_runs_on_it_and_stops_when_the_key_is_revoked(api, hosted)
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", None])
-async def test_a_thought_is_passed_on_from_the_apis_field_or_its_text(api, hosted, key):
-    thought = [{key: "Hm.\n\n"}, {key: "So."}] if key else ["<thi", "nk>Hm.\n\nSo.</think>"]
-    api.replies = [chunks(*thought, "Four.", "\n\nMore")]
+async def test_reasoning_is_passed_on_from_the_apis_field_or_its_text(api, hosted, key):
+    reasoning = [{key: "Hm.\n\n"}, {key: "So."}] if key else ["<thi", "nk>Hm.\n\nSo.</think>"]
+    api.replies = [chunks(*reasoning, "Four.", "\n\nMore")]
     reply = await hosted.generate("Hi", reasoning_effort="low", stop=["\n\n"])
     assert (reply.reasoning, reply.answer) == ("Hm.\n\nSo.", "Four.")
     assert reply.text == "<think>Hm.\n\nSo.</think>Four."
     assert api.requests[0]["reasoning_effort"] == "low"
 
 
-async def test_the_api_counts_a_hidden_thought_and_gets_past_ones_under_the_callers_key(
+async def test_the_api_counts_hidden_reasoning_and_gets_past_reasoning_under_the_callers_key(
     api, hosted
 ):
     details = b'22, "completion_tokens_details": {"reasoning_tokens": 9}'

@@ -1,4 +1,4 @@
-"""The worker's scheduler over the real pipeline, turn by turn, with clients that come and go."""
+"""The worker's scheduler over the real pipeline, step by step, with clients that come and go."""
 
 import contextlib
 import itertools
@@ -53,20 +53,20 @@ class Worker(scheduler.Scheduler):
         self.submit(Job(EngineRequest(prompt, max_tokens, logprobs=0, **options), client))
         return client
 
-    def turn(self):
-        goes_on = super().turn()
+    def step(self):
+        goes_on = super().step()
         if self.failures:
             raise self.failures.pop()
         return goes_on
 
-    def turns_until(self, client):
+    def steps_until(self, client):
         count = 0
         while not client.ended:
-            count += self.turn()
+            count += self.step()
         return count
 
     def logprobs(self, *arguments, **options):
-        self.turns_until(client := self.ask(*arguments, **options))
+        self.steps_until(client := self.ask(*arguments, **options))
         return client.logprobs
 
 
@@ -88,32 +88,32 @@ def prompt_of(length, rng=None):
 def test_leaving_in_the_middle_of_a_prompt_does_not_spoil_the_prefix_cache(worker, length):
     expected, cached = worker(enable_prefix_caching=False).logprobs(prompt_of(length), 3), worker()
     client = cached.ask(prompt_of(length))
-    cached.turn()
+    cached.step()
     client.left = True
-    cached.turns_until(client)
+    cached.steps_until(client)
     assert cached.logprobs(prompt_of(length), 3) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_long_prompt_lets_others_in_is_soon_dropped_and_is_quick_once_cached(worker):
     engine = worker()
     long = engine.ask(prompt_of(4000))
-    engine.turn()
-    assert engine.turns_until(engine.ask(prompt_of(10))) < 8
-    assert engine.turns_until(long) > 30
-    assert engine.turns_until(engine.ask(prompt_of(4000))) <= 3
+    engine.step()
+    assert engine.steps_until(engine.ask(prompt_of(10))) < 8
+    assert engine.steps_until(long) > 30
+    assert engine.steps_until(engine.ask(prompt_of(4000))) <= 3
 
     dropped = engine.ask(prompt_of(3999))
-    engine.turn()
+    engine.step()
     dropped.left = True
-    assert engine.turns_until(engine.ask(prompt_of(3998))) < 60  # reading both takes over 80
+    assert engine.steps_until(engine.ask(prompt_of(3998))) < 60  # prefilling both takes over 80
 
 
-def test_a_long_prompt_and_the_queue_behind_it_show_signs_of_work_at_every_turn(worker):
+def test_a_long_prompt_and_the_queue_behind_it_show_signs_of_work_at_every_step(worker):
     engine = worker(130)
     clients = [engine.ask(prompt_of(length)) for length in (4000, 3999)]
-    for turn in range(30):
-        engine.turn()
-        assert [(client.sends, client.ids) for client in clients] == [(turn + 1, [])] * 2
+    for step in range(30):
+        engine.step()
+        assert [(client.sends, client.ids) for client in clients] == [(step + 1, [])] * 2
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -131,7 +131,7 @@ def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worke
         if started < 150 and len(live) < 20:
             n, started = rng.randrange(len(pool)), started + 1
             live[engine.ask(*pool[n], sampling=samplings[n])] = n
-        engine.turn()
+        engine.step()
         for client, n in list(live.items()):
             if client.ended:
                 wanted = expected[n][: len(client.logprobs) if client.left else None]
@@ -153,9 +153,9 @@ def test_prompts_that_extend_the_same_reply_do_not_overwrite_each_other(worker, 
         for branch in branches:
             clients.append(engine.ask(branch, 8))
             for _ in range(delay):
-                engine.turn()
+                engine.step()
         for branch, client in zip(branches, clients, strict=True):
-            engine.turns_until(client)
+            engine.steps_until(client)
             assert client.logprobs == pytest.approx(alone.logprobs(branch, 8), abs=1e-3)
 
 
@@ -168,7 +168,7 @@ def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
             prompt = prompt if len(prompt) < 400 else prompt_of(3, rng)
             live[engine.ask(prompt, rng.choice([1, 2, 12]))] = prompt
             known.append(prompt)
-        engine.turn()
+        engine.step()
         for client, prompt in list(live.items()):
             if client.ids and rng.random() < 0.3:
                 known.append(prompt + client.ids[: rng.choice([-1, None])])
@@ -183,20 +183,20 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
     long = engine.ask(prompt_of(2000))
     for _ in range(100):
         engine.ask(prompt_of(300, rng))
-        engine.turn()
+        engine.step()
     assert long.ended
 
 
-def test_beside_a_stream_a_long_prompt_is_read_a_block_a_step_unless_it_is_cached(worker):
+def test_beside_a_stream_a_long_prompt_is_prefilled_a_block_a_step_unless_it_is_cached(worker):
     engine, alone = worker(), worker(enable_prefix_caching=False)
     stream = engine.ask(prompt_of(5), 1000)
-    engine.turn()
-    assert engine.turns_until(long := engine.ask(prompt_of(2000))) == 2000 // 32
+    engine.step()
+    assert engine.steps_until(long := engine.ask(prompt_of(2000))) == 2000 // 32
     assert len(stream.ids) == 1 + 2000 // 32
     assert long.logprobs == pytest.approx(alone.logprobs(prompt_of(2000)), abs=1e-3)
-    assert engine.turns_until(engine.ask(prompt_of(2000) + prompt_of(60))) == 1
+    assert engine.steps_until(engine.ask(prompt_of(2000) + prompt_of(60))) == 1
     crowd = [engine.ask(prompt_of(300 + n)) for n in range(8)]
-    assert engine.turns_until(crowd[0]) < 5
+    assert engine.steps_until(crowd[0]) < 5
 
 
 @pytest.mark.parametrize(("seconds_a_token", "tokens"), [(0.01, 32), (0.0008, 64), (1e-5, 96)])
@@ -213,43 +213,43 @@ def test_the_pace_follows_the_cost_of_a_prompt_and_fits_one_step(seconds_a_token
 def test_paced_prompts_with_one_start_do_not_overwrite_each_other(worker, delay):
     engine, alone, clients = worker(), worker(enable_prefix_caching=False), []
     engine.ask(prompt_of(5), 1000)
-    engine.turn()
+    engine.step()
     prompts = [prompt_of(400)[:shared] + prompt_of(200 + shared) for shared in (50, 56, 90)]
     for prompt in prompts:
         clients.append(engine.ask(prompt, 4))
         for _ in range(delay):
-            engine.turn()
+            engine.step()
     for prompt, client in zip(prompts, clients, strict=True):
-        engine.turns_until(client)
+        engine.steps_until(client)
         assert client.logprobs == pytest.approx(alone.logprobs(prompt, 4), abs=1e-3)
 
 
 def test_between_sends_tokens_gather_but_never_the_first_or_the_last(worker):
     expected = worker().logprobs(prompt_of(5), 200)
     engine = worker(12, stream_interval=1e9)
-    clients = [engine.ask(prompt_of(5), 200) for _ in range(2)]  # too many, so one is set aside
+    clients = [engine.ask(prompt_of(5), 200) for _ in range(2)]  # too many, so one is preempted
     for _ in range(20):
-        engine.turn()
+        engine.step()
     assert [len(client.ids) for client in clients] == [1, 1]
     for client in clients:
-        engine.turns_until(client)
+        engine.steps_until(client)
         assert client.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def ended(engine, *arguments, **options):
-    engine.turns_until(client := engine.ask(*arguments, **options))
+    engine.steps_until(client := engine.ask(*arguments, **options))
     return client
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_a_sampled_reply_that_is_set_aside_is_still_that_of_its_seed(worker, caching, capsys):
+def test_a_sampled_reply_that_is_preempted_is_still_that_of_its_seed(worker, caching, capsys):
     asks = [{"sampling": SamplingParams(temperature=1.0), "seed": seed} for seed in range(4)]
     roomy = worker()
     expected = [ended(roomy, prompt_of(5), 300, **ask) for ask in asks]
     engine = worker(24, enable_prefix_caching=caching, logs_requests=True)
     clients = [engine.ask(prompt_of(5), 300, **ask) for ask in asks]
     for client, wanted in zip(clients, expected, strict=True):
-        engine.turns_until(client)
+        engine.steps_until(client)
         assert client.ids == wanted.ids
         assert client.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
     assert capsys.readouterr().out.count("admitted") > len(asks)
@@ -260,18 +260,18 @@ STATEFUL = [DIGITS, {"sampling": SamplingParams(presence_penalty=0.5)}]
 
 
 @pytest.mark.parametrize("options", STATEFUL)
-def test_replies_with_state_and_no_limit_run_together_and_survive_being_set_aside(worker, options):
+def test_replies_with_state_and_no_limit_run_together_and_survive_being_preempted(worker, options):
     room = 40 * 32 - 32 - 10
     expected = [ended(worker(), prompt_of(5 + n), room, **options).ids for n in range(3)]
     engine = worker(40)
     clients = [engine.ask(prompt_of(5 + n), room, **options) for n in range(3)]
-    engine.turns_until(plain := engine.ask(prompt_of(3), 20))
+    engine.steps_until(plain := engine.ask(prompt_of(3), 20))
     while not all(client.ids for client in clients):
-        engine.turn()
+        engine.step()
     assert plain.ended
     assert not any(client.ended for client in clients)
     for client, wanted in zip(clients, expected, strict=True):
-        engine.turns_until(client)
+        engine.steps_until(client)
         assert client.ids == wanted
         assert len(wanted) > room / 2
 
@@ -281,13 +281,13 @@ def test_a_replay_that_goes_another_way_never_changes_what_was_sent(worker, opti
     engine = worker(24)
     first, second = (engine.ask(prompt_of(5 + n), 600, **options) for n in range(2))
     while not (len(second.ids) > 100 and engine._waiting):
-        engine.turn()
+        engine.step()
     job, sent = engine._waiting[0], list(second.ids)
     job.earlier[50] = sent[50] = second.ids[50] = job.earlier[50] ^ 1
-    engine.turns_until(first)
+    engine.steps_until(first)
     is_stateful = options is STATEFUL[1]
     with pytest.raises(errors.KVCacheTooSmall) if is_stateful else contextlib.nullcontext():
-        engine.turns_until(second)
+        engine.steps_until(second)
     assert second.ids[: len(sent)] == sent
     assert len(second.ids) == len(second.logprobs) == (len(sent) if is_stateful else 600)
 
@@ -304,22 +304,22 @@ def test_log_probs_without_the_memory_for_them_fail_alone_and_work_later(worker,
         with pytest.raises(errors.EngineUnavailable, match="again"):
             ended(engine, prompt_of(9), 4, scores=True)
     assert len(ended(engine, prompt_of(9), 4, scores=True).logprobs) == 4
-    engine.turns_until(stream)
+    engine.steps_until(stream)
     assert len(stream.ids) == 500
 
 
-def test_replies_to_one_prompt_are_scored_without_reading_it_again(worker):
+def test_replies_to_one_prompt_are_scored_without_prefilling_it_again(worker):
     engine, prompt = worker(), prompt_of(1000)
     ended(engine, prompt + prompt_of(7), 1006, scores=True)
     for ids, count in [(prompt + prompt_of(9), 9), (prompt[:990], 30), (prompt_of(8), 7)]:
         expected = ended(worker(), ids, count, scores=True)
-        assert engine.turns_until(client := engine.ask(ids, count, scores=True)) == 1
+        assert engine.steps_until(client := engine.ask(ids, count, scores=True)) == 1
         assert client.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
         assert len(client.logprobs) == count
 
 
 @pytest.mark.parametrize("caching", [True, False])
-def test_guessing_from_the_prompt_saves_steps_and_changes_no_reply(worker, caching):
+def test_prompt_lookup_saves_steps_and_changes_no_reply(worker, caching):
     rng, plain = random.Random(14), worker(enable_prefix_caching=False)
     engine = worker(60, prompt_lookup=True, enable_prefix_caching=caching)
     # Penalties of this sign make a random model repeat itself.
@@ -337,7 +337,7 @@ def test_guessing_from_the_prompt_saves_steps_and_changes_no_reply(worker, cachi
             prompt = rng.choice(known[-8:])[:300] + prompt_of(rng.choice([0, 1, 9, 120]), rng)
             ask = prompt, rng.choice([1, 2, 7, 40, 250]), rng.choice(kinds)
             live[engine.ask(*ask[:2], **ask[2])] = ask
-        engine.turn()
+        engine.step()
         for client, (prompt, max_tokens, options) in list(live.items()):
             if client.ended and live.pop(client):
                 known += [prompt, prompt + client.ids]
@@ -351,7 +351,7 @@ def test_guessing_from_the_prompt_saves_steps_and_changes_no_reply(worker, cachi
     assert len(known) > 100
     for client in live:
         client.left = True
-        engine.turns_until(client)
-    assert engine.turns_until(engine.ask(prompt_of(5), 300, **kinds[1])) < 200
+        engine.steps_until(client)
+    assert engine.steps_until(engine.ask(prompt_of(5), 300, **kinds[1])) < 200
     with pytest.raises(errors.UnsupportedOption, match="min_tokens"):
         ended(engine, [5], 9, min_tokens=3, end_ids=[2])

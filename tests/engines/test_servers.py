@@ -198,15 +198,15 @@ async def test_a_missing_logprob_is_an_error_and_drops_no_token(
 
 def test_a_chunk_never_takes_much_longer_than_the_interval():
     pace = Pace(0.04)
-    assert pace.tokens_a_chunk(1) == 1
+    assert pace.tokens_per_chunk(1) == 1
     pace.note(0.45, 100, 1)
-    assert [pace.tokens_a_chunk(streams) for streams in (1, 2, 64)] == [8, 4, 1]
+    assert [pace.tokens_per_chunk(streams) for streams in (1, 2, 64)] == [8, 4, 1]
     for _ in range(50):
         pace.note(0.9, 100, 64)
-    assert pace.tokens_a_chunk(64) == 17
+    assert pace.tokens_per_chunk(64) == 17
     for _ in range(50):
         pace.note(5, 100, 1)
-    assert pace.tokens_a_chunk(1) == 1
+    assert pace.tokens_per_chunk(1) == 1
 
 
 async def test_lmdeploys_other_repetition_penalty_is_refused(stand_ins, tmp_path, caplog):

@@ -70,7 +70,7 @@ async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end
     assert "loading" in message
 
 
-async def test_a_brief_run_of_a_vital_program_is_not_its_death():
+async def test_a_brief_run_of_a_required_program_is_not_its_death():
     engine = Scripted("sh", "-c", "sleep 0.3 | cat; sleep 100")
     engine.launch = lambda folder, port: Launch(engine.command, required_processes=["cat"])
     assert (await failure(engine, start_timeout=1.5)).startswith("E2002")

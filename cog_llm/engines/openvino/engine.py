@@ -62,7 +62,7 @@ class OpenVinoEngine(TritonEngine):
             model=str(model.folder),
             vocabulary=str(model.vocabulary_folder),
             vocab_size=limits.vocab_size or 2**31,
-            kv_blocks=capacity.blocks_for(tokens) + settings.prompt_lookup,  # for its guesses
+            kv_blocks=capacity.blocks_for(tokens) + settings.prompt_lookup,  # for speculation
             prompt_lookup=settings.prompt_lookup,
             max_sequences=settings.max_concurrency,
             stream_interval=settings.stream_interval,

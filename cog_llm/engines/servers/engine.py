@@ -231,8 +231,8 @@ class ServerConnection(Connection):
 
     def request_for(self, request: EngineRequest) -> tuple[str, Object]:
         path, body = self.engine.request_for(request, self.capabilities.limits)
-        if self.engine.can_gather and request.tokens_a_chunk > 1:
-            body["stream_interval"] = request.tokens_a_chunk
+        if self.engine.can_gather and request.tokens_per_chunk > 1:
+            body["stream_interval"] = request.tokens_per_chunk
         return path, body
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[Chunk, None]:

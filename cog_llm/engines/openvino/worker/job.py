@@ -31,12 +31,12 @@ class Job:
     handle: Any = None  # the pipeline's, while the job runs
     silent: bool = True  # since the last round of heartbeats
     abandoned: bool = False  # by its client
-    read: int = 0  # how many of its tokens the pipeline has been through
-    reading: int = 0  # how many more it has been given, and has not finished
+    prefilled: int = 0  # how many of its tokens the pipeline has been through
+    prefilling: int = 0  # how many more it has been given, and has not finished
     passed_over: bool = False  # for other prompts, while between two stages
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
 
-    def preempt(self) -> None:
+    def rewind(self) -> None:
         """Where its ids are not all of its state, only making them again brings that back."""
         if self.replays and (lost_state(self.request) or not self.request.sampling.greedy):
             self.earlier = max(self.earlier, self.ids, key=len)

@@ -1,4 +1,4 @@
-"""How much KV cache each job is promised, and which are set aside when it runs out.
+"""How much KV cache each job reserves, and which are preempted when it runs out.
 
 Reserving each request's `max_tokens` would let a few that allow long replies keep out all others.
 So a job reserves only a little ahead, and if the running jobs outgrow the cache, the youngest goes
@@ -24,31 +24,34 @@ _LONG_REPLIES = 8
 
 
 class KVBudget:
-    def __init__(self, kv_blocks: int, guesses: int) -> None:
+    def __init__(self, kv_blocks: int, speculative_tokens: int) -> None:
         self._kv_blocks = kv_blocks
-        self._guesses = guesses
-        self._next_steps = _NEXT_STEPS * (1 + guesses)
+        self._speculative_tokens = speculative_tokens
+        self._next_steps = _NEXT_STEPS * (1 + speculative_tokens)
         self._long_reply = min(_LONG_REPLY, kv_blocks * BLOCK_TOKENS // _LONG_REPLIES)
 
-    def wanted(self, jobs: Iterable[Job], ahead: int = _HEADROOM) -> int:
+    def blocks_needed(self, jobs: Iterable[Job], ahead: int = _HEADROOM) -> int:
         return sum(
             blocks_for(
-                min(max(job.reach + ahead, self._promised(job)), job.final_length) + self._guesses
+                min(max(job.reach + ahead, self._reserved_length(job)), job.final_length)
+                + self._speculative_tokens
             )
             for job in jobs
         )
 
-    def is_overdrawn(self, running: Iterable[Job]) -> bool:
-        return self.wanted(running, self._next_steps) > self._kv_blocks
+    def is_exceeded(self, running: Iterable[Job]) -> bool:
+        return self.blocks_needed(running, self._next_steps) > self._kv_blocks
 
-    def to_set_aside(self, running: Sequence[Job]) -> Iterator[Job]:
+    def to_preempt(self, running: Sequence[Job]) -> Iterator[Job]:
         """In order, for as long as that is needed."""
-        if not self.is_overdrawn(running):
+        if not self.is_exceeded(running):
             return
         youngest_first = running[::-1]
-        for job in sorted(youngest_first, key=lambda job: bool(self._promised(job))):
-            if job.reach + self._next_steps > self._promised(job) and self.is_overdrawn(running):
+        for job in sorted(youngest_first, key=lambda job: bool(self._reserved_length(job))):
+            if job.reach + self._next_steps > self._reserved_length(job) and self.is_exceeded(
+                running
+            ):
                 yield job
 
-    def _promised(self, job: Job) -> int:
+    def _reserved_length(self, job: Job) -> int:
         return len(job.request.prompt_ids) + self._long_reply if lost_state(job.request) else 0

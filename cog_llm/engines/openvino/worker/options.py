@@ -21,11 +21,13 @@ class WorkerOptions:
     prompt_lookup: bool = False
 
     @property
-    def guesses(self) -> int:
+    def speculative_tokens(self) -> int:
         """How many tokens each step tries after the next."""
         return 5 if self.prompt_lookup else 0
 
     @property
     def step_tokens(self) -> int:
         """Every running sequence needs a place in each step, or prompts would starve."""
-        return max(self.max_num_batched_tokens, self.max_sequences * (1 + self.guesses) + 1)
+        return max(
+            self.max_num_batched_tokens, self.max_sequences * (1 + self.speculative_tokens) + 1
+        )

@@ -42,8 +42,10 @@ class GenAiPipeline:
         config.dynamic_split_fuse = True
         config.enable_prefix_caching = options.enable_prefix_caching
         self.tokenizer = tokenizer or genai.Tokenizer(options.vocabulary)
-        self._guesses = options.guesses
-        properties = cpu_properties(options) | ({"prompt_lookup": True} if self._guesses else {})
+        self._speculative_tokens = options.speculative_tokens
+        properties = cpu_properties(options) | (
+            {"prompt_lookup": True} if self._speculative_tokens else {}
+        )
         self._pipeline = genai.ContinuousBatchingPipeline(
             options.model, self.tokenizer, config, "CPU", **properties
         )
@@ -52,8 +54,8 @@ class GenAiPipeline:
     def add(self, request: EngineRequest, ebnf: str = "") -> Any:
         ids = _tensor(request)
         config = _generation(request, ebnf)
-        if self._guesses:
-            config.num_assistant_tokens = self._guesses
+        if self._speculative_tokens:
+            config.num_assistant_tokens = self._speculative_tokens
             config.max_ngram_size = 3
         return self._pipeline.add_request(next(self._request_ids), ids, config)
 

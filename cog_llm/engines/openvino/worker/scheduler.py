@@ -2,7 +2,7 @@
 
 The pipeline has three faults that this works around. `prefixes.py` explains one.
 
-It crashes when its KV cache is overcommitted, so `room.py` accounts for every block.
+It crashes when its KV cache is overcommitted, so `kv_budget.py` accounts for every block.
 
 Cancelled in the middle of a prompt, it leaves a half-computed block in the prefix cache, and later
 requests get wrong text. So nothing is cancelled during its prefill. To keep that wait
@@ -40,7 +40,7 @@ _STAGE = 16 * BLOCK_TOKENS
 # Many streams are sent to less often, to keep that within this share of the time, up to a point.
 _SENDING = 0.02
 _MAX_INTERVALS = 5
-# The pipeline would count its guesses among them, and end too early.
+# The pipeline would count its speculative tokens among them, and end too early.
 _NO_MINIMUM = "With prompt_lookup, the openvino engine cannot honour min_tokens. Leave it out."
 
 
@@ -50,7 +50,7 @@ class Scheduler:
         self._pipeline = GenAiPipeline(options)
         self._grammars = Grammars(options, self._pipeline.tokenizer)
         self._scorer = Scorer(options)
-        self._room = KVBudget(options.kv_blocks, options.guesses)
+        self._kv_budget = KVBudget(options.kv_blocks, options.speculative_tokens)
         self._prefixes = Prefixes(options.kv_blocks)
         self._cached = CachedBlocks(options.kv_blocks)
         self._pacer = Pacer(options.step_tokens)
@@ -69,7 +69,7 @@ class Scheduler:
     def close(self) -> None:
         self._arrivals.put(None)
 
-    def turn(self) -> bool:
+    def step(self) -> bool:
         """Wait for work and do one step of it. False once closed."""
         if not self._take_arrivals():
             return False
@@ -78,14 +78,14 @@ class Scheduler:
         for job in [job for job in self._running if job.abandoned and self._can_cancel(job)]:
             self._withdraw(job)
             self._log("cancelled", job)
-        self._make_room()
+        self._preempt_if_needed()
         if not self._releasing:
             # New prompts may go before a long one's next stage, but only once.
             self._next_stages([job for job in self._between_stages if job.passed_over])
             self._admit()
             self._next_stages(list(self._between_stages))
         if self._pipeline.has_work():
-            self._step()
+            self._run_pipeline()
             self._deliver()
             self._flush()
         self._releasing = False
@@ -101,16 +101,16 @@ class Scheduler:
         except CogLLMError as error:
             job.client.fail(error)
 
-    def _step(self) -> None:
+    def _run_pipeline(self) -> None:
         started = time.perf_counter()
         self._pipeline.step()
         streams = self._generating()
         if streams:
-            reading = sum(job.reading for job in self._running)
-            self._pacer.record(time.perf_counter() - started, streams, reading)
+            prefilling = sum(job.prefilling for job in self._running)
+            self._pacer.record(time.perf_counter() - started, streams, prefilling)
 
     def _generating(self) -> int:
-        return sum(1 for job in self._running if job.handle and not job.reading)
+        return sum(1 for job in self._running if job.handle and not job.prefilling)
 
     def _can_score(self) -> bool:
         return bool(self._scoring) and self._scorer.is_ready()
@@ -122,9 +122,16 @@ class Scheduler:
         with contextlib.suppress(queue.Empty):
             while job := self._arrivals.get(patience != 0, patience):
                 patience = 0
-                if blocks_for(job.final_length + self._options.guesses) > self._options.kv_blocks:
+                if (
+                    blocks_for(job.final_length + self._options.speculative_tokens)
+                    > self._options.kv_blocks
+                ):
                     job.client.fail(self._too_large(job))
-                elif self._options.guesses and job.request.min_tokens and job.request.end_ids:
+                elif (
+                    self._options.speculative_tokens
+                    and job.request.min_tokens
+                    and job.request.end_ids
+                ):
                     job.client.fail(UnsupportedOption(_NO_MINIMUM, "min_tokens"))
                 else:
                     (self._scoring if job.request.scores else self._waiting).append(job)
@@ -144,7 +151,7 @@ class Scheduler:
         self._last_heartbeat = time.monotonic()
 
     def _can_cancel(self, job: Job) -> bool:
-        return not (job.reading and self._options.enable_prefix_caching)
+        return not (job.prefilling and self._options.enable_prefix_caching)
 
     def _withdraw(self, job: Job) -> None:
         job.flush()
@@ -156,23 +163,23 @@ class Scheduler:
             self._releasing = True
         job.handle = None
         job.lineage = None
-        job.read = 0
-        job.reading = 0
+        job.prefilled = 0
+        job.prefilling = 0
 
-    def _make_room(self) -> None:
-        for job in self._room.to_set_aside(self._running):
+    def _preempt_if_needed(self) -> None:
+        for job in self._kv_budget.to_preempt(self._running):
             if self._can_cancel(job):
-                self._set_aside(job)
+                self._preempt(job)
 
-    def _set_aside(self, job: Job) -> None:
+    def _preempt(self, job: Job) -> None:
         self._withdraw(job)
-        job.preempt()
+        job.rewind()
         self._waiting.appendleft(job)
 
     def _give_up_replay(self, job: Job) -> None:
         reason = resume.lost_state(job.request)
         if not reason:
-            self._set_aside(job)
+            self._preempt(job)
             return
         self._withdraw(job)
         if not job.abandoned:
@@ -186,16 +193,16 @@ class Scheduler:
     def _admit(self) -> None:
         if not self._waiting:
             return
-        free = self._options.kv_blocks - self._room.wanted(self._running)
+        free = self._options.kv_blocks - self._kv_budget.blocks_needed(self._running)
         for job, error in self._grammars.prepare(self._waiting):
             job.client.fail(error)
             self._waiting.remove(job)
         for job in list(self._waiting):
             if job.request.grammar and not job.ebnf:
                 continue  # still being compiled, which holds up nobody else
-            free -= self._room.wanted([job])
+            free -= self._kv_budget.blocks_needed([job])
             is_full = free < 0 or len(self._running) >= self._options.max_sequences
-            if is_full or not self._read_on(job):
+            if is_full or not self._start_prefill(job):
                 return
             self._waiting.remove(job)
             self._log("admitted", job)
@@ -208,24 +215,24 @@ class Scheduler:
 
     def _next_stages(self, jobs: list[Job]) -> None:
         for job in jobs:
-            job.passed_over = not self._read_on(job)
+            job.passed_over = not self._start_prefill(job)
             if not job.passed_over:
                 self._between_stages.remove(job)
 
-    def _read_on(self, job: Job) -> bool:
+    def _start_prefill(self, job: Job) -> bool:
         """Give the pipeline the job's next stage, or the job itself once little is left.
 
         Returns False if it must wait for other prompts.
         """
-        if sum(other.reading for other in self._running) >= _STAGE:
+        if sum(other.prefilling for other in self._running) >= _STAGE:
             return False
         request = resume.remainder(job.request, job.ids)
         if self._options.enable_prefix_caching:
-            job.read = job.read or self._cached.tokens(request.prompt_ids)
+            job.prefilled = job.prefilled or self._cached.tokens(request.prompt_ids)
             size = self._stage_size(job)
-            is_stage = job.read + size < job.length
+            is_stage = job.prefilled + size < job.length
             if is_stage:
-                request = EngineRequest(request.prompt_ids[: job.read + size], max_tokens=1)
+                request = EngineRequest(request.prompt_ids[: job.prefilled + size], max_tokens=1)
             lineage = self._prefixes.lineage(request.prompt_ids)
             if any(
                 other.lineage and other.lineage.clashes_with(lineage) for other in self._running
@@ -242,16 +249,18 @@ class Scheduler:
             return True
         if job not in self._running:
             self._running.append(job)
-        job.reading = len(request.prompt_ids) - job.read
+        job.prefilling = len(request.prompt_ids) - job.prefilled
         return True
 
     def _stage_size(self, job: Job) -> int:
         """Whole blocks, or else all that is left."""
-        left = job.length - job.read
+        left = job.length - job.prefilled
         step = self._options.step_tokens
-        prompts = len(self._waiting) + sum(other.read < other.length for other in self._running)
+        prompts = len(self._waiting) + sum(
+            other.prefilled < other.length for other in self._running
+        )
         is_short = left <= step and job not in self._running
-        # Enough prompts fill every step anyway, and are better read one after another.
+        # Enough prompts fill every step anyway, and are better prefilled one after another.
         streams = self._generating()
         is_paced = streams and prompts * BLOCK_TOKENS < step and not is_short
         size = self._pacer.tokens(streams) if is_paced else _STAGE
@@ -262,20 +271,20 @@ class Scheduler:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
             if not (output.ids or output.finished):
                 continue
-            if not job.reading:  # the first step of generating copies a shared block
+            if not job.prefilling:  # the first step of generating copies a shared block
                 job.lineage = None
-            if job.reading or output.finished:
-                self._cached.remember(job.tokens[: job.read + job.reading])
-            job.read = job.read + job.reading
-            job.reading = 0
-            if job.read < job.length and not output.dropped:  # only a stage has ended
+            if job.prefilling or output.finished:
+                self._cached.remember(job.tokens[: job.prefilled + job.prefilling])
+            job.prefilled = job.prefilled + job.prefilling
+            job.prefilling = 0
+            if job.prefilled < job.length and not output.dropped:  # only a stage has ended
                 job.handle = job.lineage = None
                 self._between_stages.append(job)
                 continue
             if not job.take(output.ids, output.logprobs):
                 self._give_up_replay(job)
                 continue
-            job.read = job.length
+            job.prefilled = job.length
             if output.finished:
                 self._running.remove(job)
             if output.dropped and not job.abandoned:

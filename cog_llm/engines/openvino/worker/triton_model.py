@@ -116,7 +116,7 @@ class TritonPythonModel:
 
     def _run(self) -> None:
         try:
-            while self._scheduler.turn():
+            while self._scheduler.step():
                 pass
         except BaseException:  # noqa: BLE001
             # A pipeline that has thrown stays broken, and Triton would go on reporting it as
