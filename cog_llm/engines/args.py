@@ -10,6 +10,7 @@ from ..errors import CogLLMError, UnexpectedEngineArg, brief, suggest
 def read_engine_args(
     engine: str, given: Mapping[str, Any], readers: Mapping[str, Reader]
 ) -> dict[str, Any]:
+    """Return each argument as its reader parses it, and refuse those that have none."""
     args = {}
     for key, value in given.items():
         if key not in readers:

@@ -28,7 +28,7 @@ YES = Support()
 IMAGES = Support(needs="a vision model")
 ADAPTERS = Support(needs="adapters in `loras`")
 CHOSEN_TOKENS_ONLY = Support((0, 0))  # of `logprobs`: no alternatives
-# The runtime does these itself for any engine that takes and gives token ids. A prompt with
+# We do these ourselves for any engine that takes and gives token ids. A prompt with
 # images is rendered by the engine instead, which is not given the tools, and gives us no ids
 # to go on from.
 THROUGH_TOKEN_IDS = {
@@ -41,6 +41,8 @@ THROUGH_TOKEN_IDS = {
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
+    """The limits of an engine on one model, and the options that it supports."""
+
     name: str
     limits: Limits
     supports: Mapping[str, Support]
@@ -51,19 +53,24 @@ class Capabilities:
 
     @staticmethod
     def common_to(servers: "Sequence[Capabilities]") -> "Capabilities":
-        """What holds wherever a request goes."""
+        """Return what holds on every one of these servers."""
         first = servers[0]
         limits = replace(
             first.limits,
             context_length=min(server.limits.context_length for server in servers),
             max_prompt=min(server.limits.max_prompt for server in servers),
         )
-        shared = {n: s for n, s in first.supports.items() if all(n in o.supports for o in servers)}
+        shared = {
+            option: support
+            for option, support in first.supports.items()
+            if all(option in server.supports for server in servers)
+        }
         met = first.met.intersection(*(server.met for server in servers))
         writes = all(server.writes_grammars for server in servers)
         return replace(first, limits=limits, supports=shared, met=met, writes_grammars=writes)
 
     def check(self, inputs: Inputs) -> None:
+        """Refuse, by name, the first option that the engine cannot honour."""
         for option, value in inputs.demands():
             why = self._objection(option, value, inputs.image)
             if why is not None:
@@ -80,6 +87,7 @@ class Capabilities:
         return self._objection(option, value, has_images=False) is None
 
     def _objection(self, option: str, value: object, has_images: bool) -> str | None:
+        """Return None for a supported value, and else the end of the refusal, if any."""
         support = self.supports.get(option)
         if support is None:
             return ""

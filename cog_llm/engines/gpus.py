@@ -8,6 +8,7 @@ from pathlib import Path
 
 
 def count_gpus() -> int:
+    """Count the GPUs or MIG devices that CUDA would see."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30, check=True)
         found = re.findall(rb"^\s*(GPU|MIG) ", listing.stdout, re.MULTILINE)
@@ -23,7 +24,7 @@ def count_gpus() -> int:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+    """Return the GPUs' names, as CUDA_VISIBLE_DEVICES takes them."""
     count = count_gpus()
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return [name.strip() for name in named[:count]] if named[0] else [*map(str, range(count))]

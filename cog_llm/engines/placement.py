@@ -12,11 +12,14 @@ from .gpus import visible_gpus
 
 @dataclass(frozen=True, slots=True)
 class Share:
+    """The GPUs or the cores of one replica."""
+
     gpus: Sequence[str] = ()
     cores: Sequence[int] = ()
 
 
 def core_shares(replicas: int) -> list[Share]:
+    """Divide the cores among the replicas. A lone replica needs no share."""
     cores = sorted(os.sched_getaffinity(0))
     if replicas == 1:
         return []
@@ -28,8 +31,11 @@ def core_shares(replicas: int) -> list[Share]:
 
 
 def gpu_shares(replicas: int, world_size: int, devices: Sequence[str] = ()) -> list[Share]:
-    """A machine without GPUs has its cores divided instead."""
-    if replicas == 1 or not (devices := devices or visible_gpus()):
+    """Divide the GPUs among the replicas, or the cores on a machine without any."""
+    if replicas == 1:
+        return []
+    devices = devices or visible_gpus()
+    if not devices:
         return core_shares(replicas)
     if len(devices) < replicas * world_size:
         raise WorldSizeMismatch(
@@ -40,7 +46,7 @@ def gpu_shares(replicas: int, world_size: int, devices: Sequence[str] = ()) -> l
 
 
 def threads_each(shares: Sequence[Share]) -> int | None:
-    """For one replica, or None if it has the whole machine."""
+    """Return the threads for one replica, or None if it has the whole machine."""
     quota = cpu_quota()
     if quota:
         return max(quota // (len(shares) or 1), 1)

@@ -8,7 +8,7 @@ from .base import EngineRequest
 
 
 def lost_state(request: EngineRequest) -> str | None:
-    """What an engine would forget about a reply whose start comes back to it as prompt."""
+    """Say what an engine would forget about a reply whose start comes back to it as prompt."""
     if request.sampling.presence_penalty or request.sampling.frequency_penalty:
         return "its presence and frequency penalties would forget the text so far"
     if request.grammar:
@@ -17,7 +17,7 @@ def lost_state(request: EngineRequest) -> str | None:
 
 
 def obstacle(request: EngineRequest, ids: Sequence[int], limits: Limits) -> str | None:
-    """Why the reply cannot go on after `ids`, if there is a reason."""
+    """Say why the reply cannot go on after `ids`, if there is a reason."""
     if not ids or request.scores:
         return None
     if request.messages:
@@ -30,7 +30,7 @@ def obstacle(request: EngineRequest, ids: Sequence[int], limits: Limits) -> str 
 
 
 def remainder(request: EngineRequest, ids: Sequence[int]) -> EngineRequest:
-    """The request for what comes after `ids`."""
+    """Return the request for what comes after `ids`."""
     if not ids:
         return request
     if request.scores:

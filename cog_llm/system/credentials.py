@@ -51,6 +51,7 @@ def without_signature(query: Query) -> list[tuple[str, str]]:
 
 
 def has_password(url: str) -> bool:
+    """Say whether the URL has a user name or a password before its host."""
     return url.partition("?")[0].count("@") > public_url(url).count("@")
 
 

@@ -36,6 +36,7 @@ class _CurrentStderr(logging.Handler):
 
 
 def show_logs(level: str = "info") -> None:
+    """Write the package's log to stderr, from this level up."""
     if not any(isinstance(handler, _CurrentStderr) for handler in logger.handlers):
         logger.addHandler(_CurrentStderr())
     logger.setLevel(level.upper())
@@ -56,6 +57,7 @@ def phase(name: str) -> Iterator[None]:
 
 
 def size_text(size: float) -> str:
+    """Return a number of bytes in GB, MB or kB."""
     for unit, name in ((1e9, "GB"), (1e6, "MB")):
         if size >= unit:
             return f"{size / unit:.1f} {name}"

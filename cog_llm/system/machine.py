@@ -11,7 +11,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_memory() -> int:
-    """Free memory, within the container's limit if there is one."""
+    """Return the bytes of free memory, within the container's limit if there is one."""
     available = psutil.virtual_memory().available
     for limit, stat, used in (
         ("memory.max", "memory.stat", "anon"),
@@ -24,7 +24,7 @@ def available_memory() -> int:
 
 
 def cpu_quota() -> int | None:
-    """The container's share, where it is less than the cores that OpenVINO would see and use."""
+    """Return the container's share of cores, if it is less than the cores that can be seen."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
@@ -34,6 +34,6 @@ def cpu_quota() -> int | None:
 
 
 def with_huge_pages(env: Mapping[str, str]) -> dict[str, str]:
-    """For a program that walks all its weights in each step. The deployer's own tunables win."""
+    """Add huge pages to a model server's environment. The deployer's own tunables win."""
     tunables = f"glibc.malloc.hugetlb=1:{os.getenv('GLIBC_TUNABLES', '')}".strip(":")
     return {**env, "GLIBC_TUNABLES": tunables}

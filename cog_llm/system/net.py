@@ -30,6 +30,7 @@ def free_port() -> int:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open a listening socket, or raise a coded error that names the flags to change."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
@@ -41,7 +42,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    """Where a client on this machine reaches it."""
+    """Return the URL at which a client on this machine reaches a listening socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -59,5 +60,5 @@ def public_url(url: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Do the same for every URL in a text, such as another library's message."""
+    """Remove the password and the query of every URL in a text, such as a library's message."""
     return _QUERY_IN_TEXT.sub("", _URL_IN_TEXT.sub(r"\1\2", text))

@@ -10,7 +10,7 @@ _SINCE_1970 = 1e9  # a reset beyond this is a time of day, and not a number of s
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """In seconds, or 0 if it does not say. `headers` must ignore the case of names."""
+    """Return the wait in seconds, or 0. `headers` must ignore the case of names."""
     with contextlib.suppress(ValueError):
         return max(0, float(headers.get("retry-after-ms", "")) / 1000)
     text = headers.get("retry-after", "")
@@ -22,17 +22,16 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _until_reset(headers: Mapping[str, str]) -> float:
-    """Servers send these with every reply, so only a limit that is used up counts.
+    """Return the seconds until the used-up limits reset. Servers list the others too.
 
     https://datatracker.ietf.org/doc/draft-ietf-httpapi-ratelimit-headers/
     """
     text = headers.get("ratelimit", "").replace(" ", "")
-    resets = [
-        reset[1]
-        for limit in (text.split(",") if ";" in text else [text])
-        if re.search(r"\b(r|remaining)=0\b", limit)
-        and (reset := re.search(r"\b(?:t|reset)=([0-9]+)", limit))
-    ]
+    limits = text.split(",") if ";" in text else [text]
+    resets = []
+    for limit in limits:
+        if re.search(r"\b(r|remaining)=0\b", limit):
+            resets += re.findall(r"\b(?:t|reset)=([0-9]+)", limit)[:1]
     for name in ("ratelimit", "x-ratelimit"):
         if headers.get(f"{name}-remaining", "0") == "0":
             resets += re.findall(r"^[0-9]+(?:\.[0-9]+)?$", headers.get(f"{name}-reset", ""))

@@ -19,6 +19,8 @@ class SSEError(httpx.TransportError):
 
 @dataclass(slots=True)
 class ServerSentEvent:
+    """One event, with cog-triton's names for its fields."""
+
     event: str = "message"
     data: str = ""
     id: str = ""
@@ -29,25 +31,32 @@ class ServerSentEvent:
 
 
 class EventDecoder:
+    """Turns a stream's bytes into events, wherever the reads fall."""
+
     def __init__(self) -> None:
         self._line: list[bytes] = []
-        self._after_cr = self._has_begun = False
+        self._after_cr = False
+        self._has_begun = False
         self._data: list[bytes] = []
-        self._name = self._id = ""
+        self._name = ""
+        self._id = ""
         self._retry: int | None = None
 
     def feed_data(self, chunk: bytes) -> list[str]:
-        """The data of each event. An engine's reads are nearly all whole events of one line."""
+        """Take the next bytes, and return only the data of the events that they complete."""
+        # An engine's reads are nearly all whole events of one line, which need only a split.
         is_between = not (self._line or self._data or self._name or self._retry is not None)
         if is_between and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
             texts = chunk[6:-2].decode("utf-8", "replace").split("\n\ndata: ")
-            if "\n" not in (joined := "".join(texts)) and "\r" not in joined:
+            joined = "".join(texts)
+            if "\n" not in joined and "\r" not in joined:
                 self._after_cr = False
                 self._has_begun = True
                 return texts
         return [event.data for event in self.feed(chunk)]
 
     def feed(self, chunk: bytes) -> list[ServerSentEvent]:
+        """Take the next bytes, and return the events that they complete."""
         if not chunk:
             return []
         if self._after_cr:
@@ -79,6 +88,7 @@ class EventDecoder:
         return events
 
     def finish(self) -> None:
+        """Raise SSEError if the stream has ended inside an event."""
         if self._line or self._data:
             raise SSEError("the stream ended inside an event")
 
@@ -96,6 +106,7 @@ class EventDecoder:
 
 
 async def receive_sse(response: httpx.Response) -> AsyncGenerator[ServerSentEvent, None]:
+    """Yield the events of a streamed response."""
     decoder = EventDecoder()
     async for chunk in response.aiter_bytes():
         for event in decoder.feed(chunk):

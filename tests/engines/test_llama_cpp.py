@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from cog_llm import LLM, errors
-from cog_llm.engines.llama_cpp import bodies
+from cog_llm.engines.llama_cpp import connection
 from cog_llm.engines.llama_cpp.sizing import slots_and_context
 from cog_llm.engines.llama_cpp.token_recovery import TokenRecovery
 from cog_llm.text.detokenizer import Detokenizer
@@ -51,7 +51,7 @@ async def test_the_stream_is_put_back_to_the_ids_that_a_whole_reply_lists(tiny):
     banned = {n: -100 for n in range(3, VOCAB) if not token_bytes[n]} | {0: -100, 1: -100}
     for first in range(300, 340):
         body = {"prompt": [1, first], "n_predict": 30, "temperature": 0, "return_tokens": True}
-        body |= {"chat_parser": bodies._NO_PARSER, "logit_bias": [*banned.items()]}
+        body |= {"chat_parser": connection._NO_PARSER, "logit_bias": [*banned.items()]}
         ids = (await client.post("/completion", json=body)).json()["tokens"]
         decoder = Detokenizer(token_bytes, body["prompt"])
         text = "".join(map(decoder.feed, ids)) + decoder.flush()

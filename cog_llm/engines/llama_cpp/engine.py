@@ -55,6 +55,8 @@ _DAMAGED = re.compile(r"not within the file bounds|failed to read|missing tensor
 
 
 class LlamaCppEngine(Engine):
+    """llama-server, on a GGUF file."""
+
     name = "llama.cpp"
     loads = (Kind.GGUF,)
     timeout_error = LlamaCppTimeout
@@ -75,21 +77,22 @@ class LlamaCppEngine(Engine):
         self._recovery = TokenRecovery(model.tokenizer_folder)
         self._args = _read_args(settings)
         limits = model.limits(settings.context_length)
-        key = self.api_key = engine_key(settings)
+        self.api_key = engine_key(settings)
         self._upstream = UpstreamClient(
-            PROGRAM, LlamaCppRequestFailed, LlamaCppStreamBroken, LlamaCppTimeout, key
+            PROGRAM, LlamaCppRequestFailed, LlamaCppStreamBroken, LlamaCppTimeout, self.api_key
         )
         if not settings.engine_url:
             self._program = _find_server(settings)
             self._args = with_switches_spelt(self._args, self._program)
             self._devices = read_devices(self._args.pop("devices", None))
             self.shares = gpu_shares(settings.replicas, 1, self._devices or ())
-            limits = limits.within(self._size(limits.context_length))
+            limits = limits.within(self._size_kv_cache(limits.context_length))
         self.capabilities = Capabilities(
             self.name, limits, self.supports, streams_alternatives=True, writes_grammars=True
         )
 
-    def _size(self, longest: int) -> int:
+    def _size_kv_cache(self, longest: int) -> int:
+        """Set the flags for the slots and their length, and return that length."""
         settings = self._settings
         files = [*self._model.folder.glob("*.gguf")]
         is_set = settings.max_concurrency != DEFAULT_CONCURRENCY
@@ -117,8 +120,11 @@ class LlamaCppEngine(Engine):
     def launch(self, folder: Path, port: int) -> Launch:
         # It would count the machine's cores, and not those that it may use.
         usable = len(os.sched_getaffinity(0))
+        threads = threads_each(self.shares)
+        if not threads and usable < (os.cpu_count() or 0):
+            threads = usable
         args: dict[str, Any] = {
-            "threads": threads_each(self.shares) or (usable < (os.cpu_count() or 0) and usable),
+            "threads": threads or False,  # False leaves a flag out
             "threads_http": self._settings.max_concurrency + 8,  # each waiting request holds one
             "batch_size": 512,  # a long prompt gives a sign of work after each
             "cache_ram": 0,  # or it keeps up to 8 GiB of old prompts

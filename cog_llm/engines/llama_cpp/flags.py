@@ -16,7 +16,7 @@ def _flag(key: str) -> str:
 
 
 def flag_words(key: str, value: Any) -> list[str]:
-    """It has no `--flag=value`, and takes whatever follows a flag as its value."""
+    """Return an argument's words. The server has no `--flag=value`."""
     if isinstance(value, bool):
         return [_flag(key)] if value else []
     word = ",".join(map(as_word, value)) if isinstance(value, list | tuple) else as_word(value)
@@ -47,6 +47,7 @@ def with_switches_spelt(args: Mapping[str, Any], program: Path) -> dict[str, Any
 
 
 def _switch(key: str, is_on: bool, usage: str) -> dict[str, Any]:
+    """Return the arguments that turn one switch on or off, going by the server's `usage`."""
     placeholder = _placeholder(key, usage)
     if placeholder is None:
         raise UnexpectedEngineArg(f"llama-server has no flag {_flag(key)}. Fix engine_args.")

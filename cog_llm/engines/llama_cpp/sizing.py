@@ -15,10 +15,15 @@ def slots_and_context(
     weights: int,
     memory: int,
 ) -> tuple[int, int]:
-    """What the deployment has set stays. Of the rest, a long context goes before any slot does."""
+    """Return the number of slots and their length, keeping whichever of them is given.
+
+    If memory is short, the length is cut before the number is.
+    """
     budget = min((memory - weights) // 2, max(_ORDINARY_BYTES, weights))
     tokens = max(budget // max(token_bytes, 1), _LEAST)
     if context is None:
         share = tokens // (slots or _SLOTS)
-        context = min(longest, max(share if slots else max(share, min(_SHORTEST, tokens)), _LEAST))
+        if not slots:
+            share = max(share, min(_SHORTEST, tokens))
+        context = min(longest, max(share, _LEAST))
     return slots or max(min(tokens // context, _SLOTS), 1), context

@@ -19,11 +19,12 @@ _MIN_TOKENS = 256
 
 
 def blocks_for(tokens: int) -> int:
+    """Count the blocks that a request of this many tokens needs."""
     return math.ceil(tokens / BLOCK_TOKENS) + SPARE_BLOCKS
 
 
 def kv_values_per_token(graph: Path) -> int:
-    """Read from the graph's state, which works for any export."""
+    """Count the values that a token adds to the KV cache, from the state in any export."""
     shapes = re.findall(rb'variable_shape="([^"]*)"', graph.read_bytes())
     if not shapes:
         raise UnsupportedModel(
@@ -35,7 +36,7 @@ def kv_values_per_token(graph: Path) -> int:
 def kv_cache_tokens(
     *, bytes_per_token: float, weight_bytes: int, context_length: int, slots: int, memory: int
 ) -> int:
-    """Room for the longest request or for every slot, within half of what the weights leave."""
+    """Size the cache for the longest request or every slot, in half of the free memory."""
     wanted = max(context_length, slots * _TOKENS_PER_SLOT)
     affordable = int((memory - weight_bytes * 1.1) / 2 / bytes_per_token)
     if affordable < min(_MIN_TOKENS, wanted):

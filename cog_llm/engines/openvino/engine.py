@@ -33,6 +33,8 @@ _ARGS = {
 
 
 class OpenVinoEngine(TritonEngine):
+    """Triton from its wheel, with a Python model that runs OpenVINO GenAI."""
+
     name = "openvino"
     loads = (Kind.CHECKPOINT, Kind.OPENVINO)
     supports = OPENVINO_SUPPORTS
@@ -82,8 +84,7 @@ class OpenVinoEngine(TritonEngine):
             "guided_decoding_backend": "xgrammar",
         }
         config = render_config(
-            "openvino",
-            {"max_batch_size": 64, "parameters": parameter_lines(parameters)},
+            "openvino", {"max_batch_size": 64, "parameters": parameter_lines(parameters)}
         )
         uses_mpirun = self._settings.launcher == "mpirun"
         return triton_launch(
@@ -101,13 +102,15 @@ class OpenVinoEngine(TritonEngine):
 
 def _read_args(settings: Settings) -> dict[str, Any]:
     given = settings.engine_args
-    if settings.cog_triton_style and (foreign := given.keys() - _ARGS.keys()):
+    foreign = given.keys() - _ARGS.keys()
+    if settings.cog_triton_style and foreign:
         logger.warning("The CPU engine has no use for: %s.", ", ".join(sorted(foreign)))
         given = {key: value for key, value in given.items() if key in _ARGS}
     return read_engine_args(OpenVinoEngine.name, given, _ARGS)
 
 
 def _size_kv_cache(model: Model, args: dict[str, Any], context: int, settings: Settings) -> int:
+    """Return the tokens that the KV cache is to hold, and take kv_cache_tokens out of `args`."""
     graph = model.folder / OPENVINO_GRAPH
     weights = graph.with_suffix(".bin")
     if not weights.is_file():

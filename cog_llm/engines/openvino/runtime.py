@@ -19,7 +19,7 @@ _STUB = "triton_python_backend_stub"
 
 
 def ascii_path(path: Path, link: Path) -> str:
-    """The stub's Python cannot open a path that has other characters, whatever the locale."""
+    """Return the path, or a `link` to it if it is not ASCII, which the stub cannot open."""
     if str(path).isascii():
         return str(path)
     link.symlink_to(path)
@@ -27,12 +27,15 @@ def ascii_path(path: Path, link: Path) -> str:
 
 
 def worker_variables() -> dict[str, str]:
+    """Return the environment variables that tune the worker's process."""
     # Nothing there multiplies matrices with numpy, whose idle threads would spin.
     return with_huge_pages(NO_TELEMETRY | {"OPENBLAS_NUM_THREADS": "1"})
 
 
 @dataclass(frozen=True, slots=True)
 class Runtime:
+    """Where Triton's wheel and this Python's shared library are."""
+
     triton: Path
     libpython: Path
 
@@ -64,7 +67,7 @@ class Runtime:
         return self.triton / "bin" / "tritonserver"
 
     def write_backends(self, folder: Path) -> Path:
-        """The wheel keeps the stub apart from the backend, one for each Python."""
+        """Link the Python backend and the stub for this Python into one folder."""
         backend = folder / "backends" / "python"
         backend.mkdir(parents=True)
         stub = self.triton / "python_backend_stubs" / _PYTHON / _STUB
@@ -96,9 +99,7 @@ class Runtime:
         (home / "bin" / "python3").symlink_to(Path(sys.executable).resolve())
         # Only this one library, so that Python's folder cannot shadow Triton's libraries.
         (home / "lib" / self.libpython.name).symlink_to(self.libpython)
-        first = {"PATH": home / "bin", "LD_LIBRARY_PATH": home / "lib"}
-        return {
-            **os.environ,
-            **worker_variables(),
-            **{k: os.pathsep.join(filter(None, (str(v), os.getenv(k)))) for k, v in first.items()},
-        }
+        env = {**os.environ, **worker_variables()}
+        for name, first in (("PATH", home / "bin"), ("LD_LIBRARY_PATH", home / "lib")):
+            env[name] = os.pathsep.join(filter(None, (str(first), env.get(name))))
+        return env

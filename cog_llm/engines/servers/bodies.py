@@ -17,7 +17,7 @@ _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 
 
 def sampling_fields(request: EngineRequest, supports: Mapping[str, Support]) -> Object:
-    """Neutral values too, since a server fills in what is missing from the model's own files."""
+    """Return every sampling option, since a server fills in the rest from the model's files."""
     values = {name: getattr(request.sampling, name) for name in SAMPLING if name in supports}
     return {name: value for name, value in values.items() if value is not None} | {
         "stream": True,
@@ -27,6 +27,7 @@ def sampling_fields(request: EngineRequest, supports: Mapping[str, Support]) -> 
 
 
 def grammar_fields(request: EngineRequest) -> Object:
+    """Return the field for a request's schema or regex."""
     if request.grammar is None:
         return {}
     if request.grammar.kind == "regex":  # in vLLM's form, since OpenAI has none
@@ -36,25 +37,31 @@ def grammar_fields(request: EngineRequest) -> Object:
 
 
 def chat_fields(request: EngineRequest) -> Object:
+    """Return the messages and the template's variables."""
     variables = dict(request.template_variables)
     fields: Object = {"messages": [_message(message) for message in request.messages or ()]}
     if variables.get("continue_final_message"):
         variables.setdefault("add_generation_prompt", False)
     fields |= {name: variables.pop(name) for name in SWITCHES if name in variables}
-    return fields | ({"chat_template_kwargs": variables} if variables else {})
+    if variables:
+        fields["chat_template_kwargs"] = variables
+    return fields
 
 
-def room(request: EngineRequest, field: str, context_length: int) -> Object:
-    """Only the server knows the length of a prompt with images, and it refuses a `max_tokens`
-    that does not fit. So a large one is not sent, and we end the reply ourselves."""
+def length_field(request: EngineRequest, field: str, context_length: int) -> Object:
+    """Return `max_tokens` under the name `field`, unless it may not fit.
+
+    Only the server knows the length of a prompt with images, and it refuses a limit that does not
+    fit. So a large one is not sent, and we end the reply ourselves.
+    """
     may_not_fit = request.messages and request.max_tokens > context_length // 2
     return {} if may_not_fit else {field: request.max_tokens}
 
 
 def _message(message: Mapping[str, Any]) -> Object:
-    """Back in OpenAI's form, and without the keys that we have not checked."""
+    """Return a message in OpenAI's form, without the keys that we have not checked."""
     sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
-    # An API may refuse a key for past thoughts other than the one that its caller knows.
+    # An API may refuse a key for past reasoning other than the one that its caller knows.
     key = next((key for key in ("reasoning", "reasoning_content") if key in message), None)
     if key:
         sent[key] = message[key]

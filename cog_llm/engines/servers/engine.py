@@ -42,6 +42,11 @@ _BAD_FLAG = re.compile(
 
 
 class ServerEngine(Engine):
+    """The base of the servers with OpenAI-style routes.
+
+    A subclass declares its flags, and writes `command`, `request_for` and `read`.
+    """
+
     loads = (Kind.CHECKPOINT,)
     upstream: UpstreamClient
     # Its flags for world_size, context_length and max_concurrency.
@@ -53,11 +58,11 @@ class ServerEngine(Engine):
     readers: ClassVar[Mapping[str, values.Reader]] = {}  # for the values that we can check
     switches: ClassVar[Sequence[str]] = ()  # flags that are off unless they are given
     has_negative_flags: ClassVar[bool] = False  # any other switch has a --no- form
-    statements: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
+    url_args: ClassVar[Sequence[str]] = ()  # engine_args that describe a server at engine_url
     required_processes: ClassVar[Sequence[str]] = ()
     keeps_alive = True
     sends_end_token = True
-    can_be_named = True
+    can_be_named = True  # a flag sets the name under which it lists its model
     can_gather = False  # a request may ask for several tokens in each chunk
     streams_alternatives = False
 
@@ -74,14 +79,16 @@ class ServerEngine(Engine):
             limits = Limits(length, length - 1, model.limits(length).vocab_size)
         else:
             limits = model.limits(settings.context_length)
-        met = frozenset(
-            [IMAGES.needs] * model.has_vision() + [ADAPTERS.needs] * bool(settings.loras)
-        )
+        met = set()
+        if model.has_vision():
+            met.add(IMAGES.needs)
+        if settings.loras:
+            met.add(ADAPTERS.needs)
         self.capabilities = Capabilities(
             self.name,
             limits,
             self.supports,
-            met,
+            frozenset(met),
             self.streams_alternatives,
             adapters=(*settings.loras,),
         )
@@ -101,9 +108,10 @@ class ServerEngine(Engine):
         self.shares = gpu_shares(settings.replicas, world_size, devices or ())
 
     def _read_args(self, given: Object) -> Object:
+        """Check `engine_args`, and merge them with the defaults and the settings."""
         settings = self.settings
         for key in given:
-            if settings.engine_url and key not in self.statements:
+            if settings.engine_url and key not in self.url_args:
                 raise UnexpectedEngineArg(f"{key} cannot reach a server that already runs.")
             if _OURS.fullmatch(key):
                 raise UnexpectedEngineArg(f"{key} in engine_args is set by cog-llm. Remove it.")
@@ -123,25 +131,27 @@ class ServerEngine(Engine):
         return {self.batch_flag: settings.max_concurrency} | args
 
     def default_args(self) -> Object:
+        """Return the flags that the server gets unless `engine_args` has them."""
         return {}
 
     async def needs_met(self, client: httpx.AsyncClient) -> set[str]:
-        """Those of the `needs` in `supports` that this server meets."""
+        """Return those of the `needs` in `supports` that a running server meets."""
         return set()
 
     @abstractmethod
     def command(self, folder: Path, port: int) -> list[str]:
-        """What follows the program's name. A server that can be named gets the folder's."""
+        """Return the words after the program's name. They name the model after `folder`."""
 
     @abstractmethod
     def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
-        """The path and the body, less the model's name."""
+        """Return a request's path and body, less the model's name."""
 
     @abstractmethod
     def read(self, choice: Object, request: EngineRequest) -> Chunk:
-        """The ids and log-probs in one chunk."""
+        """Return the ids and log-probs in one choice of the stream."""
 
     def flags(self, args: Mapping[str, Any], joiner: str = "-") -> list[str]:
+        """Return arguments as flags, with `joiner` between the words of a name."""
         words = []
         for key, value in args.items():
             if value is False and key not in self.switches:
@@ -191,27 +201,30 @@ class ServerEngine(Engine):
                 f"The server at engine_url lists no model. Check that it is {self.upstream.title}, "
                 f"and set {KEY_VARIABLE} if it needs a key."
             )
-        for name in self.settings.loras.keys() - cards.keys():
+        unlisted = [name for name in self.settings.loras if name not in cards]
+        if unlisted:
             raise ModelNotFound(
-                f"`loras` has {name!r}, which the server does not list. Start it with "
+                f"`loras` has {unlisted[0]!r}, which the server does not list. Start it with "
                 "--enable-lora, and that name in --lora-modules."
             )
         bases = [card for card in cards.values() if not card.get("parent")] or [*cards.values()]
         card = cards.get(str(self.settings.model)) or _only_model(bases)
-        stated = self.capabilities
-        limits = self.capabilities.limits
-        length = card.get("max_model_len")
-        if isinstance(length, int):
-            limits = Limits(length, length - 1, limits.vocab_size)
-            limits = limits.within(self.settings.context_length)
-            if folder and length < stated.limits.context_length:
-                logger.warning(
-                    "The KV cache limits the context to %d of %d tokens.",
-                    length,
-                    stated.limits.context_length,
-                )
-        found = replace(stated, limits=limits, met=stated.met | await self.needs_met(client))
+        limits = self._limits_of(card, is_ours=folder is not None)
+        met = self.capabilities.met | await self.needs_met(client)
+        found = replace(self.capabilities, limits=limits, met=met)
         return ServerConnection(client, found, self, card["id"])
+
+    def _limits_of(self, card: Object, *, is_ours: bool) -> Limits:
+        """Return the limits, with the context that the server lists for its model."""
+        stated = self.capabilities.limits
+        length = card.get("max_model_len")
+        if not isinstance(length, int):
+            return stated
+        if is_ours and length < stated.context_length:
+            logger.warning(
+                "The KV cache limits the context to %d of %d tokens.", length, stated.context_length
+            )
+        return Limits(length, length - 1, stated.vocab_size).within(self.settings.context_length)
 
 
 def _only_model(cards: Sequence[Object]) -> Object:
@@ -226,6 +239,8 @@ def _only_model(cards: Sequence[Object]) -> Object:
 
 @dataclass(frozen=True, slots=True)
 class ServerConnection(Connection):
+    """A running server, and the name under which it serves the model."""
+
     engine: ServerEngine
     served_name: str
 
@@ -240,10 +255,7 @@ class ServerConnection(Connection):
         path, body = self.request_for(request)
         body["model"] = request.lora or self.served_name
         chunks = engine.upstream.chunks(
-            self.client,
-            path,
-            body,
-            lambda choice: engine.read(choice, request),
+            self.client, path, body, lambda choice: engine.read(choice, request)
         )
         return chunks if engine.sends_end_token else _with_end_token(chunks, request.end_ids)
 
@@ -251,6 +263,7 @@ class ServerConnection(Connection):
 async def _with_end_token(
     chunks: AsyncGenerator[Chunk, None], end_ids: Sequence[int]
 ) -> AsyncGenerator[Chunk, None]:
+    """Add the end token to the stream of a server that leaves it out."""
     last_id = -1
     async with aclosing(chunks):
         async for chunk in chunks:

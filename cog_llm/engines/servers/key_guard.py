@@ -12,6 +12,8 @@ VARIABLE = "COG_LLM_RUN_KEY"
 
 
 class RequireKey:
+    """Answers 401 unless a request has the key that is in the environment."""
+
     def __init__(self, app: Any) -> None:
         self._app = app
         self._expected = f"Bearer {os.environ[VARIABLE]}".encode()

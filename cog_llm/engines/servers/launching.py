@@ -32,7 +32,7 @@ _CACHES |= {"CUDA_CACHE_PATH": "cuda", "DG_JIT_CACHE_DIR": "deep-gemm"}
 
 
 def find_program(name: str, settings: Settings, engine: str = "") -> Path:
-    """`engine_executable` is the program, or the environment that has it."""
+    """Find a server's program on PATH, or at `engine_executable`, which may be its folder."""
     given = settings.engine_executable
     if given is None:
         folders = [*os.get_exec_path(), str(Path(sys.executable).parent)]
@@ -53,6 +53,7 @@ def find_program(name: str, settings: Settings, engine: str = "") -> Path:
 def environment(
     program: Path, devices: Sequence[str] | None, compile_cache: Path | None
 ) -> dict[str, str]:
+    """Return a server's variables: ours, less our Python's paths, and with reporting off."""
     caches = {name: str(compile_cache / part) for name, part in _CACHES.items() if compile_cache}
     env = {
         **_ON_LOOPBACK,
@@ -83,6 +84,7 @@ def install_key_guard(folder: Path, key: str, env: Mapping[str, str]) -> dict[st
 
 
 def read_devices(devices: object) -> list[str] | None:
+    """Return the GPUs that `devices` in engine_args lists."""
     if devices is None:
         return None
     listed = devices if isinstance(devices, list | tuple) else str(devices).split(",")
@@ -93,7 +95,7 @@ def read_devices(devices: object) -> list[str] | None:
 
 
 def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
-    """Keys with underscores, however they were written. A bare flag becomes True."""
+    """Return arguments with underscores in their keys, and True for a bare flag."""
     found: dict[str, Any] = {}
     for written, value in args.items():
         key = written.lstrip("-").replace("-", "_")
@@ -102,8 +104,12 @@ def normalised(args: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str,
         key = aliases.get(key, key)
         if key in found:
             raise UnexpectedEngineArg(f"engine_args has {key} twice. Keep one.")
-        is_word = isinstance(value, str) and value.lower() in ("true", "false")
-        found[key] = True if value is None else typed(value) if is_word else value
+        if value is None:
+            found[key] = True
+        elif isinstance(value, str) and value.lower() in ("true", "false"):
+            found[key] = typed(value)
+        else:
+            found[key] = value
     return found
 
 
@@ -113,7 +119,7 @@ def as_word(value: Any) -> str:
 
 
 def flag_words(flag: str, value: Any) -> list[str]:
-    """No value can be mistaken for another flag."""
+    """Return a flag with its value, such that no value can be mistaken for another flag."""
     if isinstance(value, bool):
         return [flag] if value else []
     items = [as_word(item) for item in value] if isinstance(value, list | tuple) else None

@@ -27,6 +27,8 @@ _TURBOMIND = Support(
 
 
 class LmdeployEngine(ServerEngine):
+    """`lmdeploy serve api_server`."""
+
     name = "lmdeploy"
     upstream = UpstreamClient(
         "LMDeploy", LMDeployRequestFailed, LMDeployStreamBroken, LMDeployTimeout
@@ -41,7 +43,7 @@ class LmdeployEngine(ServerEngine):
         "cache_max_entry_count": values.number(float, 0, 1),
         "vision_max_batch_size": values.number(int, 1, 4096),
     }
-    statements = ("backend",)
+    url_args = ("backend",)
     switches = (
         *("enable_prefix_caching", "eager_mode", "trust_remote_code", "language_model_only"),
         *("enable_microbatch", "enable_eplb", "enable_abort_handling", "use_logn_attn"),
@@ -87,7 +89,7 @@ class LmdeployEngine(ServerEngine):
     def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         # Its /generate takes ids too, but has no seed and no minimum length.
         body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
-        body |= bodies.room(request, "max_completion_tokens", limits.context_length)
+        body |= bodies.length_field(request, "max_completion_tokens", limits.context_length)
         body |= bodies.chat_fields(request) | {
             "seed": request.seed,
             "return_token_ids": True,

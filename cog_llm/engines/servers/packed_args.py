@@ -44,7 +44,7 @@ _WORD = re.compile(r"\w[\w.+-]*|-1", re.ASCII)
 def packed_args(
     packed: Mapping[str, Any], own: Collection[str], aliases: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Return them in vLLM's present form, less those that the deployment's `own` replace."""
+    """Return a tarball's arguments in vLLM's present form, less the deployment's `own`."""
     args = normalised({key: value for key, value in packed.items() if value is not None}, aliases)
     retired = sorted(args.keys() & _RETIRED)
     if retired:

@@ -33,7 +33,7 @@ from .launching import KEY_GUARD
 from .upstream import Object, UpstreamClient
 
 _FILE = "extra_llm_api_options"
-# WorkerOptions that are no flags. These go into that file, and so does any that holds a mapping.
+# Options that are no flags. These go into that file, and so does any that holds a mapping.
 _IN_FILE = ("guided_decoding_backend", "enable_chunked_prefill", "sampler_type")
 # Before this release the default sampler ignores seeds and penalties, and the other one does not.
 # https://github.com/NVIDIA/TensorRT-LLM/issues/3700
@@ -56,6 +56,8 @@ def _is_1_3(version: str) -> bool:
 
 
 class TrtllmServeEngine(ServerEngine):
+    """`trtllm-serve`."""
+
     name = "trtllm-serve"
     upstream = UpstreamClient(
         name, TrtllmServeRequestFailed, TrtllmServeStreamBroken, TrtllmServeTimeout
@@ -71,9 +73,10 @@ class TrtllmServeEngine(ServerEngine):
     )
     aliases: ClassVar = {"tensor_parallel_size": "tp_size", "config": _FILE}
     readers: ClassVar = {_FILE: values.path}
-    statements = ("guided_decoding_backend", "sampler_type")
+    url_args = ("guided_decoding_backend", "sampler_type")
     switches = ("trust_remote_code", "enable_attention_dp")
-    sends_end_token = can_be_named = False
+    sends_end_token = False
+    can_be_named = False
     supports = THROUGH_TOKEN_IDS | {
         **dict.fromkeys(("temperature", "top_p", "top_k", "min_tokens", "ignore_eos"), YES),
         **dict.fromkeys(("seed", "min_p", "repetition_penalty"), _SAMPLER),
@@ -95,10 +98,12 @@ class TrtllmServeEngine(ServerEngine):
         return {"tokenizer": self.model.tokenizer_folder} if separate else {}
 
     def _take_file_options(self) -> Object:
+        """Take the options that are no flags out of `args`, for the server's YAML file."""
         args = self.args
         # Without a backend it takes a schema and ignores it. Without chunks, prompts end at 8,192.
         options: Object = {"guided_decoding_backend": "xgrammar", "enable_chunked_prefill": True}
-        if () < release(self._version) < _WHOLE_SAMPLER:
+        installed = release(self._version)
+        if installed and installed < _WHOLE_SAMPLER:
             options["sampler_type"] = _OTHER_SAMPLER
         path = args.pop(_FILE, None)
         if path:
@@ -148,4 +153,6 @@ class TrtllmServeEngine(ServerEngine):
         return "/v1/completions", body
 
     def read(self, choice: Object, request: EngineRequest) -> Chunk:
-        return Chunk(choice["token_ids"] if choice.get("text") else choice.get("token_ids") or [])
+        if choice.get("text"):  # which must not come without its ids
+            return Chunk(choice["token_ids"])
+        return Chunk(choice.get("token_ids") or [])

@@ -5,8 +5,12 @@ https://github.com/vllm-project/vllm/tree/main/vllm/entrypoints/openai
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
+
+import httpx
 
 from ...config import Settings, values
 from ...errors import (
@@ -26,7 +30,7 @@ from ...weights.model import Model
 from ..base import Chunk, EngineRequest, LogPatterns, Logprob
 from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
-from . import bodies, token_route
+from . import bodies
 from .engine import ServerConnection, ServerEngine
 from .launching import KEY_GUARD, normalised
 from .packed_args import packed_args
@@ -34,16 +38,19 @@ from .upstream import Object, UpstreamClient
 
 # A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
 _BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}
+_TOKEN_ROUTE_VERSION = "0.26."  # 0.35 keeps that route switched off
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 _LORAS_IN_A_BATCH = 8  # each takes GPU memory, in use or not
 
 
 def _read_length(value: Any) -> Any:
-    """vLLM's own words for "what fits" pass, and it then tells us the length."""
+    """Read max_model_len, which may be one of vLLM's own words for "whatever fits"."""
     return value if str(value) in ("auto", "-1") else values.number(int, 2, 2**31 - 1)(value)
 
 
 class VllmEngine(ServerEngine):
+    """`vllm serve`."""
+
     name = "vllm"
     upstream = UpstreamClient("vLLM", VLLMRequestFailed, VLLMStreamBroken, VLLMTimeout)
     timeout_error = VLLMTimeout
@@ -109,7 +116,8 @@ class VllmEngine(ServerEngine):
             "structured_outputs" in key.replace("-", "_") for key in self.settings.engine_args
         ):
             args["structured_outputs_config"] = _BOUNDED_SPACE
-        args |= _lora_args(self.model) if self.model.adapters else {}
+        if self.model.adapters:
+            args |= _lora_args(self.model)
         packed = self.model.predictor_config()
         if packed is None or self.settings.engine_url:
             return args
@@ -135,7 +143,7 @@ class VllmEngine(ServerEngine):
         self, client: StreamingClient, folder: Path | None
     ) -> ServerConnection | None:
         connection = await super().connect(client, folder)
-        return await token_route.if_faster(connection) if connection else None
+        return await _on_token_route_if_faster(connection) if connection else None
 
     def request_for(self, request: EngineRequest, limits: Limits) -> tuple[str, Object]:
         body = bodies.sampling_fields(request, self.supports) | bodies.grammar_fields(request)
@@ -143,7 +151,7 @@ class VllmEngine(ServerEngine):
         body |= {"min_tokens": request.min_tokens, "stop_token_ids": list(request.end_ids)}
         if request.messages:
             body |= bodies.chat_fields(request)
-            body |= bodies.room(request, "max_completion_tokens", limits.context_length)
+            body |= bodies.length_field(request, "max_completion_tokens", limits.context_length)
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
             if request.logprobs is not None:
                 body |= {"logprobs": True, "top_logprobs": request.logprobs}
@@ -164,18 +172,7 @@ class VllmEngine(ServerEngine):
             raise KeyError("token_ids")
         if request.logprobs is None or not ids:
             return Chunk(ids)
-        if request.messages:
-            rows = [
-                (
-                    row["token"],
-                    row["logprob"],
-                    {t["token"]: t["logprob"] for t in row["top_logprobs"]},
-                )
-                for row in choice["logprobs"]["content"]
-            ]
-        else:
-            columns = (choice["logprobs"][k] for k in ("tokens", "token_logprobs", "top_logprobs"))
-            rows = list(zip(*columns, strict=True))
+        rows = _logprob_rows(choice["logprobs"], is_chat=bool(request.messages))
         if request.scores:
             rows = rows[: len(request.prompt_ids)][-request.max_tokens :]
         if [_id(token) for token, _, _ in rows] != ids:
@@ -184,7 +181,42 @@ class VllmEngine(ServerEngine):
         return Chunk(ids, logprobs=logprobs)
 
 
+@dataclass(frozen=True, slots=True)
+class _TokenConnection(ServerConnection):
+    """Sends plain requests to the route that takes and gives only token ids.
+
+    For the version that cannot gather tokens, this spares vLLM's front end about as much. See
+    vllm/entrypoints/scale_out/token_in_token_out in vLLM 0.26.0.
+    """
+
+    def request_for(self, request: EngineRequest) -> tuple[str, Object]:
+        # These have another form there, or none.
+        has_more = request.messages or request.grammar or request.sampling.logit_bias
+        if has_more or request.logprobs is not None:
+            return ServerConnection.request_for(self, request)
+        options = bodies.sampling_fields(request, self.engine.supports)
+        options |= {"max_tokens": request.max_tokens, "min_tokens": request.min_tokens}
+        options |= {"stop_token_ids": list(request.end_ids), "detokenize": False}
+        body = {"token_ids": list(request.prompt_ids), "stream": options.pop("stream")}
+        return "/inference/v1/generate", body | {"sampling_params": options}
+
+
+async def _on_token_route_if_faster(usual: ServerConnection) -> ServerConnection:
+    """Switch to the token route once a trial has worked, since a proxy may not pass it on."""
+    other = _TokenConnection(usual.client, usual.capabilities, usual.engine, usual.served_name)
+    try:
+        response = await usual.client.get("/version", timeout=10)
+        if response.json()["version"].startswith(_TOKEN_ROUTE_VERSION):
+            trial = EngineRequest(prompt_ids=[0], max_tokens=1)
+            async with aclosing(other.generate(trial)) as chunks:
+                return other if [chunk async for chunk in chunks if chunk.ids] else usual
+    except (httpx.HTTPError, CogLLMError, ValueError, LookupError, TypeError, AttributeError):
+        pass
+    return usual
+
+
 def _lora_args(model: Model) -> Object:
+    """Return the flags that make room for the model's adapters."""
     count = len(model.adapters)
     highest = max(adapter.rank for adapter in model.adapters.values())
     rank = next((rank for rank in _LORA_RANKS if rank >= highest), highest)
@@ -192,7 +224,21 @@ def _lora_args(model: Model) -> Object:
     # https://github.com/vllm-project/vllm/blob/main/vllm/lora/ops/torch_ops/lora_ops.py
     slots = min(count, _LORAS_IN_A_BATCH) if count_gpus() else count + 1
     args = {"enable_lora": True, "max_lora_rank": rank, "max_loras": slots}
-    return args | ({"max_cpu_loras": count} if count > slots else {})
+    if count > slots:
+        args["max_cpu_loras"] = count
+    return args
+
+
+def _logprob_rows(logprobs: Object, *, is_chat: bool) -> list[tuple[str, float, Object]]:
+    """Return each token with its log-prob and its alternatives, from either route's form."""
+    if not is_chat:
+        columns = (logprobs[name] for name in ("tokens", "token_logprobs", "top_logprobs"))
+        return list(zip(*columns, strict=True))
+    rows = []
+    for row in logprobs["content"]:
+        top = {other["token"]: other["logprob"] for other in row["top_logprobs"]}
+        rows.append((row["token"], row["logprob"], top))
+    return rows
 
 
 def _id(token: str) -> int:
@@ -200,5 +246,6 @@ def _id(token: str) -> int:
 
 
 def _best(top: Mapping[str, float], count: int) -> list[tuple[int, float]]:
-    """vLLM adds the chosen token to the alternatives, even if it is not among the best."""
-    return sorted(((_id(t), value) for t, value in top.items()), key=lambda pair: -pair[1])[:count]
+    """Return the `count` likeliest alternatives. vLLM adds the chosen token to them."""
+    pairs = [(_id(token), value) for token, value in top.items()]
+    return sorted(pairs, key=lambda pair: -pair[1])[:count]

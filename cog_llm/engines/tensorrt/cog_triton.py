@@ -17,7 +17,7 @@ _DEFAULT_BATCH_SIZE = 64
 
 
 def generate_configs(config: Mapping[str, Any]) -> None:
-    """Take either form of cog-triton's config, or its `server` section."""
+    """Write each model's config, from either form of cog-triton's or its `server` section."""
     for model, entry in cog_triton.server_models(config).items():
         args = entry.get("args") or {}
         template = Path(entry.get("template") or f"triton_templates/{model}/config.pbtxt")

@@ -20,6 +20,8 @@ _FIRST_WITH_GRAMMARS = (0, 19)
 
 
 class TensorRtEngine(TritonEngine):
+    """Triton's `tensorrtllm` backend, on an engine that trtllm-build made."""
+
     name = "tensorrt-llm"
     loads = (Kind.TENSORRT,)
     memory_advice = (
@@ -78,6 +80,7 @@ def _check_settings(build: EngineBuild, settings: Settings) -> None:
 
 
 def _check_fit(build: EngineBuild, installation: Installation) -> None:
+    """Refuse an engine that was built by another version, or for more GPUs than there are."""
     built = str(build.version or "0.6 or older")
     installed = installation.version
     if release(built) < OLDEST or (installed and _base(built) != _base(installed)):
@@ -96,5 +99,5 @@ def _check_fit(build: EngineBuild, installation: Installation) -> None:
 
 
 def _base(version: str) -> str:
-    """Post-releases and local builds change only the packaging."""
+    """Drop a version's post-release and local parts, which change only the packaging."""
     return re.sub(r"\.post\d+|\+.*", "", version)

@@ -20,13 +20,15 @@ _USE_IMAGE = "Run in the GPU image, which is built on NVIDIA's trtllm-python-py3
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Major and minor, or nothing if this is not a version."""
+    """Return a version's major and minor numbers, or nothing if it is not a version."""
     match = re.match(r"(\d+)\.(\d+)", version)
     return tuple(map(int, match.groups())) if match else ()
 
 
 @dataclass(frozen=True, slots=True)
 class Installation:
+    """What this machine has for running a TensorRT-LLM engine."""
+
     tritonserver: Path
     backends: Path
     mpirun: str
@@ -35,6 +37,7 @@ class Installation:
 
     @classmethod
     def find(cls, settings: Settings) -> "Installation":
+        """Look for each part, and raise EngineUnavailable with all that is missing."""
         tritonserver = _find_tritonserver(settings)
         backends = settings.triton_backend_dir or tritonserver.resolve().parent.parent / "backends"
         version = installed_version()
@@ -73,7 +76,7 @@ def _find_tritonserver(settings: Settings) -> Path:
 
 
 def installed_version(*prefixes: Path) -> str | None:
-    """From the package's record, since it lives in another Python and takes long to import."""
+    """Read TensorRT-LLM's version from its package's record, in whichever Python has it."""
     for prefix in [
         *prefixes,
         *(Path(folder).parent for folder in os.get_exec_path()),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...config import values as v
+from ...config import values
 from ...errors import UnexpectedEngineArg
 from ..args import read_engine_args
 from ..triton.repository import parameter_lines, render_config
@@ -43,16 +43,16 @@ def _tree(value: Any) -> str:
 
 
 def _batching(value: Any) -> str:
-    return str(v.choice("inflight_fused_batching", "inflight_batching")(value))
+    return str(values.choice("inflight_fused_batching", "inflight_batching")(value))
 
 
-_COUNT = v.number(int, 0, 2**63 - 1)
-_SHARE = v.number(float, 0, 1)
+_COUNT = values.number(int, 0, 2**63 - 1)
+_SHARE = values.number(float, 0, 1)
 # The backend takes a value that it cannot parse for one that is missing, so check them here.
-_ARGS: dict[str, v.Reader] = {
-    "triton_max_batch_size": v.number(int, 1, 2**31 - 1),
+_ARGS: dict[str, values.Reader] = {
+    "triton_max_batch_size": values.number(int, 1, 2**31 - 1),
     "batching_strategy": _batching,
-    "batch_scheduler_policy": v.choice("guaranteed_no_evict", "max_utilization"),
+    "batch_scheduler_policy": values.choice("guaranteed_no_evict", "max_utilization"),
     **dict.fromkeys(
         (
             *("max_queue_delay_microseconds", "max_queue_size", "max_beam_width"),
@@ -73,22 +73,23 @@ _ARGS: dict[str, v.Reader] = {
             *("normalize_log_probs", "multi_block_mode", "cuda_graph_mode"),
             "enable_context_fmha_fp32_acc",
         ),
-        v.flag,
+        values.flag,
     ),
     "max_attention_window_size": _numbers,
     "gpu_device_ids": _devices,
     "medusa_choices": _tree,
     "eagle_choices": _tree,
-    "decoding_mode": v.choice(
+    "decoding_mode": values.choice(
         *("top_k", "top_p", "top_k_top_p", "beam_search"),
         *("medusa", "redrafter", "lookahead", "eagle"),
     ),
-    "xgrammar_tokenizer_info_path": v.name,
+    "xgrammar_tokenizer_info_path": values.name,
 }
 _TEMPLATE_DEFAULTS = {"max_queue_delay_microseconds": 0, "max_queue_size": 0}
 
 
 def read_args(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `engine_args`, and return them in the forms that the backend reads."""
     for key, value in given.items():
         if key.startswith("lora_") and value is not None:
             raise UnexpectedEngineArg(
@@ -107,10 +108,10 @@ def read_args(given: Mapping[str, Any]) -> dict[str, Any]:
 def model_config(
     engine_folder: Path, args: Mapping[str, Any], max_batch_size: int, *, has_grammars: bool = True
 ) -> str:
-    """`has_grammars` says whether the installed backend reads a request's JSON schema."""
+    """Return the config.pbtxt. `has_grammars` says whether the backend reads a schema."""
     rest = dict(args)
     defaults = _TEMPLATE_DEFAULTS | {"triton_max_batch_size": max_batch_size}
-    values = {name: rest.pop(name, default) for name, default in defaults.items()}
+    placeholders = {name: rest.pop(name, default) for name, default in defaults.items()}
     vocabulary = engine_folder / rest.pop("xgrammar_tokenizer_info_path", GRAMMAR_FILE)
     enforces_schemas = has_grammars and vocabulary.is_file()
     if "xgrammar_tokenizer_info_path" in args and not enforces_schemas:
@@ -130,5 +131,5 @@ def model_config(
         "xgrammar_tokenizer_info_path": vocabulary if enforces_schemas else "",
     }
     return render_config(
-        "tensorrt_llm", values | {"parameters": parameter_lines(parameters | rest)}
+        "tensorrt_llm", placeholders | {"parameters": parameter_lines(parameters | rest)}
     )

@@ -80,6 +80,7 @@ def _stated_limits(model: Model, settings: Settings) -> Limits:
 async def connect_to_triton(
     client: StreamingClient, stated: Capabilities, pad_id: int | None = None
 ) -> Connection | None:
+    """Read a Triton's model and return a connection to it, or None if it is not ready."""
     about = await _get_object(client, "/v2")
     if "restricted" in str(about.get("error")):
         raise EngineKeyRejected(f"The Triton at engine_url wants a key. Set {KEY_VARIABLE}.")
@@ -94,6 +95,8 @@ async def connect_to_triton(
 
 @dataclass(frozen=True, slots=True)
 class TritonConnection(Connection):
+    """Streams replies from a Triton, and checks that each is whole, since it marks no end."""
+
     model: TritonModel
     pad_id: int | None
 
@@ -113,7 +116,7 @@ class TritonConnection(Connection):
                         chunk = parse_chunk(message, request.logprobs is not None)
                         heard = True
                         if chunk.ids:
-                            count = count + len(chunk.ids)
+                            count += len(chunk.ids)
                             last_id = chunk.ids[-1]
                         yield chunk
                 events.finish()
@@ -133,6 +136,7 @@ class TritonConnection(Connection):
 
 
 def parse_chunk(data: str, with_logprobs: bool = False) -> Chunk:
+    """Return the ids and log-probs in one event, or raise the error that it reports."""
     try:
         content = loads(data)
     except ValueError:
@@ -167,6 +171,7 @@ def _as_list(tensor: Any) -> list[Any]:
 
 
 def triton_error(message: str) -> CogLLMError:
+    """Return our error for a message of Triton's."""
     error = find_error(message)
     if error:  # the CPU engine's model speaks in our codes
         return error

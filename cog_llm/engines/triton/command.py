@@ -13,7 +13,7 @@ from ...system.process.guardian import SHARED_MEMORY
 from ..base import Launch
 from .tensors import MODEL_NAME
 
-_VITAL = ("tritonserver", "triton_python_backend_stub")
+_REQUIRED_PROCESSES = ("tritonserver", "triton_python_backend_stub")
 _APIS = (
     *("health", "metadata", "inference", "shared-memory", "model-config", "model-repository"),
     *("statistics", "trace", "logging"),
@@ -23,13 +23,13 @@ _MPI_FOLDERS = ("/usr/local/mpi/bin", "/opt/hpcx/ompi/bin")
 
 
 def pytriton_folder() -> Path | None:
-    """Where the nvidia-pytriton wheel keeps Triton. Importing it would take seconds."""
+    """Find Triton in the nvidia-pytriton wheel, without the seconds that its import takes."""
     spec = importlib.util.find_spec("pytriton")
     return Path(spec.origin).parent / "tritonserver" if spec and spec.origin else None
 
 
 def find_mpirun(*, prefer_wheel: bool) -> str:
-    """TensorRT-LLM needs the MPI it was built with, which comes before the wheel's."""
+    """Find mpirun. TensorRT-LLM needs the system's, with which it was built."""
     system = [*os.get_exec_path(), *_MPI_FOLDERS]
     wheel = [str(Path(sys.executable).parent)]
     folders = wheel + system if prefer_wheel else system + wheel
@@ -51,6 +51,7 @@ def triton_launch(
     flags: Sequence[str] = (),
     env: Mapping[str, str] = os.environ,
 ) -> Launch:
+    """Return the command for one rank or for `world_size` of them. Only the first listens."""
     folder = repository.parent
     ranks = []
     for rank in range(world_size):
@@ -75,12 +76,13 @@ def triton_launch(
             command += [f"--load-model={MODEL_NAME}"]
         ranks.append(command)
     if mpirun is None:
-        return Launch(ranks[0], env, _VITAL)
+        return Launch(ranks[0], env, _REQUIRED_PROCESSES)
     # By default, mpirun pins each rank to one core.
     command = [mpirun, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    for rank, words in enumerate(ranks):
-        command += [*([":"] if rank else []), "-n", "1", *words]
-    return Launch(command, {**env, **_mpi_scratch(folder)}, _VITAL)
+    command += ["-n", "1", *ranks[0]]
+    for words in ranks[1:]:
+        command += [":", "-n", "1", *words]
+    return Launch(command, {**env, **_mpi_scratch(folder)}, _REQUIRED_PROCESSES)
 
 
 def _mpi_scratch(folder: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from .tensors import MODEL_NAME
 
 
 def escape(value: object) -> str:
-    """A value as the inside of a protobuf string, so that no text can end it early."""
+    """Write a value as the inside of a protobuf string, so that no text can end it early."""
     text = str(value).lower() if isinstance(value, bool) else str(value)
     return "".join(
         chr(byte) if 0x20 <= byte < 0x7F and chr(byte) not in "\\\"'" else f"\\{byte:03o}"
@@ -26,18 +26,17 @@ def parameter_lines(parameters: Mapping[str, object]) -> str:
     )
 
 
-def fill_template(path: Path, values: Mapping[str, object]) -> str:
+def render_config(template: str, values: Mapping[str, object]) -> str:
+    """Fill in the config.pbtxt of one of the models in triton_model_repo/."""
+    path = TRITON_MODELS / template / "config.pbtxt"
     try:
         return Template(path.read_text()).substitute(values)
     except KeyError as error:
         raise InvalidConfig(f"{path} has the placeholder {error}, which has no value.") from None
 
 
-def render_config(template: str, values: Mapping[str, object]) -> str:
-    return fill_template(TRITON_MODELS / template / "config.pbtxt", values)
-
-
 def write_repository(folder: Path, config: str, entry_point: Path | None = None) -> Path:
+    """Write a repository of one model into a run folder, and return its path."""
     version = folder / "models" / MODEL_NAME / "1"
     version.mkdir(parents=True)
     (version.parent / "config.pbtxt").write_text(config)

@@ -77,14 +77,17 @@ class TritonModel:
         )
 
     def narrow(self, stated: Capabilities) -> Capabilities:
+        """Return the capabilities that this model's inputs and limits leave."""
         supports = dict(OPENVINO_SUPPORTS if self.is_openvino else TENSORRT_SUPPORTS)
         for option in supports.keys() & TENSORS:
-            needed = {TENSORS[option], *(_REQUIRED_TO_SAMPLE if option == "temperature" else ())}
+            needed = {TENSORS[option]}
+            if option == "temperature":
+                needed |= _REQUIRED_TO_SAMPLE
             for tensor in sorted(name for name in needed if not self._names(name)):
                 supports[option] = Support(needs=f"a Triton model with the input '{tensor}'")
         if "logit_bias" in supports and not stated.limits.vocab_size:
             supports["logit_bias"] = Support(needs="the vocab_size in the model's config.json")
-        met = frozenset([_XGRAMMAR.needs] * self.has_grammars)
+        met = frozenset([_XGRAMMAR.needs] if self.has_grammars else [])
         limits = stated.limits.within(self.context_length)
         return replace(
             stated, limits=limits, supports=supports, met=met, writes_grammars=self.is_openvino
@@ -93,6 +96,7 @@ class TritonModel:
     def body(
         self, request: EngineRequest, pad_id: int | None, vocab_size: int | None
     ) -> dict[str, Any]:
+        """Return the JSON for `generate_stream`."""
         tensors = _sampling(request) | {
             "input_ids": list(request.prompt_ids),
             "input_lengths": len(request.prompt_ids),
@@ -110,9 +114,10 @@ class TritonModel:
         }
         biases = request.sampling.logit_bias
         if biases:  # as a value for every token of the vocabulary
-            tensors["embedding_bias"] = dense = [0.0] * (vocab_size or 0)
+            dense = [0.0] * (vocab_size or 0)
             for token_id, bias in biases.items():
                 dense[token_id] = bias
+            tensors["embedding_bias"] = dense
         # TensorRT-LLM would obey these before min_tokens. Unsent, they still end the reply
         # when we see them.
         others = list(request.end_ids[1:])
@@ -122,7 +127,7 @@ class TritonModel:
         return {known: value for name, value in given.items() for known in self._names(name)}
 
     def _names(self, name: str) -> frozenset[str]:
-        """Both, where a model declares both: its backend then reads the one it knows."""
+        """Return the names that the model has for a tensor. Of two, it reads the one it knows."""
         return self.inputs & {name, _OLDER_NAMES.get(name, name)}
 
 

@@ -27,7 +27,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def _processes() -> Iterator[tuple[int, int, int]]:
-    """The id, parent and session of each live process."""
+    """Yield the id, the parent and the session of each live process."""
     for entry in os.scandir("/proc"):
         if entry.name.isdigit():
             with contextlib.suppress(OSError, ValueError):
@@ -52,13 +52,14 @@ def _kill(pids: list[int]) -> None:
 
 
 def _is_tracker(pid: int) -> bool:
-    """Python's own cleaner, which unlinks the others' shared memory once they have ended."""
+    """Say whether this is Python's cleaner, which frees shared memory once its users end."""
     with contextlib.suppress(OSError):
         return b"multiprocessing.resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
     return False
 
 
 def kill_session(session: int) -> None:
+    """Kill every other process of a session, and wait until they are gone."""
     started = time.monotonic()
     # Bounded, since a process stuck in a driver cannot be killed.
     while (members := session_members(session)) and (waited := time.monotonic() - started) < 10:

@@ -14,7 +14,7 @@ MARKER_VARIABLE = "COG_LLM_RUN"
 
 
 class RunFolder:
-    """Locked for as long as its owner lives, which is how a later start knows it is stale."""
+    """A temporary folder. It is locked while its owner lives, so a later start can tell."""
 
     def __init__(self) -> None:
         try:
@@ -35,6 +35,7 @@ class RunFolder:
 
 
 def sweep() -> None:
+    """Remove this user's run folders whose owners have died, and end what they left running."""
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError), (folder / "lock").open() as lock:
             if folder.lstat().st_uid == os.getuid():

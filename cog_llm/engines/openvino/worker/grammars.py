@@ -10,14 +10,14 @@ import contextlib
 import os
 import tempfile
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ....errors import CogLLMError, EngineUnavailable, InvalidSchema
@@ -34,14 +34,24 @@ _REMEMBERED_CHARS = 16 << 20
 _NICENESS = 12
 
 
+class _Compiled(NamedTuple):
+    grammar: Grammar
+    ebnf: str
+
+
+def _size(compiled: _Compiled) -> int:
+    return min(len(compiled.grammar.text) + len(compiled.ebnf), _REMEMBERED_CHARS)  # so any fits
+
+
 class Grammars:
+    """Compiles the waiting jobs' grammars, one at a time, and remembers the recent ones."""
+
     def __init__(self, options: WorkerOptions, tokenizer: Any) -> None:
         self._options = options
         self._tokenizer = tokenizer
         self._thread = ThreadPoolExecutor(1, initializer=_yield_to_others)
         self._toy: GenAiPipeline | None = None
-        self._compiled: OrderedDict[Grammar, str] = OrderedDict()
-        self._chars = 0
+        self._compiled: LRUCache[Grammar, _Compiled] = LRUCache(_REMEMBERED_CHARS, _size)
         self._current: tuple[Grammar, Future[str]] | None = None
 
     def prepare(self, waiting: Iterable[Job]) -> list[tuple[Job, CogLLMError]]:
@@ -55,27 +65,19 @@ class Grammars:
                 wanting.setdefault(job.request.grammar, []).append(job)
         failed = []
         if self._current and self._current[1].done():
-            (grammar, outcome) = self._current
+            grammar, outcome = self._current
             self._current = None
             try:
-                self._remember(grammar, outcome.result())
+                self._compiled[grammar] = _Compiled(grammar, outcome.result())
             except CogLLMError as error:
                 failed = [(job, error) for job in wanting.pop(grammar, ())]
         for grammar, jobs in wanting.items():
             if grammar in self._compiled:
-                self._compiled.move_to_end(grammar)
                 for job in jobs:
-                    job.ebnf = self._compiled[grammar]
+                    job.ebnf = self._compiled[grammar].ebnf
             elif not self._current:
                 self._current = grammar, self._thread.submit(self._compile, grammar)
         return failed
-
-    def _remember(self, grammar: Grammar, ebnf: str) -> None:
-        self._compiled[grammar] = ebnf
-        self._chars += len(grammar.text) + len(ebnf)
-        while self._chars > _REMEMBERED_CHARS and len(self._compiled) > 1:
-            oldest, rules = self._compiled.popitem(last=False)
-            self._chars -= len(oldest.text) + len(rules)
 
     def _compile(self, grammar: Grammar) -> str:
         ebnf = ebnf_of(grammar)
@@ -96,6 +98,7 @@ class Grammars:
         return ebnf
 
     def _new_toy(self) -> GenAiPipeline:
+        """Build a pipeline with the real vocabulary and a model of one tiny layer."""
         size = self._options.vocab_size
         shape = Architecture(size, 16, 16, [Layer()], 1, 1, 16, 1e-5, 64)
         with tempfile.TemporaryDirectory(dir=".") as folder:  # in the run folder
@@ -112,6 +115,8 @@ def _yield_to_others() -> None:
 
 
 class _Zeros:
+    """The toy model's weights."""
+
     def __contains__(self, name: str) -> bool:
         return False
 

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 from ....errors import CogLLMError
 from ...base import EngineRequest, Logprob
 from ...resume import lost_state
-from .prefixes import Lineage
+from .prefix_cache import Lineage
 
 
 class Client(Protocol):
+    """Where a job's tokens go."""
+
     def send(self, ids: Sequence[int], logprobs: Sequence[Logprob], *, last: bool) -> None: ...
 
     def fail(self, error: CogLLMError) -> None: ...
@@ -20,14 +22,16 @@ class Client(Protocol):
 
 @dataclass(eq=False)
 class Job:
+    """A request, and how far the scheduler has got with it."""
+
     request: EngineRequest
     client: Client
     ebnf: str = ""  # of its grammar, once that is compiled
     ids: list[int] = field(default_factory=list)  # generated so far
     sent: int = 0  # how many of those its client has
-    logprobs: list[Logprob] = field(default_factory=list)  # of the others
+    logprobs: list[Logprob] = field(default_factory=list)  # of the ids not yet sent
     earlier: list[int] = field(default_factory=list)  # what it had made before it started over
-    replays: bool = True  # if it must, until that has once gone another way
+    replays: bool = True  # it may start over, until a replay has once gone another way
     handle: Any = None  # the pipeline's, while the job runs
     silent: bool = True  # since the last round of heartbeats
     abandoned: bool = False  # by its client
@@ -37,13 +41,13 @@ class Job:
     lineage: Lineage | None = None  # of what it was last given, until it has a block to itself
 
     def rewind(self) -> None:
-        """Where its ids are not all of its state, only making them again brings that back."""
+        """Prepare a preempted job to start over, if its ids alone cannot restore its state."""
         if self.replays and (lost_state(self.request) or not self.request.sampling.greedy):
             self.earlier = max(self.earlier, self.ids, key=len)
             self.ids = []
 
     def take(self, ids: list[int], logprobs: list[Logprob]) -> bool:
-        """False if they are not the ids that it made the first time, which then stand."""
+        """Add new ids. Return False if a replay differs from the first run, which then stands."""
         known = self.earlier[len(self.ids) : len(self.ids) + len(ids)]
         if ids[: len(known)] != known:
             self.ids = self.earlier
@@ -55,6 +59,7 @@ class Job:
         return True
 
     def flush(self, *, last: bool = False) -> None:
+        """Send the client the ids that it has not had."""
         if not self.abandoned and (last or self.sent < len(self.ids)):
             self.client.send(self.ids[self.sent :], self.logprobs, last=last)
             self.sent = len(self.ids)
@@ -71,11 +76,10 @@ class Job:
 
     @property
     def reach(self) -> int:
-        """Its length once it has caught up."""
+        """The job's length once a replay has caught up."""
         return len(self.request.prompt_ids) + max(len(self.ids), len(self.earlier))
 
     @property
     def final_length(self) -> int:
-        return len(self.request.prompt_ids) + (
-            0 if self.request.scores else self.request.max_tokens
-        )
+        new_tokens = 0 if self.request.scores else self.request.max_tokens
+        return len(self.request.prompt_ids) + new_tokens

@@ -24,6 +24,8 @@ _LONG_REPLIES = 8
 
 
 class KVBudget:
+    """Counts the blocks that jobs need, against those that the cache has."""
+
     def __init__(self, kv_blocks: int, speculative_tokens: int) -> None:
         self._kv_blocks = kv_blocks
         self._speculative_tokens = speculative_tokens
@@ -31,19 +33,18 @@ class KVBudget:
         self._long_reply = min(_LONG_REPLY, kv_blocks * BLOCK_TOKENS // _LONG_REPLIES)
 
     def blocks_needed(self, jobs: Iterable[Job], ahead: int = _HEADROOM) -> int:
-        return sum(
-            blocks_for(
-                min(max(job.reach + ahead, self._reserved_length(job)), job.final_length)
-                + self._speculative_tokens
-            )
-            for job in jobs
-        )
+        """Count the blocks that let each job grow by `ahead` tokens."""
+        blocks = 0
+        for job in jobs:
+            length = min(max(job.reach + ahead, self._reserved_length(job)), job.final_length)
+            blocks += blocks_for(length + self._speculative_tokens)
+        return blocks
 
     def is_exceeded(self, running: Iterable[Job]) -> bool:
         return self.blocks_needed(running, self._next_steps) > self._kv_blocks
 
     def to_preempt(self, running: Sequence[Job]) -> Iterator[Job]:
-        """In order, for as long as that is needed."""
+        """Yield the jobs to preempt, youngest first, until the rest fit."""
         if not self.is_exceeded(running):
             return
         youngest_first = running[::-1]
@@ -54,4 +55,5 @@ class KVBudget:
                 yield job
 
     def _reserved_length(self, job: Job) -> int:
+        """Return the length that a job reserves at its start, which is 0 for most."""
         return len(job.request.prompt_ids) + self._long_reply if lost_state(job.request) else 0

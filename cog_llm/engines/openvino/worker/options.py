@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WorkerOptions:
+    """The settings of the CPU engine's worker."""
+
     model: str
     vocabulary: str
     vocab_size: int
@@ -27,7 +29,7 @@ class WorkerOptions:
 
     @property
     def step_tokens(self) -> int:
-        """Every running sequence needs a place in each step, or prompts would starve."""
+        """The tokens in one step: more than all running sequences take, or prompts starve."""
         return max(
             self.max_num_batched_tokens, self.max_sequences * (1 + self.speculative_tokens) + 1
         )

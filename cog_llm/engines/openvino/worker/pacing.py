@@ -9,7 +9,7 @@ _SLOWDOWN = 3.5
 
 
 class Pacer:
-    """Goes by the clock, since the right amount depends on the machine, the model and the load."""
+    """Times the steps, since the right amount depends on the machine, the model and the load."""
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
@@ -18,12 +18,12 @@ class Pacer:
         self._plain_seconds: deque[float] = deque(maxlen=8)
 
     def tokens(self, streams: int) -> int:
-        """Whole blocks, since the pipeline would prefill a part-filled one again."""
+        """Return the next stage's size, in whole blocks: a part-filled one is prefilled again."""
         most = min(int(self._affordable), self._step_tokens - streams)
         return max(most // BLOCK_TOKENS, 1) * BLOCK_TOKENS
 
     def record(self, seconds: float, streams: int, prompt_tokens: int) -> None:
-        """Prompts that take more than one step say nothing about this one's work."""
+        """Note a step's time, unless its prompts took more than that one step."""
         if not prompt_tokens:
             self._plain_seconds.append(seconds)
         elif self._plain_seconds and BLOCK_TOKENS <= prompt_tokens <= self._step_tokens - streams:

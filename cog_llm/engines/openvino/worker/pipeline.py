@@ -14,6 +14,8 @@ from .options import WorkerOptions
 
 @dataclass(slots=True)
 class StepOutput:
+    """What one request has made since it was last read."""
+
     ids: list[int]
     logprobs: list[Logprob]
     finished: bool
@@ -34,6 +36,8 @@ def cpu_properties(options: WorkerOptions) -> dict[str, Any]:
 
 
 class GenAiPipeline:
+    """A model that takes requests at any time, and moves them all on at each step."""
+
     def __init__(self, options: WorkerOptions, tokenizer: Any = None) -> None:
         config = genai.SchedulerConfig()
         config.num_kv_blocks = options.kv_blocks
@@ -43,26 +47,27 @@ class GenAiPipeline:
         config.enable_prefix_caching = options.enable_prefix_caching
         self.tokenizer = tokenizer or genai.Tokenizer(options.vocabulary)
         self._speculative_tokens = options.speculative_tokens
-        properties = cpu_properties(options) | (
-            {"prompt_lookup": True} if self._speculative_tokens else {}
-        )
+        properties = cpu_properties(options)
+        if options.prompt_lookup:
+            properties["prompt_lookup"] = True
         self._pipeline = genai.ContinuousBatchingPipeline(
             options.model, self.tokenizer, config, "CPU", **properties
         )
         self._request_ids = itertools.count()
 
     def add(self, request: EngineRequest, ebnf: str = "") -> Any:
+        """Start a request, and return the handle through which it is read and cancelled."""
         ids = _tensor(request)
-        config = _generation(request, ebnf)
+        config = _generation_config(request, ebnf)
         if self._speculative_tokens:
             config.num_assistant_tokens = self._speculative_tokens
             config.max_ngram_size = 3
         return self._pipeline.add_request(next(self._request_ids), ids, config)
 
     def compile(self, ebnf: str) -> None:
-        """Only `generate` lets other threads run meanwhile."""
+        """Compile a grammar by generating one token, which lets other threads run."""
         request = EngineRequest([0], max_tokens=1, end_ids=[0])
-        self._pipeline.generate([_tensor(request)], [_generation(request, ebnf)])
+        self._pipeline.generate([_tensor(request)], [_generation_config(request, ebnf)])
 
     def has_work(self) -> bool:
         return bool(self._pipeline.has_non_finished_requests())
@@ -88,7 +93,7 @@ def _tensor(request: EngineRequest) -> Any:
     return ov.Tensor(np.array([request.prompt_ids], np.int64))
 
 
-def _generation(request: EngineRequest, ebnf: str) -> Any:
+def _generation_config(request: EngineRequest, ebnf: str) -> Any:
     sampling = request.sampling
     config = genai.GenerationConfig()
     config.max_new_tokens = request.max_tokens

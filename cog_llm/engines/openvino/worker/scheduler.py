@@ -1,6 +1,6 @@
 """The worker's one thread: admit what fits, take a step, send the tokens.
 
-The pipeline has three faults that this works around. `prefixes.py` explains one.
+The pipeline has three faults that this works around. `prefix_cache.py` explains one.
 
 It crashes when its KV cache is overcommitted, so `kv_budget.py` accounts for every block.
 
@@ -23,28 +23,29 @@ from ....errors import CogLLMError, InvalidArgument, KVCacheTooSmall, Unsupporte
 from ... import resume
 from ...base import EngineRequest
 from ..capacity import BLOCK_TOKENS, SPARE_BLOCKS, blocks_for
-from .cached_blocks import CachedBlocks
 from .grammars import Grammars
 from .job import Job
 from .kv_budget import KVBudget
 from .options import WorkerOptions
 from .pacing import Pacer
 from .pipeline import GenAiPipeline
-from .prefixes import Prefixes
+from .prefix_cache import CachedBlocks, Prefixes
 from .scorer import Scorer
 
 # Triton notices that a client has left only when it has something to send it.
 HEARTBEAT_SECONDS = 0.25
 # About how many tokens of prompts the pipeline is given at a time.
-_STAGE = 16 * BLOCK_TOKENS
+_STAGE_TOKENS = 16 * BLOCK_TOKENS
 # Many streams are sent to less often, to keep that within this share of the time, up to a point.
-_SENDING = 0.02
+_SENDING_SHARE = 0.02
 _MAX_INTERVALS = 5
 # The pipeline would count its speculative tokens among them, and end too early.
 _NO_MINIMUM = "With prompt_lookup, the openvino engine cannot honour min_tokens. Leave it out."
 
 
 class Scheduler:
+    """Continuous batching of jobs over the pipeline, within its KV cache."""
+
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._pipeline = GenAiPipeline(options)
@@ -60,17 +61,18 @@ class Scheduler:
         self._running: list[Job] = []  # they hold blocks; the oldest is first
         self._between_stages: deque[Job] = deque()  # of the running, those not in the pipeline
         self._releasing = False  # blocks of a cancelled job are still held
-        self._last_heartbeat = self._next_flush = 0.0
+        self._last_heartbeat = 0.0
+        self._next_flush = 0.0
 
     def submit(self, job: Job) -> None:
-        """Safe to call from any thread."""
+        """Add a job. This is safe to call from any thread."""
         self._arrivals.put(job)
 
     def close(self) -> None:
         self._arrivals.put(None)
 
     def step(self) -> bool:
-        """Wait for work and do one step of it. False once closed."""
+        """Wait for work and do one step of it. Return False once closed."""
         if not self._take_arrivals():
             return False
         if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
@@ -81,12 +83,12 @@ class Scheduler:
         self._preempt_if_needed()
         if not self._releasing:
             # New prompts may go before a long one's next stage, but only once.
-            self._next_stages([job for job in self._between_stages if job.passed_over])
+            self._start_next_stages([job for job in self._between_stages if job.passed_over])
             self._admit()
-            self._next_stages(list(self._between_stages))
+            self._start_next_stages(list(self._between_stages))
         if self._pipeline.has_work():
             self._run_pipeline()
-            self._deliver()
+            self._collect_outputs()
             self._flush()
         self._releasing = False
         if self._can_score():
@@ -104,41 +106,43 @@ class Scheduler:
     def _run_pipeline(self) -> None:
         started = time.perf_counter()
         self._pipeline.step()
-        streams = self._generating()
+        streams = self._decoding_count()
         if streams:
             prefilling = sum(job.prefilling for job in self._running)
             self._pacer.record(time.perf_counter() - started, streams, prefilling)
 
-    def _generating(self) -> int:
+    def _decoding_count(self) -> int:
         return sum(1 for job in self._running if job.handle and not job.prefilling)
 
     def _can_score(self) -> bool:
         return bool(self._scoring) and self._scorer.is_ready()
 
     def _take_arrivals(self) -> bool:
+        """Queue the new jobs, waiting for one if there is no work. Return False once closed."""
         busy = self._running or self._pipeline.has_work() or self._can_score()
         # Jobs that wait while nothing runs are waiting for another thread's work.
-        patience = 0 if busy else 0.005 if self._waiting or self._scoring else None
+        idle_timeout = 0.005 if self._waiting or self._scoring else None
+        timeout = 0 if busy else idle_timeout
         with contextlib.suppress(queue.Empty):
-            while job := self._arrivals.get(patience != 0, patience):
-                patience = 0
-                if (
-                    blocks_for(job.final_length + self._options.speculative_tokens)
-                    > self._options.kv_blocks
-                ):
-                    job.client.fail(self._too_large(job))
-                elif (
-                    self._options.speculative_tokens
-                    and job.request.min_tokens
-                    and job.request.end_ids
-                ):
-                    job.client.fail(UnsupportedOption(_NO_MINIMUM, "min_tokens"))
-                else:
-                    (self._scoring if job.request.scores else self._waiting).append(job)
+            while job := self._arrivals.get(timeout != 0, timeout):
+                timeout = 0
+                self._enqueue(job)
             return False
         return True
 
+    def _enqueue(self, job: Job) -> None:
+        speculative_tokens = self._options.speculative_tokens
+        if blocks_for(job.final_length + speculative_tokens) > self._options.kv_blocks:
+            job.client.fail(self._too_large(job))
+        elif speculative_tokens and job.request.min_tokens and job.request.end_ids:
+            job.client.fail(UnsupportedOption(_NO_MINIMUM, "min_tokens"))
+        elif job.request.scores:
+            self._scoring.append(job)
+        else:
+            self._waiting.append(job)
+
     def _check_clients(self) -> None:
+        """Note which clients have left, and send the silent ones a heartbeat."""
         for job in (*self._running, *self._waiting, *self._scoring):
             if job.abandoned:
                 continue
@@ -154,6 +158,7 @@ class Scheduler:
         return not (job.prefilling and self._options.enable_prefix_caching)
 
     def _withdraw(self, job: Job) -> None:
+        """Take a running job out of the pipeline, and free its blocks."""
         job.flush()
         self._running.remove(job)
         if job.handle is None:
@@ -177,6 +182,7 @@ class Scheduler:
         self._waiting.appendleft(job)
 
     def _give_up_replay(self, job: Job) -> None:
+        """Go on from the ids that were sent, or fail a job that cannot."""
         reason = resume.lost_state(job.request)
         if not reason:
             self._preempt(job)
@@ -191,6 +197,7 @@ class Scheduler:
             )
 
     def _admit(self) -> None:
+        """Start waiting jobs in order, for as long as they fit."""
         if not self._waiting:
             return
         free = self._options.kv_blocks - self._kv_budget.blocks_needed(self._running)
@@ -213,7 +220,7 @@ class Scheduler:
                 f"Request {what} at {len(job.ids)} of {job.request.max_tokens} tokens", flush=True
             )
 
-    def _next_stages(self, jobs: list[Job]) -> None:
+    def _start_next_stages(self, jobs: list[Job]) -> None:
         for job in jobs:
             job.passed_over = not self._start_prefill(job)
             if not job.passed_over:
@@ -224,7 +231,7 @@ class Scheduler:
 
         Returns False if it must wait for other prompts.
         """
-        if sum(other.prefilling for other in self._running) >= _STAGE:
+        if sum(other.prefilling for other in self._running) >= _STAGE_TOKENS:
             return False
         request = resume.remainder(job.request, job.ids)
         if self._options.enable_prefix_caching:
@@ -253,7 +260,7 @@ class Scheduler:
         return True
 
     def _stage_size(self, job: Job) -> int:
-        """Whole blocks, or else all that is left."""
+        """Return how many tokens to prefill next: whole blocks, or else all that is left."""
         left = job.length - job.prefilled
         step = self._options.step_tokens
         prompts = len(self._waiting) + sum(
@@ -261,12 +268,13 @@ class Scheduler:
         )
         is_short = left <= step and job not in self._running
         # Enough prompts fill every step anyway, and are better prefilled one after another.
-        streams = self._generating()
+        streams = self._decoding_count()
         is_paced = streams and prompts * BLOCK_TOKENS < step and not is_short
-        size = self._pacer.tokens(streams) if is_paced else _STAGE
+        size = self._pacer.tokens(streams) if is_paced else _STAGE_TOKENS
         return size if left > 1.5 * size else left
 
-    def _deliver(self) -> None:
+    def _collect_outputs(self) -> None:
+        """Read what the last step made for each job, and move the job on."""
         for job in [job for job in self._running if job.handle]:
             output = self._pipeline.read(job.handle, job.request.logprobs is not None)
             if not (output.ids or output.finished):
@@ -275,10 +283,11 @@ class Scheduler:
                 job.lineage = None
             if job.prefilling or output.finished:
                 self._cached.remember(job.tokens[: job.prefilled + job.prefilling])
-            job.prefilled = job.prefilled + job.prefilling
+            job.prefilled += job.prefilling
             job.prefilling = 0
             if job.prefilled < job.length and not output.dropped:  # only a stage has ended
-                job.handle = job.lineage = None
+                job.handle = None
+                job.lineage = None
                 self._between_stages.append(job)
                 continue
             if not job.take(output.ids, output.logprobs):
@@ -293,7 +302,10 @@ class Scheduler:
                 job.flush(last=output.finished)
 
     def _flush(self) -> None:
-        """Each send waits for Triton and wakes three more processes, on the engine's cores."""
+        """Send the running jobs' new tokens, if the interval has passed.
+
+        Each send waits for Triton and wakes three more processes, on the engine's cores.
+        """
         started = time.monotonic()
         if started < self._next_flush:
             return
@@ -301,7 +313,9 @@ class Scheduler:
             job.flush()
         interval = self._options.stream_interval
         cost = time.monotonic() - started
-        self._next_flush = started + min(max(interval, cost / _SENDING), _MAX_INTERVALS * interval)
+        self._next_flush = started + min(
+            max(interval, cost / _SENDING_SHARE), _MAX_INTERVALS * interval
+        )
 
     def _too_large(self, job: Job) -> KVCacheTooSmall:
         return KVCacheTooSmall(

@@ -31,6 +31,8 @@ _SPARE_BYTES = 64 << 20
 
 
 class Scorer:
+    """Computes log-probs on a second copy of the model."""
+
     def __init__(self, options: WorkerOptions) -> None:
         self._options = options
         self._compiled: Future[tuple[Any, int]] | None = None  # with the bytes of state a token
@@ -39,7 +41,7 @@ class Scorer:
         self._seen: Sequence[int] = ()  # by that state
 
     def is_ready(self) -> bool:
-        """The model is compiled a second time, on first use and beside the running streams."""
+        """Say whether the model is compiled. The first call starts that, in another thread."""
         if self._compiled is None:
             self._compiled = ThreadPoolExecutor(1).submit(self._compile)
         return self._compiled.done()
@@ -73,8 +75,8 @@ class Scorer:
 
     def _begin(self, job: Job, model: Any, bytes_per_token: int) -> None:
         ids = job.request.prompt_ids
-        unjudged = ids[: len(ids) - job.request.max_tokens - 1]
-        pairs = zip(unjudged, self._seen, strict=False)
+        context = ids[: len(ids) - job.request.max_tokens - 1]
+        pairs = zip(context, self._seen, strict=False)
         kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         if kept < _CHUNK or not self._rewind(kept):
             self._state = model.create_infer_request()
@@ -84,7 +86,7 @@ class Scorer:
         self._seen = ids[:kept]
 
     def _rewind(self, count: int) -> bool:
-        """False for an export whose state is laid out in another way."""
+        """Cut the state back to `count` tokens. Return False if its layout is unknown."""
         for variable in self._state.query_state():
             values = variable.state.data
             if values.ndim != 4 or not values.shape[1] != values.shape[2] == len(self._seen):
@@ -95,15 +97,16 @@ class Scorer:
     def _score_chunk(self, job: Job) -> bool:
         ids = job.request.prompt_ids
         start = len(self._seen)
-        self._seen = ids[: (end := min(start + _CHUNK, len(ids) - 1))]
+        end = min(start + _CHUNK, len(ids) - 1)
+        self._seen = ids[:end]
         logits = self._logits(ids[start:end], start)
-        # The logits at one position judge the token at the next.
+        # The logits at one position score the token at the next.
         first = max(len(ids) - job.request.max_tokens, start + 1)
-        judged = ids[first : end + 1]
+        scored = ids[first : end + 1]
         last = end == len(ids) - 1
-        if judged:
-            scores = _scores(logits[first - 1 - start :], judged, job.request.logprobs or 0)
-            job.client.send(judged, scores, last=last)
+        if scored:
+            scores = _scores(logits[first - 1 - start :], scored, job.request.logprobs or 0)
+            job.client.send(scored, scores, last=last)
             job.silent = False
         if last:
             self._job = None
@@ -118,7 +121,9 @@ class Scorer:
             "beam_idx": np.zeros(1, np.int32),
         }
         taken = {port.any_name for port in self._state.model_inputs}
-        self._state.infer({k: v for k, v in inputs.items() if k in taken}, share_outputs=True)
+        self._state.infer(
+            {name: inputs[name] for name in inputs.keys() & taken}, share_outputs=True
+        )
         logits: NDArray[np.float32] = self._state.get_tensor("logits").data[0]
         return logits
 

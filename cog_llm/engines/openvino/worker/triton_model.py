@@ -47,51 +47,54 @@ class _TritonClient:
 
 
 def _read_request(triton_request: Any, vocab_size: int) -> EngineRequest:
+    """Check a request's tensors, which any client may have sent, and convert them."""
     tensors = {item.name(): item.as_numpy().ravel().tolist() for item in triton_request.inputs()}
 
-    def one(name: str, default: Any = None) -> Any:
+    def scalar(name: str, default: Any = None) -> Any:
         return tensors[name][0] if name in tensors else default
 
-    if not one("streaming"):
+    if not scalar("streaming"):
         raise UnsupportedOption("This model only streams. Send `streaming: true`.")
     words = tensors.get("stop_words_list", [])
     stop_ids = words[: len(words) // 2]
     offsets = words[len(words) // 2 :]
     if offsets != list(range(1, len(stop_ids) + 1)):
         raise UnsupportedOption("This model takes only single tokens in stop_words_list.")
-    end_ids = [*([one("end_id")] if one("end_id", -1) >= 0 else []), *stop_ids]
+    end_ids = [*([scalar("end_id")] if scalar("end_id", -1) >= 0 else []), *stop_ids]
     # The pipeline would accept these, and read outside its tables.
     ids = tensors["input_ids"]
     if not ids or min(ids + end_ids) < 0 or max(ids + end_ids) >= vocab_size:
         raise InvalidArgument(f"Token ids must be from 0 to {vocab_size - 1}, and at least one.")
-    kind = one("guided_decoding_guide_type", b"json_schema").decode(errors="replace")
+    kind = scalar("guided_decoding_guide_type", b"json_schema").decode(errors="replace")
     if kind not in ("json_schema", "regex"):
         raise UnsupportedOption("This model takes only json_schema and regex guides.")
-    scores = one("score_input", False)
-    alternatives = one("num_top_log_probs", 0)
+    scores = scalar("score_input", False)
+    alternatives = scalar("num_top_log_probs", 0)
     if not 0 <= alternatives < vocab_size or (
-        scores and not 0 < one("request_output_len") < len(ids)
+        scores and not 0 < scalar("request_output_len") < len(ids)
     ):
         raise InvalidArgument("num_top_log_probs or request_output_len is out of range.")
-    guide = one("guided_decoding_guide")
-    sampling = {name: one(TENSORS[name]) for name in SAMPLING if TENSORS[name] in tensors}
+    guide = scalar("guided_decoding_guide")
+    sampling = {name: scalar(TENSORS[name]) for name in SAMPLING if TENSORS[name] in tensors}
     # As in TensorRT-LLM, a temperature alone is still greedy.
-    samples = one("runtime_top_k") or one("runtime_top_p")
-    sampling["temperature"] = one("temperature", 1.0) if samples else 0.0
+    samples = scalar("runtime_top_k") or scalar("runtime_top_p")
+    sampling["temperature"] = scalar("temperature", 1.0) if samples else 0.0
     return EngineRequest(
         ids,
-        max_tokens=one("request_output_len"),
-        min_tokens=one("min_tokens", 0),
+        max_tokens=scalar("request_output_len"),
+        min_tokens=scalar("min_tokens", 0),
         end_ids=end_ids,
         sampling=SamplingParams(**sampling),
-        seed=one("seed", 0),
+        seed=scalar("seed", 0),
         grammar=None if guide is None else Grammar(kind, guide.decode(errors="replace")),
-        logprobs=alternatives if one("return_log_probs") else None,
+        logprobs=alternatives if scalar("return_log_probs") else None,
         scores=scores,
     )
 
 
 class TritonPythonModel:
+    """The class that Triton's Python backend loads. It hands requests to the scheduler's thread."""
+
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
         options = WorkerOptions(**json.loads(parameters["cog_llm_options"]["string_value"]))
