@@ -26,11 +26,13 @@ from .prompts import PromptBuilder
 from .reasoning_budget import GRACE_TOKENS, ReasoningBudget
 
 _MAX_TOP_K = 2**31 - 1
-_HOSTED = ReplyFormat(None)
+_HOSTED_FORMAT = ReplyFormat(None)
 
 
 @dataclass(slots=True)
 class ScoredPrompt:
+    """A prompt's log-probs, which the first reply to need them gets for all."""
+
     tokens: Sequence[TokenLogprob] = ()
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -53,10 +55,9 @@ class Plan:
 
     @property
     def shows_reasoning(self) -> bool:
-        """A thought that is closed as soon as it opens is only tags."""
-        return self.inputs.include_reasoning and not (
-            self.reasoning_budget and not self.reasoning_budget.budget
-        )
+        """Whether the reader gets the reasoning. With a budget of 0, it is only tags."""
+        is_empty = self.reasoning_budget is not None and self.reasoning_budget.budget == 0
+        return self.inputs.include_reasoning and not is_empty
 
     @property
     def ends_with_its_stream(self) -> bool:
@@ -66,13 +67,14 @@ class Plan:
         return not (has_stops or inputs.tools or self.reasoning_budget)
 
     def seed(self, sample: int) -> int:
-        """As the caller gave it, or would have to in order to get this sample again."""
+        """Return the seed that a caller would give to get this sample again."""
         seed = self.inputs.seed
         if seed is None:
             return secrets.randbits(SEED_BITS)
         return (seed + sample) % 2**64 if sample else seed
 
     def scoring_request(self, reply_ids: Sequence[int], *, with_prompt: bool) -> EngineRequest:
+        """Return the request for the log-probs of a reply, and of its prompt if asked."""
         ids = [*self.prompt.ids, *reply_ids]
         count = len(ids) - 1 if with_prompt else len(reply_ids)
         logprobs = self.inputs.logprobs or 0
@@ -82,6 +84,8 @@ class Plan:
 
 @dataclass(frozen=True, slots=True)
 class Planner:
+    """Checks inputs against the engine, and turns them into a `Plan`."""
+
     engine: Capabilities
     prompts: PromptBuilder
     end_ids: Sequence[int]
@@ -90,18 +94,18 @@ class Planner:
 
     @property
     def chat_end_ids(self) -> Sequence[int]:
-        """Those that end a reply to a chat."""
+        """The tokens that end a reply to a chat."""
         turn_end = self.tokenizer.special_ids.get(self.turn_end or "") if self.tokenizer else None
         return self.end_ids if turn_end is None else [*self.end_ids, turn_end]
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """None for a hosted API, which takes text and gives text."""
+        """The model's tokenizer, or None for a hosted API, which takes and gives text."""
         return self.prompts.chat.tokenizer if self.prompts.chat else None
 
     @property
     def format(self) -> ReplyFormat:
-        return self.prompts.fitter.format if self.prompts.fitter else _HOSTED
+        return self.prompts.fitter.format if self.prompts.fitter else _HOSTED_FORMAT
 
     def plan(self, inputs: Inputs) -> Plan:
         self.engine.check(inputs)
@@ -119,8 +123,8 @@ class Planner:
         sampling = inputs.sampling
         if sampling.top_k >= (limits.vocab_size or _MAX_TOP_K):
             sampling = replace(sampling, top_k=0)
-        scores = inputs.prompt_logprobs
-        scores |= bool(inputs.logprobs) and not self.engine.streams_alternatives
+        needs_alternatives = bool(inputs.logprobs) and not self.engine.streams_alternatives
+        scores = inputs.prompt_logprobs or needs_alternatives
         logprobs = inputs.logprobs
         if scores:  # an engine that can give the reply's as it goes is asked only for the prompt's
             logprobs = (logprobs or 0) if self.engine.streams_alternatives else None
@@ -144,9 +148,8 @@ class Planner:
             lora=inputs.lora,
         )
         reasoning_budget = self._reasoning_budget(inputs, prompt, request)
-        new_reply = self._new_reply(
-            inputs, request, self._rules(inputs, prompt, request, reasoning_budget)
-        )
+        rules = self._rules(inputs, prompt, request, reasoning_budget)
+        new_reply = self._new_reply(inputs, request, rules)
         new_free_reply = None
         if calls_freely:
             free = replace(request, grammar=None)
@@ -177,6 +180,7 @@ class Planner:
         return inputs.json_schema is not None
 
     def _text_that_ends(self, inputs: Inputs, prompt: Prompt) -> str | None:
+        """Return the template's end of a turn, if that is plain text and no token."""
         if not (prompt.is_chat and self.tokenizer and self.turn_end) or inputs.ignore_eos:
             return None
         return None if self.turn_end in self.tokenizer.special_ids else self.turn_end
@@ -184,38 +188,39 @@ class Planner:
     def _reasoning_budget(
         self, inputs: Inputs, prompt: Prompt, request: EngineRequest
     ) -> ReasoningBudget | None:
-        form = self.format
+        """Return what closes the reasoning, if it has a limit or a grammar must follow it."""
+        reply_format = self.format
         budget = inputs.reasoning_budget
         tokenizer = self.tokenizer
         if not (tokenizer and prompt.ids and prompt.start):
             return None
-        may_think = prompt.start is Start.IN_REASONING or (
-            prompt.start is Start.BEFORE and form.thinks
+        may_reason = prompt.start is Start.IN_REASONING or (
+            prompt.start is Start.BEFORE and reply_format.thinks
         )
-        holds_grammar = bool(request.grammar) and may_think
+        holds_grammar = bool(request.grammar) and may_reason
         if not holds_grammar and (budget is None or request.grammar):
             return None
-        if budget is not None and not form.thought.closing:
+        if budget is not None and not reply_format.thought.closing:
             raise UnsupportedOption(
-                "A thought cannot be cut short, since the response_template gives its end only as "
-                "a pattern. Give it a `close` text.",
+                "Reasoning cannot be cut short, since the response_template gives its end only "
+                "as a pattern. Give it a `close` text.",
                 "max_reasoning_tokens",
             )
         budget = sys.maxsize if budget is None else budget
         limits = self.engine.limits
-        # The thought goes back to the engine as prompt, of which it may take less than its context.
+        # The reasoning goes back as prompt, of which the engine may take less than its context.
         if limits.max_prompt < limits.context_length - 1:
-            closing = tokenizer.encode(form.thought.closing + form.thought.lead)
+            closing = tokenizer.encode(reply_format.thought.closing + reply_format.thought.lead)
             room = limits.max_prompt - len(prompt.ids) - len(closing) - 2 * GRACE_TOKENS - 2
             if room < 0:
                 raise PromptTooLong(
                     f"The prompt has {len(prompt.ids)} of the engine's {limits.max_prompt} input "
-                    "tokens, which leaves no room to go on after a thought. Shorten it.",
+                    "tokens, which leaves no room to go on after its reasoning. Shorten it.",
                     "prompt",
                 )
             budget = min(budget, room)
         may_call = bool(inputs.tools and inputs.tools.allowed)
-        return ReasoningBudget(tokenizer, form.markers, budget, holds_grammar, may_call)
+        return ReasoningBudget(tokenizer, reply_format.markers, budget, holds_grammar, may_call)
 
     def _rules(
         self,
@@ -224,13 +229,16 @@ class Planner:
         request: EngineRequest,
         reasoning_budget: ReasoningBudget | None,
     ) -> Rules:
-        form = self.format
+        """Return how the reply's text is split into reasoning, answer and tool calls."""
+        reply_format = self.format
         tokenizer = self.tokenizer
         stops = inputs.stop
-        marks = form.marks
+        marks = reply_format.marks
         tools = inputs.tools if tokenizer else None
         if tokenizer and stops:
-            marks = marks.plus(text for s in stops for text in tokenizer.special_text.findall(s))
+            marks = marks.plus(
+                text for stop in stops for text in tokenizer.special_text.findall(stop)
+            )
         if not inputs.skip_special_tokens:
             marks = Marks(marks.of, are_shown=True)
         if request.grammar and self._may_call_freely(inputs) and tools and not tools.forced:
@@ -242,17 +250,18 @@ class Planner:
             turn_end=None if turn_end in stops else turn_end,
             keep_stop=inputs.include_stop_str_in_output,
             offer=tools,
-            readers=form.under_grammar if request.grammar else form.readers,
+            readers=reply_format.under_grammar if request.grammar else reply_format.readers,
             one_call=not inputs.parallel_tool_calls,
         )
         if prompt.start is None or (tokenizer and request.grammar and not reasoning_budget):
             return Rules(answer)
         space = prompt.text[len(prompt.text.rstrip()) :]
-        return Rules(answer, form.markers, prompt.start, OPEN + space)
+        return Rules(answer, reply_format.markers, prompt.start, OPEN + space)
 
     def _new_reply(
         self, inputs: Inputs, request: EngineRequest, rules: Rules
     ) -> Callable[[], OutputProcessor]:
+        """Return a factory of output processors, one for each sample."""
         if self.tokenizer is None:
             return partial(OutputProcessor, rules)
         return partial(
@@ -270,7 +279,8 @@ class Planner:
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         size = self.engine.limits.vocab_size
-        if size and (largest := max(ids, default=0)) >= size:
+        largest = max(ids, default=0)
+        if size and largest >= size:
             raise InvalidArgument(
                 f"{name} has the token id {largest}, and this model's ids end at {size - 1}. Use "
                 "its own tokenizer.",

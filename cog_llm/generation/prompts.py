@@ -25,8 +25,8 @@ from ..text.templates import fields_of, format_prompt
 # by its start, so that megabytes are not tokenised only to be refused.
 _SUSPECT_CHARS_PER_TOKEN = 16
 _SUSPECT_CHARS = 9 << 18  # at any limit: a little over the most ids that a prompt may have
-_FOR_A_TEMPLATE = ("chat_template_kwargs", "tools", "reasoning_effort", *SWITCHES)
-_FOR_A_THOUGHT = ("max_reasoning_tokens", "include_reasoning")
+_TEMPLATE_OPTIONS = ("chat_template_kwargs", "tools", "reasoning_effort", *SWITCHES)
+_REASONING_OPTIONS = ("max_reasoning_tokens", "include_reasoning")
 UNKNOWN_CALLS = (
     "This model's format for tool calls is not known, so its calls may come back as text. Set "
     "`response_template`, or force a call with tool_choice."
@@ -38,7 +38,7 @@ Messages = list[dict[str, Any]]
 def _choose_form(
     inputs: Inputs, template: str | None, system: str | None, has_chat: bool
 ) -> str | Messages:
-    """The filled-in template, or else the messages for a chat template."""
+    """Return the filled-in prompt template, or else the messages for a chat template."""
     system = system if inputs.system_prompt is None else inputs.system_prompt
     messages = inputs.messages
     template = inputs.prompt_template or template
@@ -48,14 +48,15 @@ def _choose_form(
         messages = [{"role": "user", "content": inputs.prompt}]
     if messages is not None:
         return _with_system(messages, system, is_default=inputs.system_prompt is None)
-    _refuse_for_a_raw_prompt(inputs, _FOR_A_TEMPLATE, "send `messages`")
+    _refuse_for_a_raw_prompt(inputs, _TEMPLATE_OPTIONS, "send `messages`")
     fields = fields_of(template)
     has_place = "system_prompt" in fields
     text = format_prompt(inputs.prompt, template, system if has_place else None, MAX_PROMPT_BYTES)
     if not (inputs.prompt or text.strip()):  # raw white space can be continued
         raise _prompt_required()
-    yields = inputs.system_prompt is None and inputs.prompt_template  # to the caller's template
-    if has_place or yields or not system:
+    # The deployment's system prompt yields to the caller's own template.
+    is_overridden = inputs.system_prompt is None and inputs.prompt_template
+    if has_place or is_overridden or not system:
         return text
     if "prompt" not in fields:
         return f"{system}\n\n{text}"
@@ -63,7 +64,7 @@ def _choose_form(
 
 
 def _with_system(messages: Messages, system: str | None, *, is_default: bool) -> Messages:
-    """Only the deployment's system prompt yields to a system message."""
+    """Add the system prompt. The deployment's default yields to a system message."""
     first, *rest = messages
     if not system or (first["role"] == "system" and is_default):
         return messages
@@ -84,6 +85,8 @@ def _refuse_for_a_raw_prompt(inputs: Inputs, names: tuple[str, ...], remedy: str
 
 @dataclass(frozen=True, slots=True)
 class PromptBuilder:
+    """Renders and tokenises a request's prompt, and refuses one that is too long."""
+
     fitter: Fitter | None  # None for a hosted API, which renders and tokenises itself
     max_tokens: int
     template: str | None = None
@@ -130,9 +133,10 @@ class PromptBuilder:
         return replace(prompt, is_chat=True)
 
     def template_variables(self, inputs: Inputs) -> dict[str, Any]:
-        """The caller's own come before those that stand for `reasoning_effort`."""
+        """Return the chat template's variables. The caller's win over `reasoning_effort`'s."""
         variables: dict[str, Any] = {}
-        if self.fitter and (effort := inputs.reasoning_effort):
+        effort = inputs.reasoning_effort
+        if self.fitter and effort:
             traits = self.fitter.traits
             variables = traits.thinking(effort != "none")
             if effort in traits.efforts:
@@ -166,14 +170,15 @@ class PromptBuilder:
         return fitted.chat
 
     def _raw(self, inputs: Inputs, text: str, ids: list[int], ending: str) -> Prompt:
+        """Return a prompt that went through no chat template."""
         if not (self.parses_raw and self.fitter):
-            _refuse_for_a_raw_prompt(inputs, _FOR_A_THOUGHT, "set `response_template`")
+            _refuse_for_a_raw_prompt(inputs, _REASONING_OPTIONS, "set `response_template`")
             return Prompt(text, ids)
         start = self.fitter.format.markers.start_after(ending)
         return self._closed_if_asked(inputs, text, ids, start)
 
     def _closed_if_asked(self, inputs: Inputs, text: str, ids: list[int], start: Start) -> Prompt:
-        """A thought that the template opens whatever it is told is closed in the prompt."""
+        """Return the prompt, with any reasoning that it opens closed if the budget is 0."""
         assert self.fitter
         form = self.fitter.format.thought
         if start is Start.IN_REASONING and inputs.reasoning_budget == 0 and form.closing:
@@ -184,7 +189,7 @@ class PromptBuilder:
         return Prompt(text, self._checked(ids), None, start)
 
     def _start_with_images(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> Start:
-        """The engine renders this prompt. One without the images ends in the same way."""
+        """Find where the reply to a chat with images starts, by rendering it without them."""
         plain = [m if isinstance(m["content"], str) else m | {"content": "?"} for m in messages]
         try:
             fitted = fitter.render(plain, self.template_variables(inputs))
@@ -227,7 +232,7 @@ def _start(fitter: Fitter, text: str, messages: Messages, inputs: Inputs) -> Sta
 
 
 def _check_for_images(chat: ChatEncoder, messages: Messages, inputs: Inputs) -> None:
-    """The engine will render them, so neither our template nor our guard for turns can be used."""
+    """Refuse a chat with images that needs our template or our guard for special tokens."""
     if chat.is_replaced:
         raise UnsupportedOption(
             "The engine renders a prompt with images, and would not use this deployment's "

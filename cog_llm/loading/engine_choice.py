@@ -25,7 +25,7 @@ from ..weights.model import Kind, Model
 
 
 def with_model(settings: Settings) -> Settings:
-    """The small default model is for trying things on a CPU. Elsewhere it would hide a mistake."""
+    """Refuse settings that contradict one another, and return them with `model` filled in."""
     if settings.engine in ENGINES:
         ENGINES[settings.engine].check_settings(settings)
     if settings.engine_url and settings.replicas not in (1, len(settings.engine_urls)):
@@ -47,6 +47,7 @@ def with_model(settings: Settings) -> Settings:
         raise InvalidConfig("engine_url needs `model` too, for the tokenizer and the limits.")
     if settings.engine == LlamaCppEngine.name:
         return replace(settings, model=DEFAULT_GGUF)
+    # The small default model is for trying things on a CPU. Elsewhere it would hide a mistake.
     if settings.engine == "tensorrt-llm" or settings.cog_triton_style or not pytriton_folder():
         raise GenericError(
             "No weights are configured. Set COG_WEIGHTS to the URL of a weights tarball, or "
@@ -56,6 +57,7 @@ def with_model(settings: Settings) -> Settings:
 
 
 def check_takes_adapters(settings: Settings, engine: str) -> None:
+    """Refuse `loras` for an engine that cannot switch between adapters."""
     if settings.loras and "lora" not in ENGINES.get(engine, TritonEngine).supports:
         raise InvalidConfig(
             f"The {engine} engine cannot switch between `loras`. Use `engine: vllm`, or merge one "
@@ -78,6 +80,7 @@ def check_machine(settings: Settings) -> None:
 
 
 def choose_engine(settings: Settings, kind: Kind) -> str:
+    """Return the name of the engine that is to load weights of this kind."""
     able = [name for name, engine in LAUNCHABLE.items() if kind in engine.loads]
     name = settings.engine
     if name == "auto":
@@ -100,6 +103,7 @@ def choose_engine(settings: Settings, kind: Kind) -> str:
 
 
 def create_engine(settings: Settings, model: Model) -> Engine:
+    """Make the model's engine, and log why it is that one. This may block."""
     if settings.prompt_lookup and model.engine not in (OpenVinoEngine.name, LlamaCppEngine.name):
         raise InvalidConfig(
             "prompt_lookup is for a CPU engine or a llama.cpp that we launch. Remove it, and use "
@@ -107,7 +111,8 @@ def create_engine(settings: Settings, model: Model) -> Engine:
         )
     if settings.engine_url:
         kind = ENGINES.get(settings.engine, TritonEngine)
-        kind = TritonEngine if issubclass(kind, TritonEngine) else kind  # it says which it runs
+        if issubclass(kind, TritonEngine):
+            kind = TritonEngine  # the server says which backend it runs
         logger.info("Engine: %s at %s", kind.name, ", ".join(map(public_url, settings.engine_urls)))
         return kind(model, settings)
     reason = f"the weights are {model.kind.value}" if settings.engine == "auto" else "it was chosen"
@@ -116,10 +121,11 @@ def create_engine(settings: Settings, model: Model) -> Engine:
     logger.info("Engine: %s, since %s", model.engine, reason)
     packed = model.predictor_config()
     if packed and packed.engine_args and model.engine != "vllm":
-        for key in filter(packed.engine_args.get, ROPE_ARGS):
-            raise InvalidPredictorConfig(
-                f"predictor_config.json changes the model's {key}, which only vLLM takes from "
-                "there. Use `engine: vllm`, or move it to the model's config.json."
-            )
+        for key in ROPE_ARGS:
+            if packed.engine_args.get(key):
+                raise InvalidPredictorConfig(
+                    f"predictor_config.json changes the model's {key}, which only vLLM takes from "
+                    "there. Use `engine: vllm`, or move it to the model's config.json."
+                )
         logger.warning("The engine_args of predictor_config.json are for vLLM, and are not used.")
     return LAUNCHABLE[model.engine](model, settings)

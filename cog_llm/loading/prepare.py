@@ -46,6 +46,7 @@ async def is_outdated(model: Model) -> bool:
 
 
 async def current_cached_model(settings: Settings) -> Model | None:
+    """Return the model if the cache has it and its sources have nothing newer."""
     model = await cached_model(settings)
     if model and await is_outdated(model):
         model.release()
@@ -102,6 +103,7 @@ def _start_child(settings: Settings, on_line: Callable[[str], None]) -> Child:
 
 
 def _relay(line: str) -> None:
+    """Pass a line of the child's output on to our log."""
     if line.startswith(_LOG):
         level, _, message = line.removeprefix(_LOG).partition(" ")
         logger.log(int(level), "%s", message)
@@ -110,6 +112,7 @@ def _relay(line: str) -> None:
 
 
 def _main(settings: Settings) -> int:
+    """Fill the cache as the child, and then hold its entries until the parent ends us."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"\n{_LOG}%(levelno)d %(message)s"))
     logger.addHandler(handler)

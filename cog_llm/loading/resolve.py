@@ -42,7 +42,7 @@ from .engine_choice import check_takes_adapters, choose_engine
 # Raise this whenever the converter's output changes, so that cached models are converted again.
 CONVERTER_FORMAT = 2
 _NO_FILES = Path(os.devnull)
-_OF_HALF_A_MODEL = (CorruptWeights, ModelNotFound, TokenizerNotFound, UnsupportedModel)
+_INCOMPLETE_MODEL_ERRORS = (CorruptWeights, ModelNotFound, TokenizerNotFound, UnsupportedModel)
 
 
 def resolve_model(settings: Settings, cache: Cache) -> Model:
@@ -57,7 +57,7 @@ def resolve_model(settings: Settings, cache: Cache) -> Model:
             raise
         if cache.checks:  # the source may have been put right since
             raise NotCached from None
-        if cache.outage and isinstance(fault, _OF_HALF_A_MODEL):
+        if cache.outage and isinstance(fault, _INCOMPLETE_MODEL_ERRORS):
             raise DownloadFailed(
                 f"{cache.outage} The files in the Hub's own cache do not serve: {fault.detail}"
             ) from None
@@ -102,6 +102,7 @@ def _resolve(settings: Settings, cache: Cache) -> Model:
 def _for_its_engine(
     model: Model, source: Source, tokenizer: Source, settings: Settings, cache: Cache
 ) -> Model:
+    """Choose the engine, and add what it needs: a conversion, a vocabulary or adapters."""
     # Refusals come before the long work.
     model.predictor_config()
     engine = choose_engine(settings, model.kind)
@@ -128,14 +129,15 @@ def _for_its_engine(
 
 
 def _check_export(folder: Path) -> None:
-    """The engine would fail with a dump, or run on weights of zero."""
-    for path in (graph := folder / OPENVINO_GRAPH, graph.with_suffix(".bin")):
+    """Refuse an export of zeros, on which the engine would crash or write nonsense."""
+    graph = folder / OPENVINO_GRAPH
+    for path in (graph, graph.with_suffix(".bin")):
         if path.is_file() and looks_zeroed(path):
             raise CorruptWeights(f"{path} is full of zeros. Copy or export the model again.")
 
 
 def _compile_cache(engine: str, cache: Cache) -> Path | None:
-    """The engine fills it. If it cannot, it keeps to its own places."""
+    """Return a folder for the engine's compiled kernels, or None if none can be written."""
     writer = Cache(cache.root)
     writer.holds = cache.holds
     with contextlib.suppress(StorageError):
@@ -145,6 +147,7 @@ def _compile_cache(engine: str, cache: Cache) -> Path | None:
 
 
 def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cache) -> Path:
+    """Return the cache's folder with the checkpoint in OpenVINO's form."""
     precision = settings.precision or "f16"
 
     def convert(staging: Path) -> None:
@@ -165,22 +168,22 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
 
 
 def _reach(config: dict[str, Any], wanted: int) -> list[str]:
-    """What sets a conversion apart from one that serves only a shorter context."""
+    """Return the parts of a cache key that tell a conversion from one for a shorter context."""
     rope = config.get("rope_parameters") or config.get("rope_scaling")
     if isinstance(rope, dict) and "long_factor" in rope:
         trained = (config | rope).get("original_max_position_embeddings")
-        return ["long factors"] * (isinstance(trained, int) and wanted > trained)
-    # Release 597babe converted these only for a context within the window.
+        return ["long factors"] if isinstance(trained, int) and wanted > trained else []
+    # An earlier release converted these only for a context within the window.
     slides = config.get("model_type") == "mistral" or config.get("use_sliding_window")
     window = config.get("sliding_window", 4096)
     longest = config.get("max_position_embeddings", 2**31)
     if slides and isinstance(window, int) and isinstance(longest, int):
-        return ["past the window"] * (window < min(wanted or longest, longest))
+        return ["past the window"] if window < min(wanted or longest, longest) else []
     return []
 
 
 def _vocabulary(model: Model, tokenizer: Source, cache: Cache) -> Path:
-    """An export made elsewhere is left as it is, and gets its vocabulary in the cache."""
+    """Return the folder with the grammars' vocabulary: the export's own, or one in the cache."""
     own = model.folder / VOCABULARY_FILE
     if own.is_file() and VOCABULARY_NAME.encode() in own.read_bytes():
         return model.folder
