@@ -18,7 +18,8 @@ from cog_llm.system.sse import EventDecoder
 )
 def test_no_event_is_lost_or_split_even_by_an_empty_read(stream, expected):
     for first, second in itertools.combinations_with_replacement(range(len(stream) + 1), 2):
-        decoder, reads = EventDecoder(), (stream[:first], stream[first:second], stream[second:])
+        decoder = EventDecoder()
+        reads = (stream[:first], stream[first:second], stream[second:])
         assert [event.data for read in reads for event in decoder.feed(read)] == expected
         decoder.finish()
 
@@ -38,7 +39,9 @@ def test_events_are_the_same_whole_and_byte_by_byte():
     ]
     for _ in range(3000):
         reads = [b"".join(rng.choices(pieces, k=rng.randint(1, 4))) for _ in range(3)]
-        whole, quick, slow = EventDecoder(), EventDecoder(), EventDecoder()
+        whole = EventDecoder()
+        quick = EventDecoder()
+        slow = EventDecoder()
         expected = [e for byte in b"".join(reads) for e in slow.feed(bytes([byte]))]
         assert [e for read in reads for e in whole.feed(read)] == expected
         assert [text for read in reads for text in quick.feed_data(read)] == [

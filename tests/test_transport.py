@@ -76,7 +76,8 @@ def test_what_orjson_lacks_still_arrives_as_ascii(content):
 
 
 async def test_a_reply_is_the_same_whatever_the_size_of_the_engines_chunks(scripted, triton):
-    rng, tokenizer = random.Random(0), scripted.info.tokenizer
+    rng = random.Random(0)
+    tokenizer = scripted.info.tokenizer
     words = ["the fox", " 🦜", " and", "鬱", ", then", "<think>", "</think>", " river"]
     for _ in range(60):
         ids = tokenizer.encode("".join(rng.choices(words, k=8))) + [2] * rng.randint(0, 1)
@@ -110,7 +111,9 @@ async def kept_client(*replies):
                         return
                     writer.write(step) if isinstance(step, bytes) else await step.wait()
 
-    writers, asked, scripts = [], [], iter(replies)
+    writers = []
+    asked = []
+    scripts = iter(replies)
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     url = httpx.URL(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
     with contextlib.closing(server):

@@ -12,7 +12,7 @@ An engine that is only reached through `engine_url` needs just the constructor a
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # the CPU engine's worker imports this module, and has no use
     from ..system.transport import StreamingClient
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class EngineRequest:
     """What an engine is asked to generate.
 
@@ -59,8 +59,6 @@ class EngineRequest:
     prompt_text: str = ""
     lora: str = ""  # one of the deployment's `loras`
     tokens_per_chunk: int = 1  # how many the engine may gather, after the first
-    # Gives the time before which its reader has no use for more tokens, unless they are the last.
-    quiet_until: Callable[[], float] = field(default=float, compare=False)
 
     @property
     def short_seed(self) -> int:

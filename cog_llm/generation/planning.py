@@ -50,7 +50,6 @@ class Plan:
     constraint: Constraint | None
     # Set if the model may first make calls in its own way, and gets the grammar only otherwise.
     new_free_reply: Callable[[], OutputProcessor] | None = None
-    ends_at_text: bool = False  # the template ends a turn with text that is no token
     scored_prompt: ScoredPrompt = field(default_factory=ScoredPrompt)
 
     @property
@@ -58,13 +57,6 @@ class Plan:
         """Whether the reader gets the reasoning. With a budget of 0, it is only tags."""
         is_empty = self.reasoning_budget is not None and self.reasoning_budget.budget == 0
         return self.inputs.include_reasoning and not is_empty
-
-    @property
-    def ends_with_its_stream(self) -> bool:
-        """Nothing that we find in the reply can end it or steer it."""
-        inputs = self.inputs
-        has_stops = inputs.stop or inputs.stop_token_ids or self.ends_at_text
-        return not (has_stops or inputs.tools or self.reasoning_budget)
 
     def seed(self, sample: int) -> int:
         """Return the seed that a caller would give to get this sample again."""
@@ -154,7 +146,6 @@ class Planner:
         if calls_freely:
             free = replace(request, grammar=None)
             new_free_reply = self._new_reply(inputs, free, self._rules(inputs, prompt, free, None))
-        ends_at_text = self._text_that_ends(inputs, prompt) is not None
         return Plan(
             inputs,
             prompt,
@@ -164,7 +155,6 @@ class Planner:
             scores,
             constraint,
             new_free_reply,
-            ends_at_text,
         )
 
     def _may_call_freely(self, inputs: Inputs) -> bool:

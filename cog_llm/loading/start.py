@@ -129,8 +129,8 @@ async def _warm_up(pipeline: Pipeline, count: int) -> None:
     limit = {"max_tokens": pipeline.settings.defaults.get("max_tokens")}  # some APIs need one
     first = Inputs.parse(_HOSTED_WARM_UP | limit if is_hosted else _WARM_UP)
     replies = Replies([Submission(pipeline, first)], count, wait=True)
-    async with contextlib.aclosing(replies.batches()) as batches:
-        async for _ in batches:
+    async with contextlib.aclosing(replies.events()) as events:
+        async for _ in events:
             if is_hosted:  # one token is proof enough, and the rest would be paid for
                 break
 

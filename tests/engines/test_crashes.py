@@ -2,15 +2,18 @@
 
 import asyncio
 import os
+import shutil
 
 import psutil
 import pytest
 
 from cog_llm import LLM, errors
+from cog_llm.config import load_settings
 from cog_llm.engines import resume
 from cog_llm.engines.base import EngineRequest
 from cog_llm.engines.registry import ENGINES
 from cog_llm.limits import Limits
+from cog_llm.loading.prepare import prepare_model
 from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.schemas import Grammar
 from cog_llm.system.process import Child, RunFolder
@@ -29,13 +32,20 @@ from tests.support.processes import (
 )
 
 GREEDY = reference.load("smollm2.json")
-SKY, PARROTS = GREEDY["Why is the sky blue?"], GREEDY["Repeat exactly: ok 🦜 鬱 naïve"]
+SKY = GREEDY["Why is the sky blue?"]
+PARROTS = GREEDY["Repeat exactly: ok 🦜 鬱 naïve"]
 LONG = {"prompt": "Tell me a story.", "max_tokens": 60, "min_tokens": 60}
 
 
 @pytest.fixture(scope="module")
 async def llm():
     async with LLM(SMOLLM2, launcher="mpirun", max_restarts=99) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def tiny(tiny_model):
+    async with LLM(tiny_model, launcher="mpirun", max_restarts=99) as running:
         yield running
 
 
@@ -65,18 +75,30 @@ async def freeze(llm):
     await StallClock(llm).run_until_it_fails()
 
 
-@pytest.mark.parametrize("victim", [STUB, "tritonserver", "mpirun", "guardian", "frozen stub"])
-async def test_streams_resume_where_they_were(llm, victim):
+class Remains:
+    """An engine's processes and files, of which a restart must leave none."""
+
+    def __init__(self, llm):
+        self.guardian = psutil.Process(llm._pipeline.supervisor.instance.child.pid)
+        self._processes = [self.guardian, *descendants(self.guardian.pid)]
+        self._files = run_files(self._processes)
+        assert any(path.parent.name == "shm" for path in self._files)
+
+    def assert_gone(self):
+        assert not [process for process in self._processes if is_alive(process)]
+        assert not [path for path in self._files if path.exists()]
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_streams_resume_where_they_were(llm, fault):
     supervisor = llm._pipeline.supervisor
-    restarts, guardian = supervisor.restarts, psutil.Process(supervisor.instance.child.pid)
-    old = [guardian, *descendants(guardian.pid)]
-    files = run_files(old)
+    restarts = supervisor.restarts
+    old = Remains(llm)
     streams = await asyncio.gather(*(begun(llm, **greedy(row)) for row in (SKY, PARROTS)))
-    if victim == "frozen stub":
+    if fault == "frozen":
         await freeze(llm)
     else:
-        named = {"guardian": guardian, "mpirun": guardian.children()[0]}
-        (named.get(victim) or engine_process(llm, victim)).kill()
+        engine_process(llm, STUB).kill()
     await eventually(lambda: supervisor.restarts > restarts)
     assert llm.healthy
     arrived_meanwhile = await llm.generate(**greedy(SKY))
@@ -86,8 +108,23 @@ async def test_streams_resume_where_they_were(llm, victim):
         assert result.input_token_count == row["input_token_count"]
         assert result.output_token_count == row["output_token_count"]
     assert supervisor.restarts == restarts + 1
-    assert not [process for process in old if is_alive(process)]
-    assert not [path for path in files if path.exists()]
+    old.assert_gone()
+
+
+@pytest.mark.parametrize("victim", ["tritonserver", "mpirun", "guardian"])
+async def test_the_death_of_any_other_process_is_a_crash_too(tiny, victim):
+    supervisor = tiny._pipeline.supervisor
+    restarts = supervisor.restarts
+    old = Remains(tiny)
+    named = {"guardian": old.guardian, "mpirun": old.guardian.children()[0]}
+    process = named.get(victim) or engine_process(tiny, victim)
+    engine_process(tiny, STUB).suspend()  # so that the request is still there
+    request = asyncio.create_task(tiny.generate("Hi", max_tokens=9, ignore_eos=True))
+    await eventually(lambda: tiny.status.running)
+    process.kill()
+    assert (await request).output_token_count == 9
+    assert supervisor.restarts == restarts + 1
+    old.assert_gone()
 
 
 async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
@@ -118,17 +155,20 @@ async def test_a_request_is_resumed_only_once(llm):
         await task
 
 
-async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny_model):
-    async with LLM(tiny_model) as llm:
-        await freeze(llm)
-        await eventually(lambda: llm._pipeline.supervisor.restarts == 1)
-        assert (await llm.generate("Hi", max_tokens=1)).output_token_count == 1
+async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny):
+    supervisor = tiny._pipeline.supervisor
+    restarts = supervisor.restarts
+    await freeze(tiny)
+    await eventually(lambda: supervisor.restarts > restarts)
+    assert (await tiny.generate("Hi", max_tokens=1)).output_token_count == 1
 
 
 async def test_an_engine_that_cannot_come_back_fails_those_who_wait(tiny_model, tmp_path):
     before = descendants(os.getpid())
-    async with LLM(tiny_model, cache_dir=tmp_path, max_restarts=2) as llm:
-        next(tmp_path.rglob("openvino_model.xml")).unlink()
+    model = await prepare_model(load_settings({"model": tiny_model}))
+    export = shutil.copytree(model.folder, tmp_path / "export")
+    async with LLM(export, max_restarts=2) as llm:
+        (export / "openvino_model.xml").unlink()
         engine_process(llm, "tritonserver").kill()
         with pytest.raises(errors.EngineUnhealthy, match=r"E2004.*2 restarts"):
             await llm.generate("Hi")

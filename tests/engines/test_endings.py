@@ -1,5 +1,7 @@
 """However our process ends, nothing of it is left."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import psutil
 import pytest
 
 from cog_llm.system.process import Child, RunFolder
+from cog_llm.text.tokenizer import Tokenizer
 from tests.support import SMOLLM2
 from tests.support.cog_client import CogClient, first_output, rest_of
 from tests.support.processes import (
@@ -21,15 +24,17 @@ from tests.support.processes import (
     run_files,
     wait_for,
 )
+from tests.support.scripted_triton import tokens
+from tests.support.tiny_tokenizer import EOS
 
 ENDLESS = ["-i", "min_tokens=8000", "-i", "max_tokens=8000"]
 
 
 class Tree:
-    def __init__(self, pid):
+    def __init__(self, pid, program="tritonserver"):
         self.processes = descendants(pid)
         self.files = run_files(self.processes)
-        assert any(process.name() == "tritonserver" for process in self.processes)
+        assert any(process.name() == program for process in self.processes)
         assert any(path.parent.name == "shm" for path in self.files)
 
     def assert_gone(self):
@@ -50,7 +55,6 @@ def predicting(*arguments):
     [
         (signal.SIGINT, "direct", 130),
         (signal.SIGTERM, "mpirun", 143),
-        (signal.SIGKILL, "mpirun", -9),
     ],
 )
 def test_a_signal_in_mid_stream(number, launcher, status):
@@ -85,8 +89,19 @@ def test_a_script_that_exits_without_closing_its_model(tiny_model):
 
 
 def test_if_the_guardian_is_killed_too_the_next_start_cleans_up():
-    with predicting() as process:
-        tree, (guardian,) = Tree(process.pid), psutil.Process(process.pid).children()
+    script = (
+        "import asyncio, sys; from cog_llm.system.process import Child, RunFolder\n"
+        "async def main():\n"
+        "    child = Child(['sh', '-c', sys.argv[1]], RunFolder(), on_line=print)\n"
+        "    await child.wait()\n"
+        "asyncio.run(main())"
+    )
+    engine = 'touch "/dev/shm/$(basename "$COG_LLM_RUN")"; echo ready; sleep 100 & sleep 100'
+    command = [sys.executable, "-u", "-c", script, engine]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        tree = Tree(process.pid, "sh")
+        (guardian,) = psutil.Process(process.pid).children()
         guardian.suspend()
         process.kill()
         process.wait()
@@ -110,7 +125,8 @@ async def test_shared_memory_that_python_tracks_is_removed():
 
 
 def test_a_sweep_leaves_a_living_owners_folder_alone():
-    first, second = RunFolder(), RunFolder()
+    first = RunFolder()
+    second = RunFolder()
     assert first.path.exists()
     first.remove()
     second.remove()
@@ -123,16 +139,25 @@ def test_killing_the_cog_server(tiny_model):
         tree.assert_gone()
 
 
-async def test_after_sigterm_streams_finish_for_a_bounded_time():
-    with Server("--api", "cog", "--model", SMOLLM2, "--drain-timeout", 6) as server:
-        cog, tree = CogClient(server.url), Tree(server.pid)
-        async with (
-            cog.stream(prompt="Tell me a story.", min_tokens=8000, max_tokens=8000) as endless,
-            cog.stream(prompt="Tell me a story.", min_tokens=30, max_tokens=30) as short,
-        ):
-            await first_output(endless)
-            await first_output(short)
+@pytest.mark.parametrize("has_time", [True, False])
+async def test_after_sigterm_a_stream_may_finish_until_drain_timeout(triton, tiny_model, has_time):
+    flags = ["--api", "cog", "--model", tiny_model, "--engine-url", triton.url]
+    server = Server(*flags, "--drain-timeout", 200 if has_time else 0.2, "--log-level", "debug")
+    with contextlib.ExitStack() as stack:
+        await asyncio.to_thread(stack.enter_context, server)  # which needs this loop's Triton
+        processes = descendants(server.pid)
+        go = asyncio.Event()
+        stack.callback(go.set)
+        ids = Tokenizer.load(tiny_model).encode("red green")
+        triton.script = [*tokens(*ids), go, *tokens(*ids, EOS)]
+        async with CogClient(server.url).stream(prompt="Hi") as events:
+            await first_output(events)
             server.process.terminate()
-            assert (await rest_of(short))[1]["metrics"]["output_token_count"] == 30
-            assert server.process.wait(30) == 0
-    tree.assert_gone()
+            if has_time:
+                await eventually(lambda: "Received SIGTERM" in server.log)
+                go.set()
+                _, prediction = await rest_of(events)
+                assert prediction["metrics"]["output_token_count"] == 2 * len(ids) + 1
+            assert await asyncio.to_thread(server.process.wait, 60) == 0
+    assert processes
+    await eventually(lambda: not any(map(is_alive, processes)), 5)

@@ -66,7 +66,8 @@ LOOSE = {"frozenset", "set", "old-optional"}
 
 
 def test_whatever_a_random_model_writes_under_the_real_grammar_is_valid(worker, tiny_model):  # noqa: F811
-    engine, finished = worker(2000), set()
+    engine = worker(2000)
+    finished = set()
     token_bytes = Tokenizer.load(tiny_model).token_bytes
     options = {"sampling": SamplingParams(temperature=5.0, top_p=1.0), "end_ids": [2]}
     for name, (schema, _) in GENERATED.items():
@@ -96,7 +97,8 @@ def test_bounds_allow_just_the_numbers_within_them():
     texts = [*map(str, range(-130, 131, 3)), "0", "0.0", "0.25", "-0.25", "0.250", "9.99", "-9.991"]
     for _ in range(40):
         low, high = sorted(map(Decimal, rng.sample(texts, 2)))
-        kind, is_open = rng.choice(["number", "integer"]), rng.random() < 0.5
+        kind = rng.choice(["number", "integer"])
+        is_open = rng.random() < 0.5
         keys = ("exclusiveMinimum", "exclusiveMaximum") if is_open else ("minimum", "maximum")
         allows = matcher(json_schema={"type": kind, keys[0]: float(low), keys[1]: float(high + 2)})
         for text in texts:
@@ -132,7 +134,9 @@ def under(pattern):
 
 
 def test_compiling_holds_up_no_stream_and_is_dropped_with_its_client(worker, monkeypatch):  # noqa: F811
-    engine, release, seen = worker(), threading.Event(), []
+    engine = worker()
+    release = threading.Event()
+    seen = []
 
     def slow(grammar):
         seen.append(grammar.text)

@@ -21,7 +21,8 @@ HOT = {"prompt_ids": [1, 300], "temperature": 5, "top_p": 1}
 
 
 def serving(model, **settings):
-    return LLM(model, **{"engine_executable": llama_server(), "engine_args": EXACT} | settings)
+    usual = {"engine_executable": llama_server(), "engine_args": EXACT | {"threads": 1}}
+    return LLM(model, **usual | settings)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,8 @@ async def test_a_split_file_chooses_this_engine_and_gives_what_transformers_does
 
 
 async def test_the_stream_is_put_back_to_the_ids_that_a_whole_reply_lists(tiny):
-    client, token_bytes = tiny._pipeline.supervisor.instance.client, tiny.info.tokenizer.token_bytes
+    client = tiny._pipeline.supervisor.instance.client
+    token_bytes = tiny.info.tokenizer.token_bytes
     # No text can tell of a token that has none.
     banned = {n: -100 for n in range(3, VOCAB) if not token_bytes[n]} | {0: -100, 1: -100}
     for first in range(300, 340):
@@ -90,16 +92,21 @@ async def test_tokens_inside_characters_get_their_ids_and_log_probs(tiny, tiny_m
 def test_tokens_that_straddle_characters_are_found_by_their_count(tokenizers, monkeypatch):
     tokenizer = tokenizers["byte-level"]
     monkeypatch.setattr("cog_llm.text.tokenizer.Tokenizer.load", lambda _: tokenizer)
-    recovery, checked = TokenRecovery(None), 0
+    recovery = TokenRecovery(None)
+    checked = 0
     ids = tokenizer.encode("ok 🦜 鬱 한국어 ภาษาไทย नमस्ते 👩‍🚀")
-    decoder, text, run = Detokenizer(tokenizer.token_bytes), "", []
+    decoder = Detokenizer(tokenizer.token_bytes)
+    text = ""
+    run = []
     for token_id in ids:
-        text, run = text + decoder.feed(token_id), [*run, token_id]
+        text = text + decoder.feed(token_id)
+        run = [*run, token_id]
         if not decoder.is_inside_character:
             if run[1:]:
                 assert recovery.fill(text, len(run) - 1, token_id) == run
                 checked += 1
-            text, run = "", []
+            text = ""
+            run = []
     assert checked > 10
 
 
@@ -125,7 +132,8 @@ async def test_prompt_lookup_changes_no_text_and_no_log_prob(tiny, file):
     asked = {"prompt_ids": [400] * 40, "logit_bias": {400: 100}, "max_tokens": 20, "logprobs": 0}
     async with serving(file, prompt_lookup=True) as llm:
         assert "ngram-simple" in psutil.Process(*llm.worker_pids()).cmdline()
-        found, expected = await llm.generate(**asked), await tiny.generate(**asked)
+        found = await llm.generate(**asked)
+        expected = await tiny.generate(**asked)
     assert ids_of(found) == ids_of(expected)
     assert [t.logprob for t in found.logprobs] == pytest.approx(
         [t.logprob for t in expected.logprobs], abs=0.01

@@ -83,10 +83,8 @@ async def test_a_batch_does_not_resume_over_a_retrained_adapter(settings, tmp_pa
     ],
 )
 async def test_what_vllm_would_not_apply_is_refused(settings, tmp_path, kind, named):
-    model, lora = (
-        write_model(tmp_path / "base", ADAPTERS[kind][0]),
-        write_adapter(tmp_path / "x", kind),
-    )
+    model = write_model(tmp_path / "base", ADAPTERS[kind][0])
+    lora = write_adapter(tmp_path / "x", kind)
     with pytest.raises(errors.UnsupportedModel, match=f"{named}.*merge it with `lora`"):
         await LLM(**settings | {"model": model, "loras": {"x": lora}}).weights()
 
@@ -111,7 +109,8 @@ if REAL_VLLM:
         loras = {f"n={n}": write_smollm2_adapter(tmp_path / str(n), SMOLLM2, n) for n in (0, 1)}
         vllm = {"engine": "vllm", "engine_executable": REAL_VLLM, "context_length": 512}
         vllm["engine_args"] = os.environ.get("COG_LLM_TEST_VLLM_ARGS")
-        prompt, asked = rows[0]["prompt"], {"temperature": 0, "max_tokens": rows[0]["max_tokens"]}
+        prompt = rows[0]["prompt"]
+        asked = {"temperature": 0, "max_tokens": rows[0]["max_tokens"]}
         async with LLM(SMOLLM2, loras=loras, **vllm) as llm:
             items = [{"prompt": prompt, "lora": name} for name in [*loras, ""]]
             *tuned, plain = [reply.text for reply in await llm.generate_many(items, **asked)]

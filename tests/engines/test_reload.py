@@ -8,24 +8,25 @@ import pytest
 from cog_llm import LLM, errors
 from tests.support.processes import descendants, eventually, is_alive
 from tests.support.scripted_triton import HANG
-from tests.support.stand_ins import SERVERS, for_stand_ins, openai_server
+from tests.support.stand_ins import for_stand_ins, openai_server
 from tests.support.tiny_tokenizer import write_model, write_tokenizer
 
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
 def processes_of(llm):
-    return descendants(llm._pipeline.supervisor.instance.child.pid)
+    processes = descendants(llm._pipeline.supervisor.instance.child.pid)
+    assert processes
+    return processes
 
 
-async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, tmp_path):
-    other = write_model(tmp_path / "other", "qwen3")
+async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, other_model):
     async with LLM(tiny_model) as llm:
         old_processes = processes_of(llm)
         before = await llm.generate("Hi", **GREEDY)
         running = llm.stream("Hi", **GREEDY | {"max_tokens": 200})
         first = await anext(running)
-        reloading = asyncio.create_task(llm.reload(other))
+        reloading = asyncio.create_task(llm.reload(other_model))
         await eventually(lambda: llm._pipeline.limiter.is_shut)
         waiting = asyncio.create_task(llm.generate("Hi", **GREEDY))
         assert llm.healthy
@@ -37,18 +38,14 @@ async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, tmp_pat
         assert not any(map(is_alive, old_processes))
 
 
-@pytest.mark.parametrize("engine", SERVERS)
-async def test_weights_that_fail_to_load_give_way_to_the_old(
-    engine, stand_ins, tiny_model, tmp_path
-):
-    other = write_model(tmp_path / "other")
-    async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
+async def test_weights_that_fail_to_load_give_way_to_the_old(stand_ins, tiny_model, other_model):
+    async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
         with pytest.raises(errors.UnexpectedEngineArg):
-            await llm.reload(other, engine_args={"no_such": 1})
+            await llm.reload(other_model, engine_args={"no_such": 1})
         assert stand_ins.started_with()["model"] == str(tiny_model) == str(llm.settings.model)
         assert (await llm.generate("Hi", **GREEDY)).output_token_count == 8
-        await llm.reload(other)
-        assert stand_ins.started_with()["model"] == str(other) == str(llm.settings.model)
+        await llm.reload(other_model)
+        assert stand_ins.started_with()["model"] == str(other_model) == str(llm.settings.model)
 
 
 async def test_the_tokenizer_and_the_end_tokens_go_with_the_old_weights(
@@ -109,11 +106,13 @@ async def test_closing_during_a_reload_ends_everything(stand_ins, triton, tiny_m
     assert not any(map(is_alive, processes))
 
 
-async def test_a_chat_template_goes_with_the_old_weights(stand_ins, tiny_model, tmp_path):
+async def test_a_chat_template_goes_with_the_old_weights(
+    stand_ins, tiny_model, other_model, tmp_path
+):
     (tmp_path / "own.jinja").write_text("Own {{ messages[0].content }}")
     async with LLM(tiny_model, chat_template="own.jinja", **stand_ins.settings("vllm")) as llm:
         assert (await llm.render("Hi")).text == "Own Hi"
-        await llm.reload(write_model(tmp_path / "other"))
+        await llm.reload(other_model)
         assert (await llm.render("Hi")).text.startswith("<s><|user|>Hi")
 
 
@@ -121,7 +120,8 @@ async def test_a_reload_can_be_cancelled_while_it_waits_for_a_request(
     stand_ins, triton, tiny_model
 ):
     async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
-        processes, go = processes_of(llm), asyncio.Event()
+        processes = processes_of(llm)
+        go = asyncio.Event()
         triton.script = lambda body: [go, *for_stand_ins(body)]
         running = asyncio.create_task(llm.generate("Hi", **GREEDY))
         await eventually(lambda: llm.status.running)

@@ -1,7 +1,6 @@
 """The remote engine, against a hosted API that misbehaves on request."""
 
 import asyncio
-import contextlib
 import email.utils
 import json
 import re
@@ -21,7 +20,7 @@ from cog_llm.cog.predictor import BasePredictor, predict
 from cog_llm.engines.servers import remote
 from cog_llm.system.rate_limits import retry_after
 from tests.batch.support import OUT, numbered, results, said, write
-from tests.support.scripted_triton import event
+from tests.support.scripted_triton import LoopbackServer, event, read_json
 from tests.support.stand_ins import openai_server
 
 KEY = "sk-very-secret"
@@ -51,46 +50,47 @@ def only_temperature_one(body):
     return body.get("temperature", 1) != 1 and "Only the default (1) temperature is supported."
 
 
-class HostedApi:
+class HostedApi(LoopbackServer):
     """Gives the `replies` in turn, and then a greeting. None drops the connection."""
 
     def __init__(self):
-        self.replies, self.requests = [], []
-        self.fields, self.complaint = OPENAI_FIELDS, lambda body: None
+        self.replies = []
+        self.requests = []
+        self.fields = OPENAI_FIELDS
+        self.complaint = lambda body: None
 
-    async def serve(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-            reply = failure(404)
-            if head.startswith("post /v1/chat/completions "):
-                length = int(head.split("content-length:")[1].split()[0])
-                self.requests.append(body := json.loads(await reader.readexactly(length)))
-                if f"authorization: bearer {KEY}\r" not in head:
-                    reply = failure(401, f"Incorrect key: {head.split('bearer ')[-1].split()[0]}")
-                elif complaint := self.complaint(body):
-                    reply = failure(400, complaint)
-                elif unknown := body.keys() - self.fields:
-                    reply = failure(400, f"Unrecognized request argument supplied: {unknown}")
-                else:
-                    reply = self.replies.pop(0) if self.replies else chunks("Hello")
-            if isinstance(reply, bytes):
-                reply = 200, "content-type: text/event-stream\r\n", reply
-            if reply:
-                status, headers, data = reply
-                writer.write(f"HTTP/1.1 {status} X\r\n{headers}\r\n".encode() + data)
+    def llm(self, **settings):
+        return LLM("their-model", engine="remote", engine_url=f"{self.url}/v1", **settings)
+
+    async def answer(self, head, reader, writer):
+        reply = failure(404)
+        if head.startswith("post /v1/chat/completions "):
+            reply = self._reply_to(head, await read_json(head, reader))
+        if isinstance(reply, bytes):
+            reply = 200, "content-type: text/event-stream\r\n", reply
+        if reply:
+            status, headers, data = reply
+            writer.write(f"HTTP/1.1 {status} X\r\n{headers}\r\n".encode() + data)
+
+    def _reply_to(self, head, body):
+        self.requests.append(body)
+        if f"authorization: bearer {KEY}\r" not in head:
+            return failure(401, f"Incorrect key: {head.split('bearer ')[-1].split()[0]}")
+        complaint = self.complaint(body)
+        if complaint:
+            return failure(400, complaint)
+        unknown = body.keys() - self.fields
+        if unknown:
+            return failure(400, f"Unrecognized request argument supplied: {unknown}")
+        return self.replies.pop(0) if self.replies else chunks("Hello")
 
 
 @pytest.fixture
 async def api(monkeypatch):
     monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", KEY)
     monkeypatch.setattr(remote, "_FIRST_BACKOFF", 0.001)
-    api = HostedApi()
-    server = await asyncio.start_server(api.serve, "127.0.0.1", 0)
-    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-    api.url = url
-    api.llm = lambda **more: LLM("their-model", engine="remote", engine_url=url, **more)
-    yield api
-    server.close()
+    async with HostedApi() as server:
+        yield server
 
 
 @pytest.fixture
@@ -203,7 +203,8 @@ async def test_a_predictors_own_default_is_sent_though_it_equals_ours(api, hoste
             return await self.generate(**self.model_inputs(locals()))
 
     predictor = Own()
-    predictor.llm, predictor.record_metric = hosted, mock.Mock()
+    predictor.llm = hosted
+    predictor.record_metric = mock.Mock()
     await predictor.run("Hi", 0.7)
     assert options_in(api.requests[0]) == {"temperature": 0.7}
 
@@ -226,7 +227,8 @@ async def test_a_field_of_our_own_choosing_gives_way_when_it_is_refused(api, cap
 
 
 async def test_doctor_says_what_a_strict_api_does_not_offer(api, capsys):
-    api.fields, api.complaint = OPENAI_FIELDS - {"seed"}, only_temperature_one
+    api.fields = OPENAI_FIELDS - {"seed"}
+    api.complaint = only_temperature_one
     words = ["doctor", "--run", "--engine", "remote", "--engine-url", api.url, "--model", "theirs"]
     await doctor.run(cli._parse(words)[0], api.llm().settings)
     report = capsys.readouterr().out
@@ -301,7 +303,8 @@ async def test_a_batch_runs_on_it_and_stops_when_the_key_is_revoked(api, hosted)
     with mock.patch.object(runner, "RETRY_SECONDS", 0), pytest.raises(errors.EngineKeyRejected):
         await run_job(options, hosted)
     assert said(results()) == ["Hello"] * 5
-    api.replies, api.requests = [], []
+    api.replies = []
+    api.requests = []
     await run_job(options, hosted)
     assert (said(results()), len(api.requests)) == (["Hello"] * 200, 195)
 

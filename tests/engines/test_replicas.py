@@ -70,12 +70,14 @@ async def pair(triton, tiny_model):
 
 async def test_a_prompt_goes_where_its_start_is_cached_unless_that_is_much_busier(pair):
     llm, *servers = pair
-    go, prompts = asyncio.Event(), [[300 + n] * 200 for n in range(2)]
+    go = asyncio.Event()
+    prompts = [[300 + n] * 200 for n in range(2)]
     for server in servers:
         server.script = [*tokens(300), go, *tokens(300, 300, 300)]
 
     async def begin(prompt):
-        before, stream = len(servers[1].requests), llm.stream(prompt_ids=prompt, **SHORT)
+        before = len(servers[1].requests)
+        stream = llm.stream(prompt_ids=prompt, **SHORT)
         await anext(stream)
         streams.append(stream)
         return len(servers[1].requests) - before
@@ -90,10 +92,8 @@ async def test_a_prompt_goes_where_its_start_is_cached_unless_that_is_much_busie
 
 async def test_a_listed_server_that_fails_is_left_out_until_it_answers_again(pair):
     llm, first, second = pair
-    working, first.script = (
-        first.script,
-        lambda body: [*tokens(301)[: len(body["input_ids"]) - 1], CUT],
-    )
+    working = first.script
+    first.script = lambda body: [*tokens(301)[: len(body["input_ids"]) - 1], CUT]
     reply = await llm.generate(prompt_ids=[5, 6], **SHORT)
     assert reply.output_token_count == 4
     assert second.requests[-1]["input_ids"] == [5, 6, 301]
@@ -163,6 +163,7 @@ async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
         assert [stream.result.output_token_count for stream in streams] == [9, 9]
         assert (states(llm), any(map(is_alive, old))) == (["ready", "ready"], False)
         everything = descendants(os.getpid(), "VLLM::EngineCore")
+        assert len(everything) == 2
     assert not any(map(is_alive, everything))
 
 

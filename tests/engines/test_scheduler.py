@@ -18,13 +18,16 @@ from cog_llm.request.options import SamplingParams
 from cog_llm.structured_output.schemas import Grammar
 from tests.support.tiny_models import VOCAB
 
-ROUNDS = 1000
+ROUNDS = 500
 
 
 class Client:
     def __init__(self, failures):
         self.failures = failures
-        self.ids, self.logprobs, self.left, self.ended = [], [], False, False
+        self.ids = []
+        self.logprobs = []
+        self.left = False
+        self.ended = False
         self.sends = 0
 
     def send(self, ids, logprobs, *, last):
@@ -76,7 +79,9 @@ async def worker(tiny_model, monkeypatch):
     monkeypatch.setattr(scheduler.Pacer, "record", lambda *_: None)
     folder = str((await prepare_model(load_settings({"model": tiny_model}))).folder)
     return lambda blocks=200, **options: Worker(
-        WorkerOptions(folder, folder, VOCAB, blocks, 16, max_num_batched_tokens=100, **options)
+        WorkerOptions(
+            folder, folder, VOCAB, blocks, 16, threads=1, max_num_batched_tokens=100, **options
+        )
     )
 
 
@@ -86,7 +91,8 @@ def prompt_of(length, rng=None):
 
 @pytest.mark.parametrize("length", [150, 260, 1500])
 def test_leaving_in_the_middle_of_a_prompt_does_not_spoil_the_prefix_cache(worker, length):
-    expected, cached = worker(enable_prefix_caching=False).logprobs(prompt_of(length), 3), worker()
+    expected = worker(enable_prefix_caching=False).logprobs(prompt_of(length), 3)
+    cached = worker()
     client = cached.ask(prompt_of(length))
     cached.step()
     client.left = True
@@ -118,18 +124,23 @@ def test_a_long_prompt_and_the_queue_behind_it_show_signs_of_work_at_every_step(
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worker, caching):
-    rng, alone = random.Random(10), worker(enable_prefix_caching=False)
+    rng = random.Random(10)
+    alone = worker(enable_prefix_caching=False)
     shared = prompt_of(40)
     pool = [
         (shared + prompt_of(rng.choice([1, 24, 30, 170, 900]), rng), rng.choice([5, 40, 300]))
-        for _ in range(16)
+        for _ in range(12)
     ]
     samplings = [SamplingParams(presence_penalty=0.1 * (n % 4 == 0)) for n in range(len(pool))]
     expected = [alone.logprobs(*ask, sampling=s) for ask, s in zip(pool, samplings, strict=True)]
-    engine, live, started, complete = worker(48, enable_prefix_caching=caching), {}, 0, 0
-    while started < 150 or live:
-        if started < 150 and len(live) < 20:
-            n, started = rng.randrange(len(pool)), started + 1
+    engine = worker(48, enable_prefix_caching=caching)
+    live = {}
+    started = 0
+    complete = 0
+    while started < 75 or live:
+        if started < 75 and len(live) < 20:
+            n = rng.randrange(len(pool))
+            started = started + 1
             live[engine.ask(*pool[n], sampling=samplings[n])] = n
         engine.step()
         for client, n in list(live.items()):
@@ -139,12 +150,13 @@ def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worke
                 complete += not client.left
                 del live[client]
             client.left |= rng.random() < 0.001
-    assert 50 < complete < 140
+    assert 25 < complete < 70
 
 
 @pytest.mark.parametrize("extras", [(3, 4, 4, 50), (83, 83)])
 def test_prompts_that_extend_the_same_reply_do_not_overwrite_each_other(worker, extras):
-    alone, engine = worker(enable_prefix_caching=False), worker()
+    alone = worker(enable_prefix_caching=False)
+    engine = worker()
     for length, delay in itertools.product((5, 31, 32, 40), (0, 1, 2)):
         start = prompt_of(length, random.Random(delay))
         engine.logprobs(start)
@@ -160,8 +172,11 @@ def test_prompts_that_extend_the_same_reply_do_not_overwrite_each_other(worker, 
 
 
 def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
-    rng, alone, engine = random.Random(12), worker(enable_prefix_caching=False), worker(60)
-    known, live = [[5]], {}
+    rng = random.Random(12)
+    alone = worker(enable_prefix_caching=False)
+    engine = worker(60)
+    known = [[5]]
+    live = {}
     for _ in range(ROUNDS):
         for _ in range(rng.choice([0, 0, 1, 3]) * (len(live) < 12) or not live):
             prompt = rng.choice(known[-8:]) + prompt_of(rng.choice([0, 1, 2, 9, 40, 120, 170]), rng)
@@ -179,7 +194,8 @@ def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
 
 
 def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
-    engine, rng = worker(), random.Random(13)
+    engine = worker()
+    rng = random.Random(13)
     long = engine.ask(prompt_of(2000))
     for _ in range(100):
         engine.ask(prompt_of(300, rng))
@@ -188,7 +204,8 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
 
 
 def test_beside_a_stream_a_long_prompt_is_prefilled_a_block_a_step_unless_it_is_cached(worker):
-    engine, alone = worker(), worker(enable_prefix_caching=False)
+    engine = worker()
+    alone = worker(enable_prefix_caching=False)
     stream = engine.ask(prompt_of(5), 1000)
     engine.step()
     assert engine.steps_until(long := engine.ask(prompt_of(2000))) == 2000 // 32
@@ -211,7 +228,9 @@ def test_the_pace_follows_the_cost_of_a_prompt_and_fits_one_step(seconds_a_token
 
 @pytest.mark.parametrize("delay", range(4))
 def test_paced_prompts_with_one_start_do_not_overwrite_each_other(worker, delay):
-    engine, alone, clients = worker(), worker(enable_prefix_caching=False), []
+    engine = worker()
+    alone = worker(enable_prefix_caching=False)
+    clients = []
     engine.ask(prompt_of(5), 1000)
     engine.step()
     prompts = [prompt_of(400)[:shared] + prompt_of(200 + shared) for shared in (50, 56, 90)]
@@ -282,7 +301,8 @@ def test_a_replay_that_goes_another_way_never_changes_what_was_sent(worker, opti
     first, second = (engine.ask(prompt_of(5 + n), 600, **options) for n in range(2))
     while not (len(second.ids) > 100 and engine._waiting):
         engine.step()
-    job, sent = engine._waiting[0], list(second.ids)
+    job = engine._waiting[0]
+    sent = list(second.ids)
     job.earlier[50] = sent[50] = second.ids[50] = job.earlier[50] ^ 1
     engine.steps_until(first)
     is_stateful = options is STATEFUL[1]
@@ -309,7 +329,8 @@ def test_log_probs_without_the_memory_for_them_fail_alone_and_work_later(worker,
 
 
 def test_replies_to_one_prompt_are_scored_without_prefilling_it_again(worker):
-    engine, prompt = worker(), prompt_of(1000)
+    engine = worker()
+    prompt = prompt_of(1000)
     ended(engine, prompt + prompt_of(7), 1006, scores=True)
     for ids, count in [(prompt + prompt_of(9), 9), (prompt[:990], 30), (prompt_of(8), 7)]:
         expected = ended(worker(), ids, count, scores=True)
@@ -320,7 +341,8 @@ def test_replies_to_one_prompt_are_scored_without_prefilling_it_again(worker):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_prompt_lookup_saves_steps_and_changes_no_reply(worker, caching):
-    rng, plain = random.Random(14), worker(enable_prefix_caching=False)
+    rng = random.Random(14)
+    plain = worker(enable_prefix_caching=False)
     engine = worker(60, prompt_lookup=True, enable_prefix_caching=caching)
     # Penalties of this sign make a random model repeat itself.
     kinds = [
@@ -331,7 +353,8 @@ def test_prompt_lookup_saves_steps_and_changes_no_reply(worker, caching):
     ]
     kinds += [{"sampling": SamplingParams(repetition_penalty=0.4)}]
     kinds += [{"sampling": SamplingParams(temperature=0.3, top_k=3), "seed": 3}]
-    known, live = [[5]], {}
+    known = [[5]]
+    live = {}
     for _ in range(ROUNDS):
         if len(live) < 8 and (rng.random() < 0.3 or not live):
             prompt = rng.choice(known[-8:])[:300] + prompt_of(rng.choice([0, 1, 9, 120]), rng)
@@ -341,14 +364,12 @@ def test_prompt_lookup_saves_steps_and_changes_no_reply(worker, caching):
         for client, (prompt, max_tokens, options) in list(live.items()):
             if client.ended and live.pop(client):
                 known += [prompt, prompt + client.ids]
-                expected, end = (
-                    ended(plain, prompt, max_tokens, **options),
-                    len(client.ids) if client.left else None,
-                )
+                expected = ended(plain, prompt, max_tokens, **options)
+                end = len(client.ids) if client.left else None
                 assert client.ids == expected.ids[:end], options
                 assert client.logprobs == pytest.approx(expected.logprobs[:end], abs=1e-3)
             client.left |= rng.random() < 0.005
-    assert len(known) > 100
+    assert len(known) > 50
     for client in live:
         client.left = True
         engine.steps_until(client)

@@ -99,7 +99,8 @@ async def test_a_failed_start_quotes_the_cause(engine, code, tiny_model, tmp_pat
 
 @pytest.mark.parametrize("engine", SERVERS)
 async def test_each_fault_has_the_engines_code_and_harms_nothing(engine, stand_ins, tiny_model):
-    failed, broken = CODES[engine] + "0", CODES[engine] + "2"
+    failed = CODES[engine] + "0"
+    broken = CODES[engine] + "2"
     codes = {"refuse": "E1013", "fail": failed, "fail later": failed, "abort": failed}
     async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
         for fault, code in (codes | {"cut": broken, "garble": broken}).items():
@@ -147,7 +148,8 @@ async def test_a_long_start_reports_its_progress(tiny_model, tmp_path, monkeypat
 async def test_compile_caches_are_under_cache_dir(stand_ins, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "/mine")
     async with LLM(tiny_model, cache_dir="cache", **stand_ins.settings("vllm")):
-        env, (entry,) = stand_ins.started_with()["env"], list_stored(tmp_path / "cache")
+        env = stand_ins.started_with()["env"]
+        (entry,) = list_stored(tmp_path / "cache")
         assert (env["VLLM_CACHE_ROOT"], env["TRITON_CACHE_DIR"]) == (f"{entry.path}/vllm", "/mine")
         assert entry.is_in_use
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import sys
 
@@ -26,11 +27,13 @@ from tests.support.processes import STUB, descendants, eventually
 class Scripted(TritonEngine):
     def __init__(self, *command):
         super().__init__(None, load_settings(), Limits(8, 7))
-        self.command, self.folders = command, []
+        self.command = command
+        self.required_processes = []
+        self.folders = []
 
     def launch(self, folder, port):
         self.folders.append(folder)
-        return Launch(self.command)
+        return Launch(self.command, required_processes=self.required_processes)
 
 
 async def failure(engine, **settings):
@@ -38,6 +41,7 @@ async def failure(engine, **settings):
     with pytest.raises(errors.EngineError) as caught:
         await Supervisor(engine, load_settings(settings)).start()
     assert set(descendants(os.getpid())) <= set(before)
+    assert engine.folders
     assert not any(folder.exists() for folder in engine.folders)
     return str(caught.value)
 
@@ -72,7 +76,7 @@ async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end
 
 async def test_a_brief_run_of_a_required_program_is_not_its_death():
     engine = Scripted("sh", "-c", "sleep 0.3 | cat; sleep 100")
-    engine.launch = lambda folder, port: Launch(engine.command, required_processes=["cat"])
+    engine.required_processes = ["cat"]
     assert (await failure(engine, start_timeout=1.5)).startswith("E2002")
 
 
@@ -120,10 +124,11 @@ async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
 
 
 async def test_a_model_that_fails_to_load_says_why(tiny_model, tmp_path):
-    model = await prepare_model(load_settings({"model": tiny_model, "cache_dir": tmp_path}))
-    (model.folder / "openvino_model.bin").write_bytes(b"cut")
+    model = await prepare_model(load_settings({"model": tiny_model}))
+    export = shutil.copytree(model.folder, tmp_path / "export")
+    (export / "openvino_model.bin").write_bytes(b"cut")
     with pytest.raises(errors.EngineStartFailed, match=r"(?s)exited with code 1.*bin file"):
-        await LLM(model.folder).start()
+        await LLM(export).start()
 
 
 async def test_each_phase_logs_its_time(tiny_model, caplog):

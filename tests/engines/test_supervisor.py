@@ -24,7 +24,8 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
     beats = [asyncio.Event() for _ in range(6)]
     prefill = [step for beat in beats for step in (beat, event({"output_ids": []}))]
     triton.script = lambda body: [HANG] if body["input_ids"] == [0] else [*prefill, *tokens(300)]
-    clock, process = StallClock(scripted), scripted._pipeline.supervisor.instance
+    clock = StallClock(scripted)
+    process = scripted._pipeline.supervisor.instance
     reply = asyncio.create_task(scripted.generate("A long prompt", max_tokens=1))
     await eventually(lambda: triton.open_streams == 1)
 
@@ -49,7 +50,8 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
 
 async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton):
     (replica,) = scripted._pipeline.supervisor.replicas
-    working, triton.script = triton.script, [HANG]
+    working = triton.script
+    triton.script = [HANG]
     request = asyncio.create_task(scripted.generate("hi"))
     await eventually(lambda: triton.open_streams == 1)
     await StallClock(scripted).run_until_it_fails()

@@ -5,6 +5,7 @@ import gc
 import random
 import threading
 
+import httpx
 import pytest
 
 from cog_llm import LLM, errors
@@ -46,7 +47,8 @@ def ids(tokenizers):
     ],
 )
 async def test_a_failure_is_never_a_success(scripted, triton, status, script, code):
-    triton.status, triton.script = status, script
+    triton.status = status
+    triton.script = script
     with pytest.raises(errors.CogLLMError) as caught:
         await scripted.generate("hi")
     assert caught.value.code == code
@@ -226,7 +228,8 @@ async def test_a_reply_that_slips_past_a_regex_is_an_error(tiny_model, ids, inpu
 
 
 async def test_tokenising_a_long_prompt_holds_up_no_other_request(scripted, monkeypatch):
-    encode, other_is_done = Tokenizer.encode, threading.Event()
+    encode = Tokenizer.encode
+    other_is_done = threading.Event()
 
     def slow(self, text, **options):
         assert len(text) < 1000 or other_is_done.wait(20)
@@ -237,3 +240,13 @@ async def test_tokenising_a_long_prompt_holds_up_no_other_request(scripted, monk
     await scripted.generate("hi", max_tokens=5)
     other_is_done.set()
     assert (await long).output_token_count == 1
+
+
+async def test_the_scripted_triton_fails_a_test_that_sends_it_an_unknown_tensor():
+    async def send():
+        async with ScriptedTriton() as triton, httpx.AsyncClient(trust_env=False) as http:
+            with pytest.raises(httpx.RemoteProtocolError):
+                await http.post(triton.url, json={"colour": 1})
+
+    with pytest.raises(AssertionError, match="would ignore"):
+        await send()

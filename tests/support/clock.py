@@ -5,8 +5,9 @@ import asyncio
 
 class StallClock:
     def __init__(self, llm):
-        self.instance = llm._pipeline.supervisor.instance
-        self._now, self.instance.clock = self.instance.clock(), self._read
+        self._process = llm._pipeline.supervisor.instance
+        self._now = self._process.clock()
+        self._process.clock = self._read
         self._watched = asyncio.Event()
 
     def _read(self):
@@ -21,6 +22,6 @@ class StallClock:
         await self._watched.wait()
 
     async def run_until_it_fails(self):
-        while not self.instance.retired.is_set():
+        while not self._process.retired.is_set():
             self._now += 61
             await asyncio.sleep(0.05)

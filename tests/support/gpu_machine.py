@@ -55,7 +55,8 @@ def write_program(path, script):
 
 class GpuMachine:
     def __init__(self, folder, version="1.2.1", gpus=1):
-        self.folder, runtime = folder, Runtime.find()
+        self.folder = folder
+        runtime = Runtime.find()
         backends = runtime.write_backends(folder)
         (backends / "tensorrtllm").mkdir()
         (backends / "tensorrtllm" / "libtriton_tensorrtllm.so").touch()

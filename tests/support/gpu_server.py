@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,7 @@ from .server_contracts import TOKEN_ROUTE, TOO_LONG, complaint, parse_flags, tok
 
 FAULTS = dict(enumerate(["refuse", "fail", "fail later", "cut", "garble", "abort", "sicken"], 9000))
 IMAGE_TOKENS = 7
+FAILURES = "failures.log"  # what it raised while answering, which fails the test
 
 
 class Refusal(Exception):
@@ -28,13 +30,18 @@ class Refusal(Exception):
 
 class StandIn:
     def __init__(self, kind, words):
-        self.kind, self.flags = kind, parse_flags(kind, words)
-        self.folder, model = Path(os.environ["STAND_IN_FOLDER"]), Path(self.flags.model)
+        self.kind = kind
+        self.flags = parse_flags(kind, words)
+        self.folder = Path(os.environ["STAND_IN_FOLDER"])
+        model = Path(self.flags.model)
         config = json.loads((model / "config.json").read_text())
         self.name = self.flags.name or model.name
         self.context = self.fit(config["max_position_embeddings"])
-        self.worker, self.version = None, os.environ["STAND_IN_VERSION"]
-        self.end_id, self.healthy, self.running = config["eos_token_id"], True, 0
+        self.worker = None
+        self.version = os.environ["STAND_IN_VERSION"]
+        self.end_id = config["eos_token_id"]
+        self.healthy = True
+        self.running = 0
         if not list(model.glob("*.safetensors")):
             sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
         self.adapters = {
@@ -66,12 +73,17 @@ class StandIn:
         return wanted
 
     async def serve(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            while True:
-                head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-                await self.answer(head, reader, writer)
-                if "connection: close" in head:
-                    return
+        with contextlib.closing(writer):
+            try:
+                head = ""
+                while "connection: close" not in head:
+                    head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+                    await self.answer(head, reader, writer)
+            except (OSError, EOFError, httpx.TransportError):
+                pass  # the client or the Triton has left
+            except Exception:  # noqa: BLE001
+                with (self.folder / FAILURES).open("a") as log:
+                    traceback.print_exc(file=log)
 
     async def answer(self, head, reader, writer):
         method, path = head.split()[:2]
@@ -88,7 +100,8 @@ class StandIn:
         try:
             self.running += 1
             if path == TOKEN_ROUTE:
-                path, body = "/v1/completions", self.as_completion(body)
+                path = "/v1/completions"
+                body = self.as_completion(body)
             return await self.stream(writer, body, self.prompt_ids(path, body))
         except Refusal as refusal:
             return _reply(writer, refusal.args[0], self.error(*refusal.args))
@@ -97,7 +110,8 @@ class StandIn:
 
     async def admits(self, head, path):
         """Each server's own check of a key, and then any middleware that it was given."""
-        given, passed = head.partition("authorization: ")[2].partition("\r")[0], []
+        given = head.partition("authorization: ")[2].partition("\r")[0]
+        passed = []
         if self.kind == "vllm" and path.startswith(("/v1", "/inference")):
             key = os.environ.get("VLLM_API_KEY")
         else:
@@ -225,14 +239,19 @@ class StandIn:
         writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n")
         writer.write(b"transfer-encoding: chunked\r\n\r\n")
         ends = [] if body["ignore_eos"] else sorted({self.end_id, *body.get("stop_token_ids", [])})
-        options, fault = body.get("stream_options", {}), FAULTS.get(body["seed"])
-        count, reason, echoed, held = 0, "length", [(ids[0], None)], []
+        options = body.get("stream_options", {})
+        fault = FAULTS.get(body["seed"])
+        count = 0
+        reason = "length"
+        echoed = [(ids[0], None)]
+        held = []
         async with contextlib.aclosing(self.tokens(body, ids, ends)) as tokens:
             async for token in tokens:
                 if self.has_lost_its_worker():
                     fault = "fail later"
                     break
-                reason, count = "stop" if token[0] in ends else "length", count + 1
+                reason = "stop" if token[0] in ends else "length"
+                count = count + 1
                 if body.get("echo"):
                     echoed.append(token)
                     continue

@@ -22,7 +22,37 @@ def tokens(*ids):
     return [event({"output_ids": token_id}) for token_id in ids]
 
 
-class ScriptedTriton:
+class LoopbackServer:
+    """Runs `answer` for each connection. An exception there is raised when the server closes."""
+
+    async def __aenter__(self):
+        self._failures = []
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *exception):
+        self._server.close()
+        if self._failures:
+            raise self._failures[0]
+
+    async def _serve(self, reader, writer):
+        with contextlib.closing(writer):
+            try:
+                head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+                await self.answer(head, reader, writer)
+            except (OSError, EOFError):
+                pass  # the client has left
+            except Exception as error:  # noqa: BLE001
+                self._failures.append(error)
+
+
+async def read_json(head, reader):
+    length = int(head.partition("content-length:")[2].split()[0])
+    return json.loads(await reader.readexactly(length))
+
+
+class ScriptedTriton(LoopbackServer):
     """Set `script` to the chunks of the next replies, or to a function of the request's body."""
 
     def __init__(self, inputs=INPUTS, parameters=None):
@@ -39,33 +69,26 @@ class ScriptedTriton:
             "/v2/models/tensorrt_llm/config": {"parameters": values},
         }
 
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *exception):
-        self._server.close()
-
-    async def _serve(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-            method, path = head.split()[:2]
-            if method == "get":
-                page = json.dumps(self._pages[path]).encode()
-                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(page), page))
-                return
-            length = int(head.partition("content-length:")[2].split()[0])
-            body = json.loads(await reader.readexactly(length))
-            # Triton would take an unknown key for a parameter, and ignore it.
-            assert body.keys() <= set(self.inputs)
-            assert body["input_lengths"] == len(body["input_ids"])
-            self.requests.append(body)
-            self.open_streams += 1
-            try:
-                await self._reply(reader, writer, body)
-            finally:
-                self.open_streams -= 1
+    async def answer(self, head, reader, writer):
+        method, path = head.split()[:2]
+        if method == "get":
+            status = 200 if path in self._pages else 404
+            page = json.dumps(self._pages.get(path, {})).encode()
+            writer.write(
+                b"HTTP/1.1 %d X\r\ncontent-length: %d\r\n\r\n%s" % (status, len(page), page)
+            )
+            return
+        body = await read_json(head, reader)
+        # Triton would take an unknown key for a parameter, and ignore it.
+        unknown = body.keys() - set(self.inputs)
+        assert not unknown, f"Triton would ignore {unknown}"
+        assert body["input_lengths"] == len(body["input_ids"])
+        self.requests.append(body)
+        self.open_streams += 1
+        try:
+            await self._reply(reader, writer, body)
+        finally:
+            self.open_streams -= 1
 
     async def _reply(self, reader, writer, body):
         writer.write(

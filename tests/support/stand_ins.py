@@ -6,23 +6,40 @@ import json
 import shlex
 import sys
 
+import pytest
+
 from cog_llm.server.running import HttpServer
 from cog_llm.system.net import LOOPBACK, listen, url_of
 
 from . import ROOT
 from .gpu_machine import write_program
-from .gpu_server import FAULTS
+from .gpu_server import FAILURES, FAULTS
 from .scripted_triton import event
 
 SERVERS = ("vllm", "trtllm-serve", "lmdeploy")
 FAULT_SEEDS = {name: seed for seed, name in FAULTS.items()}
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
 
+_folders = []
+
+
+@pytest.fixture(autouse=True)
+def no_stand_in_failed():
+    """Fail a test in which a stand-in's own process raised an exception."""
+    yield
+    failures = ""
+    for folder in _folders:
+        if (folder / FAILURES).exists():
+            failures += (folder / FAILURES).read_text()
+            (folder / FAILURES).unlink()
+    assert not failures, failures
+
 
 class StandIns:
     def __init__(self, folder, upstream, version="1.3.0", key=""):
         """`upstream` is the URL of the Triton that does their work, and `key` its key."""
         self.folder = folder
+        _folders.append(folder)
         (folder / f"lib/python3.12/site-packages/tensorrt_llm-{version}.dist-info").mkdir(
             parents=True
         )

@@ -22,7 +22,8 @@ def require(condition, message):
 
 def word_list(flat):
     require(len(flat) % 2 == 0, "Sparse list must not have odd length")
-    ids, offsets = flat[: len(flat) // 2], [n for n in flat[len(flat) // 2 :] if n != -1]
+    ids = flat[: len(flat) // 2]
+    offsets = [n for n in flat[len(flat) // 2 :] if n != -1]
     require(offsets == sorted(set(offsets)), "Sparse list must not have non-increasing offsets")
     require(max(offsets, default=0) <= len(ids), "Sparse list must not have out-of-bound offsets")
     return [ids[start:end] for start, end in zip([0, *offsets], offsets, strict=False)]
@@ -78,7 +79,9 @@ class TritonPythonModel:
         def one(name, default=None):
             return tensors.get(self.names.get(name, name), [default])[0]
 
-        ids, top_p, end_id = tensors["input_ids"], one("runtime_top_p"), one("end_id", -1)
+        ids = tensors["input_ids"]
+        top_p = one("runtime_top_p")
+        end_id = one("end_id", -1)
         require(one("streaming") and one("input_lengths") == len(ids), "malformed request")
         require(one("exclude_input_in_output", self.excludes_input), "the prompt would come back")
         too_long = f"Prompt length ({len(ids)}) exceeds maximum input length ({self.max_input})"
