@@ -120,6 +120,7 @@ def test_a_stray_quote_does_not_swallow_rows(text, delimiter):
         "Dear Sir,\n\nIt broke.\n\nRegards,\nBob",
         "Roses are red,\nViolets are blue,\nand so on",
         "Sum these:\n1,000\n2,000\nand say how",
+        'Parse "this":\na,b\nc,d',
         "def f(a,b):\n    return g(a,b,c)",
     ],
 )

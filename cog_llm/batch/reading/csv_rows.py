@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...errors import UnreadableInput
@@ -110,27 +110,32 @@ class CsvTable:
             last = number + len(lines) - 1
             if cells is None:  # past this, there is no telling where a row starts
                 raise UnreadableInput(f"{self._file.name}, line {number}: {_BROKEN_QUOTE}")
-            if last > number and self._options.quoting is None and self._are_rows(lines):
+            if last > number and self._options.quoting is None and self._may_be_rows(cells):
                 raise UnreadableInput(
                     f"{self._file.name}, lines {number} to {last} are either one row with a quoted "
                     f"cell, or a row each with a stray quote. {_CHOOSE_QUOTING}"
                 )
             yield TableRow(number, last, cells, self._delimiter, has_bom=lines[0][0] == "\ufeff")
 
-    def _are_rows(self, lines: Sequence[str]) -> bool:
+    def _may_be_rows(self, cells: list[str]) -> bool:
         """Whether the lines that a pair of quotes joins would also fit the header one by one."""
         header = self._header.row
         width = len(header.cells)
         if width == 1:  # any line fits, but only in a TSV are quotes often text
             return header.delimiter == "\t"
-        lines = [line.rstrip("\n") for line in lines if line.strip()]
+        spanning = [cell for cell in cells if "\n" in cell]
+        if len(spanning) > 1 or '"' in spanning[0]:
+            return False  # its writer quotes as CSV asks
+        text = self._delimiter.join(cell if "\n" in cell else "x" if cell else "" for cell in cells)
+        lines = [line for line in text.split("\n") if line.strip()]
         between_cells = re.escape(self._delimiter)
         if self._delimiter != "\t" and not header.is_spaced:
-            between_cells += "(?! )"  # prose has a space after a comma
-            if width == 2 and not lines[-1].endswith(self._delimiter):
-                lines = [line for line in lines if not line.endswith(self._delimiter)]  # or a break
-        widths = [len(re.split(between_cells, line)) for line in lines]
-        return min(widths[0], widths[-1]) >= width and widths.count(width) > max(len(widths) / 2, 1)
+            # In prose, a space or a line break follows a comma.
+            between_cells += "(?! )"
+            if width == 2 and cells[-1]:
+                lines = [line for line in lines if not line.endswith(self._delimiter)]
+        fits = [len(re.split(between_cells, line)) == width for line in lines]
+        return len(fits) > 1 and fits[0] and fits[-1] and sum(fits) > len(fits) / 2
 
     def _tsv_has_quoting(self) -> bool:
         """Whether quotes enclose cells, as from a spreadsheet. Most programs' TSV has none."""
