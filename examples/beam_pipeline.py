@@ -7,6 +7,7 @@ are Beam's. Without a --runner, the pipeline runs on this machine.
 """
 
 import argparse
+import codecs
 import json
 import logging
 import re
@@ -14,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import apache_beam as beam
+import webencodings
 from apache_beam.io import fileio
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import MetricsFilter
@@ -21,16 +23,21 @@ from apache_beam.ml.inference.base import PredictionResult, RunInference
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from cog_llm.beam import ChatModelHandler, SplitErrors
-from cog_llm.config.files import decode_text
 
 
-def prompts_in(file: fileio.ReadableFile, encoding: str | None) -> Iterator[str]:
-    """Beam's ReadFromText takes only UTF-8, and Windows saves text in other ways too."""
+def prompts_in(file: fileio.ReadableFile, encoding: str) -> Iterator[str]:
+    """Yield the lines that are not blank. Beam's own ReadFromText reads only UTF-8."""
     with file.open() as stream:
         data = b"".join(iter(lambda: stream.read(1 << 20), b""))
-    text = data.decode(encoding) if encoding else decode_text(data, file.metadata.path)
-    lines = (line.strip("\ufeff \t") for line in re.split(r"[\r\n]", text))
-    return filter(None, lines)
+    unless_marked = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    text, _ = webencodings.decode(data, unless_marked, errors="surrogateescape")
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        if re.search(r"[\0\udc80-\udcff]", line):  # bytes that are no text in this encoding
+            raise ValueError(
+                f"{file.metadata.path}, line {number} is not {encoding}. See --encoding."
+            )
+        if line.strip("\ufeff \t"):
+            yield line.strip("\ufeff \t")
 
 
 def reply_line(result: PredictionResult) -> str:
@@ -47,7 +54,7 @@ def failure_line(result: PredictionResult) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--input", required=True, help="a file or a glob, with one prompt a line")
-    parser.add_argument("--encoding", help="default: UTF-8, UTF-16 or Windows-1252, as it looks")
+    parser.add_argument("--encoding", default="utf-8", help="for files without a byte-order mark")
     parser.add_argument("--output", required=True, help="the start of the output files' names")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat_template", help="a Jinja file, on any Beam file system")

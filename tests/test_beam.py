@@ -88,6 +88,7 @@ def read_lines(pattern):
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path, monkeypatch):
     listen = grpc._server._Server.add_insecure_port  # Beam's runner asks for every interface
     monkeypatch.setattr(
@@ -109,7 +110,8 @@ def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path
     def kill_the_engine_under_load():
         try:
             wait_for(lambda: len(list(tmp_path.glob("worker-*"))) == 2)
-            (triton,), (stub,) = new("tritonserver"), new(STUB)
+            (triton,) = new("tritonserver")
+            (stub,) = new(STUB)
             (host,) = set(hosts()) - others
             stub.suspend()
         finally:
@@ -158,6 +160,7 @@ def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path
     assert not [path for path in files if path.exists()]
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_stops_its_engine(tiny_model, capsys):
     others = set(descendants(os.getpid(), "tritonserver"))
     questions = (ROOT / "examples" / "questions.txt").read_text().splitlines()
@@ -174,8 +177,9 @@ def test_the_example_runs_and_stops_its_engine(tiny_model, capsys):
 @pytest.mark.parametrize(
     ("name", "saved_as", "encoding"),
     [
-        *[("in.txt", each, None) for each in ("utf-8", "cp1252", "utf-16", "utf-16-le", "utf-32")],
-        ("in.txt.gz", "utf-16", None),
+        ("in.txt", "utf-8", "utf-8"),
+        ("in.txt.gz", "utf-16", "utf-8"),
+        ("in.txt", "utf-16-le", "utf-16-le"),
         ("in.txt", "mac-roman", "mac-roman"),
     ],
 )
@@ -185,6 +189,9 @@ def test_the_example_reads_text_however_it_was_saved(name, saved_as, encoding):
     prompts_in = runpy.run_path(str(ROOT / "examples" / "beam_pipeline.py"))["prompts_in"]
     file = fileio.ReadableFile(FileSystems.match([name])[0].metadata_list[0])
     assert list(prompts_in(file, encoding)) == ["Où est “Paris”?", "5 €", "three"]
+    if encoding != "utf-8":
+        with pytest.raises(ValueError, match=r"line 1 is not utf-8\. See --encoding"):
+            list(prompts_in(file, "utf-8"))
 
 
 class Scripted:
@@ -220,6 +227,7 @@ def scripted(_scripted):
     return _scripted
 
 
+@pytest.mark.slow
 async def test_rows_run_together_and_return_in_order(scripted):
     turns = [asyncio.Event() for _ in range(SLOTS)]
     scripted.triton.script = lambda body: [turns[len(scripted.triton.requests) - 1], *echo(body)]
@@ -231,12 +239,14 @@ async def test_rows_run_together_and_return_in_order(scripted):
     assert await batch == prompts
 
 
+@pytest.mark.slow
 async def test_batches_may_be_larger_than_the_queue(scripted):
     batches = [[f"{side} {n}" for n in range(5 * SLOTS)] for side in ("left", "right")]
     assert await asyncio.gather(*map(scripted.run, batches)) == batches
     assert len(scripted.triton.requests) == 10 * SLOTS
 
 
+@pytest.mark.slow
 async def test_a_bad_row_neither_fails_nor_repeats_its_neighbours(scripted):
     rows = [
         ("red", "red"),
@@ -259,6 +269,7 @@ async def test_a_bad_row_neither_fails_nor_repeats_its_neighbours(scripted):
         await scripted.run(["red", " "], return_errors=False)
 
 
+@pytest.mark.slow
 async def test_conversations_take_the_template_from_a_beam_file_system(scripted):
     hello = [{"role": "user", "content": "Hello"}]
     rows = [
@@ -275,6 +286,7 @@ async def test_conversations_take_the_template_from_a_beam_file_system(scripted)
     assert {body["request_output_len"] for body in scripted.triton.requests} == {99}
 
 
+@pytest.mark.slow
 async def test_an_engine_failure_fails_the_batch_and_cancels_the_rest(scripted):
     steps = [[HANG], [HANG], [CUT]]  # the canary that follows is answered
     scripted.triton.script = lambda body: steps.pop(0) if steps else echo(body)
@@ -285,6 +297,7 @@ async def test_an_engine_failure_fails_the_batch_and_cancels_the_rest(scripted):
     assert await scripted.run(["red"]) == ["red"]
 
 
+@pytest.mark.slow
 async def test_a_killed_host_is_replaced_and_only_unfinished_rows_run_again(scripted):
     requests = scripted.triton.requests
     scripted.triton.script = lambda body: echo(body) if len(requests) <= 3 else [HANG]
@@ -299,6 +312,7 @@ async def test_a_killed_host_is_replaced_and_only_unfinished_rows_run_again(scri
     assert sum(body["request_output_len"] == 77 for body in requests) == SLOTS
 
 
+@pytest.mark.slow
 async def test_handlers_share_an_engine_only_if_their_settings_agree(scripted):
     (first,) = hosts()
     same = CompletionModelHandler(**scripted.settings)
@@ -317,6 +331,7 @@ async def test_handlers_share_an_engine_only_if_their_settings_agree(scripted):
     await eventually(lambda: hosts() == [first])
 
 
+@pytest.mark.slow
 def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tiny_model):
     handler = CompletionModelHandler(tiny_model, max_restarts=0, return_errors=True)
     start = (
@@ -327,7 +342,8 @@ def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tin
     with handler, subprocess.Popen([sys.executable, "-c", start], **pipes) as first:
         first.stdin.write(pickle.dumps(handler._options.resolve()))
         assert first.stdout.readline()
-        processes, (triton,) = descendants(first.pid), descendants(first.pid, "tritonserver")
+        processes = descendants(first.pid)
+        (triton,) = descendants(first.pid, "tritonserver")
         engine = handler.load_model()
         first.kill()
         first.wait()
@@ -339,6 +355,7 @@ def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tin
         wait_for(lambda: not any(map(is_alive, processes)))  # making way for the runner's retry
 
 
+@pytest.mark.slow
 async def test_a_row_that_cannot_be_resumed_starts_over(tiny_model):
     inputs = {"prompt": "red", "seed": 1, "max_tokens": 300, "ignore_eos": True}
     async with LLM(tiny_model) as llm:
@@ -358,6 +375,7 @@ def test_only_a_rows_own_faults_set_it_aside():
     assert [kind for kind in own + others if kind.fault == "request"] == own
 
 
+@pytest.mark.slow
 def test_a_failed_start_names_its_cause_and_leaves_nothing(tiny_model):
     others = hosts()
     Path("bad.jinja").write_text("fine\n{% for m in %}")
@@ -386,8 +404,8 @@ def test_settings_and_secrets_come_from_the_worker(monkeypatch):
     monkeypatch.setenv("COG_LLM_MAX_QUEUE", "2")
     handler = pickle.loads(sent)
     handler.set_environment_vars()
-    recipe, environ = handler._options.resolve()
-    assert (recipe.settings.max_queue, environ["HF_TOKEN"]) == (2, "of-the-worker")
+    spec, environ = handler._options.resolve()
+    assert (spec.settings.max_queue, environ["HF_TOKEN"]) == (2, "of-the-worker")
     assert os.environ.get("HF_TOKEN") != "of-the-worker"
     handler.update_model_path("org/newer")
     assert handler._options.resolve()[0].settings.model == "org/newer"

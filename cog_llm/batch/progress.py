@@ -31,7 +31,7 @@ class Progress:
         self.tokens_in = 0
         self.tokens_out = 0
         self.failures: Counter[str] = Counter()
-        self._started = self._logged = self._latest = time.monotonic()
+        self._start_clock()
         self._bar: tqdm[NoReturn] | None = None
 
     @property
@@ -40,7 +40,8 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._started = self._logged = self._latest = time.monotonic()
+        """Time the run, and show a bar if there is a terminal."""
+        self._start_clock()
         if sys.stderr and sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=self.total, bar_format=layout, leave=False, dynamic_ncols=True)
@@ -51,6 +52,11 @@ class Progress:
             self._latest = time.monotonic()
             if self._bar is not None:
                 self._bar.close()
+
+    def _start_clock(self) -> None:
+        self._started = time.monotonic()
+        self._logged = self._started
+        self._latest = self._started
 
     def add_earlier(self, truncated: int) -> None:
         self.earlier += 1

@@ -17,8 +17,8 @@ from ..request.values import Range
 from ..system.net import public_url
 from . import rows
 from .options import EnvVars, HandlerOptions, template_path
+from .protocol import Outcome
 from .shared_engine import SharedEngine
-from .wire import Outcome
 
 _NAMESPACE = "cog_llm"
 _BATCHING = (
@@ -47,7 +47,8 @@ class _Handler(ModelHandler[Any, PredictionResult, SharedEngine]):  # type: igno
         config: ConfigFile = None,
         **settings: Any,
     ) -> None:
-        batching = {n: value for n in _BATCHING if (value := settings.pop(n, None)) is not None}
+        batching = {name: settings.pop(name, None) for name in _BATCHING}
+        batching = {name: value for name, value in batching.items() if value is not None}
         # env_vars is kept from Beam, which would set it for every other handler in the worker too.
         self._options = HandlerOptions(
             {"model": model, **settings}, config, template_path(chat_template), dict(env_vars or {})
@@ -80,6 +81,7 @@ class _Handler(ModelHandler[Any, PredictionResult, SharedEngine]):  # type: igno
         ]
 
     def _request(self, element: object, shared: rows.Object, raw: bool) -> str | CogLLMError:
+        """Return a row's inputs as JSON, or what is wrong with it."""
         try:
             row = type(self)._read_row(element)
             if raw and row.get("messages") is None and row.get("prompt_ids") is None:
@@ -100,7 +102,7 @@ class _Handler(ModelHandler[Any, PredictionResult, SharedEngine]):  # type: igno
         return _NAMESPACE
 
     def share_model_across_processes(self) -> bool:
-        """The engine is shared all the same, and better without Beam's proxy: see `host.py`."""
+        """Decline Beam's proxy. The engine is shared all the same: see `host.py`."""
         return False
 
     def close(self) -> None:
@@ -171,13 +173,14 @@ class SplitErrors(beam.PTransform):  # type: ignore[misc]
 
 
 def _with_batch_size(batching: dict[str, Any], slots: int) -> dict[str, Any]:
-    """Beam would start at one row, and keep batches short."""
+    """Add a `min_batch_size` that fills the engine. Beam would keep batches short."""
     for name in batching.keys() & {"min_batch_size", "max_batch_size"}:
         batching[name] = Range(int, 1).check(name, batching[name])
     if "element_size_fn" in batching and "max_batch_weight" not in batching:
         return batching  # the limits count sizes, not rows
     most = batching.get("max_batch_size", _BEAMS_MAX_BATCH)
-    if batching.setdefault("min_batch_size", min(_ROWS_PER_SLOT * slots, most)) > most:
+    batching.setdefault("min_batch_size", min(_ROWS_PER_SLOT * slots, most))
+    if batching["min_batch_size"] > most:
         raise InvalidConfig(f"min_batch_size is above max_batch_size, which is {most}. Lower it.")
     return batching
 
@@ -201,6 +204,7 @@ def _raise_first_error(outcomes: Sequence[Outcome]) -> None:
 
 
 def _count(outcomes: Sequence[Outcome]) -> None:
+    """Add a batch to Beam's counters."""
     replies = [outcome for outcome in outcomes if isinstance(outcome, Completion)]
     for name, amount in {
         "input_tokens": sum(reply.input_token_count for reply in replies),

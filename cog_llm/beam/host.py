@@ -19,7 +19,7 @@ from .. import errors
 from ..llm import LLM
 from ..system.log import logger
 from ..system.process import RunFolder
-from . import wire
+from . import protocol
 
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.5
@@ -31,11 +31,11 @@ class _Relay(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.readers: list[asyncio.StreamWriter] = []
-        self._lines: deque[wire.Log] = deque(maxlen=1000)
+        self._lines: deque[protocol.Log] = deque(maxlen=1000)
         self._loop = asyncio.get_running_loop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(wire.Log(record.levelno, self.format(record)))
+        self._lines.append(protocol.Log(record.levelno, self.format(record)))
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self.deliver)
 
@@ -45,10 +45,12 @@ class _Relay(logging.Handler):
 
 
 class Host:
+    """Serves the workers' connections, and stops the engine when the last has closed."""
+
     def __init__(self) -> None:
         self._relay = _Relay()
         self._workers: set[asyncio.StreamWriter] = set()
-        self._recipe: asyncio.Future[wire.Recipe] = asyncio.Future()
+        self._spec: asyncio.Future[protocol.EngineSpec] = asyncio.Future()
         self._started: asyncio.Future[LLM | errors.CogLLMError] = asyncio.Future()
         self._slots = asyncio.Semaphore()
         self._ending = asyncio.Event()
@@ -67,17 +69,18 @@ class Host:
         await asyncio.sleep(0)
 
     async def _keep_engine(self) -> None:
-        recipe = await self._recipe
-        settings = recipe.settings
+        """Start the engine that the first worker asks for, and run it until cancelled."""
+        spec = await self._spec
+        settings = spec.settings
         folder = None
         logger.setLevel(settings.log_level.upper())
         # Rows beyond these wait here, so no batch is too large for the pipeline's queue.
         self._slots = asyncio.Semaphore(settings.max_concurrency)
         try:
-            if recipe.template is not None:
+            if spec.template is not None:
                 folder = RunFolder()
                 path = folder.path / "chat_template.jinja"
-                path.write_text(recipe.template, encoding="utf-8")
+                path.write_text(spec.template, encoding="utf-8")
                 settings = replace(settings, chat_template=path)
             async with LLM(settings) as llm:
                 self._started.set_result(llm)
@@ -85,7 +88,7 @@ class Host:
         except Exception as cause:  # noqa: BLE001 - or the workers would wait for ever
             error = _coded(cause)
             if folder:
-                error.detail = error.detail.replace(str(path), recipe.template_name)
+                error.detail = error.detail.replace(str(path), spec.template_name)
             if not self._started.done():
                 self._started.set_result(error)
         finally:
@@ -94,12 +97,14 @@ class Host:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer):
-            if not wire.is_same_user(writer.get_extra_info("socket")):
+            if not protocol.is_same_user(writer.get_extra_info("socket")):
                 return
             if not self._ending.is_set():
                 self._workers.add(writer)
                 with contextlib.suppress(OSError, EOFError):
-                    answer = asyncio.create_task(self._answer(await wire.receive(reader), writer))
+                    answer = asyncio.create_task(
+                        self._answer(await protocol.receive(reader), writer)
+                    )
                     try:
                         await reader.read()
                     finally:
@@ -111,22 +116,22 @@ class Host:
                 await self._stopped.wait()
 
     async def _answer(
-        self, request: wire.Recipe | dict[int, str], writer: asyncio.StreamWriter
+        self, request: protocol.EngineSpec | dict[int, str], writer: asyncio.StreamWriter
     ) -> None:
-        if isinstance(request, wire.Recipe) and not self._recipe.done():
-            self._recipe.set_result(request)
+        if isinstance(request, protocol.EngineSpec) and not self._spec.done():
+            self._spec.set_result(request)
         self._relay.readers.append(writer)
         self._relay.deliver()
         try:
-            if not self._recipe.done():  # a batch for a host that has been replaced
+            if not self._spec.done():  # a batch for a host that has been replaced
                 writer.write_eof()
                 return
             llm = await asyncio.shield(self._started)
             if not isinstance(llm, LLM):
                 _send(writer, llm)
                 self._ending.set()  # so that the runner's next try starts afresh
-            elif isinstance(request, wire.Recipe):
-                _send(writer, wire.READY)
+            elif isinstance(request, protocol.EngineSpec):
+                _send(writer, protocol.READY)
             else:
                 await self._run_batch(llm, request, writer)
         finally:
@@ -137,7 +142,7 @@ class Host:
     ) -> None:
         async def run_row(number: int, inputs: str) -> None:
             async with self._slots:
-                _send(writer, wire.RowOutcome(number, await generate_row(llm, inputs)))
+                _send(writer, protocol.RowOutcome(number, await generate_row(llm, inputs)))
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -151,7 +156,7 @@ class Host:
                 self._ending.set()  # so that the runner's next try gets a new engine
 
 
-async def generate_row(llm: LLM, inputs: str) -> wire.Outcome:
+async def generate_row(llm: LLM, inputs: str) -> protocol.Outcome:
     """Return the row's reply or its own error. Raise what is not its fault."""
     attempt = 1
     while True:
@@ -178,7 +183,7 @@ def _coded(cause: Exception) -> errors.CogLLMError:
 
 def _send(writer: asyncio.StreamWriter, message: object) -> None:
     if not writer.is_closing():
-        writer.write(wire.pack(message))
+        writer.write(protocol.pack(message))
 
 
 async def _main(descriptor: int) -> None:

@@ -15,7 +15,7 @@ from ..errors import CogLLMError, InvalidConfig, SecretInPipeline
 from ..llm import LLM
 from ..system.credentials import secrets_in
 from ..system.net import public_url, redact
-from .wire import Recipe
+from .protocol import EngineSpec
 
 EnvVars = Mapping[str, str | Callable[[], str]]
 
@@ -35,7 +35,7 @@ _ADVICE = {
 
 @dataclass(frozen=True, slots=True)
 class HandlerOptions:
-    """This is pickled into the pipeline, so it holds only what the caller wrote."""
+    """What the caller wrote, and nothing more, since it is pickled into the pipeline."""
 
     arguments: dict[str, Any]
     config: ConfigFile
@@ -60,7 +60,7 @@ class HandlerOptions:
     def with_model(self, model: str) -> "HandlerOptions":
         return replace(self, arguments=self.arguments | {"model": model, "revision": None})
 
-    def resolve(self) -> tuple[Recipe, dict[str, str]]:
+    def resolve(self) -> tuple[EngineSpec, dict[str, str]]:
         """Add this machine's environment and files. Returns the engine's environment too."""
         environ = dict(os.environ)
         for name, value in self.env_vars.items():
@@ -70,11 +70,13 @@ class HandlerOptions:
         settings = LLM(load_settings(self.arguments, config=self.config, environ=environ)).settings
         path = self.chat_template or str(settings.chat_template or "")
         template = _read_template(path) if path else None
-        return Recipe(replace(settings, chat_template=None), template, public_url(path)), environ
+        return EngineSpec(
+            replace(settings, chat_template=None), template, public_url(path)
+        ), environ
 
 
 def template_path(value: object) -> str | None:
-    """As text, since a `Path` would turn gs://bucket into gs:/bucket."""
+    """Return the path as text, since a `Path` would turn gs://bucket into gs:/bucket."""
     try:
         return None if value is None else os.path.expanduser(values.name(value))  # noqa: PTH111
     except ValueError:

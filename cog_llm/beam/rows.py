@@ -29,14 +29,15 @@ _NO_PLACE = {
 
 
 def read_inference_args(given: Mapping[str, Any] | None, *, chat: bool) -> Object:
-    """Take the predictor's inputs, and the arguments of OpenAI's client that Beam's handlers do."""
+    """Check `inference_args`: our inputs, or the arguments of OpenAI's client, as in Beam."""
     if not isinstance(given or {}, Mapping):
         raise InvalidArgument(f"inference_args must be a dict, not {brief(given)}.")
     given = dict(given or {})
     extra = given.pop("extra_body", None) or {}
     if not isinstance(extra, Mapping):
         raise InvalidArgument(f"extra_body must be a dict, not {brief(extra)}.", "extra_body")
-    given = {name: _plain(v) for name, v in (given | dict(extra)).items() if v is not None}
+    given |= extra
+    given = {name: _plain(value) for name, value in given.items() if value is not None}
     for name in sorted(given.keys() & {*_PROMPTS, "model"}):
         where = "the handler" if name == "model" else "each row"
         raise InvalidArgument(f"{name} comes from {where}. Remove it from inference_args.", name)
@@ -75,7 +76,7 @@ def completion_inputs(element: object) -> Object:
 
 
 def refuse_blank(inputs: Object) -> None:
-    """The model could continue white space, but in a pipeline that is a blank row."""
+    """Refuse a prompt of white space, which a model could continue but is a blank row here."""
     prompt = inputs.get("prompt")
     is_raw = inputs["prompt_template"] == "{prompt}"
     if is_raw and isinstance(prompt, str) and prompt.isspace():
@@ -89,16 +90,17 @@ def chat_inputs(element: object) -> Object:
             "A row is a whole conversation. Put the message in a list.", "messages"
         )
     messages = _plain(inputs.get("messages"))
+    prompt = inputs.get("prompt")
     if isinstance(messages, list | tuple):
         inputs["messages"] = [_message(message) for message in messages]
-    elif messages is None and isinstance(prompt := inputs.get("prompt"), str) and prompt.strip():
+    elif messages is None and isinstance(prompt, str) and prompt.strip():
         # As a message, so that a model without a chat template refuses it.
         inputs["messages"] = [{"role": "user", "content": inputs.pop("prompt")}]
     return inputs
 
 
 def as_json(shared: Object, row: Object) -> str:
-    """The host cannot import a pipeline's own classes, so a row goes to it as JSON."""
+    """Return a row's inputs as JSON, since the host cannot import a pipeline's own classes."""
     check_names(row)
     given = {name: _plain(value) for name, value in row.items() if value is not None}
     if "logit_bias" in given:  # its keys may be numbers, which JSON turns into text
@@ -115,7 +117,7 @@ def as_json(shared: Object, row: Object) -> str:
 
 
 def _fields(value: Any) -> Object | None:
-    """Those of a dict, a `beam.Row` or a named tuple."""
+    """Return the fields of a dict, a `beam.Row` or a named tuple."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     return dict(value) if isinstance(value, Mapping) else None
@@ -130,5 +132,5 @@ def _message(message: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Rows from pandas and Parquet hold numpy's numbers and arrays."""
+    """Convert numpy's numbers and arrays, which rows from pandas and Parquet hold."""
     return value.tolist() if hasattr(value, "tolist") else value

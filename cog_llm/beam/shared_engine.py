@@ -21,7 +21,7 @@ from ..config import Settings
 from ..errors import CogLLMError, EngineCrashed, EngineStartFailed
 from ..system.log import logger
 from ..system.process.child import describe_exit, python_command
-from . import wire
+from . import protocol
 
 _HOST_DEATHS = 3
 _JOIN_ATTEMPTS = 10
@@ -29,6 +29,8 @@ _STOP_SECONDS = 20
 
 
 class _Connection:
+    """A blocking connection to the host."""
+
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)  # Beam's workers set a default
@@ -36,7 +38,7 @@ class _Connection:
         self._owner = os.getpid()
         try:
             self._socket.connect(address)
-            if not wire.is_same_user(self._socket):
+            if not protocol.is_same_user(self._socket):
                 raise EngineStartFailed(
                     f"Another user's program holds the socket @{address[1:]}. End it."
                 )
@@ -45,10 +47,10 @@ class _Connection:
             raise
 
     def send(self, request: object) -> None:
-        self._socket.sendall(wire.pack(request), socket.MSG_NOSIGNAL)
+        self._socket.sendall(protocol.pack(request), socket.MSG_NOSIGNAL)
 
     def receive(self) -> Any:
-        while isinstance(message := wire.read(self._stream), wire.Log):
+        while isinstance(message := protocol.read(self._stream), protocol.Log):
             logger.log(message.level, "%s", message.text)
         if isinstance(message, CogLLMError):
             raise message
@@ -79,19 +81,19 @@ class SharedEngine:
     Beam may put a proxy in front of it, so its methods block and take only what pickles.
     """
 
-    def __init__(self, recipe: wire.Recipe, environ: Mapping[str, str]) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: protocol.EngineSpec, environ: Mapping[str, str]) -> None:
+        self._spec = spec
         self._environ = dict(environ)
-        self._address = _address(recipe, environ)
+        self._address = _address(spec, environ)
         self._lock = threading.Lock()
         self._hold: _Connection | None = None
         self._leave: Any = None
         self._join()
 
     def settings(self) -> Settings:
-        return self._recipe.settings
+        return self._spec.settings
 
-    def generate(self, rows: Sequence[str | CogLLMError]) -> list[wire.Outcome]:
+    def generate(self, rows: Sequence[str | CogLLMError]) -> list[protocol.Outcome]:
         """Run rows of inputs, as JSON, all at once. Errors among them keep their places."""
         waiting = {n: row for n, row in enumerate(rows) if isinstance(row, str)}
         outcomes: list[Any] = list(rows)
@@ -102,10 +104,11 @@ class SharedEngine:
                 with contextlib.closing(_Connection(self._address)) as connection:
                     connection.send(waiting)
                     while waiting:
-                        number, outcomes[number] = connection.receive()
+                        number, outcome = connection.receive()
+                        outcomes[number] = outcome
                         del waiting[number]
             except (ConnectionError, EOFError):
-                deaths = deaths + 1
+                deaths += 1
                 if deaths == _HOST_DEATHS:
                     raise EngineCrashed(
                         f"The engine's host process died {deaths} times in one batch. Check that "
@@ -126,6 +129,7 @@ class SharedEngine:
                 self._hold = None
 
     def _join(self) -> _Connection:
+        """Return the connection that keeps the host alive, making a new one if it has ended."""
         hold = self._hold
         if hold and hold.has_ended():
             self._release(hold)
@@ -177,7 +181,7 @@ class SharedEngine:
 
     def _await_ready(self, connection: _Connection) -> _Connection:
         try:
-            connection.send(self._recipe)
+            connection.send(self._spec)
             connection.receive()
         except BaseException:
             connection.leave()
@@ -185,14 +189,14 @@ class SharedEngine:
         return connection
 
 
-def _address(recipe: wire.Recipe, environ: Mapping[str, str]) -> str:
-    """The same for all who want the same engine. Being abstract, it ends with its host."""
+def _address(spec: protocol.EngineSpec, environ: Mapping[str, str]) -> str:
+    """Return the socket of those who want this engine. Being abstract, it ends with its host."""
     variables = {
         name: value
         for name, value in environ.items()
         if name.endswith(("VISIBLE_DEVICES", "API_KEY")) or name == "HF_TOKEN"
     }
-    identity = [__version__, asdict(recipe.settings), recipe.template, variables]
+    identity = [__version__, asdict(spec.settings), spec.template, variables]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode())
     return f"\0cog-llm-beam-{os.geteuid()}-{digest.hexdigest()[:32]}"
 

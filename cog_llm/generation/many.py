@@ -24,6 +24,7 @@ async def generate_many(
     progress: bool,
     return_errors: bool,
 ) -> list[Outcome]:
+    """Check every item, then run them with as many workers as keep the engine full."""
     from tqdm import tqdm
 
     resolve_aliases(shared)  # a mistake in one of these is no item's own
@@ -45,14 +46,15 @@ async def generate_many(
         except CogLLMError as error:
             fail(index, error)
         await asyncio.sleep(0)
-    turns = iter(waiting)
+    queue = iter(waiting)
     tokens = 0
 
     async def work() -> None:
         nonlocal tokens
-        for index, inputs in turns:
+        for index, inputs in queue:
             try:
-                outcomes[index] = reply = await _generate(Submission(pipeline, inputs))
+                reply = await _generate(Submission(pipeline, inputs))
+                outcomes[index] = reply
                 tokens += reply.output_token_count
             except CogLLMError as error:
                 fail(index, error)
@@ -71,7 +73,7 @@ async def generate_many(
 
 
 def listed(items: Iterable[Item]) -> list[Item]:
-    """Iterating a text would give its characters, and a dict or a data frame its keys."""
+    """Return the items as a list. Refuse a text, a dict or a data frame, which would iterate."""
     is_misread = isinstance(items, str | bytes | Mapping) or hasattr(items, "columns")
     if is_misread or not isinstance(items, Iterable):
         raise InvalidArgument(

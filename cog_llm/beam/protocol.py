@@ -3,7 +3,7 @@
 A connection carries one request. While it is open, the host stays.
 
     worker                                   host
-    Recipe                             ──►
+    EngineSpec                         ──►
                                        ◄──   Log..., then READY or an error
     the end of its stream, to leave    ──►
                                        ◄──   the end of its own, once the engine has stopped
@@ -34,7 +34,7 @@ Outcome = Completion | CogLLMError
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Recipe:
+class EngineSpec:
     """All that the host needs to start the engine."""
 
     settings: Settings
@@ -58,13 +58,16 @@ def pack(message: object) -> bytes:
 
 
 def read(stream: IO[bytes]) -> Any:
+    """Read one message, blocking. Raises EOFError if the stream ends first."""
+
     def exactly(size: int) -> bytes:
         data = stream.read(size)
         if len(data) < size:
             raise EOFError
         return data
 
-    return pickle.loads(exactly(*_LENGTH.unpack(exactly(_LENGTH.size))))
+    (size,) = _LENGTH.unpack(exactly(_LENGTH.size))
+    return pickle.loads(exactly(size))
 
 
 async def receive(reader: asyncio.StreamReader) -> Any:
