@@ -88,13 +88,13 @@ def written(model, message):
 def replied(model, message):
     """Return what the model would write, up to the end of its turn, and how we parse it."""
     ending = written(model, {"role": "assistant", "content": "ANSWER"}).partition("ANSWER")[2]
-    text = written(model, message | {"reasoning_content": "THOUGHT"})
+    text = written(model, message | {"reasoning_content": "REASONING"})
     # That end is one token to the model's own tokenizer, and may be text to this one.
     text = text.removesuffix(shared(ending, text, -1))
     plan = model.plan(**ASKED)
-    reasoning = model.fitter.format.thought
-    if plan.new_reply().is_thinking and "THOUGHT" not in text:
-        text = f"THOUGHT{reasoning.closing}{text}"
+    reasoning = model.renderer.format.reasoning
+    if plan.new_reply().is_thinking and "REASONING" not in text:
+        text = f"REASONING{reasoning.closing}{text}"
     return text, model.parse(text, **ASKED)
 
 
@@ -108,16 +108,16 @@ def call_fault(model, count):
     _, parsed = replied(model, calling(*[ARGUMENTS] * count))
     calls = [(call.name, json.loads(call.arguments)) for call in parsed.calls]
     # Hermes' markup, which we write if we know no other, would round-trip and prove nothing.
-    is_right = model.fitter.format.has_own_calls and calls == [("tide", ARGUMENTS)] * count
+    is_right = model.renderer.format.has_own_calls and calls == [("tide", ARGUMENTS)] * count
     return "" if is_right and not MARKER.sub("", parsed.answer).strip() else parsed.whole
 
 
 def reasoning_fault(model):
     """Return how reasoning fails to round-trip, or None if the template shows none."""
     text, parsed = replied(model, {"role": "assistant", "content": "ANSWER"})
-    if "THOUGHT" not in text:
+    if "REASONING" not in text:
         return None
-    return "" if parsed.whole == ("THOUGHT", "ANSWER", []) else parsed.whole
+    return "" if parsed.whole == ("REASONING", "ANSWER", []) else parsed.whole
 
 
 def judge(source):
@@ -126,19 +126,19 @@ def judge(source):
     for specials in (sorted(set(MARKER.findall(source))), ()):
         model = TextModel(source, specials)
         checks = {name: partial(lost, model, messages) for name, messages in CHATS.items()}
-        if model.fitter.traits.shows_tools or "tool_calls" in source:
+        if model.renderer.capabilities.shows_tools or "tool_calls" in source:
             checks |= {
                 "call": partial(call_fault, model, 1),
                 "two calls": partial(call_fault, model, 2),
             }
-        for name, check in (checks | {"thought": partial(reasoning_fault, model)}).items():
+        for name, check in (checks | {"reasoning": partial(reasoning_fault, model)}).items():
             try:
                 fault = check()
             except CogLLMError as error:
                 fault = error.detail[:100]
             if fault is not None:
                 verdicts[name] = verdicts.get(name) or fault
-    return str(model.fitter.format).partition(" (")[0], verdicts
+    return str(model.renderer.format).partition(" (")[0], verdicts
 
 
 def main(folder):

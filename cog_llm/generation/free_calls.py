@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ..engines.base import Chunk, EngineRequest
 from ..engines.resume import remainder
-from ..request.constraints import Constraint
+from ..structured_output.constraint import Constraint
 from ..supervisor.supervisor import Supervisor
 from ..text.answer import Part
 from ..text.output_processor import OutputProcessor

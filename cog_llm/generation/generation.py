@@ -241,7 +241,7 @@ class Generation:
 
     def _close_reasoning(self, budget: ReasoningBudget, is_first: bool) -> None:
         """Insert the tokens that take the reply to where its answer begins."""
-        parser = self._reply.output.splitter
+        parser = self._reply.output.reasoning_parser
         if not (parser and parser.has_reasoned):
             # It went straight to an answer, which must be written again under the grammar.
             self._reply = self._new_reply()

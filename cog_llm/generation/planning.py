@@ -11,15 +11,16 @@ from typing import Any
 from ..engines.base import EngineRequest
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
-from ..request.constraints import Constraint, constraint_of
+from ..request.constraints import constraint_of
+from ..structured_output.constraint import Constraint
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
 from ..request.results import Prompt, TokenLogprob
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
-from ..text.output_processor import OutputProcessor, Rules, TokenOutputProcessor
-from ..text.reasoning import OPEN, Start
-from ..text.special_tokens import Marks
+from ..text.output_processor import OutputProcessor, OutputRules, TokenOutputProcessor
+from ..text.reasoning import OPEN, ReplyStart
+from ..text.special_tokens import SpecialTokens
 from ..text.stops import StopMatcher
 from ..text.tokenizer import Tokenizer
 from .prompts import PromptBuilder
@@ -97,7 +98,7 @@ class Planner:
 
     @property
     def format(self) -> ReplyFormat:
-        return self.prompts.fitter.format if self.prompts.fitter else _HOSTED_FORMAT
+        return self.prompts.renderer.format if self.prompts.renderer else _HOSTED_FORMAT
 
     def plan(self, inputs: Inputs) -> Plan:
         self.engine.check(inputs)
@@ -184,13 +185,13 @@ class Planner:
         tokenizer = self.tokenizer
         if not (tokenizer and prompt.ids and prompt.start):
             return None
-        may_reason = prompt.start is Start.IN_REASONING or (
-            prompt.start is Start.BEFORE and reply_format.thinks
+        may_reason = prompt.start is ReplyStart.IN_REASONING or (
+            prompt.start is ReplyStart.BEFORE and reply_format.thinks
         )
         holds_grammar = bool(request.grammar) and may_reason
         if not holds_grammar and (budget is None or request.grammar):
             return None
-        if budget is not None and not reply_format.thought.closing:
+        if budget is not None and not reply_format.reasoning.closing:
             raise UnsupportedOption(
                 "Reasoning cannot be cut short, since the response_template gives its end only "
                 "as a pattern. Give it a `close` text.",
@@ -200,7 +201,7 @@ class Planner:
         limits = self.engine.limits
         # The reasoning goes back as prompt, of which the engine may take less than its context.
         if limits.max_prompt < limits.context_length - 1:
-            closing = tokenizer.encode(reply_format.thought.closing + reply_format.thought.lead)
+            closing = tokenizer.encode(reply_format.reasoning.closing + reply_format.reasoning.lead)
             room = limits.max_prompt - len(prompt.ids) - len(closing) - 2 * GRACE_TOKENS - 2
             if room < 0:
                 raise PromptTooLong(
@@ -218,38 +219,38 @@ class Planner:
         prompt: Prompt,
         request: EngineRequest,
         reasoning_budget: ReasoningBudget | None,
-    ) -> Rules:
+    ) -> OutputRules:
         """Return how the reply's text is split into reasoning, answer and tool calls."""
         reply_format = self.format
         tokenizer = self.tokenizer
         stops = inputs.stop
-        marks = reply_format.marks
+        special_tokens = reply_format.special_tokens
         tools = inputs.tools if tokenizer else None
         if tokenizer and stops:
-            marks = marks.plus(
+            special_tokens = special_tokens.plus(
                 text for stop in stops for text in tokenizer.special_text.findall(stop)
             )
         if not inputs.skip_special_tokens:
-            marks = Marks(marks.of, are_shown=True)
+            special_tokens = SpecialTokens(special_tokens.placeholders, are_shown=True)
         if request.grammar and self._may_call_freely(inputs) and tools and not tools.forced:
             tools = None  # what the grammar gives is the answer, even if it looks like a call
         turn_end = self._text_that_ends(inputs, prompt)
         answer = AnswerRules(
-            marks,
-            StopMatcher([*stops, *map(marks.mark, stops), turn_end or ""]),
+            special_tokens,
+            StopMatcher([*stops, *map(special_tokens.to_placeholders, stops), turn_end or ""]),
             turn_end=None if turn_end in stops else turn_end,
             keep_stop=inputs.include_stop_str_in_output,
-            offer=tools,
+            tools=tools,
             readers=reply_format.under_grammar if request.grammar else reply_format.readers,
             one_call=not inputs.parallel_tool_calls,
         )
         if prompt.start is None or (tokenizer and request.grammar and not reasoning_budget):
-            return Rules(answer)
+            return OutputRules(answer)
         space = prompt.text[len(prompt.text.rstrip()) :]
-        return Rules(answer, reply_format.markers, prompt.start, OPEN + space)
+        return OutputRules(answer, reply_format.markers, prompt.start, OPEN + space)
 
     def _new_reply(
-        self, inputs: Inputs, request: EngineRequest, rules: Rules
+        self, inputs: Inputs, request: EngineRequest, rules: OutputRules
     ) -> Callable[[], OutputProcessor]:
         """Return a factory of output processors, one for each sample."""
         if self.tokenizer is None:

@@ -16,9 +16,9 @@ from ..request.options import OPTIONS
 from ..request.results import Prompt
 from ..system.log import logger
 from ..text.chat_template.encoder import ChatEncoder, RenderedChat
-from ..text.chat_template.fitter import Fitter
+from ..text.chat_template.renderer import ChatRenderer
 from ..text.detokenizer import Detokenizer
-from ..text.reasoning import Start
+from ..text.reasoning import ReplyStart
 from ..text.templates import fields_of, format_prompt
 
 # Ordinary text has about four characters a token. A prompt this many times the limit is judged
@@ -87,7 +87,7 @@ def _refuse_for_a_raw_prompt(inputs: Inputs, names: tuple[str, ...], remedy: str
 class PromptBuilder:
     """Renders and tokenises a request's prompt, and refuses one that is too long."""
 
-    fitter: Fitter | None  # None for a hosted API, which renders and tokenises itself
+    renderer: ChatRenderer | None  # None for a hosted API, which renders and tokenises itself
     max_tokens: int
     template: str | None = None
     system_prompt: str | None = None
@@ -96,27 +96,27 @@ class PromptBuilder:
 
     @property
     def chat(self) -> ChatEncoder | None:
-        return self.fitter.chat if self.fitter else None
+        return self.renderer.encoder if self.renderer else None
 
     @property
     def has_chat(self) -> bool:
         return self.chat is None or self.chat.available
 
     def build(self, inputs: Inputs) -> Prompt:
-        fitter = self.fitter
-        if fitter and inputs.prompt_ids is not None:
+        renderer = self.renderer
+        if renderer and inputs.prompt_ids is not None:
             _refuse_for_a_raw_prompt(inputs, ("reasoning_effort",), "send `messages`")
             ids = self._checked(list(inputs.prompt_ids))
-            tokenizer = fitter.chat.tokenizer
+            tokenizer = renderer.encoder.tokenizer
             text = "".join(map(Detokenizer(tokenizer.token_bytes).feed, ids))
             ending = "".join(map(tokenizer.spell, ids[-32:]))  # with its special tokens
             return self._raw(inputs, text, ids, ending)
         form = _choose_form(inputs, self.template, self.system_prompt, self.has_chat)
-        if fitter is None:
+        if renderer is None:
             if isinstance(form, str):
                 return self._raw(inputs, form, [], form)
-            return Prompt("", [], form, Start.BEFORE)
-        chat = fitter.chat
+            return Prompt("", [], form, ReplyStart.BEFORE)
+        chat = renderer.encoder
         if isinstance(form, str):
             self._refuse_if_far_too_long(chat, form)
             add_bos = self.add_bos if inputs.add_bos is None else inputs.add_bos
@@ -124,11 +124,11 @@ class PromptBuilder:
             return self._raw(inputs, form, ids, form)
         if inputs.image:
             _check_for_images(chat, form, inputs)
-            start = self._start_with_images(fitter, form, inputs)
+            start = self._start_with_images(renderer, form, inputs)
             return Prompt("", [], form, start, is_chat=True)
-        rendered = self._render(fitter, form, inputs)
+        rendered = self._render(renderer, form, inputs)
         self._refuse_if_far_too_long(chat, rendered.text)
-        start = _start(fitter, rendered.text, form, inputs)
+        start = _start(renderer, rendered.text, form, inputs)
         prompt = self._closed_if_asked(inputs, rendered.text, chat.encode(rendered), start)
         return replace(prompt, is_chat=True)
 
@@ -136,13 +136,13 @@ class PromptBuilder:
         """Return the chat template's variables. The caller's win over `reasoning_effort`'s."""
         variables: dict[str, Any] = {}
         effort = inputs.reasoning_effort
-        if self.fitter and effort:
-            traits = self.fitter.traits
-            variables = traits.thinking(effort != "none")
-            if effort in traits.efforts:
+        if self.renderer and effort:
+            capabilities = self.renderer.capabilities
+            variables = capabilities.thinking(effort != "none")
+            if effort in capabilities.efforts:
                 variables["reasoning_effort"] = effort
             elif effort != "none":
-                taken = ", ".join(dict.fromkeys(("none", *traits.efforts)))
+                taken = ", ".join(dict.fromkeys(("none", *capabilities.efforts)))
                 raise UnsupportedOption(
                     f"This model's chat template refuses the reasoning_effort {effort!r}. Send one "
                     f"of: {taken}.",
@@ -150,58 +150,58 @@ class PromptBuilder:
                 )
         return variables | inputs.template_variables
 
-    def _render(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> RenderedChat:
+    def _render(self, renderer: ChatRenderer, messages: Messages, inputs: Inputs) -> RenderedChat:
         tools = inputs.tools
-        traits = fitter.traits
+        capabilities = renderer.capabilities
         may_call = bool(tools and tools.allowed)
-        if tools and may_call and not (tools.forced or fitter.format.reads_calls):
+        if tools and may_call and not (tools.forced or renderer.format.reads_calls):
             logger.warning(UNKNOWN_CALLS)
-        if inputs.reasoning_effort not in ("", "none") and not traits.uses_effort:
-            does = "only turns thinking on" if traits.switches else "has no effect"
+        if inputs.reasoning_effort not in ("", "none") and not capabilities.uses_effort:
+            does = "only turns thinking on" if capabilities.switches else "has no effect"
             logger.warning("reasoning_effort %s: this model's chat template has no levels.", does)
         listed = tools.for_template() if tools else ()
-        fitted = fitter.render(messages, self.template_variables(inputs), listed, may_call)
-        if not fitted.is_whole:
+        result = renderer.render(messages, self.template_variables(inputs), listed, may_call)
+        if not result.is_whole:
             raise ChatTemplateError(
                 "The model's chat template would leave a part of this chat out of the prompt. Send "
                 "fewer kinds of message, or give the deployment another `chat_template`.",
                 "messages",
             )
-        return fitted.chat
+        return result.chat
 
     def _raw(self, inputs: Inputs, text: str, ids: list[int], ending: str) -> Prompt:
         """Return a prompt that went through no chat template."""
-        if not (self.parses_raw and self.fitter):
+        if not (self.parses_raw and self.renderer):
             _refuse_for_a_raw_prompt(inputs, _REASONING_OPTIONS, "set `response_template`")
             return Prompt(text, ids)
-        start = self.fitter.format.markers.start_after(ending)
+        start = self.renderer.format.markers.start_after(ending)
         return self._closed_if_asked(inputs, text, ids, start)
 
-    def _closed_if_asked(self, inputs: Inputs, text: str, ids: list[int], start: Start) -> Prompt:
+    def _closed_if_asked(self, inputs: Inputs, text: str, ids: list[int], start: ReplyStart) -> Prompt:
         """Return the prompt, with any reasoning that it opens closed if the budget is 0."""
-        assert self.fitter
-        form = self.fitter.format.thought
-        if start is Start.IN_REASONING and inputs.reasoning_budget == 0 and form.closing:
+        assert self.renderer
+        form = self.renderer.format.reasoning
+        if start is ReplyStart.IN_REASONING and inputs.reasoning_budget == 0 and form.closing:
             closing = form.closing + ("" if form.lead.strip() else form.lead)
             text = text + closing
-            ids = ids + self.fitter.chat.tokenizer.encode_further(closing)
-            start = Start.AFTER_REASONING
+            ids = ids + self.renderer.encoder.tokenizer.encode_further(closing)
+            start = ReplyStart.AFTER_REASONING
         return Prompt(text, self._checked(ids), None, start)
 
-    def _start_with_images(self, fitter: Fitter, messages: Messages, inputs: Inputs) -> Start:
+    def _start_with_images(self, renderer: ChatRenderer, messages: Messages, inputs: Inputs) -> ReplyStart:
         """Find where the reply to a chat with images starts, by rendering it without them."""
         plain = [m if isinstance(m["content"], str) else m | {"content": "?"} for m in messages]
         try:
-            fitted = fitter.render(plain, self.template_variables(inputs))
+            result = renderer.render(plain, self.template_variables(inputs))
         except ChatTemplateError:
-            return Start.BEFORE
-        if not fitted.is_whole_as_given:
+            return ReplyStart.BEFORE
+        if not result.is_whole_as_given:
             raise ChatTemplateError(
                 "The engine renders a prompt with images, and its template would leave out a part "
                 "of this chat, such as a system message or a `name`. Put that in a user's text.",
                 "messages",
             )
-        return _start(fitter, fitted.chat.text, plain, inputs)
+        return _start(renderer, result.chat.text, plain, inputs)
 
     def _checked(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -226,9 +226,9 @@ class PromptBuilder:
         )
 
 
-def _start(fitter: Fitter, text: str, messages: Messages, inputs: Inputs) -> Start:
+def _start(renderer: ChatRenderer, text: str, messages: Messages, inputs: Inputs) -> ReplyStart:
     begun = messages[-1]["content"] if inputs.continue_final_message else ""
-    return fitter.format.markers.start_after(text, begun)
+    return renderer.format.markers.start_after(text, begun)
 
 
 def _check_for_images(chat: ChatEncoder, messages: Messages, inputs: Inputs) -> None:

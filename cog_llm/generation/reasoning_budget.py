@@ -29,26 +29,30 @@ class ReasoningBudget:
 
     def stops_after(self, reply: TokenOutputProcessor) -> bool:
         if not reply.is_thinking:
-            return self.holds_grammar and reply.splitter is not None and reply.splitter.has_reasoned
+            return (
+                self.holds_grammar
+                and reply.reasoning_parser is not None
+                and reply.reasoning_parser.has_reasoned
+            )
         over = len(reply.reasoning_tokens) - self.budget
         return over >= (GRACE_TOKENS if reply.is_inside_character else 0)
 
     def insertion(self, reply: TokenOutputProcessor, is_first: bool) -> list[int]:
         """Return the tokens that take the reply to where its answer begins."""
         form = self.markers.form
-        splitter = reply.splitter
-        assert splitter
-        closing = form.closing if splitter.thinking else ""
+        reasoning_parser = reply.reasoning_parser
+        assert reasoning_parser
+        closing = form.closing if reasoning_parser.thinking else ""
         lead = form.lead
         # The markup before an answer would rule out a call. A model that thinks again gets it.
         if lead.strip() and self.may_call and is_first and not self.holds_grammar:
             lead = ""
-        if not splitter.thinking and splitter.has_reasoned:
+        if not reasoning_parser.thinking and reasoning_parser.has_reasoned:
             closing = form.closing.partition(str(form.closes[0]))[2]
-        elif not splitter.thinking:
+        elif not reasoning_parser.thinking:
             lead = lead if lead.strip() else ""
         text = closing + lead
-        begun = self.markers.marks.spell(splitter.held)
+        begun = self.markers.special_tokens.spell(reasoning_parser.held)
         if begun and text.lstrip().startswith(begun):
             text = text.lstrip().removeprefix(begun)
         return self.tokenizer.encode_further(text)

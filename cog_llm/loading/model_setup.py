@@ -20,7 +20,7 @@ from ..system.log import logger, phase
 from ..system.resource_errors import naming_shortages
 from ..text.chat_template.capabilities import TemplateCapabilities, probe
 from ..text.chat_template.encoder import ChatEncoder
-from ..text.chat_template.fitter import Fitter
+from ..text.chat_template.renderer import ChatRenderer
 from ..text.chat_template.turns import plain_turn_markers, turn_end
 from ..text.formats.recognition import recognise
 from ..text.formats.reply_format import ReplyFormat
@@ -34,7 +34,7 @@ _FROM_THE_MODEL = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 _ITS_OWN_END = (-1,)  # stands for end tokens that only the API knows
 
 
-def load_chat(model: Model, settings: Settings) -> Fitter | None:
+def load_chat(model: Model, settings: Settings) -> ChatRenderer | None:
     """Load the tokenizer and probe the chat template. A hosted API has neither. This blocks."""
     if model.kind is Kind.HOSTED:
         return None
@@ -50,19 +50,19 @@ def load_chat(model: Model, settings: Settings) -> Fitter | None:
         if problem and template:
             kind = InvalidConfig if settings.chat_template else InvalidPredictorConfig
             raise kind(f"{settings.chat_template or cog_vllm.NAME}, {problem}. Fix the template.")
-        fitter = _fitter(chat, settings)
-        markers = plain_turn_markers(fitter)
+        renderer = _renderer(chat, settings)
+        markers = plain_turn_markers(renderer)
         if markers:
             tokenizer = chat.tokenizer.with_special(markers)
-            fitter = _fitter(ChatEncoder(tokenizer, template, adds_bos=adds_bos), settings)
-        if not fitter.format.reads_calls:
+            renderer = _renderer(ChatEncoder(tokenizer, template, adds_bos=adds_bos), settings)
+        if not renderer.format.reads_calls:
             logger.warning(UNKNOWN_CALLS)
-        return fitter
+        return renderer
 
 
-def _fitter(chat: ChatEncoder, settings: Settings) -> Fitter:
+def _renderer(chat: ChatEncoder, settings: Settings) -> ChatRenderer:
     capabilities = probe(chat)
-    return Fitter(chat, capabilities, _reply_format(chat, capabilities, settings))
+    return ChatRenderer(chat, capabilities, _reply_format(chat, capabilities, settings))
 
 
 def _reply_format(
@@ -84,24 +84,24 @@ def _reply_format(
 
 
 def make_planner(
-    engine: Capabilities, fitter: Fitter | None, model: Model, settings: Settings
+    engine: Capabilities, renderer: ChatRenderer | None, model: Model, settings: Settings
 ) -> Planner:
     """Return the planner, with the model's end tokens and sampling defaults."""
     as_cog_triton = settings.cog_triton_style or (model.kind is Kind.TENSORRT and not model.packed)
-    as_cog_triton = as_cog_triton and fitter is not None
+    as_cog_triton = as_cog_triton and renderer is not None
     if as_cog_triton:
         logger.info("Prompting as cog-triton did: no chat template for `prompt`, and no BOS.")
     prompts = PromptBuilder(
-        fitter,
+        renderer,
         engine.limits.max_prompt,
         template=settings.prompt_template or ("{prompt}" if as_cog_triton else None),
         system_prompt=settings.system_prompt,
         add_bos=not as_cog_triton if settings.add_bos is None else settings.add_bos,
         parses_raw=settings.response_template is not None,
     )
-    if fitter is None:
+    if renderer is None:
         return Planner(engine, prompts, _ITS_OWN_END)
-    chat = fitter.chat
+    chat = renderer.encoder
     vocab_size = engine.limits.vocab_size or 2**31
     if any(token_id >= vocab_size for token_id in settings.end_ids):
         raise InvalidConfig(f"end_ids (or END_ID) must be below {vocab_size}, the model's size.")
@@ -114,7 +114,7 @@ def make_planner(
     found = (*settings.end_ids, chat.tokenizer.eos_id, *model.end_ids())
     end_ids = [i for i in dict.fromkeys(found) if i is not None and i < vocab_size]
     defaults = _COG_TRITON_DEFAULTS if as_cog_triton else _model_defaults(model, engine, settings)
-    return Planner(engine, prompts, end_ids, turn_end(fitter, end_ids), defaults)
+    return Planner(engine, prompts, end_ids, turn_end(renderer, end_ids), defaults)
 
 
 def describe(planner: Planner, model: Model) -> ModelInfo:

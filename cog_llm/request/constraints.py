@@ -10,8 +10,6 @@ from ..structured_output.constraint import (
 from ..structured_output.patterns import choices_regex, plain_regex
 from .inputs import Inputs
 
-__all__ = ["Constraint", "constraint_of"]
-
 
 def constraint_of(
     inputs: Inputs, *, is_hosted: bool, takes_all: bool, calls_apart: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..text.reasoning import Start
+from ..text.reasoning import ReplyStart
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCall
 from .identity import Identity
@@ -26,7 +26,7 @@ class Prompt:
     text: str
     ids: list[int]  # none if the engine tokenises it
     messages: list[dict[str, Any]] | None = None  # if the engine renders it too
-    start: Start | None = None  # None if the reply is not searched for reasoning
+    start: ReplyStart | None = None  # None if the reply is not searched for reasoning
     is_chat: bool = False  # our tokenizer's chat template made it, or will in the engine
 
 

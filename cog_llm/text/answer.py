@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .reasoning import Reasoning
-from .special_tokens import Marks
+from .special_tokens import SpecialTokens
 from .stops import StopMatcher
 from .tool_calls import ToolCall
 from .tool_parser.parser import ToolCallParser
@@ -19,10 +19,10 @@ Part = Output | Reasoning
 class AnswerRules:
     """How to process the answers of one request."""
 
-    special_tokens: Marks
+    special_tokens: SpecialTokens
     stops: StopMatcher  # never fed: each answer takes a copy
     keep_stop: bool = False
-    offer: ToolSet | None = None
+    tools: ToolSet | None = None
     readers: Sequence[CallReader] = ()
     one_call: bool = False
     turn_end: str | None = None  # one of the stops, which stands for an end token
@@ -96,9 +96,9 @@ class AnswerProcessor:
 
     def _new_tool_parser(self) -> ToolCallParser | None:
         rules = self._rules
-        if rules.offer is None:
+        if rules.tools is None:
             return None
-        return ToolCallParser(rules.readers, rules.offer, rules.special_tokens, self._parsed.append)
+        return ToolCallParser(rules.readers, rules.tools, rules.special_tokens, self._parsed.append)
 
     def _emit(self, text: str) -> None:
         """Pass on text that is known to come before any stop."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .special_tokens import Marks, is_placeholder
+from .special_tokens import SpecialTokens, is_placeholder
 
 _PLACEHOLDER = re.compile("[\ud800-\udfff]")
 _CHOICE_OF_TOKENS = re.compile(r"<\\\|\((?:\?:)?([\w|]+)\)\\\|>")  # as in <\|(?:end|call)\|>
@@ -25,15 +25,15 @@ class Pattern:
         """The source with its escapes undone, which shows the special tokens in it."""
         return re.sub(r"\\(\W)", r"\1", self._expanded())
 
-    def compiled(self, special_tokens: Marks) -> Any:
+    def compiled(self, special_tokens: SpecialTokens) -> Any:
         """Compile it for text that has placeholders in the place of special tokens."""
         import regex
 
         source = self._expanded()
-        for token in sorted(special_tokens.of, key=len, reverse=True):
+        for token in sorted(special_tokens.placeholders, key=len, reverse=True):
             # The source may or may not escape each sign of the token.
             spelling = "".join(c if c.isalnum() else r"\\?" + re.escape(c) for c in token)
-            source = re.sub(spelling, special_tokens.of[token], source)
+            source = re.sub(spelling, special_tokens.placeholders[token], source)
         return regex.compile(source, regex.DOTALL)
 
     def _expanded(self) -> str:
@@ -91,13 +91,13 @@ class _RegexMarker:
         return match.start(), None if may_grow else match.end()
 
 
-def compile_markers(spellings: Sequence[Spelling], special_tokens: Marks) -> list[Marker]:
+def compile_markers(spellings: Sequence[Spelling], special_tokens: SpecialTokens) -> list[Marker]:
     markers: list[Marker] = []
     for spelling in spellings:
         if isinstance(spelling, Pattern):
             markers.append(_RegexMarker(spelling.compiled(special_tokens)))
         else:
-            markers.append(_LiteralMarker(special_tokens.mark(spelling)))
+            markers.append(_LiteralMarker(special_tokens.to_placeholders(spelling)))
     return markers
 
 

@@ -6,37 +6,37 @@ from typing import Literal
 
 from .answer import AnswerProcessor, AnswerRules, Part
 from .detokenizer import Detokenizer
-from .reasoning import OPEN, Reasoning, ReasoningMarkers, ReasoningParser, Start
+from .reasoning import OPEN, Reasoning, ReasoningMarkers, ReasoningParser, ReplyStart
 from .tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class OutputRules:
     """How to process the replies of one request."""
 
     answer: AnswerRules
     reasoning: ReasoningMarkers | None = None  # without them, all is the answer
-    start: Start = Start.BEFORE
+    start: ReplyStart = ReplyStart.BEFORE
     opening: str = OPEN  # how to show reasoning that the prompt opened
 
 
 class OutputProcessor:
     """Processes a reply that the engine sends as text. Each piece counts as a token."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: OutputRules) -> None:
         self.parts: list[Part] = []  # for the reader to empty
         self.finish_reason: FinishReason | None = None
         self.ended_by_model = False  # rather than cut off by a stop or by max_tokens
         self.token_count = 0  # includes the token that ended the reply
         self.reasoning_tokens: set[int] = set()  # their positions, with those of its markup
         self.answer = AnswerProcessor(rules.answer, self.parts)
-        self.splitter: ReasoningParser | None = None
+        self.reasoning_parser: ReasoningParser | None = None
         if rules.reasoning:
-            self.splitter = ReasoningParser(rules.reasoning, rules.start, rules.opening)
+            self.reasoning_parser = ReasoningParser(rules.reasoning, rules.start, rules.opening)
         # False while the reasoning parser is idle, when text goes straight to the answer.
-        self._is_parsing = self.splitter is not None
+        self._is_parsing = self.reasoning_parser is not None
         self._settled = 0
         self._engine_separates_reasoning = False
         self._special_tokens = rules.answer.special_tokens
@@ -44,7 +44,7 @@ class OutputProcessor:
 
     @property
     def is_thinking(self) -> bool:
-        return self.splitter is not None and self.splitter.thinking
+        return self.reasoning_parser is not None and self.reasoning_parser.thinking
 
     @property
     def settled(self) -> int:
@@ -55,7 +55,7 @@ class OutputProcessor:
         """Take the next piece, with any reasoning that the engine sent apart."""
         self._resume_parsing()
         self.token_count += 1
-        parser = self.splitter
+        parser = self.reasoning_parser
         if parser and reasoning:
             self._engine_separates_reasoning = True
             self._route(parser.feed_reasoning(reasoning))
@@ -67,9 +67,9 @@ class OutputProcessor:
 
     def begin_answer(self) -> None:
         """Take all that follows as the answer, exactly as it is written."""
-        if self.splitter and self._is_parsing:
-            self._route(self.splitter.finish())
-        self.splitter = None
+        if self.reasoning_parser and self._is_parsing:
+            self._route(self.reasoning_parser.finish())
+        self.reasoning_parser = None
         self._is_parsing = False
 
     def finish(self, reason: FinishReason) -> None:
@@ -85,10 +85,10 @@ class OutputProcessor:
 
     def _resume_parsing(self) -> None:
         self._settled = self.settled
-        self._is_parsing = self.splitter is not None
+        self._is_parsing = self.reasoning_parser is not None
 
     def _add(self, text: str) -> None:
-        parser = self.splitter
+        parser = self.reasoning_parser
         if parser is None or not self._is_parsing:
             self.answer.add(text)
         elif text or parser.thinking:
@@ -97,7 +97,7 @@ class OutputProcessor:
 
     def _route(self, parts: Sequence[str | Reasoning]) -> None:
         """Pass on the reasoning parser's output, and note whose the latest tokens are."""
-        parser = self.splitter
+        parser = self.reasoning_parser
         assert parser
         display = self._special_tokens.display
         has_answer = False
@@ -121,7 +121,7 @@ class TokenOutputProcessor(OutputProcessor):
 
     def __init__(
         self,
-        rules: Rules,
+        rules: OutputRules,
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         *,
@@ -139,9 +139,9 @@ class TokenOutputProcessor(OutputProcessor):
         self._keep_stop = rules.answer.keep_stop
         self._placeholders = {
             tokenizer.special_ids[token]: placeholder
-            for token, placeholder in self._special_tokens.of.items()
+            for token, placeholder in self._special_tokens.placeholders.items()
         }
-        may_spell = self._special_tokens.are_shown or rules.answer.offer
+        may_spell = self._special_tokens.are_shown or rules.answer.tools
         self._spellings = tokenizer.special_spellings if may_spell else {}
         # The tokens that need more than decoding.
         self._control_ids = frozenset((*end_ids, *stop_ids, *self._placeholders, *self._spellings))
@@ -153,9 +153,9 @@ class TokenOutputProcessor(OutputProcessor):
 
     def would_end_reasoning(self, token_id: int) -> bool:
         """Say whether this token would end the reply, or be the first of its answer."""
-        assert self.splitter
+        assert self.reasoning_parser
         text = self._placeholders.get(token_id) or self._detokenizer.peek(token_id)
-        return token_id in self._end_ids or self.splitter.would_answer(text)
+        return token_id in self._end_ids or self.reasoning_parser.would_answer(text)
 
     def feed(self, token_id: int) -> None:
         """Take the next token, and finish the reply if it ends there."""

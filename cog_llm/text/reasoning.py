@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from .markers import Marker, MarkerMatch, Spelling, compile_markers, find_first, text_of
-from .special_tokens import Marks, is_placeholder
+from .special_tokens import SpecialTokens, is_placeholder
 
 OPEN = "<think>"
 CLOSE = "</think>"
@@ -45,7 +45,7 @@ class Reasoning:
     inline: str  # what stands in its place when the reply is given as one text
 
 
-class Start(Enum):
+class ReplyStart(Enum):
     """Where in the reply the prompt leaves off."""
 
     BEFORE = auto()
@@ -57,9 +57,9 @@ class Start(Enum):
 class ReasoningMarkers:
     """A reasoning format, compiled for one tokenizer."""
 
-    def __init__(self, form: ReasoningFormat, special_tokens: Marks) -> None:
+    def __init__(self, form: ReasoningFormat, special_tokens: SpecialTokens) -> None:
         self.form = form
-        self.marks = special_tokens
+        self.special_tokens = special_tokens
         self.opens = compile_markers(form.opens, special_tokens)
         self.closes = compile_markers(form.closes, special_tokens)
         self.wrapper = compile_markers(form.wrapper or (), special_tokens)
@@ -70,21 +70,21 @@ class ReasoningMarkers:
         self.after_reasoning = self.at_start + self.closes + self.wrapper[:1]
         self.in_answer = [m for m in self.at_start if m.is_token or m in footers]
 
-    def start_after(self, prompt: str, prefill: str = "") -> Start:
+    def start_after(self, prompt: str, prefill: str = "") -> ReplyStart:
         """Say where a prompt leaves off. It ends with `prefill`, if the caller began the reply."""
         prefill = prefill.strip()
         if prefill:
             parser = ReasoningParser(self, self.start_after(prompt.rpartition(prefill)[0]))
             parser.feed(prefill)
             if parser.thinking:
-                return Start.IN_REASONING
-            return Start.AFTER_REASONING if parser.is_after_reasoning else Start.IN_ANSWER
-        tail = self.marks.mark(prompt[-200:])
+                return ReplyStart.IN_REASONING
+            return ReplyStart.AFTER_REASONING if parser.is_after_reasoning else ReplyStart.IN_ANSWER
+        tail = self.special_tokens.to_placeholders(prompt[-200:])
         if any(_ends_with(tail, marker) for marker in self.closes):
-            return Start.AFTER_REASONING
+            return ReplyStart.AFTER_REASONING
         if not self.opens or any(_ends_with(tail, marker) for marker in self.opens):
-            return Start.IN_REASONING
-        return Start.BEFORE
+            return ReplyStart.IN_REASONING
+        return ReplyStart.BEFORE
 
 
 def _ends_with(text: str, marker: Marker) -> bool:
@@ -102,7 +102,7 @@ class ReasoningParser:
     what it can of the text, and returns the rest for the next state.
     """
 
-    def __init__(self, markers: ReasoningMarkers, start: Start, opening: str = OPEN) -> None:
+    def __init__(self, markers: ReasoningMarkers, start: ReplyStart, opening: str = OPEN) -> None:
         """Begin where the prompt leaves off. If that is in reasoning, `opening` shows it inline."""
         self.thinking = False
         self.has_reasoned = False
@@ -114,12 +114,12 @@ class ReasoningParser:
         self._space = ""  # before the reasoning's next word, or before the answer
         self._is_blank = True  # the reasoning so far
         self._has_answered = False
-        self._follows_reasoning = start is Start.AFTER_REASONING
+        self._follows_reasoning = start is ReplyStart.AFTER_REASONING
         self._follows_footer = False
         self._ended = False
-        if start is Start.IN_REASONING:
+        if start is ReplyStart.IN_REASONING:
             self._begin_reasoning(opening)
-        elif start is Start.IN_ANSWER:
+        elif start is ReplyStart.IN_ANSWER:
             self._begin_answer()
 
     @property

@@ -16,24 +16,28 @@ def is_placeholder(char: str) -> bool:
     return ord(char) in _SURROGATES
 
 
-class Marks:
+class SpecialTokens:
     """The special tokens that matter in a reply, each with its placeholder."""
 
     def __init__(self, tokens: Iterable[str] = (), *, are_shown: bool = False) -> None:
         self.are_shown = are_shown  # those that turn out to be no markup reach the reader
-        self.of = dict(zip(dict.fromkeys(tokens), map(chr, _SURROGATES), strict=False))
-        self._pattern = any_of(self.of)
-        self._spellings = {ord(placeholder): token for token, placeholder in self.of.items()}
+        self.placeholders = dict(zip(dict.fromkeys(tokens), map(chr, _SURROGATES), strict=False))
+        self._pattern = any_of(self.placeholders)
+        self._spellings = {
+            ord(placeholder): token for token, placeholder in self.placeholders.items()
+        }
         self._displayed = self._spellings if are_shown else dict.fromkeys(self._spellings)
 
-    def plus(self, tokens: Iterable[str]) -> "Marks":
+    def plus(self, tokens: Iterable[str]) -> "SpecialTokens":
         """Return a set with these tokens too. Existing placeholders keep their meaning."""
-        more = sorted(set(tokens) - self.of.keys())
-        return Marks([*self.of, *more], are_shown=self.are_shown) if more else self
+        more = sorted(set(tokens) - self.placeholders.keys())
+        return (
+            SpecialTokens([*self.placeholders, *more], are_shown=self.are_shown) if more else self
+        )
 
-    def mark(self, text: str) -> str:
+    def to_placeholders(self, text: str) -> str:
         """Replace the text of each special token with its placeholder."""
-        return self._pattern.sub(lambda match: self.of[match[0]], text)
+        return self._pattern.sub(lambda match: self.placeholders[match[0]], text)
 
     def spell(self, text: str) -> str:
         """Replace each placeholder with the text of its special token."""

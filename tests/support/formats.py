@@ -16,7 +16,7 @@ from cog_llm.request.inputs import Inputs
 from cog_llm.request.options import OPTIONS
 from cog_llm.text.chat_template.capabilities import probe
 from cog_llm.text.chat_template.encoder import ChatEncoder
-from cog_llm.text.chat_template.fitter import Fitter
+from cog_llm.text.chat_template.renderer import ChatRenderer
 from cog_llm.text.formats.recognition import recognise
 from cog_llm.text.reasoning import Reasoning
 from cog_llm.text.tokenizer import Tokenizer, load_pretrained
@@ -51,19 +51,19 @@ def tokenizer_with(specials=()):
     return Tokenizer(pretrained)
 
 
-def fitter_for(tokenizer, template=None, declared=None):
+def renderer_for(tokenizer, template=None, declared=None):
     encoder = ChatEncoder(tokenizer, template)
     capabilities = probe(encoder)
-    return Fitter(encoder, capabilities, recognise(encoder, capabilities, declared))
+    return ChatRenderer(encoder, capabilities, recognise(encoder, capabilities, declared))
 
 
 @lru_cache(maxsize=64)
 def planner_for(tokenizer, template=None):
-    return _planner(fitter_for(tokenizer, template))
+    return _planner(renderer_for(tokenizer, template))
 
 
-def _planner(fitter):
-    return Planner(_ANY_ENGINE, PromptBuilder(fitter, 10**7), [EOS])
+def _planner(renderer):
+    return Planner(_ANY_ENGINE, PromptBuilder(renderer, 10**7), [EOS])
 
 
 @dataclass
@@ -105,8 +105,8 @@ class TextModel:
 
     def __init__(self, template, specials=(), declared=None):
         self.tokenizer = tokenizer_with(tuple(specials))
-        self.fitter = fitter_for(self.tokenizer, template, declared)
-        self.planner = _planner(self.fitter)
+        self.renderer = renderer_for(self.tokenizer, template, declared)
+        self.planner = _planner(self.renderer)
 
     def plan(self, **inputs):
         asked = {} if "messages" in inputs else {"prompt": "Hi"}

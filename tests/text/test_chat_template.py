@@ -122,9 +122,9 @@ def test_what_a_template_renders_whole_has_the_ids_of_transformers():
 def test_a_long_chat_is_probed_as_a_short_one(monkeypatch):
     model = TextModel(PICKY["one system"])
     sizes = []
-    render = model.fitter.chat.render
+    render = model.renderer.encoder.render
     monkeypatch.setattr(
-        model.fitter.chat, "render", lambda m, v: sizes.append(len(m)) or render(m, v)
+        model.renderer.encoder, "render", lambda m, v: sizes.append(len(m)) or render(m, v)
     )
     exchange = [user("a"), {"role": "assistant", "content": "b"}]
     for count in (100, 101):

@@ -42,7 +42,7 @@ def call_for(family, port):
 @pytest.mark.parametrize("with_specials", [True, False])
 def test_the_format_is_found_and_a_call_or_an_answer_follows_reasoning(name, family, with_specials):
     model = model_of(name, with_specials)
-    assert str(model.fitter.format).startswith(f"tool calls: {family.format};")
+    assert str(model.renderer.format).startswith(f"tool calls: {family.format};")
     called = model.parse(family.reasoning + call_for(family, "Brest"), tools=TIDE)
     assert called.whole == ("Hm.", "", [BREST])
     for tools in (TIDE, []):
@@ -127,7 +127,7 @@ def test_a_marker_that_is_only_spelt_out_stays_text(model, family):
 def in_pieces(model, text, rng):
     """Parse a text that is cut anywhere but inside a special token."""
     reply = OutputProcessor(model.plan(tools=TIDE, stop=["STOP"]).new_reply.args[0])
-    text = model.fitter.format.marks.mark(text)
+    text = model.renderer.format.special_tokens.to_placeholders(text)
     while text and not reply.finish_reason:
         size = rng.choice([1, 1, 2, 3, 7, 40]) if rng else len(text)
         reply.feed_text(text[:size])
@@ -173,7 +173,7 @@ def test_no_marker_leaks_and_no_word_is_lost(model, family):
             "Four metres.", answer
         )
         calls = []
-        if rng.random() < 0.5 and model.fitter.format.readers[0].anywhere:
+        if rng.random() < 0.5 and model.renderer.format.readers[0].anywhere:
             reply += call_for(family, "Brest")
             calls.append(BREST)
         assert model.parse(reply, tools=TIDE).whole == (reasoning, answer, calls)
@@ -216,7 +216,7 @@ def test_tools_in_a_format_that_is_not_known_get_a_warning(caplog):
     for unknown in (template("{{ n }} wants {{ a.values() | join(' and ') }}"), template()):
         caplog.clear()
         model = TextModel(unknown)
-        assert str(model.fitter.format).startswith("tool calls: unknown")
+        assert str(model.renderer.format).startswith("tool calls: unknown")
         model.plan(tools=TIDE, tool_choice="required")
         assert not caplog.text
         model.plan(tools=TIDE)

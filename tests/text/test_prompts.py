@@ -5,13 +5,13 @@ import pytest
 from cog_llm import errors
 from cog_llm.generation.prompts import PromptBuilder
 from cog_llm.request.inputs import Inputs
-from tests.support.formats import fitter_for
+from tests.support.formats import renderer_for
 
 T5_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 
 
 def builder(tokenizer, chat_template=None, max_tokens=1000, **deployment):
-    prompts = PromptBuilder(fitter_for(tokenizer, chat_template), max_tokens, **deployment)
+    prompts = PromptBuilder(renderer_for(tokenizer, chat_template), max_tokens, **deployment)
     return lambda **inputs: prompts.build(Inputs.parse(inputs))
 
 

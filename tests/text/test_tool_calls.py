@@ -33,7 +33,9 @@ def tools(**inputs):
 
 
 def new_parser(items, offered=None):
-    return ToolCallParser(ANY_MODEL.readers, offered or tools(), ANY_MODEL.marks, items.append)
+    return ToolCallParser(
+        ANY_MODEL.readers, offered or tools(), ANY_MODEL.special_tokens, items.append
+    )
 
 
 def parse(pieces, offered=None):

@@ -136,8 +136,10 @@ def test_a_chat_with_images_is_refused_if_the_engines_template_would_lose_a_part
 @pytest.mark.parametrize("name", FAMILIES)
 def test_no_markup_of_reasoning_or_a_call_is_taken_for_the_end_of_a_turn(name):
     model = model_of(name)
-    end = turn_end(model.fitter, [])
-    assert end is None or not any(end in text for text in model.fitter.format.marks.of)
+    end = turn_end(model.renderer, [])
+    assert end is None or not any(
+        end in text for text in model.renderer.format.special_tokens.placeholders
+    )
 
 
 def test_special_tokens_are_kept_on_request():

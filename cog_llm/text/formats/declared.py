@@ -12,7 +12,7 @@ from typing import Any
 
 from ..markers import Pattern, Spelling, compile_markers, find_first, text_of
 from ..reasoning import CLOSE, OPEN, ReasoningFormat
-from ..special_tokens import Marks
+from ..special_tokens import SpecialTokens
 from ..tokenizer import from_transformers
 from ..tool_calls import PartialToolCall
 from ..tool_parser.cursor import Cursor, ParseError, Reading
@@ -95,7 +95,7 @@ def _writable(spellings: Sequence[Spelling]) -> str:
     first = spellings[0]
     if isinstance(first, str):
         return first
-    return first.text if first.compiled(Marks()).fullmatch(first.text) else ""
+    return first.text if first.compiled(SpecialTokens()).fullmatch(first.text) else ""
 
 
 def _reasoning_format(fields: Mapping[str, Any]) -> ReasoningFormat | None:
@@ -119,7 +119,7 @@ class DeclaredReader:
     anywhere = True
     first: str | None = None
 
-    def __init__(self, form: DeclaredCalls, special_tokens: Marks) -> None:
+    def __init__(self, form: DeclaredCalls, special_tokens: SpecialTokens) -> None:
         self._field = form.field
         self._opens = compile_markers(form.opens, special_tokens)
         self._closes = compile_markers(form.closes, special_tokens)

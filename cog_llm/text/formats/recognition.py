@@ -9,7 +9,7 @@ from ..chat_template.capabilities import TemplateCapabilities
 from ..chat_template.encoder import ChatEncoder
 from ..chat_template.probes import ANSWER, ARGUMENTS, REASONING, TOOL_NAMES, Message
 from ..reasoning import ReasoningFormat, ReasoningMarkers, ReasoningParser
-from ..special_tokens import Marks
+from ..special_tokens import SpecialTokens
 from ..tool_calls import ToolCall
 from ..tool_parser.format import ATOM, CallFormat
 from ..tool_parser.parser import ToolCallParser
@@ -90,7 +90,7 @@ class _Samples:
         """Render only what the model would write of a message, less its reasoning."""
         text = self.turn(message)
         start = common_start(text, self.turn())[0]
-        markers = ReasoningMarkers(reasoning, Marks())
+        markers = ReasoningMarkers(reasoning, SpecialTokens())
         parser = ReasoningParser(markers, markers.start_after(text[:start]))
         parts = parser.feed(text[start:]) + parser.finish()
         answer = "".join(part for part in parts if isinstance(part, str))
@@ -186,7 +186,7 @@ class _ProbeTools:
 def _reads_probe(forms: Sequence[CallFormat | DeclaredCalls], text: str, count: int) -> bool:
     """Say whether they find the probe's calls, and leave at most a token that ends the turn."""
     found: list[Output] = []
-    no_tokens = Marks()
+    no_tokens = SpecialTokens()
     readers = [reader_for(form, no_tokens) for form in forms]
     parser = ToolCallParser(readers, _ProbeTools(), no_tokens, found.append)
     parser.feed(text)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..reasoning import ReasoningFormat, ReasoningMarkers
-from ..special_tokens import Marks
+from ..special_tokens import SpecialTokens
 from ..tokenizer import Tokenizer
 from ..tool_parser.format import CallFormat
 from ..tool_parser.reader import CallReader, FormatReader
@@ -29,7 +29,7 @@ class ReplyFormat:
         sample: str = "",
         reads_calls: bool = True,
     ) -> None:
-        self.thought = reasoning
+        self.reasoning = reasoning
         self.thinks = thinks  # the model is known to
         self.reads_calls = reads_calls  # False if the model has a format that is none of these
         self._source = source
@@ -43,10 +43,10 @@ class ReplyFormat:
         if tokenizer:
             for spelling in self._spellings:
                 tokens += tokenizer.special_text.findall(spelling)
-        self.marks = Marks(tokens)
-        self.markers = ReasoningMarkers(reasoning, self.marks)
-        self.readers = [reader_for(form, self.marks) for form in all_calls]
-        self.under_grammar = [reader_for(BARE_JSON, self.marks)]
+        self.special_tokens = SpecialTokens(tokens)
+        self.markers = ReasoningMarkers(reasoning, self.special_tokens)
+        self.readers = [reader_for(form, self.special_tokens) for form in all_calls]
+        self.under_grammar = [reader_for(BARE_JSON, self.special_tokens)]
 
     def has_markup(self, marker: str) -> bool:
         """Say whether the marker is a part of the markup of reasoning or of a call."""
@@ -64,12 +64,12 @@ class ReplyFormat:
     def __str__(self) -> str:
         names = ", ".join(dict.fromkeys(form.name for form in self._own_calls)) or HERMES.name
         calls = names if self.reads_calls else "unknown"
-        reasoning = self.thought.name if self.thinks else "none"
+        reasoning = self.reasoning.name if self.thinks else "none"
         source = f" (from {self._source})" if self._source else ""
         return f"tool calls: {calls}; reasoning: {reasoning}{source}"
 
 
-def reader_for(form: CallFormat | DeclaredCalls, special_tokens: Marks) -> CallReader:
+def reader_for(form: CallFormat | DeclaredCalls, special_tokens: SpecialTokens) -> CallReader:
     if isinstance(form, CallFormat):
         return FormatReader(form, special_tokens)
     return DeclaredReader(form, special_tokens)

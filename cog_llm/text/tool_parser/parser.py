@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ..special_tokens import Marks
+from ..special_tokens import SpecialTokens
 from .cursor import ParseError, Reading
 from .reader import CallReader
 from .state import Output, ParserState, ToolSet
@@ -18,7 +18,7 @@ class ToolCallParser:
         self,
         readers: Sequence[CallReader],
         tools: ToolSet,
-        special_tokens: Marks,
+        special_tokens: SpecialTokens,
         send: Callable[[Output], None],
     ) -> None:
         self._state = ParserState(tools, special_tokens, send)

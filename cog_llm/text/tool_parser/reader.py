@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from ..special_tokens import Marks, is_placeholder
+from ..special_tokens import SpecialTokens, is_placeholder
 from ..tool_calls import PartialToolCall
 from .cursor import Cursor, ParseError, Reading, Write
 from .format import ANYTHING, ATOM, WORD, CallFormat, Tags
@@ -36,9 +36,9 @@ class CallReader(Protocol):
 class FormatReader:
     """Reads the calls of a `CallFormat`, and streams their arguments."""
 
-    def __init__(self, form: CallFormat, special_tokens: Marks) -> None:
+    def __init__(self, form: CallFormat, special_tokens: SpecialTokens) -> None:
         self._form = form
-        self._quote = special_tokens.mark(form.quote)
+        self._quote = special_tokens.to_placeholders(form.quote)
         self._begin = _atoms(form.begin, special_tokens)
         self._middle = _atoms(form.middle, special_tokens)
         self._close = _atoms(form.close, special_tokens)
@@ -183,14 +183,14 @@ class FormatReader:
 class _TagsReader:
     """Reads arguments that are plain text between tags, up to the atom that closes the call."""
 
-    def __init__(self, tags: Tags, special_tokens: Marks, call_close: Atoms) -> None:
+    def __init__(self, tags: Tags, special_tokens: SpecialTokens, call_close: Atoms) -> None:
         self._call_close = call_close
         self._string_word = tags.string_word
         self._on_own_lines = tags.middle.endswith("\n")
         self._key_open = _atoms(tags.open, special_tokens)
         self._key_close = _atoms(tags.middle, special_tokens)
-        self._value_close = special_tokens.mark(tags.close).strip()
-        self._next_key = "\n" + special_tokens.mark(tags.open).strip()
+        self._value_close = special_tokens.to_placeholders(tags.close).strip()
+        self._next_key = "\n" + special_tokens.to_placeholders(tags.open).strip()
         self._key_run = re.compile(f"[^\n\ud800-\udfff{re.escape(self._key_close[0][0])}]*")
         self._value_run = re.compile(f"[^\n{re.escape(self._value_close[0])}]*")
 
@@ -329,8 +329,8 @@ def _read_json_arguments(
         raise ParseError
 
 
-def _atoms(markup: str, special_tokens: Marks) -> Atoms:
-    return ATOM.findall(special_tokens.mark(markup))
+def _atoms(markup: str, special_tokens: SpecialTokens) -> Atoms:
+    return ATOM.findall(special_tokens.to_placeholders(markup))
 
 
 def _expect(cursor: Cursor, atoms: Atoms) -> Reading[str]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ..special_tokens import Marks
+from ..special_tokens import SpecialTokens
 from ..tool_calls import PartialToolCall, ToolCall, ToolCallDelta
 from .cursor import Cursor, ParseError
 
@@ -32,7 +32,7 @@ class ParserState:
     """How far one answer has been parsed."""
 
     def __init__(
-        self, tools: ToolSet, special_tokens: Marks, send: Callable[[Output], None]
+        self, tools: ToolSet, special_tokens: SpecialTokens, send: Callable[[Output], None]
     ) -> None:
         self.cursor = Cursor()
         self.tools = tools

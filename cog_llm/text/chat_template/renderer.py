@@ -85,17 +85,17 @@ class RenderResult:
     is_whole_as_given: bool  # False if the template would drop a part but for a repair
 
 
-class Fitter:
+class ChatRenderer:
     """Renders chats with one model's template, and repairs those that it would not show whole."""
 
     def __init__(
         self, encoder: ChatEncoder, capabilities: TemplateCapabilities, form: ReplyFormat
     ) -> None:
-        self.chat = encoder
-        self.traits = capabilities
+        self.encoder = encoder
+        self.capabilities = capabilities
         self.format = form
         self._reasoning_tags = [(OPEN, CLOSE)]
-        for opening, closing in itertools.product(form.thought.opens, form.thought.closes):
+        for opening, closing in itertools.product(form.reasoning.opens, form.reasoning.closes):
             if isinstance(opening, str) and isinstance(closing, str):
                 self._reasoning_tags.append((opening, closing))
         self._escaper = MarkerEscaper(encoder, self._reasoning_tags)
@@ -109,8 +109,11 @@ class Fitter:
         may_call: bool = True,
     ) -> RenderResult:
         """Render a chat. Raises `ChatTemplateError` if the template refuses it in every form."""
-        reads_think_tags = OPEN in self.format.thought.opens and OPEN not in self.format.marks.of
-        if self.traits.reasoning_field and not reads_think_tags:
+        reads_think_tags = (
+            OPEN in self.format.reasoning.opens
+            and OPEN not in self.format.special_tokens.placeholders
+        )
+        if self.capabilities.reasoning_field and not reads_think_tags:
             messages = [*map(_with_reasoning_apart, messages[:-1]), messages[-1]]
         switches = tuple(item for item in variables.items() if isinstance(item[1], bool))
         shape = _Shape(_turns(messages), bool(tools), may_call, switches)
@@ -124,7 +127,12 @@ class Fitter:
         self, messages: Sequence[Message], tools: Sequence[Message], may_call: bool
     ) -> Conversation:
         return Conversation(
-            messages, tools, may_call, self.format.written, self.chat.trusted, self._reasoning_tags
+            messages,
+            tools,
+            may_call,
+            self.format.written,
+            self.encoder.trusted,
+            self._reasoning_tags,
         )
 
     def _render_or_repair_more(
@@ -143,11 +151,11 @@ class Fitter:
         self, chat: Conversation, chosen: frozenset[Repair], variables: Mapping[str, Any]
     ) -> RenderedChat:
         repaired = repairs.apply(chat, chosen)
-        messages, needed = self.traits.normalize(repaired.messages, repaired.tools)
+        messages, needed = self.capabilities.normalize(repaired.messages, repaired.tools)
         variables = needed | dict(variables)
-        rendered = self.chat.render(messages, variables)
+        rendered = self.encoder.render(messages, variables)
         if self._escaper.is_needed(chat.messages):
-            escaped = self.chat.render(messages, variables, self._escaper.escape)
+            escaped = self.encoder.render(messages, variables, self._escaper.escape)
             if len(escaped.text) > len(rendered.text):  # so the template has cut something out
                 return escaped
         return rendered
@@ -169,7 +177,7 @@ class Fitter:
 
         required: frozenset[Repair] = frozenset()
         # A template that prints any role as it is would show a result under one that it never saw.
-        knows_tools = self.traits.shows_tools or self.traits.shows_calls
+        knows_tools = self.capabilities.shows_tools or self.capabilities.shows_calls
         if not knows_tools and (tools or any(turn.calls for turn in shape.turns)):
             required = frozenset({repairs.results_as_user})
         lost_as_given = words_lost(required)
