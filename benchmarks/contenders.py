@@ -77,7 +77,7 @@ def plot(results, path, model):
         lefts = [group + place / (len(names) + 1) for group in range(len(runs))]
         axes.bar(lefts, middles, 1 / (len(names) + 1), yerr=reach, label=name, capsize=2)
     middle = (len(names) - 1) / 2 / (len(names) + 1)
-    labels = [f"{streams} stream{'s' * (streams > 1)}" for streams in results]
+    labels = ["1 stream" if streams == 1 else f"{streams} streams" for streams in results]
     axes.set_xticks([group + middle for group in range(len(results))], labels)
     axes.set_ylabel("Tokens/s: median and range")
     axes.set_title(f"{Path(model).name}, 64 tokens in and 128 out")

@@ -22,7 +22,9 @@ async def read(llm, prompt, seen):
     pause = 0
     async for chunk in llm.stream(prompt, **ASKED):
         now = time.monotonic()
-        text, last, pause = text + chunk, now, max(pause, now - (last or now))
+        text += chunk
+        pause = max(pause, now - (last or now))
+        last = now
         seen[prompt] = len(text)
     return text, pause
 

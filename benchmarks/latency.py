@@ -90,8 +90,9 @@ async def main():
         async with peers.cog_server("--stream-interval", 0) as target:
             if arguments.part != "long":
                 await cached_prefix(target, arguments.rounds)
-            for streams in (8, 4, 1) * (arguments.part != "prefix"):
-                await long_prompt(target, arguments.rounds, streams)
+            if arguments.part != "prefix":
+                for streams in (8, 4, 1):
+                    await long_prompt(target, arguments.rounds, streams)
 
 
 if __name__ == "__main__":

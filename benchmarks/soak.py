@@ -132,7 +132,8 @@ async def main():
     files = set()
 
     def note_processes():
-        seen.update(processes := descendants(server.pid))
+        processes = descendants(server.pid)
+        seen.update(processes)
         files.update(run_files(processes))
 
     raise_descriptor_limit()
