@@ -108,7 +108,7 @@ def _write(path: Path, content: bytes) -> None:
 def _token_counter(tokenizer: str) -> Callable[[str], int]:
     from ..text.tokenizer import Tokenizer
     from ..weights.cache import Cache
-    from ..weights.opening import open_sources
+    from ..weights.from_settings import open_sources
 
     settings = load_settings({"model": tokenizer, "tokenizer": tokenizer}, config=False)
     loaded = Tokenizer.load(open_sources(settings, Cache(settings.cache_root))[1].folder)

@@ -24,7 +24,7 @@ from ..system.net import public_url
 from ..system.resource_errors import shortage_behind
 from ..weights import manifest
 from ..weights.cache import Cache, NotCached
-from ..weights.digests import looks_zeroed
+from ..weights.cache.checksums import looks_zeroed
 from ..weights.lora.served import check_shares_template, served_adapter
 from ..weights.model import (
     OPENVINO_GRAPH,
@@ -34,9 +34,9 @@ from ..weights.model import (
     Model,
     more_templates,
 )
-from ..weights.only_data import check_holds_only_data
-from ..weights.opening import open_named, open_sources
-from ..weights.source import Source
+from ..weights.external_references import check_holds_only_data
+from ..weights.from_settings import open_named, open_sources
+from ..weights.sources.base import Source
 from .engine_choice import check_takes_adapters, choose_engine
 
 # Raise this whenever the converter's output changes, so that cached models are converted again.

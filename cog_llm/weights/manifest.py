@@ -12,7 +12,7 @@ from ..errors import CogLLMError, CorruptWeights, UnsupportedModel
 from ..request.identity import Identity
 from .cache.store import has_size
 from .model import leads_outside
-from .source import Source
+from .sources.base import Source
 
 NAME = "cog-llm.json"
 FORMAT = 1

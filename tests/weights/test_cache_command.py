@@ -8,7 +8,7 @@ import pytest
 
 from cog_llm import LLM
 from cog_llm.weights.cache import Cache
-from cog_llm.weights.stored import list_stored
+from cog_llm.weights.cache.listing import list_stored
 from tests.support import ROOT
 from tests.support.hub import publish
 from tests.support.in_process import call_cli, resolve

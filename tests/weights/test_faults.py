@@ -18,7 +18,7 @@ from cog_llm.config import load_settings
 from cog_llm.loading import prepare
 from cog_llm.text import tokenizer
 from cog_llm.weights.cache import Cache, NotCached, checksums
-from cog_llm.weights.stored import list_stored
+from cog_llm.weights.cache.listing import list_stored
 from tests.support.in_process import resolve
 from tests.support.processes import descendants, eventually
 

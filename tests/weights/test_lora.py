@@ -15,7 +15,7 @@ from cog_llm.config import load_settings
 from cog_llm.text.tokenizer import Tokenizer
 from cog_llm.weights import tensors
 from cog_llm.weights.cache import Cache
-from cog_llm.weights.opening import open_sources
+from cog_llm.weights.from_settings import open_sources
 from cog_llm.weights.pack import pack
 from tests import reference
 from tests.support.hub import publish

@@ -12,7 +12,7 @@ from .. import cog_vllm
 from ..cache import require_space
 from ..model import copy_files, tokenizer_files
 from ..progress import ByteProgress
-from ..source import Source
+from ..sources.base import Source
 from .architecture import Architecture, read_architecture, text_part
 from .checkpoint import Checkpoint
 from .shards import tensor_files

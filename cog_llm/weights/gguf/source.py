@@ -12,7 +12,7 @@ from ...request.identity import Identity
 from .. import manifest
 from ..cache import Cache
 from ..model import copy_files, more_templates
-from ..source import Source, open_folder
+from ..sources.base import Source, open_folder
 from .header import read_metadata
 from .naming import SUFFIX, choose, models_among, part_names, parts_of
 

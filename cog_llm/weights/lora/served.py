@@ -8,7 +8,7 @@ from ...errors import AdapterMismatch, UnsupportedModel
 from ..cache import Cache
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import Model, ServedAdapter, tokenizer_files
-from ..source import Source
+from ..sources.base import Source
 from .config import CONFIG, TENSORS, AdapterConfig
 from .source import MERGE_FORMAT, check_base_name, open_adapter
 

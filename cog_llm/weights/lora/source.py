@@ -25,7 +25,7 @@ from ..model import (
     more_templates,
     tokenizer_files,
 )
-from ..source import Source
+from ..sources.base import Source
 from ..sources import is_hub_id
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 

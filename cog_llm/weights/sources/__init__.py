@@ -10,7 +10,7 @@ from ...errors import GenericError, InvalidConfig, brief
 from ...system.net import public_url
 from ..cache import Cache
 from ..gguf.naming import SUFFIX, split_choice
-from ..source import Source
+from .base import Source
 from .hub import open_hub
 from .local import TARBALL_NAME, open_path
 from .url import open_url

@@ -21,7 +21,7 @@ from .. import cog_vllm
 from ..cache.store import Cache, key_digest
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import MORE_TEMPLATES, TOKENIZER_FILES, Kind
-from ..source import Source
+from .base import Source
 from .hub_client import Sizes, download_files, list_files
 from .versions import Address, Version, current_version, warn_of_old_copy
 

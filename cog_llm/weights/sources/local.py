@@ -18,7 +18,7 @@ from ..cache.checksums import blocks, samples, sha256_of
 from ..gguf.header import is_gguf
 from ..gguf.naming import names_gguf, parts_of
 from ..model import more_templates
-from ..source import Source, open_folder, open_unpacked
+from .base import Source, open_folder, open_unpacked
 
 TARBALL_NAME = re.compile(r"\.(tar|tgz|txz|tzst|tar\.\w+)$", re.I)
 # What a trainer leaves beside a model, often larger than it, and no engine reads.

@@ -20,7 +20,7 @@ from ..cache.checksums import sha256_of
 from ..cache.store import locked
 from ..gguf.header import is_gguf
 from ..gguf.naming import part_names, parts_of
-from ..source import Source, open_unpacked
+from .base import Source, open_unpacked
 from .retry import with_deadline
 from .versions import Address, Version, current_version
 

@@ -21,7 +21,7 @@ from .gguf.source import gguf_source
 from .lora.config import CONFIG
 from .lora.source import base_of, has_adapter, is_merged_in, merged_source, without_adapter
 from .manifest import with_manifest
-from .source import Source
+from .sources.base import Source
 from .sources import hub_cache_of, open_source
 
 _OWN_WEIGHTS = re.compile(

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import GenericError
-from ..request.identity import Identity
-from .cache.checksums import DIGESTS
-from .cache.store import INVENTORY
+from ...errors import GenericError
+from ...request.identity import Identity
+from ..cache.checksums import DIGESTS
+from ..cache.store import INVENTORY
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..system.resource_errors import shortage_behind
-from .cache import storage_errors
-from .cache.store import FORMAT, INVENTORY, LOCK, ORIGINS, slug
+from ...system.resource_errors import shortage_behind
+from . import storage_errors
+from .store import FORMAT, INVENTORY, LOCK, ORIGINS, slug
 
 # Each kind of entry, by the name of its folder, as `cache list` calls it.
 _KINDS = {
