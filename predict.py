@@ -160,12 +160,12 @@ class Predictor(BasePredictor):
             default=None,
         ),
         max_reasoning_tokens: int | None = Input(
-            description="Close the thought after this many tokens, and let the model answer. -1 is off. Defaults to the deployment's.",
+            description="End the reasoning after this many tokens, and let the model answer. -1 is off. Defaults to the deployment's.",
             ge=-1,
             default=None,
         ),
         include_reasoning: bool = Input(
-            description="False leaves the thought out of the output.",
+            description="False leaves the reasoning out of the output.",
             default=True,
         ),
         lora: str | None = Input(

@@ -69,7 +69,7 @@ async def main(arguments):
         settings |= {"engine": arguments.engine, "max_concurrency": most, "context_length": 1024}
         settings["engine_url"] = arguments.engine_url
         llm = await stack.enter_async_context(LLM(model, config=False, **settings))
-        engine = llm._pipeline.supervisor.instance
+        engine = llm._pipeline.supervisor.process
         os.environ[KEY_VARIABLE] = llm._pipeline.supervisor.engine.api_key or ""
         targets = {OWN: partial(measure, engine.url, CHAT, engine.connection.served_name, None)}
         flags = [

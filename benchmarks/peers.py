@@ -124,7 +124,7 @@ async def llama_server(program, gguf, streams):
 def engine_url(llm):
     """The URL of the server that `llm` launched, whose key is now in the environment."""
     os.environ[KEY_VARIABLE] = llm._pipeline.supervisor.engine.api_key
-    return llm._pipeline.supervisor.instance.url
+    return llm._pipeline.supervisor.process.url
 
 
 @contextlib.asynccontextmanager

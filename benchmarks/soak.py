@@ -1,7 +1,7 @@
 """2,000 mixed requests to the OpenAI server at 32 concurrent, with a fifth cancelled, bursts of
 idle connections beyond its descriptors, and the engine killed five times.
 
-Exits with an error unless the guarantees of docs/reliability.md held.
+Exits with an error unless the guarantees of docs/errors.md held.
 """
 
 import asyncio

@@ -293,7 +293,7 @@ class LLM:
 
     def worker_pids(self) -> list[int]:
         """Return the process that runs the model, for each replica that we launched."""
-        found = [r.instance.worker_pid() for r in self._pipeline.replicas if r.takes_requests]
+        found = [r.process.worker_pid() for r in self._pipeline.replicas if r.takes_requests]
         return [pid for pid in found if pid]
 
     async def weights(self) -> Model:

@@ -19,7 +19,7 @@ from cog_llm.request.options import (
     OPTIONS,
     STRUCTURED_OUTPUTS,
     TYPES,
-    Offered,
+    FrontEnd,
     Option,
     offered_in,
 )
@@ -28,7 +28,7 @@ ROOT = Path(__file__).parents[1]
 
 _BEGIN = "<!-- Written by scripts/generate.py -->\n"
 _END = "<!-- End -->"
-_FRONT_ENDS = {"Cog": Offered.COG, "chat": Offered.CHAT, "completions": Offered.COMPLETIONS}
+_FRONT_ENDS = {"Cog": FrontEnd.COG, "chat": FrontEnd.CHAT, "completions": FrontEnd.COMPLETIONS}
 
 # Every MAX_ constant of cog_llm.limits needs an entry.
 _LIMITS = {
@@ -74,7 +74,7 @@ def keywords(old: str) -> str:
 def signature(old: str) -> str:
     """Rewrite the predictor's parameters. Existing ones keep their places, and new ones go last."""
     existing = re.findall(r"(\w+): .* = Input\(", old)
-    names = dict.fromkeys([*existing, *offered_in(Offered.COG)])
+    names = dict.fromkeys([*existing, *offered_in(FrontEnd.COG)])
     start = old.index("        prompt: str")
     end = old.index("    ) -> AsyncConcatenateIterator")
     return _format_python(old[:start] + parameters(names, {}, for_mypy=True) + old[end:])
@@ -178,7 +178,7 @@ def _range(option: Option) -> str:
     return f"{low} to {high}"
 
 
-def _front_ends(offered: Offered) -> str:
+def _front_ends(offered: FrontEnd) -> str:
     names = [name for name, flag in _FRONT_ENDS.items() if flag in offered]
     return "all" if len(names) == len(_FRONT_ENDS) else ", ".join(names)
 

@@ -120,6 +120,7 @@ def test_two_workers_share_one_triton_and_outlive_its_death(tiny_model, tmp_path
         wait_for(lambda: len(host.net_connections()) >= 2 * SLOTS)
         seen = new()
         files = run_files(seen)
+        assert files
         triton.kill()
         seen += wait_for(lambda: [p for p in new("tritonserver") if p != triton])
         return seen, files + run_files(seen)
@@ -359,7 +360,7 @@ def test_the_engine_outlives_the_worker_that_started_it_but_not_its_restarts(tin
 async def test_a_row_that_cannot_be_resumed_starts_over(tiny_model):
     inputs = {"prompt": "red", "seed": 1, "max_tokens": 300, "ignore_eos": True}
     async with LLM(tiny_model) as llm:
-        instance, triton = llm._pipeline.supervisor.instance, engine_process(llm, "tritonserver")
+        instance, triton = llm._pipeline.supervisor.process, engine_process(llm, "tritonserver")
         quiet_since = instance.last_sign
         row = asyncio.create_task(generate_row(llm, json.dumps(inputs)))
         while instance.last_sign == quiet_since:

@@ -65,6 +65,11 @@ def test_each_limit_has_a_row_of_its_own(name, monkeypatch):
     assert row.endswith("| 777 MiB |" if name.endswith("_BYTES") else "| 814,743,552 |")
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*)\) \|", prose(ROOT / "README.md"), re.MULTILINE)
+    assert sorted(listed) == [path.name for path in PAGES]
+
+
 def test_links_lead_to_files_and_headings():
     broken = []
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]:

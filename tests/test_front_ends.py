@@ -58,7 +58,7 @@ def test_an_option_that_an_engine_does_not_declare_is_refused(name):
 def test_neutral_values_and_filters_on_a_greedy_reply_ask_nothing_of_an_engine():
     neutral = {"temperature": 0, "top_k": 5, "min_p": 0.5, "seed": 1, "min_tokens": -1}
     neutral |= {"logit_bias": {}, "regex": "", "tools": [], "continue_final_message": False}
-    assert list(Inputs.parse(neutral).demands()) == []
+    assert list(Inputs.parse(neutral).options_in_use()) == []
 
 
 class FrontEnds:
@@ -119,7 +119,7 @@ class FrontEnds:
 
     async def beam(self, inputs):
         def run():
-            url = self._llm._pipeline.supervisor.instance.url
+            url = self._llm._pipeline.supervisor.process.url
             with ChatModelHandler(self._llm.info.name, engine="vllm", engine_url=url) as handler:
                 row = {"messages": CHAT, "logit_bias": {9: -2.5}}
                 handler.run_inference([row], handler.load_model(), inputs)
@@ -136,7 +136,7 @@ def as_flags(inputs):
 
 
 def flags_for(llm):
-    url = llm._pipeline.supervisor.instance.url
+    url = llm._pipeline.supervisor.process.url
     return "--model", llm.info.name, "--engine", "vllm", "--engine-url", url
 
 

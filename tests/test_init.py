@@ -15,7 +15,7 @@ from cog_llm.cog.schema import input_schemas
 from cog_llm.cog.signature import literal
 from cog_llm.config import load_settings
 from cog_llm.engines.registry import LAUNCHABLE
-from cog_llm.request.options import Offered, offered_in
+from cog_llm.request.options import FrontEnd, offered_in
 
 from .support import ROOT
 from .support.in_process import call_cli
@@ -67,7 +67,7 @@ async def test_the_form_has_the_deployments_defaults_and_a_start_stops_if_they_m
     project = Project.load(tmp_path / "p")
     assert (settings.system_prompt, settings.precision) == (AWKWARD, None)
     schemas = input_schemas(project.run)
-    assert schemas.keys() == set(offered_in(Offered.COG))
+    assert schemas.keys() == set(offered_in(FrontEnd.COG))
     form = {name: schema["default"] for name, schema in schemas.items()}
     expected = {
         "max_tokens": 16,

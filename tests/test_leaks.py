@@ -220,7 +220,7 @@ async def test_what_an_engine_prints_of_its_secrets_is_not_repeated(tiny_model, 
 
 
 async def assert_answers_only_us(llm, paths, *, is_on_command_line=False):
-    url = llm._pipeline.supervisor.instance.url
+    url = llm._pipeline.supervisor.process.url
     key = engine_key(llm)
     async with httpx.AsyncClient(base_url=url, trust_env=False) as http:
         for method, path in paths:
@@ -228,7 +228,7 @@ async def assert_answers_only_us(llm, paths, *, is_on_command_line=False):
                 response = await http.request(method, path, json={}, headers=headers)
                 assert response.status_code in (401, 403), path
     assert (await llm.generate("Hi", max_tokens=2, ignore_eos=True)).output_token_count == 2
-    processes = llm._pipeline.supervisor.instance.child.processes()
+    processes = llm._pipeline.supervisor.process.child.processes()
     words = [word for process in processes for word in process.cmdline()]
     assert any(key in word for word in words) == is_on_command_line
 
@@ -240,7 +240,7 @@ async def test_triton_answers_only_us(llm):
     paths += [("GET", f"{model}/config"), ("GET", "/v2"), ("POST", "/v2/logging")]
     await assert_answers_only_us(llm, paths, is_on_command_line=True)
     with pytest.raises(errors.EngineKeyRejected):
-        await LLM(llm.info.name, engine_url=llm._pipeline.supervisor.instance.url).start()
+        await LLM(llm.info.name, engine_url=llm._pipeline.supervisor.process.url).start()
 
 
 @pytest.mark.slow

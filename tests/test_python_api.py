@@ -279,7 +279,7 @@ async def test_a_failure_loses_no_finished_reply(triton, tiny_model):
 async def test_many_start_over_where_a_crash_forbids_a_resume(tiny_model):
     inputs = {"seed": 1, "max_tokens": 2000, "ignore_eos": True}
     async with LLM(tiny_model) as llm:
-        instance, stub = llm._pipeline.supervisor.instance, engine_process(llm, STUB)
+        instance, stub = llm._pipeline.supervisor.process, engine_process(llm, STUB)
         quiet_since = instance.last_sign
         many = asyncio.create_task(llm.generate_many(["red"], **inputs))
         while instance.last_sign == quiet_since:

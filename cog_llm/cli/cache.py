@@ -9,8 +9,8 @@ from ..config import Settings
 from ..errors import CacheInUse, InvalidArgument, brief, suggest
 from ..system.log import size_text
 from ..system.net import public_url
-from ..weights.sources.versions import forget_removed_versions
 from ..weights.cache.listing import CacheItem, list_stored, shared_downloads
+from ..weights.sources.versions import forget_removed_versions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,18 @@ _PORTS = {"openai": 8000, "cog": 5000}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--api", choices=_PORTS, default="openai", help="default: openai")
-    parser.add_argument("--host", default=LOOPBACK, help=f"default: {LOOPBACK}")
-    parser.add_argument("--port", type=int, help="default: 8000, or 5000 for cog; 0 picks one")
+    parser.add_argument(
+        "--api",
+        choices=_PORTS,
+        default="openai",
+        help="openai, which includes Anthropic's API and the chat page (default), or cog",
+    )
+    parser.add_argument(
+        "--host", default=LOOPBACK, help=f"the address to listen on (default: {LOOPBACK})"
+    )
+    parser.add_argument(
+        "--port", type=int, help="the port; 0 picks one (default: 8000, or 5000 for cog)"
+    )
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:

@@ -114,7 +114,7 @@ class BasePredictor(BaseRunner):
 def _read_settings(weights: object) -> Settings:
     path = os.environ.get(SETTINGS_VARIABLE)
     if path:
-        return Settings.take_over(path)
+        return Settings.load_from_parent(path)
     return load_settings(weights=str(weights) if weights else None)
 
 

@@ -88,7 +88,7 @@ def start_cog(settings: Settings, host: str, port: int, project: Project | None 
     env = {
         "COG_MAX_CONCURRENCY": str(slots),
         **os.environ,
-        SETTINGS_VARIABLE: str(settings.hand_over(folder.path)),
+        SETTINGS_VARIABLE: str(settings.save_for_child(folder.path)),
         "COG_LLM_PYTHON": sys.executable,
         "COG_PREDICT_TYPE_STUB": project.absolute_reference,
         "PATH": os.pathsep.join([str(launcher.parent), *os.get_exec_path()]),

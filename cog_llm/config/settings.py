@@ -256,15 +256,15 @@ class Settings:
         """How many requests to have under way, so that one is always waiting for a free slot."""
         return self.max_concurrency + min(self.max_concurrency, self.max_queue)
 
-    def hand_over(self, folder: Path) -> Path:
+    def save_for_child(self, folder: Path) -> Path:
         """Save the settings in a child process's private folder, since its arguments are public."""
         path = folder / "settings"
         path.write_bytes(pickle.dumps(self))
         return path
 
     @staticmethod
-    def take_over(path: str) -> "Settings":
-        """Load the settings that `hand_over` saved."""
+    def load_from_parent(path: str) -> "Settings":
+        """Load the settings that `save_for_child` saved."""
         settings: Settings = pickle.loads(Path(path).read_bytes())
         return settings
 

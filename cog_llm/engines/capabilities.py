@@ -71,7 +71,7 @@ class Capabilities:
 
     def check(self, inputs: Inputs) -> None:
         """Refuse, by name, the first option that the engine cannot honour."""
-        for option, value in inputs.demands():
+        for option, value in inputs.options_in_use():
             why = self._objection(option, value, inputs.image)
             if why is not None:
                 raise UnsupportedOption(

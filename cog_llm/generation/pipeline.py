@@ -53,7 +53,7 @@ class Pipeline:
         pairs = zip(now, before, strict=True)
         return [new if old.state is State.STOPPED else old for new, old in pairs]
 
-    def take_over(self, new: "Pipeline") -> None:
+    def replace_with(self, new: "Pipeline") -> None:
         self.settings = new.settings
         self.model = new.model
         self.info = new.info

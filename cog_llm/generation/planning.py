@@ -12,10 +12,10 @@ from ..engines.base import EngineRequest
 from ..engines.capabilities import Capabilities
 from ..errors import InvalidArgument, PromptTooLong, UnsupportedOption
 from ..request.constraints import constraint_of
-from ..structured_output.constraint import Constraint
 from ..request.inputs import Inputs
 from ..request.options import SEED_BITS
 from ..request.results import Prompt, TokenLogprob
+from ..structured_output.constraint import Constraint
 from ..text.answer import AnswerRules
 from ..text.formats.reply_format import ReplyFormat
 from ..text.output_processor import OutputProcessor, OutputRules, TokenOutputProcessor

@@ -177,7 +177,9 @@ class PromptBuilder:
         start = self.renderer.format.markers.start_after(ending)
         return self._closed_if_asked(inputs, text, ids, start)
 
-    def _closed_if_asked(self, inputs: Inputs, text: str, ids: list[int], start: ReplyStart) -> Prompt:
+    def _closed_if_asked(
+        self, inputs: Inputs, text: str, ids: list[int], start: ReplyStart
+    ) -> Prompt:
         """Return the prompt, with any reasoning that it opens closed if the budget is 0."""
         assert self.renderer
         form = self.renderer.format.reasoning
@@ -188,7 +190,9 @@ class PromptBuilder:
             start = ReplyStart.AFTER_REASONING
         return Prompt(text, self._checked(ids), None, start)
 
-    def _start_with_images(self, renderer: ChatRenderer, messages: Messages, inputs: Inputs) -> ReplyStart:
+    def _start_with_images(
+        self, renderer: ChatRenderer, messages: Messages, inputs: Inputs
+    ) -> ReplyStart:
         """Find where the reply to a chat with images starts, by rendering it without them."""
         plain = [m if isinstance(m["content"], str) else m | {"content": "?"} for m in messages]
         try:

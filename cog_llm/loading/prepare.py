@@ -95,7 +95,7 @@ def _start_child(settings: Settings, on_line: Callable[[str], None]) -> Child:
     folder = RunFolder()
     try:
         with storage_errors(folder.path):
-            command = python_command(__name__, str(settings.hand_over(folder.path)))
+            command = python_command(__name__, str(settings.save_for_child(folder.path)))
             return Child(command, folder, on_line=on_line)
     except BaseException:
         folder.remove()
@@ -131,4 +131,4 @@ def _main(settings: Settings) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main(Settings.take_over(sys.argv[1])))
+    sys.exit(_main(Settings.load_from_parent(sys.argv[1])))

@@ -25,6 +25,8 @@ from ..system.resource_errors import shortage_behind
 from ..weights import manifest
 from ..weights.cache import Cache, NotCached
 from ..weights.cache.checksums import looks_zeroed
+from ..weights.external_references import check_holds_only_data
+from ..weights.from_settings import open_named, open_sources
 from ..weights.lora.served import check_shares_template, served_adapter
 from ..weights.model import (
     OPENVINO_GRAPH,
@@ -34,8 +36,6 @@ from ..weights.model import (
     Model,
     more_templates,
 )
-from ..weights.external_references import check_holds_only_data
-from ..weights.from_settings import open_named, open_sources
 from ..weights.sources.base import Source
 from .engine_choice import check_takes_adapters, choose_engine
 

@@ -158,7 +158,7 @@ async def swap(pipeline: Pipeline, model: Model, settings: Settings) -> None:
             await _rolling_swap(pipeline, model, settings)
         else:
             await old.stop()
-            pipeline.take_over(await _load_first(model, settings, old))
+            pipeline.replace_with(await _load_first(model, settings, old))
     finally:
         if pipeline.model is not old_model:
             old_model.release()
@@ -168,7 +168,7 @@ async def _rolling_swap(pipeline: Pipeline, model: Model, settings: Settings) ->
     """Swap one replica at a time. Requests go to the new weights once one has them."""
     old = pipeline.supervisor
     await old.retire(0)
-    pipeline.take_over(await _load_first(model, settings, old))
+    pipeline.replace_with(await _load_first(model, settings, old))
     pipeline.outgoing = old
     try:
         for index, replica in enumerate(pipeline.supervisor.replicas[1:], 1):

@@ -91,7 +91,7 @@ class Inputs(Options):
     def reasoning_budget(self) -> int | None:
         return 0 if self.reasoning_effort == "none" else self.max_reasoning_tokens
 
-    def demands(self) -> Iterator[tuple[str, Any]]:
+    def options_in_use(self) -> Iterator[tuple[str, Any]]:
         """Yield the options that the engine must support, with their values."""
         for name in self.for_engine:
             if not (name == "seed" and self.greedy):

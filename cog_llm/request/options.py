@@ -16,7 +16,7 @@ from . import values
 from .tools import Tools
 
 
-class Offered(Flag):
+class FrontEnd(Flag):
     """Where an option can be given, besides Python, batch jobs and Beam, which take them all."""
 
     NOWHERE = 0
@@ -35,7 +35,7 @@ class Option:
     type: values.ValueType
     help: str
     default: Any = None  # if it is not the neutral value
-    offered: Offered = Offered.EVERYWHERE
+    offered: FrontEnd = FrontEnd.EVERYWHERE
     any_engine: bool = False  # the runtime honours it without the engine's help
     defaultable: bool = False  # by the deployment's `defaults`
     filters: bool = False  # it only removes unlikely tokens, so a greedy reply has no use for it
@@ -102,46 +102,46 @@ class Options(SamplingParams):
     """All the options. Each field has the type of its value once that is checked."""
 
     prompt: str = _option(
-        "", values.TEXT, "Prompt to send to the model.", offered=Offered.COG, any_engine=True
+        "", values.TEXT, "Prompt to send to the model.", offered=FrontEnd.COG, any_engine=True
     )
     messages: list[dict[str, Any]] | None = _option(
         None, values.OBJECTS, "A chat, in place of prompt: objects with a role and content.",
-        offered=Offered.COG, any_engine=True,
+        offered=FrontEnd.COG, any_engine=True,
     )
     prompt_ids: tuple[int, ...] | None = _option(
         None, values.token_ids(limits.MAX_PROMPT_IDS), "The prompt as token ids, used as they are.",
-        offered=Offered.NOWHERE,
+        offered=FrontEnd.NOWHERE,
     )
     image: bool = _option(  # once checked, whether there are any; they are in the messages
         False, values.ValueType(str | bytes | Path, {"type": "string", "format": "uri"}),
-        "An image for a vision model: PNG, JPEG, GIF or WebP, up to 20 MiB.", offered=Offered.COG,
+        "An image for a vision model: PNG, JPEG, GIF or WebP, up to 20 MiB.", offered=FrontEnd.COG,
     )
     system_prompt: str | None = _option(
         None, values.TEXT, "Guides the model's behaviour. Defaults to the deployment's.",
-        offered=Offered.COG, any_engine=True,
+        offered=FrontEnd.COG, any_engine=True,
     )
     prompt_template: str | None = _option(
         None, values.TEXT,
         "Template with {prompt} and optionally {system_prompt}. '{prompt}' sends the prompt as it "
         "is. Defaults to the deployment's, then the model's chat template.",
-        offered=Offered.COG, any_engine=True,
+        offered=FrontEnd.COG, any_engine=True,
     )
     chat_template_kwargs: dict[str, Any] | None = _option(
         None, values.OBJECT, "Variables for the model's chat template, such as enable_thinking.",
-        offered=Offered.COG | Offered.CHAT,
+        offered=FrontEnd.COG | FrontEnd.CHAT,
     )
     add_generation_prompt: bool = _option(
         True, values.FLAG, "False ends the chat without opening the assistant's turn.",
-        offered=Offered.CHAT,
+        offered=FrontEnd.CHAT,
     )
     continue_final_message: bool = _option(
         False, values.FLAG, "Go on with the last of the messages, instead of starting a new one.",
-        offered=Offered.COG | Offered.CHAT,
+        offered=FrontEnd.COG | FrontEnd.CHAT,
     )
     add_bos: bool | None = _option(
         None, values.FLAG,
         "Give a raw prompt the tokenizer's BOS token. Defaults to the deployment's.",
-        offered=Offered.NOWHERE,
+        offered=FrontEnd.NOWHERE,
     )
 
     max_tokens: int = _option(
@@ -153,7 +153,7 @@ class Options(SamplingParams):
         defaultable=True,
     )
     ignore_eos: bool = _option(
-        False, values.FLAG, "Go on past the end token.", offered=Offered.HTTP
+        False, values.FLAG, "Go on past the end token.", offered=FrontEnd.HTTP
     )
     stop: tuple[str, ...] = _option(
         (), values.STOPS,
@@ -163,13 +163,13 @@ class Options(SamplingParams):
         (), values.JOINED_STOPS,
         "Comma-separated texts that end the answer, such as '<end>,<stop>'. Defaults to the "
         "deployment's.",
-        offered=Offered.COG, any_engine=True,
+        offered=FrontEnd.COG, any_engine=True,
     )
     stop_token_ids: tuple[int, ...] = _option(
-        (), values.token_ids(limits.MAX_STOPS), "Tokens that end the reply.", offered=Offered.HTTP
+        (), values.token_ids(limits.MAX_STOPS), "Tokens that end the reply.", offered=FrontEnd.HTTP
     )
     include_stop_str_in_output: bool = _option(
-        False, values.FLAG, "Keep the stop in the text.", offered=Offered.HTTP, any_engine=True
+        False, values.FLAG, "Keep the stop in the text.", offered=FrontEnd.HTTP, any_engine=True
     )
     skip_special_tokens: bool = _option(
         True, values.FLAG, "False keeps the special tokens that the model writes in the text."
@@ -187,20 +187,20 @@ class Options(SamplingParams):
         "", values.one_of(*EFFORTS),
         "How hard a reasoning model thinks: minimal, low, medium, high, xhigh or max, as far as "
         "the model has levels. none turns thinking off.",
-        offered=Offered.COG | Offered.CHAT, defaultable=True,
+        offered=FrontEnd.COG | FrontEnd.CHAT, defaultable=True,
     )
     max_reasoning_tokens: int | None = _option(
         None, values.number(int, -1),
-        "Close the thought after this many tokens, and let the model answer. -1 is off.",
+        "End the reasoning after this many tokens, and let the model answer. -1 is off.",
         defaultable=True,
     )
     include_reasoning: bool = _option(
-        True, values.FLAG, "False leaves the thought out of the output.", any_engine=True
+        True, values.FLAG, "False leaves the reasoning out of the output.", any_engine=True
     )
 
     json_schema: dict[str, Any] | None = _option(
         None, values.TEXT_OR_OBJECT, "A JSON schema, or its text, that the reply must follow.",
-        offered=Offered.COG,
+        offered=FrontEnd.COG,
     )
     regex: str = _option("", values.REGEX, "A regular expression that the whole reply must match.")
     choices: tuple[str, ...] = _option((), values.CHOICES, "Texts of which the reply must be one.")
@@ -208,28 +208,28 @@ class Options(SamplingParams):
         None, values.OBJECTS_OR_JSON,
         "Functions that the model may call, in OpenAI's format: a list, or its JSON text. In Cog's "
         "output, each call is JSON between <tool_call> tags.",
-        offered=Offered.COG | Offered.CHAT,
+        offered=FrontEnd.COG | FrontEnd.CHAT,
     )
     tool_choice: object = _option(
         "auto", values.ValueType(str | Mapping[str, Any], values.TEXT.schema),
         "auto (the default), none, required, or the name of a function to call.",
-        offered=Offered.COG | Offered.CHAT, any_engine=True,
+        offered=FrontEnd.COG | FrontEnd.CHAT, any_engine=True,
     )
     parallel_tool_calls: bool = _option(
         True, values.FLAG, "False ends the reply at its first call.",
-        offered=Offered.CHAT, any_engine=True,
+        offered=FrontEnd.CHAT, any_engine=True,
     )
 
     logprobs: int | None = _option(
         None, values.number(int, 0, limits.MAX_TOP_LOGPROBS),
-        "Give each token's log-prob, and this many alternatives.", offered=Offered.COMPLETIONS,
+        "Give each token's log-prob, and this many alternatives.", offered=FrontEnd.COMPLETIONS,
     )
     prompt_logprobs: bool = _option(
         False, values.FLAG, "Give the log-probs of the prompt's tokens too.",
-        offered=Offered.NOWHERE,
+        offered=FrontEnd.NOWHERE,
     )
     log_performance_metrics: bool = _option(
-        False, values.FLAG, "Log token counts and timings.", offered=Offered.COG, any_engine=True
+        False, values.FLAG, "Log token counts and timings.", offered=FrontEnd.COG, any_engine=True
     )
     lora: str = _option(
         "", values.TEXT,
@@ -244,12 +244,12 @@ DEFAULTABLE = {name: option.type for name, option in OPTIONS.items() if option.d
 
 # Other names for an option, each with where it is offered.
 ALIASES = {
-    "max_new_tokens": ("max_tokens", Offered.COG),
-    "min_new_tokens": ("min_tokens", Offered.COG),
-    "guided_json": ("json_schema", Offered.HTTP),
-    "guided_regex": ("regex", Offered.HTTP),
-    "guided_choice": ("choices", Offered.HTTP),
-    "structured_outputs": ("", Offered.HTTP),  # it holds one of STRUCTURED_OUTPUTS
+    "max_new_tokens": ("max_tokens", FrontEnd.COG),
+    "min_new_tokens": ("min_tokens", FrontEnd.COG),
+    "guided_json": ("json_schema", FrontEnd.HTTP),
+    "guided_regex": ("regex", FrontEnd.HTTP),
+    "guided_choice": ("choices", FrontEnd.HTTP),
+    "structured_outputs": ("", FrontEnd.HTTP),  # it holds one of STRUCTURED_OUTPUTS
 }
 STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 GRAMMARS = tuple(STRUCTURED_OUTPUTS.values())
@@ -259,7 +259,7 @@ TYPES |= {alias: TYPES.get(name, values.OBJECT) for alias, (name, _) in ALIASES.
 SAMPLES = values.number(int, 1, limits.MAX_CHOICES)
 
 
-def offered_in(place: Offered) -> list[str]:
+def offered_in(place: FrontEnd) -> list[str]:
     """Return the names of the options and aliases that a front end takes."""
     names = [name for name, option in OPTIONS.items() if place in option.offered]
     return names + [alias for alias, (_, offered) in ALIASES.items() if place in offered]

@@ -78,10 +78,6 @@ class Replica:
         self._prober: asyncio.Task[None] | None = None
 
     @property
-    def instance(self) -> EngineProcess:
-        return self.process
-
-    @property
     def takes_requests(self) -> bool:
         return self.state in (State.READY, State.UNREACHABLE)
 

@@ -39,7 +39,7 @@ class Supervisor:
         return Replica(self.engine, self._settings, index, self._changed.set)
 
     @property
-    def instance(self) -> EngineProcess:
+    def process(self) -> EngineProcess:
         """The first replica's server."""
         return self.replicas[0].process
 

@@ -21,8 +21,8 @@ from .gguf.source import gguf_source
 from .lora.config import CONFIG
 from .lora.source import base_of, has_adapter, is_merged_in, merged_source, without_adapter
 from .manifest import with_manifest
-from .sources.base import Source
 from .sources import hub_cache_of, open_source
+from .sources.base import Source
 
 _OWN_WEIGHTS = re.compile(
     r"(model|pytorch_model|consolidated|openvino_model)(-\d.*|\..*)?\.(safetensors|bin)|[^.].*\.engine"

@@ -30,7 +30,7 @@ def test_each_form_of_input_gets_the_schema_that_cog_build_gives_it():
 
 
 def test_the_signature_and_the_pipeline_agree_on_names_and_ranges():
-    assert SCHEMAS.keys() == set(options.offered_in(options.Offered.COG))
+    assert SCHEMAS.keys() == set(options.offered_in(options.FrontEnd.COG))
     for name, schema in SCHEMAS.items():
         if options.TYPES[name].takes_json_text:
             text, schema = schema["anyOf"]

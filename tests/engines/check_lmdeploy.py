@@ -42,7 +42,7 @@ async def test_its_parser_and_request_models_accept_all_that_we_send(stand_ins, 
     settings = {"world_size": 2, "context_length": 200, "engine_args": ENGINE_ARGS}
     bodies = []
     async with LLM(model, **stand_ins.settings("lmdeploy"), **settings) as llm:
-        (server,) = descendants(llm._pipeline.supervisor.instance.child.pid)
+        (server,) = descendants(llm._pipeline.supervisor.process.child.pid)
         words = psutil.Process(server.pid).cmdline()
         for inputs in INPUTS:
             await llm.generate("Hi", **{"max_tokens": 3} | inputs)

@@ -78,7 +78,7 @@ class Subject:
         return refused if feature in LACKS.get(self.name, ()) else contextlib.nullcontext()
 
     async def metric(self, name):
-        page = await self.llm._pipeline.supervisor.instance.client.get("/metrics")
+        page = await self.llm._pipeline.supervisor.process.client.get("/metrics")
         return float(re.search(rf"\n{name}\S* (\S+)", page.text)[1])
 
     @contextlib.asynccontextmanager
@@ -93,7 +93,7 @@ class Subject:
                 await asyncio.sleep(0.1)
             generated.append(await self.metric(tokens) - before)
             return
-        lines = self.worker._pipeline.supervisor.instance.child.lines
+        lines = self.worker._pipeline.supervisor.process.child.lines
         lines.clear()
         yield generated
         length = ENDLESS["max_tokens"]
@@ -127,7 +127,7 @@ async def started(cpu, tmp_path_factory):
             # More threads spin while they wait for a core that another test has.
             args = EXACT | {"metrics": True, "threads": 1}
             return {"model": model, "engine_executable": llama_server(), "engine_args": args}
-        upstream = cpu._pipeline.supervisor.instance.url
+        upstream = cpu._pipeline.supervisor.process.url
         folder = tmp_path_factory.mktemp("servers")
         return StandIns(folder, upstream, key=engine_key(cpu)).settings(name)
 
@@ -325,7 +325,7 @@ async def test_bad_input_gets_a_code_and_harms_nothing(subject):
 async def test_a_stream_survives_a_crash_of_the_engine(subject):
     supervisor = subject.llm._pipeline.supervisor
     restarts = supervisor.restarts
-    processes = descendants(supervisor.instance.child.pid)
+    processes = descendants(supervisor.process.child.pid)
     stream = subject.llm.stream(SKY, temperature=0, max_tokens=40)
     text = await anext(stream)
     os.kill(*subject.llm.worker_pids(), signal.SIGKILL)

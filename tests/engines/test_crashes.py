@@ -79,7 +79,7 @@ class Remains:
     """An engine's processes and files, of which a restart must leave none."""
 
     def __init__(self, llm):
-        self.guardian = psutil.Process(llm._pipeline.supervisor.instance.child.pid)
+        self.guardian = psutil.Process(llm._pipeline.supervisor.process.child.pid)
         self._processes = [self.guardian, *descendants(self.guardian.pid)]
         self._files = run_files(self._processes)
         assert any(path.parent.name == "shm" for path in self._files)
@@ -146,9 +146,9 @@ async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
 async def test_a_request_is_resumed_only_once(llm):
     supervisor = llm._pipeline.supervisor
     task = await begun(llm, prompt="Tell me a story.", max_tokens=2000, min_tokens=2000)
-    first = supervisor.instance
+    first = supervisor.process
     engine_process(llm, STUB).kill()
-    await eventually(lambda: supervisor.instance is not first)
+    await eventually(lambda: supervisor.process is not first)
     await llm.generate("Hi", max_tokens=2)
     engine_process(llm, STUB).kill()
     with pytest.raises(errors.EngineCrashed, match="through a crash already"):

@@ -47,7 +47,7 @@ async def test_a_split_file_chooses_this_engine_and_gives_what_transformers_does
 
 
 async def test_the_stream_is_put_back_to_the_ids_that_a_whole_reply_lists(tiny):
-    client = tiny._pipeline.supervisor.instance.client
+    client = tiny._pipeline.supervisor.process.client
     token_bytes = tiny.info.tokenizer.token_bytes
     # No text can tell of a token that has none.
     banned = {n: -100 for n in range(3, VOCAB) if not token_bytes[n]} | {0: -100, 1: -100}

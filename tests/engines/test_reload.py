@@ -15,7 +15,7 @@ GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
 def processes_of(llm):
-    processes = descendants(llm._pipeline.supervisor.instance.child.pid)
+    processes = descendants(llm._pipeline.supervisor.process.child.pid)
     assert processes
     return processes
 

@@ -16,8 +16,8 @@ from cog_llm.config import load_settings
 from cog_llm.engines.servers.engine import _only_model
 from cog_llm.loading.engine_choice import choose_engine
 from cog_llm.supervisor.gathering import Pace
-from cog_llm.weights.model import Kind
 from cog_llm.weights.cache.listing import list_stored
+from cog_llm.weights.model import Kind
 from tests.support.gpu_machine import write_program
 from tests.support.processes import eventually, is_alive, reach_engine
 from tests.support.scripted_triton import HANG

@@ -115,7 +115,7 @@ async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
     llm, tiny_model, monkeypatch
 ):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
-        other_triton = llm._pipeline.supervisor.instance.client.base_url.port
+        other_triton = llm._pipeline.supervisor.process.client.base_url.port
         ports = [other_triton, squatter.getsockname()[1], free_port()]
         monkeypatch.setattr(engine_process, "free_port", lambda: ports.pop(0))
         async with LLM(tiny_model) as started:

@@ -25,7 +25,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
     prefill = [step for beat in beats for step in (beat, event({"output_ids": []}))]
     triton.script = lambda body: [HANG] if body["input_ids"] == [0] else [*prefill, *tokens(300)]
     clock = StallClock(scripted)
-    process = scripted._pipeline.supervisor.instance
+    process = scripted._pipeline.supervisor.process
     reply = asyncio.create_task(scripted.generate("A long prompt", max_tokens=1))
     await eventually(lambda: triton.open_streams == 1)
 
@@ -45,7 +45,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
         await beat_after(61)
     assert (await reply).output_token_count == 1
     assert len(triton.requests) == 3
-    assert scripted._pipeline.supervisor.instance is process
+    assert scripted._pipeline.supervisor.process is process
 
 
 async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton):

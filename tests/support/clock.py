@@ -5,7 +5,7 @@ import asyncio
 
 class StallClock:
     def __init__(self, llm):
-        self._process = llm._pipeline.supervisor.instance
+        self._process = llm._pipeline.supervisor.process
         self._now = self._process.clock()
         self._process.clock = self._read
         self._watched = asyncio.Event()

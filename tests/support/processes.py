@@ -63,7 +63,7 @@ def descendants(pid, program=None):
 
 
 def engine_process(llm, program):
-    return descendants(llm._pipeline.supervisor.instance.child.pid, program)[0]
+    return descendants(llm._pipeline.supervisor.process.child.pid, program)[0]
 
 
 def engine_key(llm):
@@ -73,7 +73,7 @@ def engine_key(llm):
 def reach_engine(llm, monkeypatch):
     """The URL of the server that `llm` launched, whose key is now in the environment."""
     monkeypatch.setenv("COG_LLM_ENGINE_API_KEY", engine_key(llm))
-    return llm._pipeline.supervisor.instance.url
+    return llm._pipeline.supervisor.process.url
 
 
 def logged_requests(log, what, max_tokens):

@@ -17,10 +17,10 @@ import pytest
 from cog_llm import LLM, errors
 from cog_llm.config import load_settings
 from cog_llm.loading import prepare
+from cog_llm.weights.cache.listing import list_stored
 from cog_llm.weights.gguf.naming import choose
 from cog_llm.weights.pack import pack
 from cog_llm.weights.sources import local, retry
-from cog_llm.weights.cache.listing import list_stored
 from tests.support import in_process
 from tests.support.cog_client import CogClient
 from tests.support.file_server import FileServer

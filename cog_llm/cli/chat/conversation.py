@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...request.options import TYPES, Offered, offered_in
+from ...request.options import TYPES, FrontEnd, offered_in
 from ..input_flags import read_input_flags
 
 # Nobody here could answer a call, and every turn is a whole message.
 _NOT_HERE = {"tools", "tool_choice", "parallel_tool_calls"}
 _NOT_HERE |= {"add_generation_prompt", "continue_final_message"}
-INPUTS = sorted({*offered_in(Offered.CHAT), "system_prompt", "json_schema"} - _NOT_HERE)
+INPUTS = sorted({*offered_in(FrontEnd.CHAT), "system_prompt", "json_schema"} - _NOT_HERE)
 
 
 @dataclass

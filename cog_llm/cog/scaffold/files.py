@@ -11,7 +11,7 @@ import yaml
 
 from ...config import Settings
 from ...engines.registry import LAUNCHABLE, engine_of
-from ...request.options import Offered, offered_in
+from ...request.options import FrontEnd, offered_in
 from ...system.package_data import TOP
 from ..defaults import stated_defaults
 from ..signature import literal, parameters
@@ -88,7 +88,7 @@ def _without_header(text: str) -> str:
 def _input_names() -> list[str]:
     """Return the predictor's inputs, with those that most callers need first."""
     first = ["prompt", "system_prompt", "max_tokens", "temperature", "top_p", "top_k", "seed"]
-    return list(dict.fromkeys([*first, *offered_in(Offered.COG)]))
+    return list(dict.fromkeys([*first, *offered_in(FrontEnd.COG)]))
 
 
 def _config(chosen: Mapping[str, Any]) -> str:

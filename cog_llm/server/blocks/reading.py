@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from ...errors import InvalidMessages, UnsupportedOption, brief
 from ...limits import is_small, json_size
-from ...request.options import Offered, offered_in
+from ...request.options import FrontEnd, offered_in
 from ...system.tasks import in_turn
 from ..bodies import Object
 
 T = TypeVar("T")
 
 # A chat's options, less those that each of these dialects has its own form for.
-CHAT_OPTIONS = frozenset(offered_in(Offered.CHAT)) - {
+CHAT_OPTIONS = frozenset(offered_in(FrontEnd.CHAT)) - {
     *("tools", "tool_choice", "reasoning_effort"),
     *("add_generation_prompt", "continue_final_message"),
 }

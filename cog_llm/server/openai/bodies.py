@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from ...errors import InvalidArgument
 from ...limits import MAX_CHOICES, MAX_PROMPTS, check_limit
 from ...request.messages import with_note
-from ...request.options import Offered, offered_in
+from ...request.options import FrontEnd, offered_in
 from ...structured_output.schemas import ANY_OBJECT
 from ...system.log import warn_once
 from ..bodies import RAW_PROMPT, Body, Ids, Object, Objects, Texts
@@ -74,7 +74,7 @@ class ResponseFormat(BaseModel, frozen=True):
 class SamplingBody(OpenAiBody):
     """The fields that chats and completions share."""
 
-    options = frozenset(offered_in(Offered.HTTP))
+    options = frozenset(offered_in(FrontEnd.HTTP))
 
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -107,7 +107,7 @@ class SamplingBody(OpenAiBody):
 
 
 class ChatBody(SamplingBody):
-    options = frozenset(offered_in(Offered.CHAT))
+    options = frozenset(offered_in(FrontEnd.CHAT))
 
     messages: Objects
     max_completion_tokens: int | None = None
@@ -132,7 +132,7 @@ class ChatBody(SamplingBody):
 
 
 class CompletionBody(SamplingBody):
-    options = frozenset(offered_in(Offered.COMPLETIONS))
+    options = frozenset(offered_in(FrontEnd.COMPLETIONS))
 
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
     echo: bool = False

@@ -25,8 +25,8 @@ from ..model import (
     more_templates,
     tokenizer_files,
 )
-from ..sources.base import Source
 from ..sources import is_hub_id
+from ..sources.base import Source
 from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
 # Raise this whenever a merge's output changes, so that cached ones are made again.
