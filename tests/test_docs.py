@@ -65,6 +65,14 @@ def test_each_limit_has_a_row_of_its_own(name, monkeypatch):
     assert row.endswith("| 777 MiB |" if name.endswith("_BYTES") else "| 814,743,552 |")
 
 
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", prose(ROOT / "docs" / "architecture.md"))
+    files = [*(ROOT / "cog_llm").rglob("*"), *(ROOT / "tests").rglob("*"), *ROOT.glob("*")]
+    files += (ROOT / "scripts").iterdir()
+    assert len(paths) > 30
+    assert not [path for path in paths if not any(file.match(path) for file in files)]
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*\]\(docs/(.*)\) \|", prose(ROOT / "README.md"), re.MULTILINE)
     assert sorted(listed) == [path.name for path in PAGES]
