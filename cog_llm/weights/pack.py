@@ -5,7 +5,7 @@ import io
 import lzma
 import re
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import zstandard
+from tqdm.utils import CallbackIOWrapper
 
 from ..config import Settings
 from ..config.files import read_text
@@ -38,6 +39,8 @@ _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
 _TARBALL_SUFFIXES = tuple(suffix for suffixes in _COMPRESSORS for suffix in suffixes)
 # A trainer's logs and checkpoints. These and its training_args.bin can hold its tokens.
 _TRAINING_FOLDER = re.compile(r"(checkpoint-\d+|runs|wandb|mlruns)/")
+# Files of tensors. OpenVINO keeps a tokenizer in a .bin file too.
+_WEIGHTS = re.compile(r"(?!openvino_(de)?tokenizer).*\.(safetensors|bin|gguf|engine|pt|pth)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed
         if settings.chat_template:
             read_text(settings.chat_template)  # which names a file that cannot be read
             files[CHAT_TEMPLATE_FILE] = settings.chat_template
-        sizes = {name: path.stat().st_size for name, path in files.items()}
+        sizes = {name: files[name].stat().st_size for name in _small_files_first(files)}
         require_space(output.parent, sum(sizes.values()), f"Writing {output.name}")
         listing = manifest.manifest_bytes(model.identity, model.engine, carried, sizes)
         try:
@@ -97,7 +100,12 @@ def _files(model: Model) -> dict[str, Path]:
         files.setdefault(
             "generation_config.json", model.tokenizer_folder / "generation_config.json"
         )
-    return {name: path for name, path in sorted(files.items()) if path.is_file() and _belongs(name)}
+    return {name: path for name, path in files.items() if path.is_file() and _belongs(name)}
+
+
+def _small_files_first(names: Iterable[str]) -> list[str]:
+    """Put the weights last, so that an engine can start on the other files while they download."""
+    return sorted(names, key=lambda name: (bool(_WEIGHTS.fullmatch(name)), name))
 
 
 def _belongs(name: str) -> bool:
@@ -119,12 +127,11 @@ def _write(
         return info
 
     with (
-        ByteProgress.wrapattr(
-            stream, "write", total=sum(sizes.values()), desc="Packing"
-        ) as counted,
-        tarfile.open(fileobj=cast("IO[bytes]", counted), mode="w|", bufsize=1 << 16) as archive,
+        ByteProgress(desc="Packing", total=sum(sizes.values())) as progress,
+        tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 16) as archive,
     ):
         archive.addfile(header(manifest.NAME, len(listing)), io.BytesIO(listing))
-        for name, path in files.items():
-            with path.open("rb") as content:
-                archive.addfile(header(name, sizes[name]), content)
+        for name, size in sizes.items():
+            with files[name].open("rb") as content:
+                counted = CallbackIOWrapper(progress.update, content, "read")
+                archive.addfile(header(name, size), cast("IO[bytes]", counted))

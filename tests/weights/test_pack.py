@@ -90,6 +90,19 @@ def test_an_existing_file_is_replaced_only_on_request(tmp_path):
     assert manifest["files"].keys() & {"lora/a.bin", ".env"} == {"lora/a.bin"}
 
 
+def test_the_weights_come_last_and_progress_ends_at_their_size(tmp_path):
+    engine = write_engine(tmp_path / "engine")
+    (engine / "a.safetensors").write_bytes(bytes(10))
+    (engine / "tokenizer.model").write_bytes(bytes(6_000_000))
+    (engine / "openvino_detokenizer.bin").write_bytes(bytes(10))
+    result = call_cli("pack", engine, "-o", "a.tar")
+    assert re.findall(r"Packing: .* (\(.*\))", result.stderr)[-1] == "(100%)"
+    with tarfile.open("a.tar") as archive:
+        names = archive.getnames()
+        assert names == ["cog-llm.json", *json.load(archive.extractfile("cog-llm.json"))["files"]]
+    assert names[-2:] == ["a.safetensors", "rank0.engine"]
+
+
 def test_an_engine_without_a_tokenizer_is_not_packed(tmp_path):
     (write_engine(tmp_path / "engine") / "tokenizer.json").unlink()
     assert_refused(call_cli("pack", "engine", "-o", "a.tar"), "E1305")
