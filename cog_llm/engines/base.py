@@ -7,6 +7,10 @@ A start calls these in order:
 3. For each replica and restart, `launch`. If that server exits, `start_error` says why.
 4. `connect`, until it returns a `Connection`, whose `generate` then serves every request.
 
+If it `can_start_early`, steps 2 and 3 also run during the download, on a provisional model. That
+server waits for the file `model.pending`, and step 4 follows once it is written. Restarts use a
+second engine, made on the real model, whose capabilities must be the same.
+
 An engine that is only reached through `engine_url` needs just the constructor and `connect`.
 """
 
@@ -153,6 +157,11 @@ class Engine(ABC):
         """Raise EngineUnavailable if this machine cannot launch the server."""
         raise NotImplementedError(f"{cls.name} is only reached through engine_url")
 
+    @classmethod
+    def can_start_early(cls, model: Model, settings: Settings) -> bool:
+        """Say whether the server can launch on this provisional model, and wait for its weights."""
+        return False
+
     @abstractmethod
     def __init__(self, model: Model, settings: Settings) -> None:
         """Set `capabilities`, and refuse settings and weights that cannot work. This may block."""
@@ -160,6 +169,10 @@ class Engine(ABC):
     def launch(self, folder: Path, port: int) -> Launch:
         """Write what the server needs into its run folder, and say how to start it."""
         raise NotImplementedError(f"{self.name} is only reached through engine_url")
+
+    def handover(self) -> Mapping[str, Any]:
+        """Return what a server that started early must learn of the real model, as JSON."""
+        return {}
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         """Return the error for a server that exited while starting."""

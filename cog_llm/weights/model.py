@@ -81,7 +81,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    """A model whose files are ready for its engine."""
+    """A model whose files are ready for its engine, or with `pending`, are still arriving."""
 
     name: str  # safe to show
     kind: Kind  # as the user gave it, before any conversion
@@ -95,6 +95,10 @@ class Model:
     merged: Sequence[str] = ()  # the names of the adapters that were merged into it here
     adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)
     compile_cache: Path | None = None  # for a GPU server's graphs and kernels
+    # Set on a provisional model, whose folder has only the small files, unconverted. This file
+    # appears, whole, once the weights are verified. It is JSON: {"folder": where they are}, and
+    # whatever `Engine.handover` adds.
+    pending: Path | None = None
     holds: Sequence[Hold] = field(default=(), compare=False, repr=False)
     # Each asks an unpinned source, and returns whether this copy of it is outdated.
     checks: Sequence[Callable[[], bool]] = field(default=(), compare=False, repr=False)
