@@ -56,17 +56,29 @@ def test_defaults_merge_by_key():
         CONFIG.replace("\n", "\r\n").encode(),
         CONFIG.replace("\n", "\r").encode(),
         CONFIG.encode("utf-16"),
-        CONFIG.encode("utf-16-le"),
-        CONFIG.encode("utf-16-be"),
-        CONFIG.encode("utf-32"),
-        CONFIG.encode("cp1252"),
+        codecs.BOM_UTF16_BE + CONFIG.encode("utf-16-be"),
         f"---\n# note\n\n{CONFIG}\n\n".encode(),
     ],
-    ids=range(9),
+    ids=range(6),
 )
 def test_a_file_reads_the_same_however_it_was_saved(data):
     assert load(data) == load(CONFIG)
     assert load(data).system_prompt == "Répondez “brièvement”"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("system_prompt: Réponds\n".encode() + "# café\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("system_prompt: Какая\n".encode("cp1251"), "line 1 is not UTF-8"),
+        ("system_prompt: Hi\n".encode("utf-16-le"), "NUL characters"),
+        ("system_prompt: Hi\n".encode("utf-32"), "NUL characters"),
+    ],
+    ids=range(4),
+)
+def test_no_encoding_is_guessed(data, message):
+    with pytest.raises(errors.InvalidConfig, match=f"config.yaml.*{message}.*Save it as UTF-8"):
+        load(data)
 
 
 def test_text_stays_text():

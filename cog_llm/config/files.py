@@ -1,43 +1,28 @@
 """Reading the files that people write, however their editor saved them."""
 
-import codecs
-import contextlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from ..errors import CorruptWeights, InvalidConfig
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
-def guess_encoding(start: bytes) -> str:
-    """The Unicode encoding of a file that starts with these bytes."""
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    if start[:2].count(0) == 1:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def decode_text(data: bytes, source: object) -> str:
-    encoding = guess_encoding(data)
-    # What is not UTF-8 and has no mark was most likely saved on Windows.
-    for attempt in (encoding, "cp1252") if encoding == "utf-8-sig" else (encoding,):
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.removeprefix(codecs.BOM_UTF8).decode(attempt)
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InvalidConfig(f"{source} is not text. Save it as UTF-8.")
+    """Decode UTF-8, or what a byte-order mark says, and refuse anything else."""
+    try:
+        text: str = webencodings.decode(data, webencodings.UTF8, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InvalidConfig(f"{source}, line {line} is not UTF-8. Save it as UTF-8.") from None
+    if "\0" in text:  # as UTF-16 without its mark has
+        raise InvalidConfig(f"{source} has NUL characters, so it is not UTF-8. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str:
@@ -98,7 +83,7 @@ def _refuse_repeats(node: Any, source: str, unchecked: tuple[str, ...], depth: i
 
 
 def read_model_json(path: Path) -> dict[str, Any]:
-    """One of a model's JSON files, or nothing if it has no such file."""
+    """Read one of a model's JSON files, or return nothing if it has no such file."""
     if not path.is_file():
         return {}
     try:
