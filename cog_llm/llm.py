@@ -20,9 +20,10 @@ from .loading.engine_choice import check_machine, with_model
 from .loading.prepare import current_cached_model, prepare_model
 from .request.keywords import InputArguments
 from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
-from .system.log import phase
+from .system.log import logger
 from .system.resource_errors import raise_descriptor_limit
 from .system.tasks import in_turn
+from .system.timeline import Timeline, phase
 from .weights.model import Model
 
 __all__ = ["LLM", "Item", "Observer", "Replies", "Stream", "listed"]
@@ -56,6 +57,7 @@ class LLM:
             raise TypeError("Give either a Settings object or keyword arguments.")
         self.settings = with_model(model)
         self._started: Pipeline | None = None
+        self._timeline: Timeline | None = None  # while it starts
         self._one_change = asyncio.Lock()
         self._changes: set[asyncio.Task[None]] = set()  # the starts and reloads to cancel
 
@@ -77,8 +79,13 @@ class LLM:
             async with self._one_change:
                 if self._started is None:
                     raise_descriptor_limit()
-                    with phase("Ready"):
-                        self._started = await loading.start(self.settings)
+                    timeline = self._timeline = Timeline()
+                    try:
+                        with phase("Ready"), timeline.recording():
+                            self._started = await loading.start(self.settings)
+                            logger.info("Timeline of the start:\n%s", timeline.chart())
+                    finally:
+                        self._timeline = None
 
         if self._started is None:
             await self._change(start, "starting")
@@ -266,6 +273,11 @@ class LLM:
         """Whether it can serve. That is so during a restart or a reload too, as requests wait."""
         pipeline = self._started
         return pipeline is not None and (pipeline.limiter.is_shut or pipeline.supervisor.healthy)
+
+    @property
+    def loading_phase(self) -> str | None:
+        """What the start is doing now, in words for an operator. None unless it is starting."""
+        return self._timeline.running() if self._timeline else None
 
     @property
     def info(self) -> ModelInfo:

@@ -208,7 +208,7 @@ def test_the_http_librarys_own_log_shows_no_signature(caplog):
 
 async def test_what_an_engine_prints_of_its_secrets_is_not_repeated(tiny_model, tmp_path, caplog):
     script = (
-        f'#!/bin/sh\necho "Error: $@ $HF_TOKEN $VLLM_API_KEY {SIGNED}"\necho "$@" >{tmp_path}/a'
+        f'#!/bin/sh\necho "Error: $@ $HF_TOKEN $COG_LLM_RUN_KEY {SIGNED}"\necho "$@" >{tmp_path}/a'
     )
     program = write_program(tmp_path / "bin" / "vllm", script)
     args = {"hf_token": "first-SECRET", "otlp": {"password": "second-SECRET"}}

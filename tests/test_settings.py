@@ -117,7 +117,7 @@ def test_stops_in_a_variable(value, expected):
         ("model:a/b", "space after"),
         ("- model", "name: value"),
         ("model: !!python/object/apply:os.getcwd []", "line 1"),
-        (b"\x89PNG\x81\0\0", "not text"),
+        (b"\x89PNG\x81\0\0", "line 1 is not UTF-8"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(text, message):

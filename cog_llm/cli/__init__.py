@@ -16,7 +16,7 @@ from ..config.settings import SETTINGS
 from ..errors import CogLLMError, InvalidArgument, UserError
 from ..system.log import logger, show_logs
 from ..system.net import redact
-from . import batch, bench, cache, chat, doctor, init, pack, predict, serve
+from . import batch, bench, cache, chat, doctor, init, pack, predict, serve, warm
 from .setting_flags import USED_BY, add_setting_flags, flag_of, warn_of_unused_flags
 
 _COMMANDS = {
@@ -27,6 +27,7 @@ _COMMANDS = {
     "batch": batch,
     "bench": bench,
     "pack": pack,
+    "warm": warm,
     "doctor": doctor,
     "cache": cache,
 }

@@ -27,6 +27,7 @@ USED_BY = {
     "serve": {"config", *SETTINGS},
     "batch": {"config", *_TO_RUN_A_MODEL, "served_model_name", "reasoning_format"},
     "pack": {"config", *_TO_PACK},
+    "warm": {"config", *_TO_RUN_A_MODEL},
     "doctor": {"config", *_TO_RUN_A_MODEL},
     "cache": {"config", "cache_dir", "model", "log_level"},
 }

@@ -100,6 +100,10 @@ class Settings:
         Group.MODEL, None, values.path, "DIR", "where downloads and conversions are kept",
         unset="~/.cache/cog-llm",
     )
+    compile_cache: Path | None = _setting(
+        Group.ENGINE, None, values.path, "DIR", "where a GPU server keeps what it has compiled",
+        unset="a folder in cache_dir",
+    )
 
     engine: str = _setting(
         Group.ENGINE, "auto", values.choice(*ENGINES), "NAME", f"one of {', '.join(ENGINES)}"

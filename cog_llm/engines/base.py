@@ -7,9 +7,8 @@ A start calls these in order:
 3. For each replica and restart, `launch`. If that server exits, `start_error` says why.
 4. `connect`, until it returns a `Connection`, whose `generate` then serves every request.
 
-If it `can_start_early`, steps 2 and 3 also run during the download, on a provisional model. That
-server waits for the file `model.pending`, and step 4 follows once it is written. Restarts use a
-second engine, made on the real model, whose capabilities must be the same.
+While the weights download, `for_preview` may make an engine from the small files alone. Its servers
+are launched and wait, until the real engine's `adopt` gives them the weights. Step 4 follows.
 
 An engine that is only reached through `engine_url` needs just the constructor and `connect`.
 """
@@ -19,7 +18,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from ..config import Settings
 from ..errors import CogLLMError, EngineStartFailed, UpstreamTimeout
@@ -158,9 +157,9 @@ class Engine(ABC):
         raise NotImplementedError(f"{cls.name} is only reached through engine_url")
 
     @classmethod
-    def can_start_early(cls, model: Model, settings: Settings) -> bool:
-        """Say whether the server can launch on this provisional model, and wait for its weights."""
-        return False
+    def for_preview(cls, preview: Model, settings: Settings) -> Self | None:
+        """Return an engine whose servers start and then wait for `adopt`, if that is safe."""
+        return None
 
     @abstractmethod
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -170,9 +169,12 @@ class Engine(ABC):
         """Write what the server needs into its run folder, and say how to start it."""
         raise NotImplementedError(f"{self.name} is only reached through engine_url")
 
-    def handover(self) -> Mapping[str, Any]:
-        """Return what a server that started early must learn of the real model, as JSON."""
-        return {}
+    def adopt(self, early: Self, folder: Path) -> bool:
+        """Give the weights to the server that `early` launched in `folder`. This may block.
+
+        Return False if that server might then differ from one that this engine launched.
+        """
+        return False
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         """Return the error for a server that exited while starting."""

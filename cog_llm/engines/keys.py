@@ -11,11 +11,12 @@ from ..config import Settings
 from ..errors import InvalidConfig
 
 KEY_VARIABLE = "COG_LLM_ENGINE_API_KEY"
+_OWN_KEY = secrets.token_hex(24)  # one for all, since an engine may adopt another's server
 
 
 def engine_key(settings: Settings) -> str | None:
-    """Return the user's key for a server at `engine_url`, and a new one for a server of ours."""
-    return read_key(KEY_VARIABLE) if settings.engine_url else secrets.token_hex(24)
+    """Return the user's key for a server at `engine_url`, and a random one for a server of ours."""
+    return read_key(KEY_VARIABLE) if settings.engine_url else _OWN_KEY
 
 
 def read_key(variable: str) -> str | None:

@@ -16,8 +16,9 @@ from ..generation.planning import Planner
 from ..generation.prompts import UNKNOWN_CALLS, PromptBuilder
 from ..request.options import OPTIONS, TYPES
 from ..request.results import ModelInfo
-from ..system.log import logger, phase
+from ..system.log import logger
 from ..system.resource_errors import naming_shortages
+from ..system.timeline import phase
 from ..text.chat_template.capabilities import TemplateCapabilities, probe
 from ..text.chat_template.encoder import ChatEncoder
 from ..text.chat_template.renderer import ChatRenderer
@@ -38,7 +39,10 @@ def load_chat(model: Model, settings: Settings) -> ChatRenderer | None:
     """Load the tokenizer and probe the chat template. A hosted API has neither. This blocks."""
     if model.kind is Kind.HOSTED:
         return None
-    with phase("Tokenizer ready"), naming_shortages(model.tokenizer_folder):
+    with (
+        phase("Tokenizer ready", "loading the tokenizer"),
+        naming_shortages(model.tokenizer_folder),
+    ):
         packed = model.predictor_config()
         template = packed.chat_template if packed else None
         if settings.chat_template:

@@ -124,7 +124,7 @@ def _for_its_engine(
         adapters[name] = served_adapter(adapter, source, model, cache)
         if not settings.chat_template:
             check_shares_template(adapter, model)
-    compiled = _compile_cache(engine, cache) if engine in SERVERS else None
+    compiled = compile_cache(engine, settings, cache) if engine in SERVERS else None
     return replace(model, adapters=adapters, compile_cache=compiled)
 
 
@@ -136,8 +136,10 @@ def _check_export(folder: Path) -> None:
             raise CorruptWeights(f"{path} is full of zeros. Copy or export the model again.")
 
 
-def _compile_cache(engine: str, cache: Cache) -> Path | None:
+def compile_cache(engine: str, settings: Settings, cache: Cache) -> Path | None:
     """Return a folder for the engine's compiled kernels, or None if none can be written."""
+    if settings.compile_cache:
+        return settings.compile_cache.absolute()
     writer = Cache(cache.root)
     writer.holds = cache.holds
     with contextlib.suppress(StorageError):
@@ -153,6 +155,7 @@ def _converted(source: Source, tokenizer: Source, settings: Settings, cache: Cac
     def convert(staging: Path) -> None:
         from ..weights.convert.export import export_model
 
+        cache.on_small_files(source.folder)
         export_model(source, tokenizer.folder, staging, precision, settings.context_length)
 
     key = [

@@ -17,10 +17,13 @@ from ..generation.streams import Replies
 from ..request.inputs import Inputs
 from ..request.results import ModelInfo
 from ..supervisor.supervisor import Supervisor
-from ..system.log import logger, phase
+from ..system.log import logger
 from ..system.resource_errors import naming_shortages
 from ..system.tasks import task_group
+from ..system.timeline import phase
+from ..text.chat_template.renderer import ChatRenderer
 from ..weights.model import Model
+from .early_start import EarlyStart
 from .engine_choice import check_machine, create_engine
 from .model_setup import describe, load_chat, make_planner
 from .prepare import cached_model, fetch_model, is_outdated, prepare_model
@@ -50,8 +53,9 @@ class _Outdated(Exception):
 async def start(settings: Settings) -> Pipeline:
     """Start on the cached weights while their sources are checked, and again if they differ."""
     await asyncio.to_thread(check_machine, settings)
-    with phase("Weights ready"):
-        model = await cached_model(settings) or await fetch_model(settings)
+    model = await cached_model(settings)
+    if model is None:
+        return await _fetch_and_load(settings)
     check = asyncio.create_task(is_outdated(model))
     try:
         return await load(model, settings, None, check)
@@ -61,9 +65,27 @@ async def start(settings: Settings) -> Pipeline:
     finally:
         check.cancel()
     logger.info("The cached weights may be outdated, so the engine waits for the current ones.")
-    with phase("Weights ready"):
-        model = await fetch_model(settings)
-    return await load(model, settings)
+    return await _fetch_and_load(settings)
+
+
+async def _fetch_and_load(settings: Settings) -> Pipeline:
+    """Fetch the weights, and meanwhile start what can do without them."""
+    early = EarlyStart(settings)
+    pipeline = None
+    try:
+        with phase("Weights ready"):
+            model = await fetch_model(settings, early.folder, early.begin)
+        pipeline = await load(model, settings, early=early)
+    finally:
+        await early.close(keeps_processes=pipeline is not None)
+    return pipeline
+
+
+async def _load_chat(
+    model: Model, settings: Settings, early: EarlyStart | None
+) -> ChatRenderer | None:
+    chat = await early.chat_for(model) if early else None
+    return chat or await asyncio.to_thread(load_chat, model, settings)
 
 
 async def _confirm_current(model: Model, check: asyncio.Task[bool] | None) -> None:
@@ -82,6 +104,7 @@ async def load(
     settings: Settings,
     count: int | None = None,
     check: asyncio.Task[bool] | None = None,
+    early: EarlyStart | None = None,
 ) -> Pipeline:
     """Start the engine on a model, unless `check` finds the model outdated.
 
@@ -93,16 +116,17 @@ async def load(
         with naming_shortages(model.folder):
             engine = await asyncio.to_thread(create_engine, settings, model)
         supervisor = Supervisor(engine, settings)
+        launched = await early.processes() if early else []
         async with task_group() as group:  # each takes seconds, the engine in another process
             group.create_task(_confirm_current(model, check))
-            group.create_task(supervisor.start(count))
-            chat = group.create_task(asyncio.to_thread(load_chat, model, settings))
+            group.create_task(supervisor.start(count, launched))
+            chat = group.create_task(_load_chat(model, settings, early))
         found = [replica.process.connection.capabilities for replica in supervisor.replicas[:count]]
         capabilities = Capabilities.common_to(found)
         planner = make_planner(capabilities, chat.result(), model, settings)
         limiter = ConcurrencyLimiter(settings.max_concurrency, settings.max_queue)
         pipeline = Pipeline(settings, model, describe(planner, model), planner, supervisor, limiter)
-        with phase("Warmed up"), contextlib.suppress(PromptTooLong):
+        with phase("Warmed up", "warming up"), contextlib.suppress(PromptTooLong):
             await _warm_up(pipeline, len(found))
     except BaseException:
         try:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from ..errors import EngineUnhealthy
+from ..errors import EngineStopped, EngineUnhealthy
+from .error_responses import openai_error
 from .routing import AppLLM, AppMetrics
 from .streaming import Json
 
@@ -14,7 +15,11 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(llm: AppLLM) -> Response:
-    replicas = llm.status.replicas  # which raises until it has started
+    phase = llm.loading_phase
+    if phase:
+        error = openai_error(EngineStopped(f"The model is loading: {phase}."))
+        return Json({"status": "loading", "phase": phase, **error}, 503, {"Retry-After": "5"})
+    replicas = llm.status.replicas  # which raises unless it has started
     if not llm.healthy:
         raise EngineUnhealthy("The engine does not generate. The server's log says why.")
     if len(replicas) == 1:

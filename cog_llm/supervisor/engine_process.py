@@ -76,6 +76,15 @@ class EngineProcess:
         other.connection = replace(self.connection, client=other.client)
         return other
 
+    async def hand_to(self, engine: Engine) -> bool:
+        """Have a server that started on a preview load this engine's weights. Say if it will."""
+        assert self._folder
+        if type(engine) is not type(self._engine) or self.death():
+            return False
+        early = self._engine
+        self._engine = engine
+        return await asyncio.to_thread(engine.adopt, early, self._folder)
+
     def _launch(self, share: Share) -> str:
         """Start the server in a new run folder, and return its URL."""
         folder = RunFolder()

@@ -18,9 +18,16 @@ from enum import Enum, auto
 
 from ..config import Settings
 from ..engines.base import Engine
-from ..errors import CogLLMError, EngineStartFailed, EngineStopped, EngineUnhealthy
-from ..system.log import logger, phase
+from ..errors import (
+    CogLLMError,
+    EngineStartFailed,
+    EngineStartTimeout,
+    EngineStopped,
+    EngineUnhealthy,
+)
+from ..system.log import logger
 from ..system.resource_errors import shortage_behind
+from ..system.timeline import phase
 from .engine_process import EngineProcess, StartFailure
 from .routing import SentPrefixes
 
@@ -109,9 +116,10 @@ class Replica:
         self.error = error
         self._on_change()
 
-    async def start(self) -> None:
+    async def start(self, early: EngineProcess | None = None) -> None:
+        """Start the server, or go on with one that was launched before the weights were here."""
         try:
-            await self._bring_up()
+            await self._bring_up(early)
         except CogLLMError as error:
             self._enter(State.DOWN, EngineUnhealthy(f"The engine did not start: {error}"))
             raise
@@ -128,8 +136,11 @@ class Replica:
             await asyncio.wait(tasks)
             await self.process.stop()
 
-    async def _bring_up(self) -> None:
-        with phase(f"Engine {self._engine.name}{self._label} ready"):
+    async def _bring_up(self, early: EngineProcess | None = None) -> None:
+        name = self._engine.name
+        with phase(f"Engine {name}{self._label} ready", f"loading {name}{self._label}"):
+            if early and await self._finish_early_start(early):
+                return None
             for _ in range(_PORT_RETRIES):
                 try:
                     return await self._start_process()
@@ -140,8 +151,27 @@ class Replica:
                 logger.warning("Another program took the engine's port. Trying a new one.")
             return await self._start_process()
 
+    async def _finish_early_start(self, early: EngineProcess) -> bool:
+        """Give the weights to a server that waits for them, and say whether it became ready."""
+        try:
+            if await early.hand_to(self._engine):
+                await self._take(early)
+                return True
+        except EngineStartTimeout:
+            raise
+        except (CogLLMError, OSError) as error:  # if it is no fault of starting early, it recurs
+            logger.debug("%s", error)
+        await early.stop()
+        logger.info(
+            "The engine%s could not start beside the download, and starts anew.", self._label
+        )
+        return False
+
     async def _start_process(self) -> None:
-        process = EngineProcess(self._engine, self._url, self._share)
+        await self._take(EngineProcess(self._engine, self._url, self._share))
+
+    async def _take(self, process: EngineProcess) -> None:
+        """Wait until the server is ready, and serve from it."""
         try:
             await process.wait_until_ready(self._settings.start_timeout)
         except BaseException:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 
 from ..config import Settings
 from ..engines import resume
@@ -52,11 +53,11 @@ class Supervisor:
         """Whether requests can be served. During a restart they wait, and then are."""
         return any(replica.state in (State.READY, State.RESTARTING) for replica in self.replicas)
 
-    async def start(self, count: int | None = None) -> None:
-        """Start the first `count` replicas, or all."""
+    async def start(self, count: int | None = None, early: Sequence[EngineProcess] = ()) -> None:
+        """Start the first `count` replicas, or all. `early` has those that are launched already."""
         async with task_group() as group:
-            for replica in self.replicas[:count]:
-                group.create_task(replica.start())
+            for replica, process in zip_longest(self.replicas[:count], early):
+                group.create_task(replica.start(process))
 
     async def stop(self) -> None:
         await asyncio.gather(*(replica.stop() for replica in self.replicas))

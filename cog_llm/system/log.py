@@ -2,9 +2,6 @@
 
 import logging
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
@@ -46,14 +43,6 @@ def show_logs(level: str = "info") -> None:
 @cache
 def warn_once(message: str) -> None:
     logger.warning("%s", message)
-
-
-@contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Log how long a step of the start took, if it succeeds."""
-    started = time.monotonic()
-    yield
-    logger.info("%s in %.1f s", name, time.monotonic() - started)
 
 
 def size_text(size: float) -> str:

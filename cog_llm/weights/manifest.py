@@ -58,6 +58,11 @@ def with_manifest(source: Source) -> Source:
     )
 
 
+def packed_settings(folder: Path) -> Mapping[str, Any]:
+    """Return the settings in the folder's manifest, if it has one, whatever files it lacks."""
+    return _read(folder).settings if (folder / NAME).is_file() else {}
+
+
 def verify_manifest(folder: Path) -> Manifest:
     """Read the folder's manifest, and refuse one that the folder does not match."""
     manifest = _read(folder)

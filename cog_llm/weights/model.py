@@ -1,5 +1,7 @@
 """A model's folder: what kind of weights it holds, and what its files say about it."""
 
+import filecmp
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +20,17 @@ OPENVINO_GRAPH = "openvino_model.xml"
 VOCABULARY_FILE = "openvino_detokenizer.xml"
 VOCABULARY_NAME = "cog-llm vocabulary"
 MORE_TEMPLATES = "additional_chat_templates"
+# In a merged model's config.json: the digests of its adapters, so that none is applied twice.
+MERGED_KEY = "cog_llm_merged_adapters"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "vocab.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json"),
 )
+# Files of tensors. OpenVINO keeps a tokenizer in a .bin file too.
+WEIGHTS_FILE = re.compile(r"(?!openvino_(de)?tokenizer|\.).*\.(safetensors|bin|gguf|engine|pt|pth)")
+SMALL_SUFFIXES = (".xml", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
+_MAX_SMALL_BYTES = 100 << 20
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "n_ctx")
 
 
@@ -35,6 +43,25 @@ def more_templates(folder: Path) -> list[str]:
 
 def tokenizer_files(folder: Path) -> list[str]:
     return [name for name in TOKENIZER_FILES if (folder / name).is_file()] + more_templates(folder)
+
+
+def small_files(folder: Path) -> list[str]:
+    """List the configs, the tokenizer and whatever else an engine may read before the weights."""
+    names = [
+        path.name
+        for path in sorted(folder.glob("[!.]*"))
+        if path.suffix in SMALL_SUFFIXES
+        and not path.name.endswith(".index.json")
+        and path.is_file()
+        and path.stat().st_size < _MAX_SMALL_BYTES
+    ]
+    return names + more_templates(folder)
+
+
+def have_same_small_files(first: Path, second: Path) -> bool:
+    names = small_files(first)
+    equal, _, _ = filecmp.cmpfiles(first, second, names, shallow=False)
+    return equal == small_files(second) == names
 
 
 def leads_outside(name: str) -> bool:
@@ -81,7 +108,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    """A model whose files are ready for its engine, or with `pending`, are still arriving."""
+    """A model whose files are ready for its engine, unless it is a preview."""
 
     name: str  # safe to show
     kind: Kind  # as the user gave it, before any conversion
@@ -95,10 +122,8 @@ class Model:
     merged: Sequence[str] = ()  # the names of the adapters that were merged into it here
     adapters: Mapping[str, ServedAdapter] = field(default_factory=dict)
     compile_cache: Path | None = None  # for a GPU server's graphs and kernels
-    # Set on a provisional model, whose folder has only the small files, unconverted. This file
-    # appears, whole, once the weights are verified. It is JSON: {"folder": where they are}, and
-    # whatever `Engine.handover` adds.
-    pending: Path | None = None
+    # Its folder has only a copy of the small files, unverified, while the weights still arrive.
+    is_preview: bool = False
     holds: Sequence[Hold] = field(default=(), compare=False, repr=False)
     # Each asks an unpinned source, and returns whether this copy of it is outdated.
     checks: Sequence[Callable[[], bool]] = field(default=(), compare=False, repr=False)

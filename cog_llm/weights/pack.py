@@ -22,7 +22,7 @@ from ..errors import InvalidArgument
 from . import manifest
 from .cache import require_space, storage_errors
 from .cache.checksums import sha256_of
-from .model import Kind, Model, more_templates, tokenizer_files
+from .model import WEIGHTS_FILE, Kind, Model, more_templates, tokenizer_files
 from .progress import ByteProgress
 from .sources.local import TRAINING_STATE
 from .tensorrt_build import EngineBuild
@@ -39,8 +39,6 @@ _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
 _TARBALL_SUFFIXES = tuple(suffix for suffixes in _COMPRESSORS for suffix in suffixes)
 # A trainer's logs and checkpoints. These and its training_args.bin can hold its tokens.
 _TRAINING_FOLDER = re.compile(r"(checkpoint-\d+|runs|wandb|mlruns)/")
-# Files of tensors. OpenVINO keeps a tokenizer in a .bin file too.
-_WEIGHTS = re.compile(r"(?!openvino_(de)?tokenizer).*\.(safetensors|bin|gguf|engine|pt|pth)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +103,7 @@ def _files(model: Model) -> dict[str, Path]:
 
 def _small_files_first(names: Iterable[str]) -> list[str]:
     """Put the weights last, so that an engine can start on the other files while they download."""
-    return sorted(names, key=lambda name: (bool(_WEIGHTS.fullmatch(name)), name))
+    return sorted(names, key=lambda name: (bool(WEIGHTS_FILE.fullmatch(name)), name))
 
 
 def _belongs(name: str) -> bool:

@@ -58,6 +58,10 @@ class StoredTensor:
             for start in range(0, self.size, BLOCK_VALUES):
                 yield file.read(min(BLOCK_VALUES, self.size - start))
 
+    def has_bytes_of(self, other: "StoredTensor") -> bool:
+        pairs = zip(self.blocks(), other.blocks(), strict=True)
+        return self.size == other.size and all(ours == theirs for ours, theirs in pairs)
+
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Return the tensors of a safetensors file, by name."""

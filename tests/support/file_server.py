@@ -18,6 +18,10 @@ class FileServer:
         self.ranges = True
         self.budget = None  # bytes it will send before it cuts every reply short
         self.cut_once_at = None  # an offset that it fails to pass the first time
+        self.stall_once_at = None  # an offset at which one reply goes silent until `release`
+        self.hold_from = None  # an offset past which all are silent until then
+        self.held_path = ""  # what the path of such a reply ends in
+        self.release = threading.Event()
         self.statuses = []  # answers to give first
         self.requests = []
         self.sent = 0
@@ -43,6 +47,7 @@ class FileServer:
         return self
 
     def __exit__(self, *exception):
+        self.release.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -69,7 +74,25 @@ class FileServer:
                 handler.send_header(name, str(value))
         handler.end_headers()
         if handler.command == "GET":
-            handler.wfile.write(memoryview(body)[start : self._allowed_end(start, end, asked)])
+            end = self._allowed_end(start, end, asked)
+            pause = self._pause_in(start, end, handler.path)
+            if pause is not None:
+                self._write(handler, memoryview(body)[start:pause])
+                self.release.wait()
+                start = pause
+            self._write(handler, memoryview(body)[start:end])
+
+    def _write(self, handler, data):
+        handler.wfile.write(data)
+
+    def _pause_in(self, start, end, path):
+        with self._lock:
+            stall = self.stall_once_at
+            if stall is not None and start <= stall < end:
+                self.stall_once_at = None
+                return stall
+        is_held = self.hold_from is not None and path.endswith(self.held_path)
+        return max(start, self.hold_from) if is_held and end > self.hold_from else None
 
     def _allowed_end(self, start, end, asked):
         if asked and asked[0] == "bytes=0-511":  # only a look at the file's start

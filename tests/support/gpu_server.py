@@ -12,7 +12,10 @@ import os
 import subprocess
 import sys
 import traceback
+from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 from tokenizers import Tokenizer
@@ -26,6 +29,31 @@ FAILURES = "failures.log"  # what it raised while answering, which fails the tes
 
 class Refusal(Exception):
     pass
+
+
+def load_with_a_plugin(load_format, folder):
+    """Act out vLLM's plugins and model loaders. The file `loading` says that it has got so far."""
+    loaders = {}
+
+    class DefaultModelLoader:
+        def __init__(self, load_config):
+            assert load_config.load_format == "auto", "Unknown load_format"
+
+        def load_weights(self, model, model_config):
+            pass
+
+    package = "vllm.model_executor.model_loader"
+    sys.modules[package] = sys.modules[f"{package}.default_loader"] = SimpleNamespace(
+        register_model_loader=lambda name: partial(loaders.__setitem__, name),
+        DefaultModelLoader=DefaultModelLoader,
+    )
+    for plugin in entry_points(group="vllm.general_plugins"):
+        if plugin.name in os.environ.get("VLLM_PLUGINS", plugin.name).split(","):
+            plugin.load()()
+    (folder / "loading").touch()
+    if load_format not in loaders:
+        sys.exit(f"ValueError: Load format `{load_format}` is not supported")
+    loaders[load_format](SimpleNamespace(load_format=load_format)).load_weights(None, None)
 
 
 class StandIn:
@@ -42,6 +70,8 @@ class StandIn:
         self.end_id = config["eos_token_id"]
         self.healthy = True
         self.running = 0
+        if getattr(self.flags, "load_format", None) not in (None, "auto", "safetensors"):
+            load_with_a_plugin(self.flags.load_format, self.folder)
         if not list(model.glob("*.safetensors")):
             sys.exit(f"RuntimeError: Cannot find any model weights with `{model}`")
         self.adapters = {
@@ -57,7 +87,11 @@ class StandIn:
         self.client = httpx.AsyncClient(
             trust_env=False, verify=False, timeout=None, headers=headers
         )
-        start = vars(self.flags) | {"env": dict(os.environ), "words": words}
+        start = vars(self.flags) | {
+            "env": dict(os.environ),
+            "words": words,
+            "weights": str(model.resolve()),
+        }
         if path := start.get("extra_llm_api_options"):
             start["options"] = Path(path).read_text()
         (self.folder / "start.json").write_text(json.dumps(start))
@@ -315,6 +349,11 @@ def _reply(writer, status, content):
 
 async def main(kind, *words):
     stand_in = StandIn(kind, words)
+    if kind == "vllm" and "VLLM_CACHE_ROOT" in os.environ:
+        Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache").mkdir(
+            parents=True, exist_ok=True
+        )
+        Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache", "graph").write_text("compiled")
     # The model runs in a second process, which the server outlives. LMDeploy's changes only the
     # kernel's name for it, and not its command line.
     if kind == "vllm":

@@ -59,6 +59,7 @@ def parse_flags(kind, words):
         parser.add_argument("--middleware", action="append", default=[])
     if kind == "vllm":
         parser.add_argument("--disable-uvicorn-access-log", action=argparse.BooleanOptionalAction)
+        parser.add_argument("--load-format")
         parser.add_argument("--disable-log-stats", action="store_true")
         parser.add_argument("--lora-modules", nargs="+", type=json.loads, default=[])
         parser.add_argument(

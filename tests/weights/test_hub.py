@@ -9,9 +9,10 @@ import pytest
 from cog_llm import errors
 from cog_llm.config import load_settings
 from cog_llm.loading.prepare import prepare_model
+from cog_llm.weights.convert.checkpoint import Checkpoint
 from tests.support.hub import COMMITS, TOKEN, leave_in_the_hubs_cache, publish
 from tests.support.in_process import resolve
-from tests.support.processes import eventually
+from tests.support.processes import eventually, wait_for
 from tests.support.tiny_tokenizer import write_model
 
 
@@ -154,3 +155,23 @@ def test_damage_that_reaches_the_hubs_cache_is_downloaded_again(hub, tmp_path, i
         for path in [weights, *Path("cache").rglob("config.json"), *Path("cache").rglob("*.safe*")]:
             path.write_bytes(bytes(path.stat().st_size))
     assert (prepare().folder / weights.name).read_bytes() == good
+
+
+def test_shards_come_together_and_each_is_converted_without_waiting_for_the_next(
+    hub, tmp_path, monkeypatch
+):
+    publish(hub, write_model(tmp_path / "model", "mistral"))
+    hub.hold_from = 0
+    hub.held_path = "00002-of-00002.safetensors"
+    read = Checkpoint.read
+
+    def read_and_release(checkpoint, name, shape):
+        values = read(checkpoint, name, shape)  # the first is in the first shard
+        wait_for(lambda: any(path.endswith(hub.held_path) for path in hub.requests))
+        hub.release.set()
+        return values
+
+    monkeypatch.setattr(Checkpoint, "read", read_and_release)
+    converted = prepare().folder / "openvino_model.bin"
+    local = prepare(model=tmp_path / "model").folder / "openvino_model.bin"
+    assert converted.read_bytes() == local.read_bytes()

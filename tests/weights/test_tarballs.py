@@ -1,7 +1,8 @@
+import contextlib
 import errno
 import hashlib
 import io
-import os
+import math
 import random
 import shutil
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import zstandard
 
@@ -20,6 +22,7 @@ from cog_llm.weights.cache import Cache, NotCached
 from cog_llm.weights.sources import archive, download, open_source, retry
 from tests.support.file_server import FileServer
 from tests.support.gpu_machine import write_program
+from tests.support.processes import wait_for
 
 FILES = {"config.json": b"{}", "big.bin": random.Random(8).randbytes(200_000)}
 PART = 16_384
@@ -60,7 +63,8 @@ def refused(spec, message):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(download, "PART_BYTES", PART)
+    monkeypatch.setattr(download, "MAX_PART_BYTES", PART)
+    monkeypatch.setattr(archive, "_BUFFER", 2048)
     monkeypatch.setenv("PATH", "/nowhere")  # no pget
     with FileServer({"/w.tar": tarball()}) as running:
         running.weights = f"{running.url}/w.tar"
@@ -176,10 +180,11 @@ def test_a_rate_limit_is_waited_out_as_told_or_named(server, monkeypatch):
 
 def test_a_shortage_of_descriptors_costs_no_downloaded_part(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "unpack", Mock(side_effect=OSError(errno.EMFILE, "No")))
+        patch.setattr(archive, "_make_links", Mock(side_effect=OSError(errno.EMFILE, "No")))
         refused(server.weights, "E1309.*Too many files")
     assert fetch(server.weights) == FILES
-    assert server.sent == len(server.files["/w.tar"])
+    headers = len(server.files["/w.tar"]) - len(FILES["big.bin"])  # which are not kept
+    assert server.sent == len(server.files["/w.tar"]) + headers
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -192,13 +197,98 @@ def test_a_download_outlasts_a_cut_and_passing_errors(server, ranges):
         assert server.sent == len(server.files["/w.tar"])
 
 
-def test_a_download_that_fails_goes_on_at_the_next_start(server, monkeypatch):
+@pytest.mark.parametrize("compression", ["", "gz", "zst"])
+def test_a_download_that_fails_goes_on_at_the_next_start(server, monkeypatch, compression):
     monkeypatch.setattr(download, "_CONNECTIONS", 1)
+    server.files["/w.tar"] = tarball(compression=compression)
     server.budget = 100_000
     refused(server.weights, "E1306")
     server.budget = None
     assert fetch(server.weights) == FILES
     assert server.sent < len(server.files["/w.tar"]) + PART
+    assert not list(Path("cache").rglob("*.download"))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_however_often_it_is_cut_the_files_and_the_checksum_are_right(server, seed):
+    chance = random.Random(seed)
+    sizes = [chance.choice([0, 511, 512, PART, 70_000, 150_001]) for _ in range(8)]
+    files = {f"{n}.bin": chance.randbytes(size) for n, size in enumerate(sizes)} | FILES
+    data = server.files["/w.tar"] = tarball(files, chance.choice(["", "", "gz"]))
+    url = f"{server.weights}#sha256={hashlib.sha256(data).hexdigest()}"
+    for _ in range(4):
+        server.budget = chance.randrange(len(data) // 4)
+        refused(url, "E1306")
+    server.budget = None
+    assert fetch(url) == files
+
+
+def test_parts_from_before_a_reboot_are_not_trusted(server, monkeypatch):
+    server.budget = 100_000
+    refused(server.weights, "E1306")
+    for path in Path("cache").rglob("*.download/[0-9]*"):
+        path.write_bytes(bytes(path.stat().st_size))  # as a power cut may leave it
+    monkeypatch.setattr(psutil, "boot_time", lambda: 1.0)
+    server.budget = None
+    assert fetch(server.weights) == FILES
+
+
+def test_a_file_that_changes_between_two_tries_without_ranges_is_refused(server, monkeypatch):
+    def change(seconds):
+        newer = FILES | {"big.bin": FILES["big.bin"][::-1]}
+        server.files["/w.tar"] = (200, {"ETag": None}, tarball(newer))
+
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=change))
+    server.files["/w.tar"] = (200, {"ETag": None}, tarball())
+    server.ranges = False
+    server.cut_once_at = 100_000
+    refused(server.weights, "E1306.*changed during the download")
+
+
+def disk_use():
+    files = {path.stat().st_ino: path.stat().st_size for path in Path("cache").rglob("*.*")}
+    return sum(files.values())
+
+
+@pytest.mark.parametrize(("compression", "ranges"), [("", True), ("", False), ("gz", True)])
+def test_it_unpacks_as_it_downloads_and_keeps_no_second_copy(
+    server, monkeypatch, compression, ranges
+):
+    files = {"config.json": b"{}", "model.safetensors": random.Random(1).randbytes(2_000_000)}
+    server.files["/w.tar"] = tarball(files, compression)
+    server.ranges = ranges
+    server.hold_from = 1_900_000
+    tight = shutil.disk_usage("/")._replace(free=2_500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: tight)
+    with ThreadPoolExecutor() as pool:
+        fetched = pool.submit(fetch, server.weights)
+        try:
+            weights = wait_for(lambda: next(Path("cache").glob("*/*/*.partial/model*"), None))
+            wait_for(lambda: weights.stat().st_size > 1_850_000)
+            wait_for(lambda: suppressing_missing(disk_use) < 2_000_000)
+        finally:
+            server.release.set()
+        assert fetched.result() == files
+
+
+def suppressing_missing(measure):
+    with contextlib.suppress(FileNotFoundError):  # a part was deleted meanwhile
+        return measure()
+    return math.inf
+
+
+def test_a_stalled_connection_is_replaced(server, monkeypatch, caplog):
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.2)
+    server.stall_once_at = 100_000
+    assert fetch(server.weights) == FILES
+    assert "The download was interrupted" in caplog.text
+
+
+def test_a_damaged_copy_is_told_from_a_bad_tarball_by_its_checksum(server):
+    right = hashlib.sha256(server.files["/w.tar"]).hexdigest()
+    server.files["/w.tar"] = b"damage" + server.files["/w.tar"][6:]
+    refused(f"{server.weights}#sha256={right}", "E1307")
+    refused(server.weights, "E1308")
 
 
 def test_parts_of_an_older_file_are_not_mixed_in(server, monkeypatch):
@@ -240,18 +330,21 @@ def test_a_redirect_is_followed(server):
 
 
 def test_free_disk_is_checked_first(server, monkeypatch):
-    usage = shutil.disk_usage("/")._replace(free=300_000)
+    usage = shutil.disk_usage("/")._replace(free=200_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    refused(server.weights, "E1309.*needs 409.6 kB")
+    refused(server.weights, "E1309.*needs 204.8 kB")
     assert server.sent == 0
 
 
-@pytest.mark.parametrize(("module", "name"), [(os, "pwrite"), (shutil, "copyfileobj")])
-def test_a_disk_that_fills_up_leaves_nothing(server, monkeypatch, module, name):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
+@pytest.mark.parametrize("suffix", [".part", ".bin"])
+def test_a_disk_that_fills_up_leaves_nothing(server, monkeypatch, suffix):
+    real_open = Path.open
 
-    monkeypatch.setattr(module, name, full)
+    def open_on_a_full_disk(path, mode="r", *arguments, **keywords):
+        is_full = path.suffix == suffix and mode in ("wb", "r+b")
+        return real_open(Path("/dev/full") if is_full else path, mode, *arguments, **keywords)
+
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
     refused(server.weights, "E1309.*disk is full")
     assert {path.suffix for path in Path("cache").rglob("*") if path.is_file()} == {".lock"}
 
@@ -271,24 +364,32 @@ def test_no_secret_reaches_a_log_or_an_error(server, caplog, fault):
 
 
 PGET = f"""#!{sys.executable}
-import os, sys, urllib.request
+import os, sys, time, urllib.request
 assert sys.argv[1:3] == ["multifile", "-"] and "--pid-file" in sys.argv
 url, destination = sys.stdin.read().split()
-assert not os.path.exists(destination), "destination already exists"
+assert "--force" in sys.argv or not os.path.exists(destination), "destination already exists"
 data = urllib.request.urlopen(url + "?by=pget").read()
-open(destination, "wb").write(data[: int(os.environ["PGET_KEEPS"])])
+with open(destination, "wb", buffering=0) as file:
+    file.write(data[: int(os.environ["PGET_KEEPS"])])
+    time.sleep(int(os.environ["PGET_HANGS"]))
 sys.exit(len(data) > int(os.environ["PGET_KEEPS"]))
 """
 
 
-@pytest.mark.parametrize(("keeps", "requests"), [(10**9, 4), (100, 16)])
-def test_pget_is_used_where_it_is_installed_and_its_failure_is_survived(
-    server, tmp_path, monkeypatch, keeps, requests
+@pytest.mark.parametrize(
+    ("keeps", "hangs"), [(10**9, 0), (0, 0), (100_000, 0), (100_000, 1000)], ids=str
+)
+def test_pget_is_used_where_it_is_installed_and_its_failure_or_stall_is_survived(
+    server, tmp_path, monkeypatch, keeps, hangs
 ):
+    monkeypatch.setattr(download, "STALL_SECONDS", 2 if hangs else 60)
     monkeypatch.setenv("PATH", str(write_program(tmp_path / "bin" / "pget", PGET).parent))
     monkeypatch.setenv("PGET_KEEPS", str(keeps))
+    monkeypatch.setenv("PGET_HANGS", str(hangs))
+    size = len(server.files["/w.tar"])
     assert fetch(server.weights) == FILES
-    assert (server.requests[2], len(server.requests)) == ("/w.tar?by=pget", requests)
+    assert server.requests[2] == "/w.tar?by=pget"
+    assert server.sent == size + max(size - keeps, 0)  # we fetch only what pget has not given
 
 
 @pytest.mark.parametrize(

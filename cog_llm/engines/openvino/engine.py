@@ -3,13 +3,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ...config import Settings, values
 from ...errors import CorruptWeights, WorldSizeMismatch
 from ...system.log import logger, size_text
 from ...system.machine import available_memory
 from ...system.package_data import TRITON_MODELS
+from ...weights.cache.disk import write_atomically
 from ...weights.convert.refusals import cannot_cap_attention
 from ...weights.model import OPENVINO_GRAPH, Kind, Model
 from ..args import read_engine_args
@@ -21,7 +22,7 @@ from ..triton.repository import parameter_lines, render_config, write_repository
 from ..triton.tensors import OPENVINO_SUPPORTS
 from . import capacity
 from .runtime import Runtime, ascii_path
-from .worker.options import WorkerOptions
+from .worker.options import OPTIONS_FILE, WorkerOptions
 
 _ARGS = {
     "kv_cache_tokens": values.number(int, capacity.BLOCK_TOKENS, 2**31),
@@ -46,19 +47,27 @@ class OpenVinoEngine(TritonEngine):
         if settings.launcher == "mpirun":
             find_mpirun(prefer_wheel=True)
 
+    @classmethod
+    def for_preview(cls, preview: Model, settings: Settings) -> Self:
+        return cls(preview, settings)
+
     def __init__(self, model: Model, settings: Settings) -> None:
         if (settings.world_size or 1) != 1:
             raise WorldSizeMismatch("The CPU engine runs as one process. Remove world_size.")
-        if settings.precision and model.kind is Kind.OPENVINO:
-            logger.warning("precision is not used: an OpenVINO export loads as it is.")
         if model.config().get("attn_logit_softcapping"):
             raise cannot_cap_attention(model.name)
         self._settings = settings
         self._runtime = Runtime.find()
-        args = _read_args(settings)
-        limits = model.limits(settings.context_length)
-        tokens = _size_kv_cache(model, args, limits.context_length, settings)
+        self._options: WorkerOptions | None = None
         self.shares = core_shares(settings.replicas)
+        limits = model.limits(settings.context_length)
+        if model.is_preview:  # the worker waits for its options
+            super().__init__(model, settings, limits)
+            return
+        if settings.precision and model.kind is Kind.OPENVINO:
+            logger.warning("precision is not used: an OpenVINO export loads as it is.")
+        args = _read_args(settings)
+        tokens = _size_kv_cache(model, args, limits.context_length, settings)
         super().__init__(model, settings, limits.within(tokens))
         self._options = WorkerOptions(
             model=str(model.folder),
@@ -74,15 +83,13 @@ class OpenVinoEngine(TritonEngine):
         )
 
     def launch(self, folder: Path, port: int) -> Launch:
-        options = asdict(self._options)
-        for name in ("model", "vocabulary"):
-            options[name] = ascii_path(Path(options[name]), folder / name)
-        parameters = {
+        parameters: dict[str, object] = {
             "cog_llm_engine": self.name,
-            "cog_llm_context_length": self.capabilities.limits.context_length,
-            "cog_llm_options": json.dumps(options),
             "guided_decoding_backend": "xgrammar",
         }
+        if self._options:
+            parameters["cog_llm_context_length"] = self.capabilities.limits.context_length
+            self._write_options(folder)
         config = render_config(
             "openvino", {"max_batch_size": 64, "parameters": parameter_lines(parameters)}
         )
@@ -98,6 +105,17 @@ class OpenVinoEngine(TritonEngine):
             flags=["--backend-config=python,shm-default-byte-size=4194304"],
             env=self._runtime.write_environment(folder),
         )
+
+    def adopt(self, early: Self, folder: Path) -> bool:
+        self._write_options(folder)
+        return True
+
+    def _write_options(self, folder: Path) -> None:
+        assert self._options
+        options = asdict(self._options)
+        for name in ("model", "vocabulary"):
+            options[name] = ascii_path(Path(options[name]), folder / name)
+        write_atomically(folder / OPTIONS_FILE, json.dumps(options))
 
 
 def _read_args(settings: Settings) -> dict[str, Any]:

@@ -170,10 +170,9 @@ class ServerEngine(Engine):
 
     def launch(self, folder: Path, port: int) -> Launch:
         assert self.api_key
-        env = {"VLLM_RPC_BASE_PATH": str(folder), **self._env, "VLLM_API_KEY": self.api_key}
         return Launch(
             [str(self.program), *self.command(folder, port)],
-            install_key_guard(folder, self.api_key, env),
+            install_key_guard(folder, self.api_key, self._env),
             self.required_processes,
             secrets=[value for _, value in secrets_in(self.args)],
         )

@@ -16,6 +16,7 @@ from ...system.net import LOOPBACK
 from ...system.package_data import IMPORT_ROOT
 from . import key_guard
 
+MODULES = "python"  # in the run folder: what the server imports from us
 _GUARD_MODULE = "cog_llm_key_guard"
 KEY_GUARD = f"--middleware={_GUARD_MODULE}.{key_guard.RequireKey.__name__}"
 _NAME = re.compile(r"[A-Za-z][\w.]*", re.ASCII)
@@ -76,7 +77,7 @@ def environment(
 
 def install_key_guard(folder: Path, key: str, env: Mapping[str, str]) -> dict[str, str]:
     """Return the environment in which the server can import `KEY_GUARD`, and that finds the key."""
-    modules = folder / "python"
+    modules = folder / MODULES
     modules.mkdir()
     shutil.copyfile(key_guard.__file__, modules / f"{_GUARD_MODULE}.py")
     paths = filter(None, [env.get("PYTHONPATH"), str(modules)])

@@ -6,9 +6,9 @@ https://github.com/vllm-project/vllm/tree/main/vllm/entrypoints/openai
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import httpx
 
@@ -26,18 +26,21 @@ from ...limits import Limits
 from ...request.options import GRAMMARS
 from ...system.net import LOOPBACK
 from ...system.transport import StreamingClient
-from ...weights.model import Model
-from ..base import Chunk, EngineRequest, LogPatterns, Logprob
+from ...weights.model import MERGED_KEY, Model
+from ..base import Chunk, EngineRequest, Launch, LogPatterns, Logprob
 from ..capabilities import ADAPTERS, IMAGES, THROUGH_TOKEN_IDS, YES, Support
 from ..gpus import count_gpus
-from . import bodies
+from . import bodies, waiting_loader
 from .engine import ServerConnection, ServerEngine
-from .launching import KEY_GUARD, normalised
+from .launching import KEY_GUARD, MODULES, normalised
 from .packed_args import packed_args
 from .upstream import Object, UpstreamClient
+from .vllm_early import MODEL_LINK, can_start_on, hand_over, install_preview
 
 # A model could otherwise pad its JSON up to max_tokens. No request can ask for this.
 _BOUNDED_SPACE = {"backend": "xgrammar", "disable_any_whitespace": True}
+# Keys of config.json that training changes and vLLM does not use, but keys its compile cache by.
+_SAME_FOR_FINE_TUNES = {"use_cache": True, MERGED_KEY: []}
 _TOKEN_ROUTE_VERSION = "0.26."  # 0.35 keeps that route switched off
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM takes
 _LORAS_IN_A_BATCH = 8  # each takes GPU memory, in use or not
@@ -94,8 +97,20 @@ class VllmEngine(ServerEngine):
         "lora": ADAPTERS,
     }
 
+    @classmethod
+    def for_preview(cls, preview: Model, settings: Settings) -> Self | None:
+        if settings.loras or settings.tokenizer:  # which are fetched after the weights
+            return None
+        engine = cls(preview, settings)
+        can_start = engine._model_path == MODEL_LINK and can_start_on(preview, engine.args)
+        return engine if can_start else None
+
     def __init__(self, model: Model, settings: Settings) -> None:
         super().__init__(model, settings)
+        uses_ray = (
+            self.args.get("distributed_executor_backend") == "ray"
+        )  # whose workers run elsewhere
+        self._model_path = str(model.folder) if uses_ray else MODEL_LINK
         count = len(model.adapters)
         if count and not count_gpus() and self.args["max_loras"] <= count:
             raise UnexpectedEngineArg(
@@ -116,6 +131,8 @@ class VllmEngine(ServerEngine):
             "structured_outputs" in key.replace("-", "_") for key in self.settings.engine_args
         ):
             args["structured_outputs_config"] = _BOUNDED_SPACE
+        if not any("hf_overrides" in key.replace("-", "_") for key in self.settings.engine_args):
+            args["hf_overrides"] = _SAME_FOR_FINE_TUNES
         if self.model.adapters:
             args |= _lora_args(self.model)
         packed = self.model.predictor_config()
@@ -133,7 +150,23 @@ class VllmEngine(ServerEngine):
                 json.dumps({"name": name, "path": str(adapter.folder)})
                 for name, adapter in adapters
             ]
-        return ["serve", str(self.model.folder), *self.flags(self.args | own), KEY_GUARD]
+        if self.model.is_preview:
+            own["load_format"] = waiting_loader.LOAD_FORMAT
+        return ["serve", self._model_path, *self.flags(self.args | own), KEY_GUARD]
+
+    def launch(self, folder: Path, port: int) -> Launch:
+        launch = super().launch(folder, port)
+        env = {"VLLM_RPC_BASE_PATH": str(folder), **launch.env}
+        # The key guard does this one's job, and vLLM 0.26 would key its compile cache by it.
+        env.pop("VLLM_API_KEY", None)
+        if self.model.is_preview:
+            env |= install_preview(self.model, folder, folder / MODULES)
+        else:
+            (folder / MODEL_LINK).symlink_to(self.model.folder.absolute())
+        return replace(launch, env=env)
+
+    def adopt(self, early: Self, folder: Path) -> bool:
+        return self.args == early.args and hand_over(self.model, folder)
 
     def start_error(self, detail: str, log: Sequence[str]) -> CogLLMError:
         error = super().start_error(detail, log)

@@ -92,9 +92,9 @@ def _checksum(pieces: Iterable[bytes]) -> int:
     return value
 
 
-def blocks(path: Path) -> Iterator[bytes]:
+def blocks(path: Path, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(size):
             yield block
 
 

@@ -74,6 +74,8 @@ class Cache:
         self.checks: list[Callable[[], bool]] = []
         # `commit` calls these.
         self.on_success: list[Callable[[], None]] = []
+        # Gets a folder that has a model's small files, before the long work on its weights.
+        self.on_small_files: Callable[[Path], None] = lambda folder: None
         # The Hub's failure, if it made us take a copy that may lack files.
         self.outage: str | None = None
 
@@ -92,7 +94,7 @@ class Cache:
         kind: str,
         label: str,
         key: Sequence[object],
-        build: Callable[[Path], None],
+        build: Callable[[Path], object],
         origins: Sequence[str],
     ) -> Path:
         """Return the folder for `key`. If there is none, `build` fills one first.
@@ -127,7 +129,7 @@ class Cache:
             return False
         return True
 
-    def _build(self, folder: Path, build: Callable[[Path], None], *, in_full: bool) -> None:
+    def _build(self, folder: Path, build: Callable[[Path], object], *, in_full: bool) -> None:
         """Fill a staging folder, and rename it to `folder` only once it is whole."""
         staging = folder.with_suffix(".partial")
         for stale in (folder, staging):

@@ -47,6 +47,14 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
 
+    @property
+    def value_count(self) -> int:
+        """The values in its matrices, which are nearly all of its weights."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        layers = len(self.layers) * (attention + 3 * self.intermediate_size)
+        tables = self.vocab_size * (1 if self.tied_embeddings else 2)
+        return (layers + tables) * self.hidden_size
+
 
 def text_part(raw: Config) -> Config:
     """Return the config of a vision model's text part. Any other config is returned as it is."""

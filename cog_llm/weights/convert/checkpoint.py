@@ -1,8 +1,7 @@
 """Reading a checkpoint's tensors, one at a time."""
 
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ...errors import CorruptWeights
@@ -15,27 +14,36 @@ _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Checkpoint:
-    """Gives the converter each tensor, checked against the shape that the config implies."""
+    """Gives the converter each tensor, checked against the shape that the config implies.
 
-    def __init__(self, model: str, files: Sequence[Path], *, text_only: bool = False) -> None:
+    It takes the next of its files only when it needs it, since that may still be downloading.
+    """
+
+    def __init__(self, model: str, files: Iterable[Path], *, text_only: bool = False) -> None:
         self.on_read: Callable[[int], object] = lambda count: None
         self._model = model
+        self._files = iter(files)
+        self._text_only = text_only
         self._tensors: dict[str, StoredTensor] = {}
-        for path in files:
-            for name, tensor in list_tensors(path).items():
-                if not text_only:
-                    self._tensors[name] = tensor
-                elif not _VISION.match(name):
-                    self._tensors[_TEXT.sub("", name)] = tensor
-        self.value_count = sum(math.prod(tensor.shape) for tensor in self._tensors.values())
-        # Old checkpoints store the rope table, which the config determines.
-        self._unread = {name for name in self._tensors if not name.endswith("rotary_emb.inv_freq")}
+        self._unread: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
+        while name not in self._tensors and (path := next(self._files, None)):
+            self._add(path)
         return name in self._tensors
 
+    def _add(self, path: Path) -> None:
+        for stored_name, tensor in list_tensors(path).items():
+            if self._text_only and _VISION.match(stored_name):
+                continue
+            name = _TEXT.sub("", stored_name) if self._text_only else stored_name
+            self._tensors[name] = tensor
+            # Old checkpoints store the rope table, which the config determines.
+            if not name.endswith("rotary_emb.inv_freq"):
+                self._unread.add(name)
+
     def read(self, name: str, shape: Shape) -> Floats:
-        if name not in self._tensors:
+        if name not in self:
             raise CorruptWeights(f"{self._model} lacks the tensor {name}. Fetch the model again.")
         tensor = self._tensors[name]
         if tensor.dtype not in FLOAT_TYPES:
@@ -54,5 +62,7 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         """Refuse a tensor that the graph did not use, since it means a feature that we lack."""
+        for path in self._files:
+            self._add(path)
         if self._unread:
             raise unsupported(self._model, f"its tensor {min(self._unread)} is not implemented")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ...config.files import read_model_json
 from ...errors import CorruptWeights, StorageError
-from ...system.log import phase
 from ...system.telemetry import switch_off_telemetry
+from ...system.timeline import phase
 from .. import cog_vllm
 from ..cache import require_space
 from ..model import copy_files, tokenizer_files
@@ -15,7 +15,6 @@ from ..progress import ByteProgress
 from ..sources.base import Source
 from .architecture import Architecture, read_architecture, text_part
 from .checkpoint import Checkpoint
-from .shards import tensor_files
 from .vocabulary import write_vocabulary
 
 
@@ -27,16 +26,14 @@ def export_model(
     if not config:
         raise CorruptWeights(f"{source.name} has no config.json. Give the model's own folder.")
     read_architecture(source.name, config, context_length)  # a refusal comes before the download
-    names = tensor_files(source.name, source.folder, source.names)
     with tempfile.TemporaryDirectory(dir=target) as scratch:
-        folder = source.tensors(Path(scratch))
+        files = source.tensors(Path(scratch))
         # An adapter may add tokens, or untie the embeddings.
         config = read_model_json(Path(scratch, "config.json")) or config
         architecture = read_architecture(source.name, config, context_length)
-        files = [folder / name for name in names]
         text_only = text_part(config) is not config
         checkpoint = Checkpoint(source.name, files, text_only=text_only)
-        with phase("Converted"):
+        with phase("Converted", "converting the weights"):
             _convert(source.name, architecture, checkpoint, precision, target)
     config = text_part(config)
     config["max_position_embeddings"] = architecture.context_length
@@ -58,7 +55,7 @@ def _convert(
     from .graph import write_graph
 
     width = 1 if precision == "int8" else 2
-    size = checkpoint.value_count * width
+    size = architecture.value_count * width
     require_space(target, size, f"Converting {name}")
     with ByteProgress(desc=f"Converting to {precision}", total=size) as progress:
         checkpoint.on_read = lambda count: progress.update(count * width)
@@ -68,4 +65,5 @@ def _convert(
             if "ios" not in str(error):  # how C++ reports a failed write
                 raise
             raise StorageError(f"Cannot write to {target}. Free some space.") from error
+        progress.total = progress.n  # it was an estimate
     checkpoint.check_all_read()

@@ -10,7 +10,8 @@ from typing import Any
 from ...config.files import read_model_json
 from ...errors import AdapterMismatch, CorruptWeights, GenericError, UnsupportedModel
 from ...request.identity import Identity
-from ...system.log import logger, phase
+from ...system.log import logger
+from ...system.timeline import phase
 from ...text.tokenizer import has_tokenizer
 from .. import manifest
 from ..cache import Cache, storage_errors
@@ -18,6 +19,7 @@ from ..cache.checksums import sha256_of
 from ..cache.store import slug
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import (
+    MERGED_KEY,
     MORE_TEMPLATES,
     TOKENIZER_FILES,
     Kind,
@@ -31,8 +33,6 @@ from .config import CONFIG, TENSORS, AdapterConfig, cannot_merge
 
 # Raise this whenever a merge's output changes, so that cached ones are made again.
 MERGE_FORMAT = 1
-# In a merged model's config.json: the digests of its adapters, so that none is applied twice.
-MERGED_KEY = "cog_llm_merged_adapters"
 
 _PICKLED = "adapter_model.bin"
 _ADAPTER_FILES = (CONFIG, TENSORS, _PICKLED)
@@ -154,20 +154,26 @@ def merged_source(name: str, base: Source, adapter: Source, cache: Cache) -> Sou
 
     small = cache.entry("adapters", label, key, gather, origins)
 
-    def merge(target: Path, *, for_converter: bool) -> Path:
+    tensors = tensor_files(base.name, base.folder, base.names)
+
+    def merge(target: Path, *, for_converter: bool) -> list[Path]:
         from .merge import Merge
 
-        # A base that is itself a merge is cached, since both need the one scratch folder.
-        weights = base.whole() if base.base else base.tensors(target)
-        files = [weights / file for file in tensor_files(base.name, base.folder, base.names)]
-        stated = read_model_json(weights / "config.json") if base.base else base_config
+        if base.base:  # itself a merge, which is cached since both need the one scratch folder
+            weights = base.whole()
+            files = [weights / file for file in tensors]
+            stated = read_model_json(weights / "config.json")
+        else:
+            files = list(base.tensors(target))
+            stated = base_config
         stated = stated | {MERGED_KEY: read_model_json(small / "config.json")[MERGED_KEY]}
-        with phase(f"Merged {adapter.name}"):
+        with phase(f"Merged {adapter.name}", "merging the adapter"):
             Merge(files, stated, config, folder, for_converter=for_converter).write(target)
-        return target
+        return [target / file for file in tensors]
 
     def merge_whole(staging: Path) -> None:
         copy_files(_small_files(small), small, staging)
+        cache.on_small_files(staging)
         merge(staging, for_converter=False)
 
     def identity() -> Identity:
@@ -177,7 +183,6 @@ def merged_source(name: str, base: Source, adapter: Source, cache: Cache) -> Sou
     settings = dict(base.settings)
     if any(map(_is_template, tokenizer_files(adapter.folder))) or _inline_template(adapter.folder):
         settings.pop("chat_template", None)  # the adapter was trained on its own
-    tensors = tensor_files(base.name, base.folder, base.names)
     return Source(
         name,
         small,

@@ -1,4 +1,4 @@
-"""Unpacking a tarball that may be damaged or hostile, in constant memory."""
+"""Hashing and unpacking a tarball that may be damaged or hostile, in one pass and flat memory."""
 
 import bz2
 import errno
@@ -6,17 +6,23 @@ import gzip
 import lzma
 import os
 import shutil
+import sys
 import tarfile
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
 import zstandard
 
 from ...errors import BadArchive, ChecksumMismatch, brief
+from ...system.timeline import phase
 from ..cache import require_space
-from ..cache.checksums import sha256_of
+from ..cache.checksums import blocks
+from ..gguf.header import MAGIC
+from ..model import WEIGHTS_FILE
 from ..progress import ByteProgress
+from .hashing_reader import HashingReader
 
 _BUFFER = 1 << 20
 _MAX_DEPTH = 100  # making and removing folders both recurse
@@ -24,6 +30,11 @@ _EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of header whose data tar
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, ValueError)
 # What the archive's own names cause, and not the disk.
 _BAD_NAMES = (errno.EEXIST, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+
+# Creates the file for a member, given the offset and the size of its bytes in the stream.
+CreateFile = Callable[[Path, int, int], None]
+# Gets the folder of each file of weights, before that file is written.
+BeforeWeights = Callable[[Path], None]
 
 
 def _open_zstd(file: IO[bytes]) -> IO[bytes]:
@@ -39,6 +50,11 @@ _DECOMPRESSORS: dict[bytes, Any] = {
     b"\x28\xb5\x2f\xfd": _open_zstd,
     b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd starts with a skippable frame
 }
+
+
+def decompressor_for(start: bytes) -> Any:
+    """Return what opens a file that starts with these bytes, or None if it is not compressed."""
+    return next((v for k, v in _DECOMPRESSORS.items() if start.startswith(k)), None)
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -86,37 +102,87 @@ def compare_checksums(found: str, checksum: str) -> None:
         )
 
 
-def verify_checksum(path: Path, checksum: str | None) -> None:
-    if checksum:
-        compare_checksums(sha256_of(path), checksum)
-
-
-def unpack(tarball: Path, target: Path, checksum: str | None = None) -> None:
-    """Check a plain or compressed tarball, and extract it into `target`."""
+def unpack_file(
+    tarball: Path, target: Path, checksum: str | None, before_weights: BeforeWeights
+) -> None:
+    """Check and extract a tarball that is on this machine."""
     size = tarball.stat().st_size
-    with tarball.open("rb") as file:
-        start = file.read(512)
+    require_space(target, size, "Unpacking the weights")
+
+    def chunks() -> Iterator[bytes]:
+        for block in blocks(tarball, _BUFFER):
+            progress.update(len(block))
+            yield block
+
+    with (
+        phase("Unpacked", "unpacking the weights"),
+        ByteProgress(desc="Unpacking", total=size) as progress,
+    ):
+        unpack(chunks(), target, checksum, before_weights)
+
+
+def _create_empty(path: Path, offset: int, size: int) -> None:
+    require_space(path, size, f"Unpacking {brief(path.name)}")
+    path.touch()
+
+
+def unpack(
+    chunks: Iterator[bytes],
+    target: Path,
+    checksum: str | None,
+    before_weights: BeforeWeights,
+    create_file: CreateFile = _create_empty,
+    gguf_name: str | None = None,
+) -> str:
+    """Extract a plain or compressed tarball into `target` as it comes, and return its SHA-256.
+
+    What is in `target` is unverified until this returns. With `gguf_name`, a GGUF file is taken
+    too, and written under that name.
+    """
+    with HashingReader(chunks) as reader:
+        start = reader.peek(512)
         check_start(start)
-        require_space(target, size, "Unpacking the weights")
-        verify_checksum(tarball, checksum)
-        file.seek(0)
-        opener = next((v for k, v in _DECOMPRESSORS.items() if start.startswith(k)), None)
         try:
-            with ByteProgress.wrapattr(file, "read", total=size, desc="Unpacking") as counted:
-                _extract(opener(counted) if opener else counted, target)
-        except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno not in (None, *_BAD_NAMES):
-                raise
-            raise BadArchive(
-                f"The weights are not a whole tarball ({error}). Upload it again; it may be "
-                "plain, gzip, xz or zstd."
-            ) from None
+            if gguf_name and start.startswith(MAGIC):
+                create_file(target / gguf_name, 0, sys.maxsize)
+                _write(reader, target / gguf_name)
+            else:
+                _extract(reader, target, before_weights, create_file)
+        except BadArchive:
+            if checksum:  # which tells a damaged copy from a tarball that was badly made
+                compare_checksums(reader.sha256(), checksum)
+            raise
+        digest = reader.sha256()
+    if checksum:
+        compare_checksums(digest, checksum)
+    return digest
 
 
-def _extract(stream: Any, target: Path) -> None:
+def _extract(
+    reader: HashingReader, target: Path, before_weights: BeforeWeights, create_file: CreateFile
+) -> None:
+    decompress = decompressor_for(reader.peek(512))
+    try:
+        if decompress:
+            _extract_members(decompress(reader), target, before_weights, _create_empty)
+        else:
+            _extract_members(reader, target, before_weights, create_file)
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, *_BAD_NAMES):
+            raise
+        raise BadArchive(
+            f"The weights are not a whole tarball ({error}). Upload it again; it may be "
+            "plain, gzip, xz or zstd."
+        ) from None
+
+
+def _extract_members(
+    stream: Any, target: Path, before_weights: BeforeWeights, create_file: CreateFile
+) -> None:
     # Symbolic links are made last, so that no file is ever written through one.
     links: dict[Path, str] = {}
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=_BUFFER) as archive:
+    # This mode only seeks forwards here, and unlike "r|" does not copy each byte several times.
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
         for member in archive:
             path = _inside(target, member.name)
             if member.isdir():
@@ -128,7 +194,11 @@ def _extract(stream: Any, target: Path) -> None:
             elif member.islnk() and not _inside(target, member.linkname).is_dir():
                 os.link(target / member.linkname, path)
             elif member.isfile():
-                require_space(target, member.size, f"Unpacking {brief(member.name)}")
+                if WEIGHTS_FILE.fullmatch(path.name):
+                    before_weights(path.parent)
+                path.unlink(missing_ok=True)
+                create = _create_empty if member.issparse() else create_file
+                create(path, member.offset_data, member.size)
                 _write(archive.extractfile(member), path)
             else:
                 raise BadArchive(f"{brief(member.name)} in the tarball is not a file. Remove it.")
@@ -150,8 +220,7 @@ def _make_links(links: dict[Path, str], target: Path) -> None:
 
 
 def _write(content: Any, path: Path) -> None:
-    path.unlink(missing_ok=True)
-    with path.open("wb") as file:
+    with path.open("r+b") as file:  # a resumed download is reading its start from this very file
         shutil.copyfileobj(content, file, _BUFFER)
 
 

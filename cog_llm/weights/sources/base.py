@@ -1,6 +1,6 @@
 """A model's files, wherever they come from."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from ...errors import GenericError
 from ...request.identity import Identity
 from ..cache.checksums import DIGESTS
 from ..cache.store import INVENTORY
+from ..convert.shards import tensor_files
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +26,9 @@ class Source:
     whole: Callable[[], Path]
     # Returns a folder that has at least the named files.
     part: Callable[[Sequence[str]], Path]
-    # Returns a folder from which to read the weights once. It may fill the empty one that it gets.
-    tensors: Callable[[Path], Path]
+    # Gives the checkpoint's safetensors files, each once it is there, to be read once. It may write
+    # them into the empty folder that it gets.
+    tensors: Callable[[Path], Iterable[Path]]
     is_on_hub: bool = False
     is_local: bool = False  # among the user's own files
     base: "Source | None" = None  # set if this is that base with an adapter merged in
@@ -65,7 +67,7 @@ def open_folder(
         identity,
         whole=lambda: folder,
         part=lambda _: folder,
-        tensors=lambda _: folder,
+        tensors=lambda _: [folder / file for file in tensor_files(name, folder, names)],
     )
 
 

@@ -1,334 +1,204 @@
-"""Downloading one large file: with pget where it is installed, else in parallel ranges."""
+"""One large file as a stream of bytes, while its ranges arrive in parallel."""
 
 import contextlib
-import json
-import os
 import re
 import shutil
-import subprocess
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
-import httpx
-
-from ...errors import DownloadFailed, StorageError
-from ...system.log import logger, phase, size_text
-from ...system.net import is_loopback, public_url, redact
-from ...system.rate_limits import retry_after
+from ...errors import DownloadFailed
+from ...system.log import logger, size_text
+from ...system.net import public_url
 from ...system.resource_errors import Shortage, shortage_behind
+from ...system.timeline import phase
 from ..cache import require_space
-from ..gguf.naming import names_gguf
+from ..cache.disk import free_space
 from ..progress import ByteProgress
-from .archive import check_start
-from .retry import TRANSIENT_STATUSES, Retry, when_to_retry, with_retries
+from .http_file import READ_TIMEOUT, HttpFile, RemoteFile, TransientError, probe, version_of
+from .pget import read_with_pget
+from .spool import Span, Spool
 
-PART_BYTES = 32 << 20
+# Parts are a small share of the file, so that unpacking starts early and ends soon after the last.
+_PARTS = 256
+MIN_PART_BYTES = 1 << 20
+MAX_PART_BYTES = 32 << 20
 _CONNECTIONS = 8
-# Beside the file: a journal of the parts that have arrived.
-_JOURNAL = "parts"
-
-T = TypeVar("T")
-
-
-class _TransientError(Exception):
-    """A reply that another try may not get."""
-
-    def __init__(self, reason: str, status: int = 0, wait: float = 0) -> None:
-        super().__init__(reason)
-        self.status = status
-        self.wait = wait
-
-
-_RETRIED = (_TransientError, httpx.HTTPError, httpx.InvalidURL)
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteFile:
-    """What a server says about a file."""
-
-    size: int | None
-    has_ranges: bool
-    etag: str | None
-    version: str | None  # its ETag, or else its time
-    start: str  # the checksum of its first bytes
-
-    @property
-    def has_content_etag(self) -> bool:
-        """Whether its ETag changes when its bytes do.
-
-        A weak one need not. nginx and Apache join the size and the time in hex, and a time can be
-        the same for two files.
-        """
-        if not self.etag or self.etag.startswith("W/"):
-            return False
-        fields = self.etag.strip('"').split("-")
-        is_from_time = f"{self.size or 0:x}" in fields and 1 < len(fields) <= 3
-        return not is_from_time or max(map(len, fields)) >= 32
-
-    @property
-    def stamp(self) -> list[object]:
-        """What is compared to tell whether the file has changed."""
-        return [self.size, self.etag, self.start]
-
-
-def probe(url: str, *, is_quick: bool = False) -> RemoteFile:
-    """Describe the file from a request for its first bytes."""
-    with _client(url) as client:
-        return _Transfer(client, url, Path(os.devnull), is_quick=is_quick).probe()
+_PARTS_AHEAD = 16  # of the reader
+_BLOCK_BYTES = 1 << 20
+# The reader waits for every part, so a silent connection is soon replaced. Retries wait longer.
+STALL_SECONDS = 15.0
 
 
 @contextlib.contextmanager
-def downloaded(url: str, folder: Path, stamp: Sequence[object] | None = None) -> Iterator[Path]:
-    """Download the file and yield its path. It must still have the `stamp` of its probe.
+def download(url: str, folder: Path, stamp: Sequence[object] | None = None) -> Iterator["Download"]:
+    """Open the file, which must still have the `stamp` of its probe.
 
-    Parts of a download that fails stay in `folder`, for the next try.
+    If the download fails, what has arrived stays in `folder` for the next try.
     """
-    keep = False
+    logger.info("Downloading %s", public_url(url))
+    can_resume = False
     try:
-        folder.mkdir(exist_ok=True)
-        with phase("Downloaded"):
-            _download(url, folder / "file", stamp)
-        yield folder / "file"
+        with phase("Downloaded", "downloading the weights"), HttpFile(url) as file:
+            remote = file.probe()
+            if stamp and remote.stamp != stamp:
+                raise file.changed()
+            opened = Download(file, remote, folder)
+            with contextlib.closing(opened.chunks):
+                yield opened
     except Exception as error:
         # On a full disk the parts would only be in the way.
         is_transient = shortage_behind(error) in (Shortage.DESCRIPTORS, Shortage.MEMORY)
-        keep = (is_transient or isinstance(error, DownloadFailed)) and (folder / _JOURNAL).exists()
+        can_resume = is_transient or isinstance(error, DownloadFailed)
         raise
     finally:
-        if not keep:
+        if not can_resume:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _client(url: str) -> httpx.Client:
-    try:
-        direct = is_loopback(httpx.URL(url).host)
-    except httpx.InvalidURL:
-        raise DownloadFailed("The weights URL is malformed. Correct it.") from None
-    return httpx.Client(
-        follow_redirects=True,
-        timeout=httpx.Timeout(60, connect=15),
-        trust_env=not direct,
-        headers={"Accept-Encoding": "identity"},
-    )
+class Download:
+    """A file that is read once, from `chunks`."""
 
-
-def _download(url: str, path: Path, stamp: Sequence[object] | None) -> None:
-    logger.info("Downloading %s", public_url(url))
-    with _client(url) as client:
-        transfer = _Transfer(client, url, path)
-        remote = transfer.probe()
-        if stamp and remote.stamp != stamp:
-            raise _changed(url)
-        if remote.size:
-            held = path.stat().st_blocks * 512 if path.exists() else 0
-            copies = 1 if names_gguf(url) else 2
-            require_space(
-                path, copies * remote.size - held, "Downloading and unpacking the weights"
-            )
-        if not (remote.size and remote.has_ranges):
-            transfer.whole(remote.size, remote.version)
-        elif not _pget(url, path, remote.size):
-            transfer.in_parts(remote.size, remote.version)
-        elif stamp and _has_changed(url, remote):  # pget does not compare its parts' versions
-            raise _changed(url)
-
-
-def _has_changed(url: str, before: RemoteFile) -> bool:
-    try:
-        return probe(url, is_quick=True).stamp != before.stamp
-    except DownloadFailed:  # as when its signature has expired meanwhile
-        return False
-
-
-def _changed(url: str) -> DownloadFailed:
-    return DownloadFailed(f"{public_url(url)} changed during the download. Start again.")
-
-
-def _pget(url: str, path: Path, size: int) -> bool:
-    """Download with pget, if it is installed and there is nothing to resume. Say if it worked."""
-    pget = shutil.which("pget")
-    if not pget or path.with_name(_JOURNAL).exists():
-        return False
-    logger.info("Downloading %s with pget", size_text(size))
-    path.unlink(missing_ok=True)
-    # On standard input, where no other user can read a signature.
-    result = subprocess.run(
-        [pget, "multifile", "-", "--pid-file", "pget.pid"],
-        input=f"{httpx.URL(url)} {path.name}\n".encode(),
-        cwd=path.parent,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        check=False,
-    )
-    if result.returncode == 0 and path.is_file() and path.stat().st_size == size:
-        return True
-    # Its own words may quote the URL in forms that cannot be redacted safely.
-    logger.warning("pget failed (exit code %d). Downloading without it.", result.returncode)
-    path.unlink(missing_ok=True)
-    return False
-
-
-class _Transfer:
-    """Fetches one URL into `path`, whole or in parts."""
-
-    def __init__(
-        self, client: httpx.Client, url: str, path: Path, *, is_quick: bool = False
-    ) -> None:
-        self._client = client
-        self._url = url
-        self._path = path
-        self._is_quick = is_quick
-        self._abandoned = threading.Event()
+    def __init__(self, file: HttpFile, remote: RemoteFile, folder: Path) -> None:
+        self._file = file
+        self._remote = remote
+        self._folder = folder
+        self._size = remote.size or 0
+        self._part_bytes = min(max(self._size // _PARTS, MIN_PART_BYTES), MAX_PART_BYTES)
+        self._spool = None
+        if self._size and remote.has_ranges:
+            self._spool = Spool(folder, self._size, remote.version)
+        self._arrived = self._spool.arrived() if self._spool else 0
+        require_space(folder, self._size - self._arrived, "Downloading the weights")
+        # A decompressor cannot start in the middle, so resuming needs every part from the first.
+        self._keeps_parts = remote.is_compressed and free_space(folder) > 3 * self._size
         self._lock = threading.Lock()
+        self.chunks = self._read()
 
-    def probe(self) -> RemoteFile:
-        # A signed URL is signed for GET, so HEAD would be refused.
-        def attempt() -> RemoteFile:
-            with self._get("bytes=0-511") as response:
-                start = next(response.iter_raw(512), b"")
-                check_start(start)
-                total = response.headers.get("content-length", "")
-                if response.status_code == 206:
-                    total = response.headers.get("content-range", "").rpartition("/")[2]
-                return RemoteFile(
-                    size=int(total) if total.isdigit() else None,
-                    has_ranges=response.status_code == 206,
-                    etag=response.headers.get("etag"),
-                    version=_version(response),
-                    start=f"{zlib.crc32(start):08x}",
-                )
+    def create_file(self, path: Path, offset: int, size: int) -> None:
+        """Create a file that is to get `size` of the bytes as they are, from `offset` on."""
+        if self._spool and size >= self._part_bytes:
+            self._spool.link(path, offset)
+        else:
+            path.touch()
 
-        return self._retrying(attempt)
+    def _read(self) -> Generator[bytes, None, None]:
+        total = self._remote.size
+        with ByteProgress(desc="Downloading", total=total, initial=self._arrived) as progress:
+            self._progress = progress
+            if not self._spool:
+                yield from self._read_whole()
+                return
+            program = shutil.which("pget")
+            position = 0
+            if program and not self._arrived:
+                position = yield from self._read_with_pget(program)
+            yield from self._read_spans(self._spool.spans(position, self._part_bytes))
 
-    def whole(self, size: int | None, version: str | None) -> None:
-        """Fetch the file in one request, from a server that takes no ranges."""
+    def _read_with_pget(self, program: str) -> Generator[bytes, None, int]:
+        """Yield as much as pget gives, and return how much that was."""
+        logger.info("Downloading %s with pget", size_text(self._size))
+        url = self._file.url
+        position = 0
+        chunks = read_with_pget(program, url, self._part_bytes, self._folder, STALL_SECONDS)
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                position += len(chunk)
+                self._progress.update(len(chunk))
+                yield chunk
+        if (
+            position > self._size or self._has_changed()
+        ):  # pget does not compare its parts' versions
+            raise self._file.changed()
+        if position < self._size:
+            logger.warning("pget stopped after %s. Going on without it.", size_text(position))
+        return position
 
-        def attempt() -> None:
-            with (
-                self._get(None) as response,
-                self._path.open("wb") as file,
-                ByteProgress(desc="Downloading", total=size) as progress,
-            ):
-                if response.headers.get("etag", version) != version:
-                    raise _changed(self._url)
-                for data in response.iter_raw():
-                    progress.update(file.write(data))
+    def _has_changed(self) -> bool:
+        try:
+            return probe(self._file.url, is_quick=True).stamp != self._remote.stamp
+        except DownloadFailed:  # as when its signature has expired meanwhile
+            return False
 
-        self._retrying(attempt)
+    def _read_spans(self, spans: Sequence[Span]) -> Iterator[bytes]:
+        """Yield the spans' bytes in order, while the next few are fetched."""
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            fetches = (pool.submit(self._fetch, span) for span in spans)
+            ahead: deque[Future[None]] = deque(islice(fetches, _PARTS_AHEAD))
+            try:
+                for span in spans:
+                    ahead.popleft().result()
+                    ahead.extend(islice(fetches, 1))
+                    yield from span.read(_BLOCK_BYTES)
+                    if not self._keeps_parts:
+                        span.discard()
+            finally:
+                self._file.is_abandoned = True
 
-    def in_parts(self, size: int, version: str | None) -> None:
-        """Fetch the parts that are not on disk yet, several at once."""
-        journal = self._path.with_name(_JOURNAL)
-        done = self._resume(journal, size, version)
-        starts = [start for start in range(0, size, PART_BYTES) if str(start) not in done]
-        parts = [(start, min(start + PART_BYTES, size)) for start in starts]
-        left = sum(end - start for start, end in parts)
-        self._path.touch()
-        with (
-            self._path.open("r+b") as file,
-            journal.open("a", buffering=1) as log,
-            ByteProgress(desc="Downloading", total=size, initial=size - left) as progress,
-            ThreadPoolExecutor(_CONNECTIONS) as pool,
-        ):
-
-            def fetch(part: tuple[int, int]) -> None:
-                if self._abandoned.is_set():
-                    return
-                try:
-                    self._fetch_part(file.fileno(), *part, version, progress)
-                    os.fdatasync(file.fileno())
-                except BaseException:
-                    self._abandoned.set()
-                    raise
-                with self._lock:
-                    log.write(f"{part[0]}\n")
-
-            list(pool.map(fetch, parts))
-
-    def _resume(self, journal: Path, size: int, version: str | None) -> set[str]:
-        """Return the offsets of the parts on disk, after discarding those of another version.
-
-        The journal's first line names the version, and each further line a part's offset.
-        """
-        header = json.dumps([size, version, PART_BYTES])
-        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        if not (version and lines[:1] == [header] and self._path.exists()):
-            lines = [header]
-            self._path.unlink(missing_ok=True)
-        journal.write_text("\n".join([*lines, ""]))
-        return set(lines[1:])
-
-    def _fetch_part(
-        self, descriptor: int, start: int, end: int, version: str | None, progress: ByteProgress
-    ) -> None:
-        position = start
+    def _fetch(self, span: Span) -> None:
+        """Write a span's segment, unless it has arrived already."""
+        if span.has_arrived or self._file.is_abandoned:
+            return
+        position = span.start
+        timeouts = iter([STALL_SECONDS])
 
         def attempt() -> None:
             nonlocal position
-            with self._get(f"bytes={position}-{end - 1}") as response:
+            timeout = next(timeouts, READ_TIMEOUT)
+            with self._file.get(f"bytes={position}-{span.end - 1}", timeout) as response:
+                is_same = version_of(response) == self._remote.version
                 served = response.headers.get("content-range", "")
-                if _version(response) != version or not re.match(f"bytes {position}-", served):
-                    raise _changed(self._url)
+                if not (is_same and re.match(f"bytes {position}-", served)):
+                    raise self._file.changed()
                 for chunk in response.iter_raw():
-                    data = chunk[: end - position]
-                    if os.pwrite(descriptor, data, position) < len(data):
-                        raise StorageError(f"The disk of {self._path} is full. Free some space.")
-                    position += len(data)
+                    written = segment.write(chunk[: span.end - position])
+                    position += written
                     with self._lock:
-                        progress.update(len(data))
-            if position < end:
-                raise _TransientError("the reply was cut short")
+                        self._progress.update(written)
+            if position < span.end:
+                raise TransientError("the reply was cut short")
 
-        self._retrying(attempt, lambda: position)
+        with span.path.open("wb") as segment:
+            self._file.retrying(attempt, lambda: position)
 
-    @contextlib.contextmanager
-    def _get(self, byte_range: str | None) -> Iterator[httpx.Response]:
-        headers = {"Range": byte_range} if byte_range else {}
-        with self._client.stream("GET", self._url, headers=headers) as response:
-            status = response.status_code
-            if status in TRANSIENT_STATUSES:
-                raise _TransientError(f"HTTP {status}", status, retry_after(response.headers))
-            if status not in (200, 206):
-                advice = "Check the URL."
-                if status in (400, 401, 403):
-                    advice = "The file may be private, or the URL's signature may have expired."
-                raise DownloadFailed(
-                    f"{public_url(self._url)} answered with HTTP {status}. {advice}"
-                )
-            yield response
+    def _read_whole(self) -> Iterator[bytes]:
+        """Yield the file from a server that takes no ranges. A retry skips what was given."""
+        position = 0
+        crc = 0
+        reply: Iterator[bytes] | None = None
 
-    def _retrying(self, attempt: Callable[[], T], position: Callable[[], int] = lambda: 0) -> T:
-        """Call `attempt` with retries, and turn its last failure into a coded error."""
-        try:
-            return with_retries(attempt, _classify, is_quick=self._is_quick, progress=position)
-        except _RETRIED as error:
-            advice = "Check the URL and the network."
-            if isinstance(error, _TransientError) and (error.status == 429 or error.wait):
-                advice = f"The server limits requests. Try again {when_to_retry(error.wait)}."
-            reason = _describe(error)
-        # Raised outside the handler, since the library's error may quote a signed URL.
-        raise DownloadFailed(
-            f"Cannot download {public_url(self._url)} ({reason}). {advice} The next start goes on "
-            "from the parts that have arrived."
-        )
+        def next_chunk() -> bytes:
+            nonlocal reply
+            current = reply or self._request_whole(position, crc)
+            reply = None  # until it has proved to work
+            chunk = next(current, b"")
+            reply = current
+            return chunk
 
+        while chunk := self._file.retrying(next_chunk):
+            position += len(chunk)
+            crc = zlib.crc32(chunk, crc)
+            self._progress.update(len(chunk))
+            yield chunk
 
-def _classify(error: Exception) -> Retry | None:
-    if not isinstance(error, _RETRIED):
-        return None
-    wait = error.wait if isinstance(error, _TransientError) else 0
-    return Retry(f"The download was interrupted ({_describe(error)})", wait)
-
-
-def _describe(error: Exception) -> str:
-    return redact(str(error) or type(error).__name__)
-
-
-def _version(response: httpx.Response) -> str | None:
-    version: str | None = response.headers.get("etag") or response.headers.get("last-modified")
-    return version
+    def _request_whole(self, skip: int, skipped_crc: int) -> Iterator[bytes]:
+        """Yield the file after its first `skip` bytes, which must still have this checksum."""
+        version = self._remote.version
+        crc = 0
+        with self._file.get() as response:
+            if response.headers.get("etag", version) != version:
+                raise self._file.changed()
+            for chunk in response.iter_raw():
+                skipped = chunk[:skip]
+                skip -= len(skipped)
+                crc = zlib.crc32(skipped, crc)
+                if not skip and crc != skipped_crc:
+                    raise self._file.changed()
+                if len(chunk) > len(skipped):
+                    yield chunk[len(skipped) :]
+        if skip:
+            raise self._file.changed()

@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,17 @@ from typing import Any
 from ...errors import CorruptWeights, DownloadFailed
 from ...request.identity import Identity
 from ...system.log import logger
+from ...system.timeline import phase
 from .. import cog_vllm
 from ..cache.store import Cache, key_digest
 from ..convert.shards import INDEX, SINGLE, tensor_files
-from ..model import MORE_TEMPLATES, TOKENIZER_FILES, Kind
+from ..model import MORE_TEMPLATES, SMALL_SUFFIXES, TOKENIZER_FILES, Kind
 from .base import Source
 from .hub_client import Sizes, download_files, list_files
 from .versions import Address, Version, current_version, warn_of_old_copy
 
 _KIND = "hub"
 _SMALL_FILES = ("config.json", "generation_config.json", INDEX, cog_vllm.NAME, *TOKENIZER_FILES)
-_SUFFIXES = (".xml", ".engine", ".json", ".model", ".txt", ".jinja", ".tiktoken", ".py")
 _TEMPLATE = re.compile(rf"{MORE_TEMPLATES}/[^/]+\.jinja")
 _WEIGHTS = (".safetensors", ".bin", ".engine")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -77,16 +77,23 @@ class _Commit:
         key = [self._repo, self._commit, "whole", *self._templates, *self._scope]
         return self._entry(key, self._link_model)
 
-    def tensors(self, scratch: Path) -> Path:
-        """Return the folder in the Hub's cache that has the tensors."""
-        return self._download(tensor_files(self._repo, self.folder, self.sizes))[0].parent
+    def tensors(self, scratch: Path) -> Iterator[Path]:
+        return self._download_weights(tensor_files(self._repo, self.folder, self.sizes))
 
     def _entry(self, key: Sequence[object], build: Callable[[Path], None]) -> Path:
         return self._cache.entry(_KIND, self._repo, key, build, [self._repo])
 
-    def _download(self, names: Sequence[str], again: Collection[str] = ()) -> list[Path]:
+    def _download(self, names: Sequence[str], again: Collection[str] = ()) -> Iterator[Path]:
         sizes = {name: self.sizes.get(name) for name in names}
         return download_files(self._repo, self._commit, sizes, self._hub_cache, again)
+
+    def _download_weights(self, names: Sequence[str]) -> Iterator[Path]:
+        with phase("Downloaded", "downloading the weights"):
+            paths = self._download(names)
+            for _ in names[1:]:
+                yield next(paths)
+            last = next(paths)  # the phase ends here, and not when that file has been used
+        yield last
 
     def _copy_small_files(self, staging: Path) -> None:
         for path in self._download(self._small_files):
@@ -108,13 +115,17 @@ class _Commit:
         """Fetch all that an engine needs. Of weights in several formats, one is enough."""
         is_checkpoint = Kind.of(self.folder, self.sizes) is Kind.CHECKPOINT
         has_safetensors = is_checkpoint and (INDEX in self.sizes or SINGLE in self.sizes)
-        suffixes = _SUFFIXES if has_safetensors else (*_SUFFIXES, ".bin")
+        suffixes = (*SMALL_SUFFIXES, ".engine", *([] if has_safetensors else [".bin"]))
         names = [name for name in self.sizes if "/" not in name and name.endswith(suffixes)]
         if has_safetensors:
             names += tensor_files(self._repo, self.folder, self.sizes)
         if _is_partial(self.sizes) and not any(name.endswith(_WEIGHTS) for name in names):
             raise CorruptWeights(f"{self._repo} has no weights.")
-        self._link(names + self._templates, staging)
+        weights = [name for name in names if name.endswith(_WEIGHTS)]
+        self._link([name for name in names + self._templates if name not in weights], staging)
+        self._cache.on_small_files(staging)
+        with phase("Downloaded", "downloading the weights"):
+            self._link(weights, staging)
 
 
 def _is_partial(sizes: Sizes) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from .retry import (
     with_deadline,
     with_retries,
 )
+
+_FILES_AT_ONCE = 4
 
 Sizes = dict[str, int | None]  # None for a file that was found in the Hub's own cache
 
@@ -86,8 +89,11 @@ _SHOW_WAITS = _ShowWaits()
 
 def download_files(
     repo: str, commit: str, sizes: Sizes, hub_cache: Path | None, again: Collection[str] = ()
-) -> list[Path]:
-    """Return the files' paths in the Hub's cache. Those in `again` are downloaded anew."""
+) -> Iterator[Path]:
+    """Start the downloads, and yield the files' paths in the Hub's cache, in order, as they end.
+
+    Those in `again` are downloaded anew.
+    """
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
     from ..progress import ByteProgress
@@ -105,10 +111,16 @@ def download_files(
         path = Path(str(get(name)))
         return name in again or sizes[name] not in (None, path.stat().st_size) or looks_zeroed(path)
 
-    with _hub_errors(repo):
-        damaged = [name for name in sizes if name not in missing and is_damaged(name)]
-        downloads = [partial(get, name, force_download=name in damaged) for name in sizes]
-        return [Path(str(with_retries(download, _classify))) for download in downloads]
+    def download(name: str) -> Path:
+        with _hub_errors(repo):
+            is_forced = name not in missing and is_damaged(name)
+            attempt = partial(get, name, force_download=is_forced)
+            return Path(str(with_retries(attempt, _classify)))
+
+    pool = ThreadPoolExecutor(_FILES_AT_ONCE)
+    paths = pool.map(download, sizes)
+    pool.shutdown(wait=False)
+    return paths
 
 
 @contextlib.contextmanager

@@ -68,9 +68,9 @@ def _is_model_file(file: Path) -> bool:
 
 def _open_tarball(path: Path, checksum: str | None, cache: Cache) -> Source:
     def extract(staging: Path) -> None:
-        from .archive import unpack
+        from .archive import unpack_file
 
-        unpack(path, staging, checksum)
+        unpack_file(path, staging, checksum, cache.on_small_files)
 
     digest = checksum or _LocalFiles(str(path), [path], cache).sha256()
     entry = cache.entry("tarballs", "", [digest], extract, [str(path)])

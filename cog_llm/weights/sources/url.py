@@ -5,8 +5,8 @@ them. Any other file is downloaded at each start, and known by its SHA-256.
 """
 
 import re
+import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -16,9 +16,7 @@ from ...system.credentials import is_credential, without_signature
 from ...system.log import logger
 from ...system.net import public_url
 from ..cache import Cache, storage_errors
-from ..cache.checksums import sha256_of
 from ..cache.store import locked
-from ..gguf.header import is_gguf
 from ..gguf.naming import part_names, parts_of
 from .base import Source, open_unpacked
 from .retry import with_deadline
@@ -60,7 +58,7 @@ class _Url(Address):
         return self.cache.path_of(_KIND, "", key)
 
     def look_up(self) -> Version:
-        from .download import probe
+        from .http_file import probe
 
         logger.info("Looking up %s", self.name)
         remotes = [probe(part) for part in self.parts]
@@ -75,7 +73,7 @@ class _Url(Address):
         return Version(f"ETag {', '.join(etags)}", key, {"files": files})
 
     def still_has(self, version: Version) -> bool:
-        from .download import probe
+        from .http_file import probe
 
         stamps = with_deadline(lambda: [probe(part, is_quick=True).stamp for part in self.parts])
         return stamps == version.facts.get("files")
@@ -90,37 +88,29 @@ class _Url(Address):
         """Return the version's entry, and download it if the cache lacks it."""
 
         def download(staging: Path) -> None:
-            from .download import downloaded
-
             if "files" not in version.facts:
                 raise DownloadFailed(
                     f"The cached copy of {self.name} is damaged, and its server cannot be "
                     "reached. Check the URL and the network."
                 )
-            for index, stamp in enumerate(version.facts["files"]):
-                with downloaded(self.parts[index], staging.with_suffix(".download"), stamp) as file:
-                    self._store(index, file, staging)
+            self._download(staging, version.facts["files"])
 
         return self.cache.entry(_KIND, "", version.key, download, [self.name])
 
     def _download_to_identify(self) -> Version:
         """Download a file that has no usable ETag, and take its SHA-256 as its version."""
-        from .download import downloaded
-
-        def store(staging: Path) -> None:
-            for index, file in enumerate(files):
-                self._store(index, file, staging)
-
         place = self.entry_of(self.key)
-        with storage_errors(self.cache.root), locked(place), ExitStack() as stack:
-            files = [
-                stack.enter_context(downloaded(part, place.with_suffix(f".{index}.download")))
-                for index, part in enumerate(self.parts)
-            ]
-            digests = [sha256_of(file) for file in files]
-            key = digests if len(files) == 1 else [*digests, self._checksum]
-            self.cache.entry(_KIND, "", key, store, [self.name])
-        advice = f" Add #sha256={digests[0]} to its URL to skip that." if len(files) == 1 else ""
+        unpacked = place.with_suffix(".partial")
+        with storage_errors(self.cache.root), locked(place):
+            shutil.rmtree(unpacked, ignore_errors=True)
+            unpacked.mkdir()
+            try:
+                digests = self._download(unpacked, [None] * len(self.parts))
+                key = digests if len(digests) == 1 else [*digests, self._checksum]
+                self.cache.entry(_KIND, "", key, unpacked.replace, [self.name])
+            finally:
+                shutil.rmtree(unpacked, ignore_errors=True)
+        advice = f" Add #sha256={digests[0]} to its URL to skip that." if len(digests) == 1 else ""
         logger.info(
             "%s has no ETag that depends on its bytes, so each start downloads it.%s",
             self.name,
@@ -128,12 +118,18 @@ class _Url(Address):
         )
         return Version(f"sha256 {', '.join(digests)}", list(key), {})
 
-    def _store(self, index: int, file: Path, staging: Path) -> None:
-        """Put a downloaded file in its entry: a GGUF part as it is, and a tarball unpacked."""
-        from .archive import unpack, verify_checksum
+    def _download(self, target: Path, stamps: Sequence[Sequence[object] | None]) -> list[str]:
+        """Unpack a tarball into `target`, or put a GGUF file's parts there. Return each SHA-256."""
+        from .archive import unpack
+        from .download import download
 
-        if is_gguf(file):
-            verify_checksum(file, self._checksums[index])
-            file.rename(staging / part_names(len(self.parts))[index])
-        else:
-            unpack(file, staging, self._checksums[index])
+        digests = []
+        parts = zip(self.parts, stamps, self._checksums, part_names(len(self.parts)), strict=True)
+        for url, stamp, checksum, name in parts:
+            with download(url, target.with_suffix(".download"), stamp) as file:
+                on_small_files = self.cache.on_small_files
+                digest = unpack(
+                    file.chunks, target, checksum, on_small_files, file.create_file, name
+                )
+            digests.append(digest)
+        return digests

@@ -1,6 +1,12 @@
-"""What the serving process tells the worker, through a parameter of the Triton model."""
+"""What the serving process tells the worker, through a file in its run folder."""
 
+import json
+import time
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+OPTIONS_FILE = "worker.json"
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,13 @@ class WorkerOptions:
     stream_interval: float = 0.0
     logs_requests: bool = False
     prompt_lookup: bool = False
+
+    @classmethod
+    def wait_for(cls, path: Path) -> Self:
+        """Read the options. For a worker that starts early, they come once the weights are here."""
+        while not path.exists():
+            time.sleep(0.01)
+        return cls(**json.loads(path.read_text()))
 
     @property
     def speculative_tokens(self) -> int:

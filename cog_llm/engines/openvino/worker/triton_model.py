@@ -1,11 +1,11 @@
 """The Triton model: tensors to jobs, and tokens back to tensors."""
 
-import json
 import os
 import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ....structured_output.schemas import Grammar
 from ...base import EngineRequest, Logprob
 from ...triton.tensors import TENSORS
 from .job import Job
-from .options import WorkerOptions
+from .options import OPTIONS_FILE, WorkerOptions
 from .scheduler import Scheduler
 
 _FINAL = backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -96,8 +96,7 @@ class TritonPythonModel:
     """The class that Triton's Python backend loads. It hands requests to the scheduler's thread."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        parameters = json.loads(args["model_config"])["parameters"]
-        options = WorkerOptions(**json.loads(parameters["cog_llm_options"]["string_value"]))
+        options = WorkerOptions.wait_for(Path(OPTIONS_FILE))  # Triton runs in the run folder
         self._vocab_size = options.vocab_size
         # A thread that writes a grammar would otherwise cost each step several waits of 5 ms.
         sys.setswitchinterval(0.0005)
