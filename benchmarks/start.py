@@ -1,4 +1,4 @@
-"""A warm start, from the process's first instruction to its first token, in two checkouts.
+"""A warm start under Cog, from the process's first instruction to a token, in two checkouts.
 
     python -m benchmarks.start OTHER_CHECKOUT
 
@@ -20,7 +20,10 @@ from tests.support.file_server import FileServer
 from tests.support.hub import publish
 from tests.weights.test_tarballs import tarball
 
+from .cog_boot import boot_under_cog
 from .rounds import in_turns, ratios, spread
+
+SOURCES = ("url", "hub", "folder")
 
 
 class DistantServer(FileServer):
@@ -32,18 +35,10 @@ class DistantServer(FileServer):
 
 
 async def seconds_to_answer(checkout, model, cache, env):
-    command = [checkout / ".venv/bin/cog-llm", "predict", "Hi", "-i", "max_tokens=1"]
-    command += ["--model", model, "--cache-dir", cache]
-    started = time.monotonic()
-    process = await asyncio.create_subprocess_exec(
-        *command, cwd=cache, env=env, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.PIPE
-    )
-    await process.stdout.read(1)
-    seconds = time.monotonic() - started
-    _, log = await process.communicate()
-    assert process.returncode == 0, log.decode()
-    assert b"cannot be checked" not in log, log.decode()
-    return seconds
+    env = env | {"COG_LLM_MODEL": model, "COG_LLM_CACHE_DIR": cache}
+    boot = await boot_under_cog(checkout, env)
+    assert "cannot be checked" not in boot.log, boot.log
+    return boot.seconds
 
 
 async def main(arguments):
@@ -54,12 +49,12 @@ async def main(arguments):
         server.delay = arguments.delay
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         env["HF_ENDPOINT"] = server.url
-        sources = {"Hub id": "org/name", "URL": f"{server.url}/w.tar", "Folder": str(folder)}
-        for name, model in sources.items():
+        models = {"url": f"{server.url}/w.tar", "hub": "org/name", "folder": str(folder)}
+        for name in arguments.sources:
             with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
                 starts = {
-                    "ours": partial(seconds_to_answer, ROOT, model, ours, env),
-                    "other": partial(seconds_to_answer, arguments.other, model, theirs, env),
+                    "ours": partial(seconds_to_answer, ROOT, models[name], ours, env),
+                    "other": partial(seconds_to_answer, arguments.other, models[name], theirs, env),
                 }
                 await in_turns(starts, 2)  # the first fills the cache
                 times = await in_turns(starts, arguments.rounds)
@@ -70,6 +65,7 @@ async def main(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=lambda text: Path(text).absolute())
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--delay", type=float, default=0.3)
     asyncio.run(main(parser.parse_args()))
