@@ -17,9 +17,10 @@ from ..engines.registry import LAUNCHABLE, SERVERS
 from ..errors import CogLLMError
 from ..supervisor.engine_process import EngineProcess
 from ..system.process import RunFolder
-from ..system.tasks import in_background
+from ..system.tasks import in_background, in_daemon_thread
 from ..system.timeline import current_timeline
 from ..text.chat_template.renderer import ChatRenderer
+from ..text.tokenizer import from_transformers
 from ..weights.cache import Cache
 from ..weights.external_references import check_holds_only_data
 from ..weights.manifest import packed_settings
@@ -41,6 +42,7 @@ class EarlyStart:
         self._launching: asyncio.Task[None] | None = None
         self._chat: asyncio.Task[ChatRenderer | None] | None = None
         self._doing = ""
+        in_daemon_thread(lambda: from_transformers("AutoTokenizer"))  # a preview may never come
 
     def begin(self) -> None:
         """Start on the preview, now that `folder` has it."""

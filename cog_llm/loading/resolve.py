@@ -39,7 +39,7 @@ from ..weights.model import (
 from ..weights.sources.base import Source
 from .engine_choice import check_takes_adapters, choose_engine
 
-# Raise this whenever the converter's output changes, so that cached models are converted again.
+# Raise this whenever converted models would compute otherwise, so that cached ones are made again.
 CONVERTER_FORMAT = 2
 _NO_FILES = Path(os.devnull)
 _INCOMPLETE_MODEL_ERRORS = (CorruptWeights, ModelNotFound, TokenizerNotFound, UnsupportedModel)

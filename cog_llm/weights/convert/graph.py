@@ -271,10 +271,23 @@ class _Builder:
         return ops.reshape(spread, _ints([0, arch.heads, -1, arch.head_size]), True)
 
 
+def _share_small_constants(model: Any) -> None:
+    """Merge equal axes and shapes. They are a third of the nodes, which each start must compile."""
+    first: dict[tuple[object, ...], Node] = {}
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "Constant" and node.get_byte_size() <= 64:
+            values = node.get_data()
+            kept = first.setdefault((values.dtype, values.shape, values.tobytes()), node)
+            if kept is not node:
+                node.output(0).replace(kept.output(0))
+
+
 def write_graph(architecture: Architecture, tensors: Tensors, precision: str, folder: Path) -> None:
     """Build the model, and save its .xml and .bin files in `folder`."""
     path = folder / OPENVINO_GRAPH
-    ov.save_model(_Builder(architecture, tensors, precision).model(), path, compress_to_fp16=False)
+    model = _Builder(architecture, tensors, precision).model()
+    _share_small_constants(model)
+    ov.save_model(model, path, compress_to_fp16=False)
     # Without this mark, which Python cannot set on a node, f16 weights are widened at load.
     tree = ElementTree.parse(path)
     for layer in tree.iter("layer"):
