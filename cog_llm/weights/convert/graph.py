@@ -273,7 +273,7 @@ class _Builder:
 
 def _share_small_constants(model: Any) -> None:
     """Merge equal axes and shapes. They are a third of the nodes, which each start must compile."""
-    first: dict[tuple[object, ...], Node] = {}
+    first: dict[tuple[object, ...], Any] = {}
     for node in model.get_ordered_ops():
         if node.get_type_name() == "Constant" and node.get_byte_size() <= 64:
             values = node.get_data()
