@@ -12,6 +12,7 @@ from cog_llm.system.telemetry import switch_off_telemetry
 from cog_llm.text.tokenizer import Tokenizer
 
 from .support import SMOLLM2
+from .support.s3 import s3_server
 from .support.scripted_triton import ScriptedTriton
 from .support.stand_ins import StandIns, for_stand_ins
 from .support.tiny_tokenizer import write_model
@@ -93,3 +94,19 @@ def stand_ins(triton, tmp_path):
     more = ["min_p", "guided_decoding_guide", "guided_decoding_guide_type", "score_input"]
     triton.inputs = [*triton.inputs, *more]
     return StandIns(tmp_path / "servers", triton.url)
+
+
+@pytest.fixture(scope="session")
+def _s3_server(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch):
+    """A real S3 server, with its credentials in the environment."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in _s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    return _s3_server

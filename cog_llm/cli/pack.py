@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from ..config import Settings
 from ..system.log import size_text
-from ..system.net import public_url
+from ..system.net import is_in_bucket, public_url
 
 _DEPLOY = """\
-Upload it, and make a project for it:
+{first} a project for it:
   cog-llm init my-model --engine {engine} --model {quoted}{flags}
 Or in a project that you have, set in config.yaml{remove}:
   model: {url}"""
@@ -29,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Hub id, checkpoint, LoRA adapter, GGUF file, export or engine",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, help="FILE.tar, .tar.gz, .tar.xz or .tar.zst"
+        "-o",
+        "--output",
+        required=True,
+        help="FILE.tar, .tar.gz, .tar.xz or .tar.zst, here or at s3://, gs:// or az://BUCKET/",
     )
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
 
@@ -39,7 +42,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..llm import LLM
     from ..weights.pack import check_output, pack
 
-    output: Path = arguments.output
+    output: str = arguments.output
     check_output(output, overwrite=arguments.force)
     # The other engines take weights only as they are, so the weights' own kind decides.
     engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp", "openvino") else "auto"
@@ -57,9 +60,8 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"It carries these settings: {', '.join(packed.settings)}.")
     print(f"sha256: {packed.checksum}\n\nTry it:")
     print(f"  COG_WEIGHTS={shlex.quote(f'{output}{fragment}')} cog-llm predict 'Hello'")
-    _print_how_to_deploy(
-        f"https://YOUR-HOST/{quote(output.name)}{fragment}", model.engine, settings
-    )
+    url = output if is_in_bucket(output) else f"https://YOUR-HOST/{quote(Path(output).name)}"
+    _print_how_to_deploy(url + fragment, model.engine, settings)
     return 0
 
 
@@ -71,9 +73,9 @@ def _print_how_to_deploy(url: str, engine: str, settings: Settings) -> None:
     if included:
         remove = f", and remove {' and '.join(included)}, which the tarball includes"
     flags = _deployment_flags(settings)
-    print(
-        _DEPLOY.format(url=url, quoted=shlex.quote(url), engine=engine, flags=flags, remove=remove)
-    )
+    first = "Make" if is_in_bucket(url) else "Upload it, and make"
+    words = {"url": url, "quoted": shlex.quote(url), "engine": engine, "flags": flags}
+    print(_DEPLOY.format(first=first, remove=remove, **words))
     if engine not in ("openvino", "llama.cpp"):
         print(_FROM_THE_REPOSITORY.format(engine=engine))
 

@@ -48,6 +48,15 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def is_in_bucket(address: str) -> bool:
+    return address.startswith(("s3://", "gs://", "az://"))
+
+
+def is_remote(address: str) -> bool:
+    """Say whether this is the address of a file on a web server or in a bucket."""
+    return address.lower().startswith(("http://", "https://")) or is_in_bucket(address)
+
+
 def public_url(url: str) -> str:
     """Return a URL without its password and its query, where signatures go.
 

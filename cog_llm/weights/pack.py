@@ -1,27 +1,31 @@
-"""Writing the tarball that `COG_WEIGHTS` takes."""
+"""Writing a model for a deployment: the tarball that `COG_WEIGHTS` takes, or its files."""
 
+import contextlib
 import gzip
+import hashlib
 import io
 import lzma
 import re
+import shutil
 import tarfile
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Self
 
 import zstandard
-from tqdm.utils import CallbackIOWrapper
 
 from ..config import Settings
 from ..config.files import read_text
 from ..config.packed import CHAT_TEMPLATE_FILE, settings_to_pack, with_packed
-from ..errors import InvalidArgument
+from ..errors import CorruptWeights, InvalidArgument
+from ..system.net import is_in_bucket
 from . import manifest
 from .cache import require_space, storage_errors
-from .cache.checksums import sha256_of
+from .cache.checksums import blocks
 from .model import WEIGHTS_FILE, Kind, Model, more_templates, tokenizer_files
 from .progress import ByteProgress
 from .sources.local import TRAINING_STATE
@@ -37,6 +41,7 @@ _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
     ),
 }
 _TARBALL_SUFFIXES = tuple(suffix for suffixes in _COMPRESSORS for suffix in suffixes)
+_BLOCK_BYTES = 1 << 20
 # A trainer's logs and checkpoints. These and its training_args.bin can hold its tokens.
 _TRAINING_FOLDER = re.compile(r"(checkpoint-\d+|runs|wandb|mlruns)/")
 
@@ -50,40 +55,99 @@ class Packed:
     settings: list[str]  # the names of those that it carries
 
 
-def check_output(output: Path, *, overwrite: bool) -> None:
-    """Refuse an output path that cannot be written, before any long work."""
-    if not output.name.endswith(_TARBALL_SUFFIXES):
+def check_output(output: str, *, overwrite: bool) -> None:
+    """Refuse a path or a bucket's address that cannot be written, before any long work."""
+    if not output.endswith(_TARBALL_SUFFIXES):
         raise InvalidArgument(f"The output must end in one of {', '.join(_TARBALL_SUFFIXES)}.")
-    if not output.parent.is_dir():
-        raise InvalidArgument(f"The folder {output.parent} does not exist. Create it first.")
-    if output.is_dir() or (output.exists() and not overwrite):
-        raise InvalidArgument(f"{output} exists. Choose another name, or add --force.")
+    if is_in_bucket(output):
+        from .sources.buckets import check_is_free
+
+        return check_is_free(output, overwrite=overwrite)
+    if "://" in output:
+        raise InvalidArgument("The output must be a path, or start with s3://, gs:// or az://.")
+    path = Path(output)
+    if not path.parent.is_dir():
+        raise InvalidArgument(f"The folder {path.parent} does not exist. Create it first.")
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise InvalidArgument(f"{path} exists. Choose another name, or add --force.")
+    return None
 
 
-def pack(model: Model, output: Path, settings: Settings | None = None) -> Packed:
+def pack(model: Model, output: Path | str, settings: Settings | None = None) -> Packed:
     """Write the model, with the settings that describe it. The same files give the same bytes."""
-    settings = with_packed(settings or Settings(), model.settings)
-    carried = settings_to_pack(settings)
-    if model.kind is Kind.TENSORRT:
-        EngineBuild.read(model).check_files(model)
-    staged = output.with_name(f".{output.name}.partial")
-    compress = next(v for k, v in _COMPRESSORS.items() if output.name.endswith(k))
+    contents = _Contents.of(model, settings)
+    compress = next(v for k, v in _COMPRESSORS.items() if str(output).endswith(k))
+    digest = hashlib.sha256()
+    size = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal size
+        for chunk in _compressed(_tar_blocks(contents), compress):
+            digest.update(chunk)
+            size += len(chunk)
+            yield chunk
+
+    if is_in_bucket(str(output)):
+        from .sources.buckets import upload
+
+        upload(str(output), chunks(), contents.size)
+    else:
+        with _staged(Path(output), contents.size) as staged, staged.open("wb") as file:
+            file.writelines(chunks())
+    return Packed(size, digest.hexdigest(), contents.settings)
+
+
+def bake(model: Model, folder: Path, settings: Settings) -> int:
+    """Write a new folder with what the model's tarball would hold, and return its size."""
+    contents = _Contents.of(model, settings)
+    with _staged(folder, contents.size) as staged:
+        staged.mkdir()
+        (staged / manifest.NAME).write_bytes(contents.listing)
+        for name, path in contents.files.items():
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, staged / name)
+    return contents.size
+
+
+@contextlib.contextmanager
+def _staged(output: Path, size: int) -> Iterator[Path]:
+    """Yield where to write a file or a folder, which takes the place of `output` once whole."""
     with storage_errors(output.parent):
-        files = _files(model)
-        if settings.chat_template:
-            read_text(settings.chat_template)  # which names a file that cannot be read
-            files[CHAT_TEMPLATE_FILE] = settings.chat_template
-        sizes = {name: files[name].stat().st_size for name in _small_files_first(files)}
-        require_space(output.parent, sum(sizes.values()), f"Writing {output.name}")
-        listing = manifest.manifest_bytes(model.identity, model.engine, carried, sizes)
-        try:
-            with staged.open("wb") as file, compress(file) as stream:
-                _write(stream, listing, files, sizes)
-            checksum = sha256_of(staged)
+        require_space(output.parent, size, f"Writing {output.name}")
+        with tempfile.TemporaryDirectory(".partial", ".", output.parent) as scratch:
+            staged = Path(scratch, output.name)
+            yield staged
             staged.replace(output)
-        finally:
-            staged.unlink(missing_ok=True)
-    return Packed(output.stat().st_size, checksum, list(carried))
+
+
+@dataclass(frozen=True, slots=True)
+class _Contents:
+    """What goes into a tarball."""
+
+    listing: bytes  # the manifest
+    files: dict[str, Path]  # by their names there, in order
+    sizes: dict[str, int]
+    settings: list[str]  # the names of those that it carries
+
+    @classmethod
+    def of(cls, model: Model, settings: Settings | None) -> Self:
+        settings = with_packed(settings or Settings(), model.settings)
+        carried = settings_to_pack(settings)
+        if model.kind is Kind.TENSORRT:
+            EngineBuild.read(model).check_files(model)
+        with storage_errors(model.folder):
+            files = _files(model)
+            if settings.chat_template:
+                read_text(settings.chat_template)  # which names a file that cannot be read
+                files[CHAT_TEMPLATE_FILE] = settings.chat_template
+            files = {name: files[name] for name in _small_files_first(files)}
+            sizes = {name: path.stat().st_size for name, path in files.items()}
+        listing = manifest.manifest_bytes(model.identity, model.engine, carried, sizes)
+        return cls(listing, files, sizes, list(carried))
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes.values())
 
 
 def _files(model: Model) -> dict[str, Path]:
@@ -116,20 +180,37 @@ def _belongs(name: str) -> bool:
     )
 
 
-def _write(
-    stream: IO[bytes], listing: bytes, files: dict[str, Path], sizes: dict[str, int]
-) -> None:
-    def header(name: str, size: int) -> tarfile.TarInfo:
-        info = tarfile.TarInfo(name)
-        info.size = size
-        return info
+def _tar_blocks(contents: _Contents) -> Iterator[bytes]:
+    """Yield the plain tarball in pieces. tarfile would write each file in one call."""
+    yield from _member(manifest.NAME, len(contents.listing), [contents.listing])
+    with ByteProgress(desc="Packing", total=contents.size) as progress:
+        for name, path in contents.files.items():
+            with storage_errors(path):
+                for block in _member(name, contents.sizes[name], blocks(path, _BLOCK_BYTES)):
+                    progress.update(min(len(block), contents.size - progress.n))
+                    yield block
+    yield bytes(2 * tarfile.BLOCKSIZE)
 
-    with (
-        ByteProgress(desc="Packing", total=sum(sizes.values())) as progress,
-        tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 16) as archive,
-    ):
-        archive.addfile(header(manifest.NAME, len(listing)), io.BytesIO(listing))
-        for name, size in sizes.items():
-            with files[name].open("rb") as content:
-                counted = CallbackIOWrapper(progress.update, content, "read")
-                archive.addfile(header(name, size), cast("IO[bytes]", counted))
+
+def _member(name: str, size: int, content: Iterable[bytes]) -> Iterator[bytes]:
+    header = tarfile.TarInfo(name)
+    header.size = size
+    yield header.tobuf()
+    left = size
+    for block in content:
+        left -= len(block)
+        yield block
+    if left:
+        raise CorruptWeights(f"{name} changed while it was being packed. Pack it again.")
+    yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def _compressed(pieces: Iterable[bytes], compress: Callable[[IO[bytes]], Any]) -> Iterator[bytes]:
+    buffer = io.BytesIO()
+    with compress(buffer) as stream:
+        for piece in pieces:
+            stream.write(piece)
+            yield buffer.getvalue()
+            buffer.seek(0)
+            buffer.truncate()
+    yield buffer.getvalue()

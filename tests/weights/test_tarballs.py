@@ -395,7 +395,9 @@ def test_pget_is_used_where_it_is_installed_and_its_failure_or_stall_is_survived
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("s3://bucket/w.tar", "E1000.*'s3'"),
+        ("ftp://host/w.tar", "E1000.*'ftp'"),
+        ("s3://bucket", "E1300.*s3://BUCKET/FILE"),
+        ("gs://bucket/folder/", "E1300.*gs://BUCKET/FILE"),
         ("missing.tar", "E1000.*nothing at"),
         ("/no/such/folder", "E1000.*nothing at"),
         ("https://example.com/w.tar#sha256=abc", "E1300.*64 hex"),

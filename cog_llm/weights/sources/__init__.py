@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from ...config import Settings
 from ...errors import GenericError, InvalidConfig, brief
-from ...system.net import public_url
+from ...system.net import is_remote, public_url
 from ..cache import Cache
 from ..gguf.naming import SUFFIX, split_choice
 from .base import Source
@@ -23,14 +23,15 @@ def open_source(
 ) -> Source:
     """Open what a setting such as `model` names, by whether it is a URL, a Hub id or a path."""
     location, checksum = _split_checksum(spec)
-    if re.match(r"https?://", location, re.I):
+    if is_remote(location):
         source = open_url(location, checksum, cache)
     elif location.startswith("file://"):
         source = open_path(Path(unquote(urlsplit(location).path)), checksum, cache)
     elif "://" in public_url(location):
         scheme = public_url(location).partition("://")[0]
         raise GenericError(
-            f"Weights cannot come from {brief(scheme)} URLs. Use an https URL, a path or a Hub id."
+            f"Weights cannot come from {brief(scheme)} URLs. Use an https, s3, gs or az URL, a "
+            "path or a Hub id."
         )
     elif is_hub_id(spec):
         repo, _ = split_choice(spec)

@@ -1,7 +1,6 @@
 """One large file as a stream of bytes, while its ranges arrive in parallel."""
 
 import contextlib
-import re
 import shutil
 import threading
 import zlib
@@ -13,14 +12,15 @@ from pathlib import Path
 
 from ...errors import DownloadFailed
 from ...system.log import logger, size_text
-from ...system.net import public_url
+from ...system.net import is_in_bucket, public_url
 from ...system.resource_errors import Shortage, shortage_behind
 from ...system.timeline import phase
 from ..cache import require_space
 from ..cache.disk import free_space
 from ..progress import ByteProgress
-from .http_file import READ_TIMEOUT, HttpFile, RemoteFile, TransientError, probe, version_of
+from .http_file import HttpFile
 from .pget import read_with_pget
+from .remote_file import READ_TIMEOUT, FileFacts, RemoteFile, TransientError
 from .spool import Span, Spool
 
 # Parts are a small share of the file, so that unpacking starts early and ends soon after the last.
@@ -34,6 +34,20 @@ _BLOCK_BYTES = 1 << 20
 STALL_SECONDS = 15.0
 
 
+def open_remote(url: str, *, is_quick: bool = False) -> RemoteFile:
+    if is_in_bucket(url):
+        from .buckets import BucketFile
+
+        return BucketFile(url, is_quick=is_quick)
+    return HttpFile(url, is_quick=is_quick)
+
+
+def probe(url: str, *, is_quick: bool = False) -> FileFacts:
+    """Describe the file from a request for its first bytes."""
+    with open_remote(url, is_quick=is_quick) as file:
+        return file.probe()
+
+
 @contextlib.contextmanager
 def download(url: str, folder: Path, stamp: Sequence[object] | None = None) -> Iterator["Download"]:
     """Open the file, which must still have the `stamp` of its probe.
@@ -43,7 +57,7 @@ def download(url: str, folder: Path, stamp: Sequence[object] | None = None) -> I
     logger.info("Downloading %s", public_url(url))
     can_resume = False
     try:
-        with phase("Downloaded", "downloading the weights"), HttpFile(url) as file:
+        with phase("Downloaded", "downloading the weights"), open_remote(url) as file:
             remote = file.probe()
             if stamp and remote.stamp != stamp:
                 raise file.changed()
@@ -63,7 +77,7 @@ def download(url: str, folder: Path, stamp: Sequence[object] | None = None) -> I
 class Download:
     """A file that is read once, from `chunks`."""
 
-    def __init__(self, file: HttpFile, remote: RemoteFile, folder: Path) -> None:
+    def __init__(self, file: RemoteFile, remote: FileFacts, folder: Path) -> None:
         self._file = file
         self._remote = remote
         self._folder = folder
@@ -95,7 +109,7 @@ class Download:
                 return
             program = shutil.which("pget")
             position = 0
-            if program and not self._arrived:
+            if program and not self._arrived and isinstance(self._file, HttpFile):
                 position = yield from self._read_with_pget(program)
             yield from self._read_spans(self._spool.spans(position, self._part_bytes))
 
@@ -149,16 +163,11 @@ class Download:
         def attempt() -> None:
             nonlocal position
             timeout = next(timeouts, READ_TIMEOUT)
-            with self._file.get(f"bytes={position}-{span.end - 1}", timeout) as response:
-                is_same = version_of(response) == self._remote.version
-                served = response.headers.get("content-range", "")
-                if not (is_same and re.match(f"bytes {position}-", served)):
-                    raise self._file.changed()
-                for chunk in response.iter_raw():
-                    written = segment.write(chunk[: span.end - position])
-                    position += written
-                    with self._lock:
-                        self._progress.update(written)
+            for chunk in self._file.read((position, span.end), self._remote.version, timeout):
+                written = segment.write(chunk[: span.end - position])
+                position += written
+                with self._lock:
+                    self._progress.update(written)
             if position < span.end:
                 raise TransientError("the reply was cut short")
 
@@ -187,18 +196,14 @@ class Download:
 
     def _request_whole(self, skip: int, skipped_crc: int) -> Iterator[bytes]:
         """Yield the file after its first `skip` bytes, which must still have this checksum."""
-        version = self._remote.version
         crc = 0
-        with self._file.get() as response:
-            if response.headers.get("etag", version) != version:
+        for chunk in self._file.read(None, self._remote.version):
+            skipped = chunk[:skip]
+            skip -= len(skipped)
+            crc = zlib.crc32(skipped, crc)
+            if not skip and crc != skipped_crc:
                 raise self._file.changed()
-            for chunk in response.iter_raw():
-                skipped = chunk[:skip]
-                skip -= len(skipped)
-                crc = zlib.crc32(skipped, crc)
-                if not skip and crc != skipped_crc:
-                    raise self._file.changed()
-                if len(chunk) > len(skipped):
-                    yield chunk[len(skipped) :]
+            if len(chunk) > len(skipped):
+                yield chunk[len(skipped) :]
         if skip:
             raise self._file.changed()

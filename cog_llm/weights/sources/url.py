@@ -58,7 +58,7 @@ class _Url(Address):
         return self.cache.path_of(_KIND, "", key)
 
     def look_up(self) -> Version:
-        from .http_file import probe
+        from .download import probe
 
         logger.info("Looking up %s", self.name)
         remotes = [probe(part) for part in self.parts]
@@ -73,7 +73,7 @@ class _Url(Address):
         return Version(f"ETag {', '.join(etags)}", key, {"files": files})
 
     def still_has(self, version: Version) -> bool:
-        from .http_file import probe
+        from .download import probe
 
         stamps = with_deadline(lambda: [probe(part, is_quick=True).stamp for part in self.parts])
         return stamps == version.facts.get("files")
