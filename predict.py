@@ -57,7 +57,7 @@ class Predictor(BasePredictor):
             ge=-1,
             default=None,
         ),
-        stop_sequences: str | None = Input(
+        stop_sequences: str | list[str] | None = Input(
             description="Comma-separated texts that end the answer, such as '<end>,<stop>'. Defaults to the deployment's.",
             default=None,
         ),
@@ -125,7 +125,7 @@ class Predictor(BasePredictor):
             description="Functions that the model may call, in OpenAI's format: a list, or its JSON text. In Cog's output, each call is JSON between <tool_call> tags.",
             default=None,
         ),
-        tool_choice: str | None = Input(
+        tool_choice: str | dict | None = Input(  # type: ignore[type-arg]
             description="auto (the default), none, required, or the name of a function to call.",
             default=None,
         ),

@@ -259,6 +259,8 @@ class TokenizerNotFound(UserError, code="E1305"):
 class DownloadFailed(UserError, code="E1306"):
     """The weights could not be downloaded."""
 
+    is_refusal = False  # the server was reached, and said no
+
 
 class ChecksumMismatch(UserError, code="E1307"):
     """The tarball does not match its `#sha256=`."""

@@ -20,6 +20,7 @@ from .loading.engine_choice import check_machine, with_model
 from .loading.prepare import current_cached_model, prepare_model
 from .request.keywords import InputArguments
 from .request.results import Completion, ModelInfo, Prompt, ReplicaStatus, Status
+from .sizing.survey import Survey
 from .system.log import logger
 from .system.resource_errors import raise_descriptor_limit
 from .system.tasks import in_turn
@@ -311,6 +312,15 @@ class LLM:
     async def weights(self) -> Model:
         """Download and convert the weights if need be, and return them. No engine starts."""
         return self._started.model if self._started else await prepare_model(self.settings)
+
+    async def survey(self, *, for_image: bool = False) -> Survey:
+        """Check and size the model from its small files. This machine need not have its engine.
+
+        With `for_image`, `engine: auto` is what the weights need, and not what this machine has.
+        """
+        from .loading.survey import survey
+
+        return await asyncio.to_thread(survey, self.settings, for_image=for_image)
 
     async def inspect(self, *, download: bool = True) -> ModelInfo | None:
         """Check the settings against the machine and the weights, without starting the engine.

@@ -13,20 +13,20 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cog_llm.cog.scaffold import wheel
 from cog_llm.cog.scaffold.files import WHEEL
 from cog_llm.cog.scaffold.wheel import wheel_bytes
-from cog_llm.cog.server import _wait_until_ready
 from cog_llm.cog.streaming import KNOWN_VERSION
 from cog_llm.engines.registry import LAUNCHABLE
 from cog_llm.system import package_data
-from cog_llm.system.net import free_port
-from cog_llm.system.process import Child, RunFolder
 
 from . import reference
 from .support import ROOT, SMOLLM2
 from .support.cog_client import CogClient
 from .support.file_server import FileServer
 from .support.gpu_machine import GpuMachine, write_engine
+from .support.hub import publish
+from .support.image_command import as_its_image, train, weights_of
 from .support.processes import Server, assert_refused, run_cli
 from .support.tiny_adapters import write_adapter, write_smollm2_adapter
 
@@ -83,8 +83,8 @@ async def test_an_install_from_git_runs_from_another_folder(tmp_path, venv, sour
 
 
 def test_a_built_wheel_has_the_same_files_as_a_projects_wheel(tmp_path, source):
-    def package_files(wheel):
-        with zipfile.ZipFile(wheel) as archive:
+    def package_files(file):
+        with zipfile.ZipFile(file) as archive:
             return {n: archive.read(n) for n in archive.namelist() if n.startswith("cog_llm/")}
 
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=source)
@@ -118,17 +118,61 @@ async def test_from_init_to_a_tuned_reply_streamed_from_a_packed_url(tmp_path, v
     assert names[: names.index("metric")].count("output") > 3
     assert "".join(seen[-1][1]["output"]) == row["text"].upper()
 
-    port = free_port()
-    env |= {"PATH": f"{programs}:{os.defpath}", "PORT": str(port)}
-    env["COG_PREDICT_TYPE_STUB"] = yaml.safe_load((project / "cog.yaml").read_text())["run"]
-    command = [programs / "python", "-m", "cog.server.http", "--host", "127.0.0.1"]
-    image = Child(command, RunFolder(), env=env, cwd=project)
-    cog = CogClient(f"http://127.0.0.1:{port}")
-    try:
-        await _wait_until_ready(image, str(cog.http.base_url))
+    async with as_its_image(project, programs, env) as cog:
         assert await cog.text(prompt=row["prompt"]) == row["text"]
-    finally:
-        await image.stop()
+
+
+def commands_under(heading):
+    """The cog-llm commands in one section of the walk, as a script."""
+    page = (ROOT / "docs" / "deploying.md").read_text()
+    section = re.split(r"^#+ ", page.partition(f"# {heading}\n")[2], flags=re.M)[0]
+    lines = "".join(re.findall(r"^```sh\n(.*?)^```", section, re.M | re.S)).splitlines()
+    commands = [line for line in lines if line.startswith(("cog-llm ", "cd "))]
+    assert commands, heading
+    return "\n".join(commands)
+
+
+@pytest.mark.slow
+async def test_the_walk_runs_as_written_for_each_of_its_three_ways(tmp_path, venv, tiny_model, s3):
+    (tmp_path / wheel.NAME).write_bytes(wheel_bytes())
+    programs = install_only(venv, tmp_path / wheel.NAME, "-r", ROOT / "requirements.txt")
+    adapter = write_adapter(tmp_path / "my-adapter", base="org/name")
+    greedy = {"prompt": "Why is the sky blue?", "temperature": 0, "max_tokens": 12}
+
+    check = commands_under("3. Check it")
+
+    def walk(*commands):
+        script = "\n".join(commands).replace("YOUR-BUCKET", "public")
+        script = script.replace("https://YOUR-HOST", f"{s3.url}/public")
+        script = script.replace("OWNER/BASE", "org/name")
+        result = run_cli("-ec", script, command=["sh"], env=env)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    async def reply_of_the_image(**variables):
+        bare = {"HOME": str(tmp_path / "container"), "HF_HUB_OFFLINE": "1"} | variables
+        async with as_its_image(tmp_path / "my-model", programs, bare) as cog:
+            prediction = await cog.predict(**greedy)
+        shutil.rmtree(tmp_path / "my-model")
+        assert re.search(r"Weights: .* adapter \S*my-adapter", prediction["logs"])
+        return prediction["output"]
+
+    with FileServer() as hub:
+        publish(hub, tiny_model)
+        publish(hub, adapter, repo="org/my-adapter")
+        env = {"PATH": f"{programs}:{os.defpath}", "HF_ENDPOINT": hub.url}
+        env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "COG_LLM_DEFAULTS": "{max_tokens: 4}"}
+        walk(commands_under("1. Try it"), commands_under("In the image"), check)
+        baked = await reply_of_the_image()
+        pack, init = commands_under("At a URL").splitlines()
+        digest = re.search(r"model: s3://public/tuned.tar#sha256=(\w+)", walk(pack))[1]
+        walk(init.replace("DIGEST", digest), check)
+        fetched = await reply_of_the_image()
+        walk(commands_under("Through a training"))
+        async with as_its_image(tmp_path / "my-model", programs, env, "train") as cog:
+            hub.files["/weights.tar"] = weights_of(await train(cog, model="org/my-adapter"))
+        trained = await reply_of_the_image(COG_WEIGHTS=f"{hub.url}/weights.tar")
+    assert "".join(baked) == "".join(fetched) == "".join(trained)
 
 
 @pytest.mark.slow

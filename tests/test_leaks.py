@@ -15,7 +15,7 @@ from cog_llm import LLM, Settings, errors
 from cog_llm.cog.scaffold import files as scaffold
 from cog_llm.cog.scaffold.templates import EXAMPLE_CONFIG
 from cog_llm.system import package_data
-from cog_llm.system.net import public_url, redact
+from cog_llm.system.net import free_port, public_url, redact
 
 from .support import ROOT
 from .support.file_server import FileServer
@@ -152,8 +152,10 @@ def test_init_writes_no_secret(flags):
 
 
 def test_init_takes_a_signed_url_on_purpose_and_doctor_sees_a_secret_that_was_added(monkeypatch):
-    assert call_cli("init", "q", "--model", "https://example.com/m?id=7&download=1").returncode == 0
-    assert call_cli("init", "p", "--model", SIGNED, "--allow-signed-url").returncode == 0
+    closed = f"https://127.0.0.1:{free_port()}"  # init and doctor look for the small files
+    assert call_cli("init", "q", "--model", f"{closed}/m?id=7&download=1").returncode == 0
+    signed = SIGNED.replace("https://example.com", closed)
+    assert call_cli("init", "p", "--model", signed, "--allow-signed-url").returncode == 0
     monkeypatch.chdir("p")
     for name in (".gitignore", ".dockerignore"):
         assert ".env" in Path(name).read_text().splitlines()

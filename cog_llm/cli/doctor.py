@@ -1,15 +1,20 @@
-"""Say which engines this machine can run, and whether the config and the weights fit."""
+"""Say which engines run here, whether the config and the weights fit, and what they need."""
 
 import argparse
 import os
 import platform
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config import Settings
 from ..errors import CogLLMError, RequestRefused, UnsupportedOption
 from ..system.log import size_text
 from ..system.net import public_url
+from .report import line, only_warnings, report_survey
+
+if TYPE_CHECKING:
+    from ..llm import LLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +36,7 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if arguments.run:
             return await _report_checks(settings)
     except CogLLMError as error:
-        _line("problem", str(error))
+        line("problem", str(error))
         return 1
     return 0
 
@@ -50,22 +55,18 @@ async def _report_checks(settings: Settings) -> int:
                 passed = await check(llm)
                 reason = ""
             except UnsupportedOption as error:
-                _line("not offered", f"{name} ({error.param})")
+                line("not offered", f"{name} ({error.param})")
                 continue
             except CogLLMError as error:
                 # We know what our own engines take, but not what a hosted API does.
                 if isinstance(error, RequestRefused) and llm.info.engine == "remote":
-                    _line("not offered", f"{name} ({error})")
+                    line("not offered", f"{name} ({error})")
                     continue
                 passed = False
                 reason = f" ({error})"
             failures += not passed
-            _line("ok" if passed else "FAILED", name + reason)
+            line("ok" if passed else "FAILED", name + reason)
     return 1 if failures else 0
-
-
-def _line(label: str, text: object) -> None:
-    print(f"  {label:<14}{text}", flush=True)
 
 
 def _report_machine(settings: Settings) -> None:
@@ -74,12 +75,12 @@ def _report_machine(settings: Settings) -> None:
     from ..weights.cache import free_space
 
     print("Machine")
-    _line("python", f"{platform.python_version()} on {platform.machine()}")
-    _line("cores", cpu_quota() or len(os.sched_getaffinity(0)))
-    _line("memory", f"{size_text(available_memory())} free")
-    _line("GPUs", count_gpus())
-    _line("cache", f"{settings.cache_root} ({size_text(free_space(settings.cache_root))} free)")
-    _line("pget", shutil.which("pget") or "not installed; tarballs download without it")
+    line("python", f"{platform.python_version()} on {platform.machine()}")
+    line("cores", cpu_quota() or len(os.sched_getaffinity(0)))
+    line("memory", f"{size_text(available_memory())} free")
+    line("GPUs", count_gpus())
+    line("cache", f"{settings.cache_root} ({size_text(free_space(settings.cache_root))} free)")
+    line("pget", shutil.which("pget") or "not installed; tarballs download without it")
 
 
 def _report_engines(settings: Settings) -> None:
@@ -88,7 +89,7 @@ def _report_engines(settings: Settings) -> None:
     print("\nEngines")
     for name in LAUNCHABLE:
         problem = lack(name, settings)
-        _line(name, f"cannot run. {problem}" if problem else "can run")
+        line(name, f"cannot run. {problem}" if problem else "can run")
 
 
 def _report_predictor(settings: Settings) -> None:
@@ -96,41 +97,60 @@ def _report_predictor(settings: Settings) -> None:
     from ..cog.scaffold.checks import image_problems
 
     project = Project.load(Path.cwd())
-    _line("predictor", project)
+    line("predictor", project)
     for warning in (*project.warnings(settings), *image_problems(Path.cwd(), settings)):
-        _line("warning", warning)
+        line("warning", warning)
     project.check(settings)
+
+
+async def _report_survey(llm: "LLM") -> bool:
+    """Check and size the model from its small files. Say whether only an image can run it."""
+    from ..cog.project import COG_CONFIG
+    from ..cog.scaffold.checks import gated_advice
+    from ..engines.registry import engine_of, lack
+
+    is_project = Path(COG_CONFIG).is_file()
+    with only_warnings():
+        survey = await llm.survey(for_image=is_project)
+    report_survey(survey, llm.settings)
+    for name in survey.gated:
+        line("warning", gated_advice(name))
+    engine = survey.engine or engine_of(llm.settings)
+    has_image = is_project and any(Path.cwd().glob("Dockerfile*"))
+    return has_image and engine != "auto" and lack(engine, llm.settings) is not None
 
 
 async def _report_deployment(settings: Settings, *, download: bool) -> None:
     from ..llm import LLM
 
     llm = LLM(settings)
-    _line("model", public_url(str(llm.settings.model)))
+    line("model", public_url(str(llm.settings.model)))
+    if not settings.engine_url and await _report_survey(llm) and not download:
+        line("result", "nothing is wrong that this machine can check. The image has the engine")
+        return
     info = await llm.inspect(download=download)
     if info is None:
-        _line(
-            "weights",
-            "not checked: the current ones are not yet downloaded or converted. Add --download.",
+        line(
+            "not checked", "the weights, which are not yet downloaded or converted. Add --download."
         )
         return
-    _line("weights", info.weights)
-    _line("identity", info.identity)
+    line("weights", info.weights)
+    line("identity", info.identity)
     for name in info.merged:
-        _line("adapter", f"{name}, merged in")
+        line("adapter", f"{name}, merged in")
     if info.loras:
-        _line("loras", ", ".join(info.loras))
+        line("loras", ", ".join(info.loras))
     for name, identity in info.lora_identities.items():
-        _line("", f"{name}: {identity}")
-    _line("engine", info.engine)
+        line("", f"{name}: {identity}")
+    line("engine", info.engine)
     if info.tokenizer is None:
-        _line("result", "the config is valid. Add --run to try the API")
+        line("result", "the config is valid. Add --run to try the API")
         return
-    _line("context", f"{info.context_length} tokens; prompts of up to {info.max_prompt}")
+    line("context", f"{info.context_length} tokens; prompts of up to {info.max_prompt}")
     chats = info.has_chat_template and not info.prompt_template
-    _line("prompts", "the chat template" if chats else repr(info.prompt_template or "{prompt}"))
-    _line("replies", info.reply_format)
+    line("prompts", "the chat template" if chats else repr(info.prompt_template or "{prompt}"))
+    line("replies", info.reply_format)
     if not info.reads_calls:
-        _line("warning", "this model's tool calls may come back as text: set response_template")
-    _line("end tokens", ", ".join(map(str, info.end_ids)) or "none: set end_ids")
-    _line("result", "the config and the weights fit together")
+        line("warning", "this model's tool calls may come back as text: set response_template")
+    line("end tokens", ", ".join(map(str, info.end_ids)) or "none: set end_ids")
+    line("result", "the config and the weights fit together")

@@ -1,9 +1,10 @@
 """Write a Cog project for your model, ready to build and push."""
 
 import argparse
+import asyncio
 import os
-import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,37 @@ from ..config import DEFAULT_MODEL, Settings, load_settings
 from ..config.files import read_model_json
 from ..config.load import config_in
 from ..config.settings import DEFAULT_GGUF, SETTINGS
-from ..errors import InvalidArgument
-from ..system.log import logger
+from ..errors import InvalidArgument, ModelGated
+from ..sizing.survey import Survey
+from ..system.log import logger, size_text
 from ..system.net import public_url
 from ..weights.cache import storage_errors
 from ..weights.lora.config import CONFIG
 from ..weights.sources import is_hub_id
+from .report import only_warnings, report_survey
 
+# What a baked model has in its files.
+_BAKED_IN = ("model", "revision", "tokenizer", "lora", "precision", "chat_template")
 _WEIGHTS = ("model", "tokenizer", "lora")
 _NOT_IN_IMAGE = (
     "The image will not have %s. Before you push, put its files in %s, where .dockerignore does "
-    "not leave them out, or for weights use the URL of a tarball from `cog-llm pack`."
+    "not leave them out. For weights, add --bake, or use the URL of a tarball from `cog-llm pack`."
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=Path, metavar="DIR", help="the project's folder; files that it has are kept"
+    )
+    parser.add_argument(
+        "--bake",
+        action="store_true",
+        help="put the weights in DIR/weights for the image to carry, with no URL or secret",
+    )
+    parser.add_argument(
+        "--skip-checks",
+        action="store_true",
+        help="write the project without reading the model's small files, even if it cannot start",
     )
     parser.add_argument(
         "--allow-signed-url",
@@ -45,28 +60,136 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     config = _own_config(arguments.folder)
     flags = {name: getattr(arguments, name, None) for name in SETTINGS}
     settings = load_settings(flags, config=config or False, environ={})
-    for problem in secrets_in_config(settings, allow_signed=arguments.allow_signed_url):
+    published = _as_baked(settings) if arguments.bake else settings
+    for problem in secrets_in_config(published, allow_signed=arguments.allow_signed_url):
         raise InvalidArgument(problem)
     if config:
         kept = load_settings(config=config, environ={})
-        for name in SETTINGS:
+        if arguments.bake:
+            _check_is_for_baking(config, kept)
+        for name in SETTINGS.keys() - (_BAKED_IN if arguments.bake else ()):
             if getattr(kept, name) != getattr(settings, name):
                 raise InvalidArgument(f"{config} exists, and is not overwritten. Set {name} there.")
     return settings
 
 
+def _as_baked(settings: Settings) -> Settings:
+    """Return the settings that load the folder of baked weights."""
+    from ..cog.scaffold.files import BAKED_MODEL
+
+    unset: dict[str, Any] = dict.fromkeys(_BAKED_IN)
+    return replace(replace(settings, **unset), model=BAKED_MODEL)
+
+
+def _check_is_for_baking(config: Path, kept: Settings) -> None:
+    from ..cog.scaffold.files import BAKED_MODEL
+
+    if not _names_baked_folder(kept, config.parent) or kept.revision or kept.tokenizer or kept.lora:
+        raise InvalidArgument(
+            f"{config} exists, and is not overwritten. Set `model: {BAKED_MODEL}` there, without "
+            "revision, tokenizer or lora, and give those as flags."
+        )
+
+
+def _names_baked_folder(settings: Settings, folder: Path) -> bool:
+    from ..cog.scaffold.files import BAKED_MODEL
+
+    return os.path.abspath(settings.model or "") == os.path.abspath(folder / BAKED_MODEL)  # noqa: PTH100
+
+
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from ..cog.scaffold.checks import image_problems
-    from ..cog.scaffold.files import project_files
-    from ..llm import LLM
+    from ..cog.scaffold.dockerfile import COMPILE_CACHE
+    from ..cog.scaffold.files import BAKED_MODEL, project_files
+    from ..engines.registry import SERVERS, engine_of
 
     folder: Path = arguments.folder
-    if settings.engine_url or settings.engine == "remote" or settings.loras:
-        LLM(settings)  # which refuses what cannot go together
     if settings.loras and settings.engine == "auto":
         raise InvalidArgument("An image with `loras` needs vLLM. Add --engine vllm.")
+    _check_paths_exist(settings)
+    survey = await _check(arguments, settings)
     chosen = _settings_to_write(arguments, settings)
-    files = project_files(settings, chosen)
+    if survey.engine not in ("", "openvino", engine_of(settings)):  # only the files could tell
+        settings = replace(settings, engine=survey.engine)
+        chosen["engine"] = survey.engine
+    if settings.engine in SERVERS and not settings.engine_url:
+        chosen.setdefault("compile_cache", f"./{COMPILE_CACHE}")
+    if arguments.bake:
+        settings = await _bake(settings, folder)
+        chosen |= {"model": BAKED_MODEL}
+        if settings.engine != "auto":
+            chosen["engine"] = settings.engine
+    is_baked = arguments.bake or _names_baked_folder(settings, folder)
+    written = _as_baked(settings) if is_baked else settings
+    _write(folder, project_files(written, chosen, has_vision=survey.has_vision))
+    for problem in image_problems(folder, written):
+        logger.warning("%s", problem)
+    print("\nDeployment")
+    report_survey(survey, settings)
+    print("\nNext:", *_next_steps(folder, written), sep="\n  ")
+    return 0
+
+
+def _check_paths_exist(settings: Settings) -> None:
+    places = [settings.model, settings.tokenizer, settings.adapter, *settings.loras.values()]
+    for place in filter(None, places if settings.engine != "remote" else ()):
+        location = place.partition("#sha256=")[0]
+        # Path's own raises on a name that is too long.
+        if not ("://" in place or is_hub_id(place) or os.path.exists(location)):  # noqa: PTH110
+            raise InvalidArgument(f"There is nothing at {public_url(location)!r}. Check the path.")
+
+
+async def _check(arguments: argparse.Namespace, settings: Settings) -> Survey:
+    """Refuse a deployment that could not start in its image."""
+    from ..cog.scaffold.checks import GATED_WAYS, gated_advice
+    from ..llm import LLM
+
+    if settings.engine == "tensorrt-llm" and not (settings.model or arguments.bake):
+        return Survey(["the model, since none is set."])
+    llm = LLM(settings)  # which refuses what cannot go together
+    if settings.engine_url:
+        if arguments.bake:
+            raise InvalidArgument("The server at engine_url has the weights. Remove --bake.")
+        return Survey(["the server at engine_url. Run `cog-llm doctor --run`."])
+    if arguments.skip_checks:
+        return Survey(["the model, as you asked."])
+    try:
+        with only_warnings():
+            survey = await llm.survey(for_image=True)
+    except ModelGated as error:
+        if arguments.bake:
+            raise
+        raise ModelGated(f"{error.detail} {GATED_WAYS}") from None
+    if survey.gated and not arguments.bake:
+        raise ModelGated(
+            f"{gated_advice(survey.gated[0])} If your containers have HF_TOKEN, add --skip-checks."
+        )
+    return survey
+
+
+async def _bake(settings: Settings, folder: Path) -> Settings:
+    """Write the weights into the project, unless it has them, and return the settings for them."""
+    from ..cog.scaffold.files import BAKED_MODEL
+    from ..engines.registry import engine_of
+    from ..weights.pack import bake
+    from .pack import weights_to_pack
+
+    target = folder / BAKED_MODEL
+    if _names_baked_folder(settings, folder) and not settings.adapter:
+        return settings
+    if os.path.lexists(target):
+        raise InvalidArgument(f"{target} exists, and is not overwritten. Delete it to bake anew.")
+    # With a precision, a checkpoint is converted for the CPU even on a machine that has a GPU.
+    is_for_cpu = engine_of(settings) == "auto" and not settings.precision
+    model = await weights_to_pack(replace(settings, precision="f16") if is_for_cpu else settings)
+    with storage_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    size = await asyncio.to_thread(bake, model, target, settings)
+    print(f"  {'wrote':<7}{target} ({size_text(size)}): {model.identity}")
+    return settings if model.engine == "openvino" else replace(settings, engine=model.engine)
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
     config = _own_config(folder)
     if config:
         files[config.name] = files.pop("config.yaml")
@@ -75,10 +198,6 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             outcome = "wrote" if _create(folder / name, content) else "kept"
             print(f"  {outcome:<7}{folder / name}")
-    for problem in image_problems(folder, settings):
-        logger.warning("%s", problem)
-    print("\nNext:", *_next_steps(folder, settings), sep="\n  ")
-    return 0
 
 
 def _next_steps(folder: Path, settings: Settings) -> list[str]:
@@ -120,7 +239,7 @@ def _settings_to_write(arguments: argparse.Namespace, settings: Settings) -> dic
     if not (settings.model or settings.lora) and settings.engine != "tensorrt-llm":
         chosen["model"] = DEFAULT_GGUF if settings.engine == "llama.cpp" else DEFAULT_MODEL
     for name in SETTINGS:
-        if getattr(arguments, name, None) is None:
+        if getattr(arguments, name, None) is None or (arguments.bake and name in _BAKED_IN):
             continue
         value = getattr(settings, name)
         if name == "loras":
@@ -137,12 +256,10 @@ def _settings_to_write(arguments: argparse.Namespace, settings: Settings) -> dic
 
 def _weights_in_config(folder: Path, place: str) -> str:
     """Return how the project's config names these weights, and warn if its image lacks them."""
-    if re.match(r"(https?|file)://", place, re.I) or is_hub_id(place):
+    if "://" in place or is_hub_id(place):
         return place
     location, mark, checksum = place.partition("#sha256=")
     path = Path(location)
-    if not os.path.exists(path):  # noqa: PTH110 - Path's raises on a name that is too long
-        raise InvalidArgument(f"There is nothing at {public_url(location)!r}. Check the path.")
     base = str(read_model_json(path / CONFIG).get("base_model_name_or_path") or "")
     if base.startswith("/") and not (path / "config.json").exists():
         logger.warning(_NOT_IN_IMAGE, f"{base}, the base of {path.name}", folder)

@@ -6,11 +6,16 @@ import shlex
 import signal
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from ..config import Settings
+from ..errors import InvalidArgument
 from ..system.log import size_text
 from ..system.net import is_in_bucket, public_url
+
+if TYPE_CHECKING:
+    from ..weights.model import Model
 
 _DEPLOY = """\
 {first} a project for it:
@@ -26,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="MODEL",
-        help="Hub id, checkpoint, LoRA adapter, GGUF file, export or engine",
+        nargs="?",
+        help="Hub id, checkpoint, LoRA adapter, GGUF, export or engine (default: the config's)",
     )
     parser.add_argument(
         "-o",
@@ -38,17 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from ..engines.registry import SERVERS
-    from ..llm import LLM
     from ..weights.pack import check_output, pack
 
     output: str = arguments.output
     check_output(output, overwrite=arguments.force)
-    # The other engines take weights only as they are, so the weights' own kind decides.
-    engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp", "openvino") else "auto"
-    if settings.loras and engine in ("auto", "openvino"):
-        engine = "vllm"
-    model = await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
+    if not settings.model:
+        raise InvalidArgument("Name the model to pack, as in `cog-llm pack MODEL -o model.tar`.")
+    model = await weights_to_pack(settings)
     # Packing does not return to the event loop, so let a signal interrupt it where it is.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -63,6 +65,18 @@ async def run(arguments: argparse.Namespace, settings: Settings) -> int:
     url = output if is_in_bucket(output) else f"https://YOUR-HOST/{quote(Path(output).name)}"
     _print_how_to_deploy(url + fragment, model.engine, settings)
     return 0
+
+
+async def weights_to_pack(settings: Settings) -> "Model":
+    """Fetch, merge and convert the model, without its `loras`."""
+    from ..engines.registry import SERVERS
+    from ..llm import LLM
+
+    # The other engines take weights only as they are, so the weights' own kind decides.
+    engine = settings.engine if settings.engine in (*SERVERS, "llama.cpp", "openvino") else "auto"
+    if settings.loras and engine in ("auto", "openvino"):
+        engine = "vllm"
+    return await LLM(replace(settings, engine=engine, engine_url=None, loras={})).weights()
 
 
 def _print_how_to_deploy(url: str, engine: str, settings: Settings) -> None:

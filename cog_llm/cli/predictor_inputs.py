@@ -34,10 +34,11 @@ def is_built_in(name: str, schemas: Mapping[str, Schema]) -> bool:
         return target in schemas and is_built_in(target, schemas)
     if name not in schemas or name not in TYPES:
         return False
-    declared = schemas[name]
-    if TYPES[name].takes_json_text:
-        declared = declared.get("anyOf", [declared])[-1]
-    return all(declared.get(key) == TYPES[name].schema.get(key) for key in _CONSTRAINTS)
+    forms = [schemas[name]]
+    if TYPES[name].cog_alternative:
+        forms = schemas[name].get("anyOf", forms)
+    own = TYPES[name].schema
+    return any(all(form.get(key) == own.get(key) for key in _CONSTRAINTS) for form in forms)
 
 
 def read_inputs(pairs: Sequence[str], schemas: Mapping[str, Schema]) -> dict[str, Any]:

@@ -31,6 +31,9 @@ _REPLACED_BY = {
     "min_tokens": "min_new_tokens",
     "prompt_template": "messages",
 }
+# Replicate's Python client makes a file of a chunk that starts so.
+# https://github.com/replicate/replicate-python/blob/main/replicate/helpers.py
+_FILE_PREFIXES = ("https:", "data:")
 _METRICS = (
     "input_token_count",
     "output_token_count",
@@ -125,6 +128,9 @@ async def predict(
     given = _given(arguments)
     async with llm.stream(**given) as stream:
         async for text in stream:
+            if text.startswith(_FILE_PREFIXES):
+                yield text[0]
+                text = text[1:]
             yield text
     # Cog's output is text, so calls come in one format whichever the model wrote.
     for call in stream.result.tool_calls:

@@ -50,8 +50,10 @@ def _parameter(name: str, defaults: Mapping[str, Any], for_mypy: bool) -> str:
     description = option.help if option else f"The old name of {ALIASES[name][0]}."
     annotation = _annotation(schema)
     default = None
-    if TYPES[name].takes_json_text:
-        annotation = f"str | {annotation}"
+    alternative = TYPES[name].cog_alternative
+    if alternative:
+        forms = [annotation, _annotation(alternative)]
+        annotation = " | ".join(sorted(forms, key=lambda form: form != "str"))
     if option and (name == "prompt" or schema.get("type") == "boolean"):
         default = literal(option.neutral)
     else:

@@ -211,7 +211,7 @@ class Options(SamplingParams):
         offered=FrontEnd.COG | FrontEnd.CHAT,
     )
     tool_choice: object = _option(
-        "auto", values.ValueType(str | Mapping[str, Any], values.TEXT.schema),
+        "auto", values.TOOL_CHOICE,
         "auto (the default), none, required, or the name of a function to call.",
         offered=FrontEnd.COG | FrontEnd.CHAT, any_engine=True,
     )

@@ -47,7 +47,7 @@ class ValueType:
     schema: Mapping[str, Any]  # the one form that Cog, `-i` and table cells take, as JSON Schema
     # Returns the value that the runtime uses. Without one, `Inputs.parse` does the check.
     check: Callable[[str, Any], Any] = lambda name, value: value
-    takes_json_text: bool = False  # in Cog's signature too, since Cog sorts an object's keys
+    cog_alternative: Mapping[str, Any] | None = None  # a second form, in Cog's signature alone
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> ValueType:
@@ -145,7 +145,9 @@ TEXT = ValueType(str, _STRING, _check_text)
 FLAG = ValueType(bool, {"type": "boolean"}, _check_flag)
 OBJECT = ValueType(Mapping[str, Any], _OBJECT, _check_object)
 OBJECTS = ValueType(Sequence[Mapping[str, Any]], {"type": "array", "items": _OBJECT})
-OBJECTS_OR_JSON = ValueType(OBJECTS.annotation | str, OBJECTS.schema, takes_json_text=True)
+# Cog sorts an object's keys, and leaves those in a text as they are.
+OBJECTS_OR_JSON = ValueType(OBJECTS.annotation | str, OBJECTS.schema, cog_alternative=_STRING)
+TOOL_CHOICE = ValueType(str | Mapping[str, Any], _STRING, cog_alternative=_OBJECT)
 TEXT_OR_OBJECT = ValueType(str | Mapping[str, Any], {"anyOf": [_STRING, _OBJECT]})
 STOPS = ValueType(
     str | Sequence[str],
@@ -156,6 +158,7 @@ JOINED_STOPS = ValueType(
     str | Sequence[str],
     _STRING,
     lambda name, value: check_stops(name, split_stops(value) if isinstance(value, str) else value),
+    cog_alternative=STOPS.schema,
 )
 REGEX = ValueType(str, _STRING, _check_regex)
 CHOICES = ValueType(Sequence[str], STOPS.schema, _check_choices)

@@ -12,7 +12,7 @@ PREDICTOR = TOP / "predict.py"
 TRITON_MODELS = TOP / "triton_model_repo"
 # As pyproject.toml lists them.
 FILES = (
-    *("predict.py", "cog.yaml", "cog.gpu.yaml", "Dockerfile.gpu", ".dockerignore"),
+    *("predict.py", "train.py", "cog.yaml", "cog.gpu.yaml", "Dockerfile.gpu", ".dockerignore"),
     *("requirements.txt", "requirements-gpu.txt"),
     *("triton_model_repo/openvino/config.pbtxt", "triton_model_repo/openvino/1/model.py"),
     "triton_model_repo/tensorrt_llm/config.pbtxt",

@@ -32,9 +32,10 @@ def test_each_form_of_input_gets_the_schema_that_cog_build_gives_it():
 def test_the_signature_and_the_pipeline_agree_on_names_and_ranges():
     assert SCHEMAS.keys() == set(options.offered_in(options.FrontEnd.COG))
     for name, schema in SCHEMAS.items():
-        if options.TYPES[name].takes_json_text:
-            text, schema = schema["anyOf"]
-            assert text["type"] == "string"
+        alternative = options.TYPES[name].cog_alternative
+        if alternative:
+            assert schema["anyOf"][0]["type"] == "string"
+            (schema,) = [form for form in schema["anyOf"] if form["type"] != alternative["type"]]
         for keyword in ("type", "items", "format", "minimum", "maximum"):
             assert schema.get(keyword) == options.TYPES[name].schema.get(keyword), name
     assert {SCHEMAS[name]["default"] for name in options.DEFAULTABLE} == {None}

@@ -97,6 +97,23 @@ async def test_lists_and_objects_arrive(cog):
         assert json.loads(await cog.text(prompt="A colour?", json_schema=schema)) == "red"
 
 
+async def test_stops_as_a_list_and_a_tool_choice_as_an_object_are_taken(cog):
+    row = GREEDY[0]
+    text = await cog.text(prompt=row["prompt"], temperature=0, stop_sequences=[", ", "zzz"])
+    assert text == row["text"].partition(", ")[0]
+    named = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    assert '"second"' in await cog.text(prompt="Hi", tools=named, tool_choice=named[1])
+
+
+@pytest.mark.parametrize("start", ["https:", "data:"])
+async def test_no_chunk_starts_as_a_file_does_for_replicates_client(cog, start):
+    # What may begin a stop is held back, and so comes in one chunk.
+    inputs = {"prompt": "Hi", "choices": [f"{start}//a"], "stop": [f"{start}//b"]}
+    chunks = (await cog.predict(**inputs))["output"]
+    assert "".join(chunks) == f"{start}//a"
+    assert not [chunk for chunk in chunks if chunk.startswith(start)]
+
+
 async def test_inputs_as_an_untouched_form_sends_them_ask_for_nothing(cog):
     row = next(row for row in GREEDY if "France" in row["prompt"])
     begun, rest = row["text"].split(" France")

@@ -8,7 +8,7 @@ COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 TOKEN = "hf_verysecrettoken"
 
 
-def publish(server, folder, revision="main", repo="org/name", commit=None):
+def publish(server, folder, revision="main", repo="org/name", commit=None, **about):
     """Have the file server answer for the folder as the Hub does for a model."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     commit = commit or COMMITS[revision]
@@ -16,7 +16,7 @@ def publish(server, folder, revision="main", repo="org/name", commit=None):
     siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
     page = f"/api/models/{repo}" + ("" if revision == "main" else f"/revision/{revision}")
     server.files[page] = server.files[f"/api/models/{repo}/revision/{commit}"] = json.dumps(
-        {"id": repo, "sha": commit, "siblings": siblings}
+        {"id": repo, "sha": commit, "siblings": siblings, **about}
     ).encode()
     for name, data in files.items():
         server.files[f"/{repo}/resolve/{commit}/{name}"] = (200, {"X-Repo-Commit": commit}, data)

@@ -9,12 +9,18 @@ from ...config.files import read_text
 from ...config.load import config_in
 from ...engines.registry import engine_of
 from ...system.credentials import has_password, is_signed, secrets_in
+from ...system.net import is_in_bucket, public_url
 from ..project import COG_CONFIG, read_cog_config
 from .files import needs_dockerfile, needs_gpu
 
 _FOR_WEIGHTS = (
-    "Use an address that needs none, or put the weights in the project's folder, or set "
+    "Use an address that needs none, or put the weights in the image with --bake, or set "
     "COG_WEIGHTS where the container runs."
+)
+GATED_WAYS = (
+    "Replicate gives a container no token. So with HF_TOKEN set here, put such weights in the "
+    "image with `cog-llm init --bake`, or `cog-llm pack` them and give their URL as --model. Or "
+    "push a project for an open model, and give its `train` this one with the token."
 )
 _ON_PURPOSE = "To publish a signed URL on purpose, give `init` --allow-signed-url."
 
@@ -29,6 +35,7 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
     own = config_in(folder)
     if own:  # the image has no variable or flag from here
         yield from secrets_in_config(load_settings(config=own, environ={}), allow_signed=True)
+    yield from _bucket_warnings(settings)
     pins = folder / str(build.get("python_requirements") or "requirements.txt")
     if not (pins.is_file() and any(wheel in read_text(pins) for wheel in wheels)):
         yield (
@@ -45,15 +52,30 @@ def image_problems(folder: Path, settings: Settings) -> Iterator[str]:
             f"{COG_CONFIG} is not for the {engine} engine. Delete it and {pins.name}, and run "
             "`cog-llm init .` again."
         )
-    if has_dockerfile and (is_for_gpu or needs_dockerfile(settings)):
+    if has_dockerfile:
         text = read_text(folder / "Dockerfile")
         wanted = {"COG_PREDICT_TYPE_STUB": config.get("run") or config.get("predict")}
-        if needs_dockerfile(settings):
+        if engine != "auto":
             wanted["ENGINE"] = engine
         for name, value in wanted.items():
             stated = re.search(rf"\b{name}=(\S+)", text)
             if stated and stated[1] != value:
                 yield f"Dockerfile has {stated[0]}, and the project has {value}. Make them agree."
+
+
+def gated_advice(model: str) -> str:
+    return f"{model} is gated or private. {GATED_WAYS}"
+
+
+def _bucket_warnings(settings: Settings) -> Iterator[str]:
+    """Yield a sentence for each of the weights' addresses that needs this machine's variables."""
+    places = [settings.model, settings.tokenizer, settings.lora, *settings.loras.values()]
+    for place in filter(None, places):
+        if is_in_bucket(place):
+            yield (
+                f"The image has no credentials, region or endpoint for {public_url(place)}, and "
+                "Replicate gives it none. There, use the object's public https URL, or --bake."
+            )
 
 
 def secrets_in_config(settings: Settings, *, allow_signed: bool = False) -> Iterator[str]:

@@ -10,20 +10,26 @@ from typing import Any
 import yaml
 
 from ...config import Settings
-from ...engines.registry import LAUNCHABLE, engine_of
-from ...request.options import FrontEnd, offered_in
+from ...engines.registry import ENGINES, LAUNCHABLE, engine_of
+from ...request.options import OPTIONS, FrontEnd, offered_in
 from ...system.package_data import TOP
 from ..defaults import stated_defaults
 from ..signature import literal, parameters
 from . import templates, wheel
+from .dockerfile import BAKED, dockerfile
 
 WHEEL = f"vendor/{wheel.NAME}"
+BAKED_MODEL = f"./{BAKED}"
+_CPU = "openvino"
 _LLAMA_CPP = "llama.cpp"
+_FIRST = ("prompt", "system_prompt", "max_tokens", "temperature", "top_p", "top_k", "seed")
+# Its callers send these, so every form has them, as it has those above.
+_COG_TRITON = ("min_tokens", "length_penalty", "presence_penalty")
 
 
 def needs_dockerfile(settings: Settings) -> bool:
     """Say whether the image must hold an engine that pip does not install."""
-    return engine_of(settings) in LAUNCHABLE.keys() - {"openvino"} and not settings.engine_url
+    return engine_of(settings) in LAUNCHABLE.keys() - {_CPU} and not settings.engine_url
 
 
 def needs_gpu(settings: Settings) -> bool:
@@ -31,43 +37,59 @@ def needs_gpu(settings: Settings) -> bool:
 
 
 def docker_commands(settings: Settings) -> str:
-    return templates.DOCKERFILE_COMMANDS if needs_dockerfile(settings) else templates.COG_COMMANDS
+    if needs_dockerfile(settings):
+        return templates.DOCKERFILE_COMMANDS
+    return templates.COG_COMMANDS + (" --separate-weights" if is_baked(settings) else "")
 
 
-def project_files(settings: Settings, chosen: Mapping[str, Any]) -> dict[str, bytes]:
+def is_baked(settings: Settings) -> bool:
+    return settings.model == BAKED_MODEL
+
+
+def project_files(
+    settings: Settings, chosen: Mapping[str, Any], *, has_vision: bool
+) -> dict[str, bytes]:
     """Return each file by its name. `chosen` are the settings that config.yaml is to state."""
-    engine = engine_of(settings)
-    has_dockerfile = needs_dockerfile(settings)
-    pins = _repository_file(
-        "requirements.txt" if engine in ("auto", "openvino") else "requirements-gpu.txt"
-    )
-    pack = f" --engine {engine}" if has_dockerfile else ""
-    cog = _without_header(_repository_file("cog.gpu.yaml" if has_dockerfile else "cog.yaml"))
-    if has_dockerfile:
-        cog = templates.DOCKERFILE_NOTE + cog
-    if not needs_gpu(settings):
-        cog = re.sub(r"gpu: true\n *cuda: .*", "gpu: false", cog)
+    engine = engine_of(settings).replace("auto", _CPU)
+    pack = f" --engine {engine}" if needs_dockerfile(settings) else ""
+    weights = templates.BAKED if is_baked(settings) else templates.FETCHED.format(pack=pack)
     texts = {
-        "cog.yaml": cog,
+        "cog.yaml": _cog_config(settings),
         "config.yaml": _config(chosen),
-        "predict.py": _predictor(settings),
-        "requirements.txt": f"./{WHEEL}\n{_without_header(pins)}",
+        "predict.py": _predictor(settings, _input_names(settings, has_vision)),
+        "train.py": _repository_file("train.py"),
+        "requirements.txt": f"./{WHEEL}\n{_pins(engine)}",
         ".dockerignore": _repository_file(".dockerignore"),
         ".gitignore": templates.GITIGNORE,
-        "README.md": templates.README.format(docker=docker_commands(settings), pack=pack),
+        "README.md": templates.README.format(docker=docker_commands(settings), weights=weights),
     }
-    if has_dockerfile:
-        texts["Dockerfile"] = _dockerfile(engine)
+    if not settings.engine_url:
+        texts["Dockerfile"] = dockerfile(engine, is_baked=is_baked(settings))
     return {name: text.encode() for name, text in texts.items()} | {WHEEL: wheel.wheel_bytes()}
 
 
-def _predictor(settings: Settings) -> str:
+def _cog_config(settings: Settings) -> str:
+    if not needs_dockerfile(settings):
+        return _without_header(_repository_file("cog.yaml"))
+    text = templates.DOCKERFILE_NOTE + _without_header(_repository_file("cog.gpu.yaml"))
+    return text if needs_gpu(settings) else re.sub(r"gpu: true\n *cuda: .*", "gpu: false", text)
+
+
+def _pins(engine: str) -> str:
+    if engine != _CPU:
+        return _without_header(_repository_file("requirements-gpu.txt"))
+    return wheel.COG_PIN.sub("", _without_header(_repository_file("requirements.txt")))
+
+
+def _predictor(settings: Settings, names: list[str]) -> str:
     stated = stated_defaults(settings)
     shown = {name: value for name, value in stated.items() if value != "" and literal(value)}
     copied = templates.COPIED_DEFAULTS.format(names=json.dumps(list(shown))) if shown else ""
-    signature = parameters(_input_names(), shown)
     return templates.PREDICTOR.format(
-        copied=copied, concurrency=settings.max_concurrency, parameters=signature
+        path=", Path" if "image" in names else "",
+        copied=copied,
+        concurrency=settings.max_concurrency,
+        parameters=parameters(names, shown),
     )
 
 
@@ -85,10 +107,20 @@ def _without_header(text: str) -> str:
     return re.sub(r"\A(#.*\n)+", "", text)
 
 
-def _input_names() -> list[str]:
-    """Return the predictor's inputs, with those that most callers need first."""
-    first = ["prompt", "system_prompt", "max_tokens", "temperature", "top_p", "top_k", "seed"]
-    return list(dict.fromkeys([*first, *offered_in(FrontEnd.COG)]))
+def _input_names(settings: Settings, has_vision: bool) -> list[str]:
+    """Return the inputs that the deployment honours, with those that most callers need first."""
+    engine = ENGINES.get(engine_of(settings).replace("auto", _CPU))
+    supported = set(engine.supports if engine else OPTIONS)
+    if not (has_vision or settings.engine_url):
+        supported.discard("image")
+    if not settings.loras:
+        supported.discard("lora")
+
+    def is_honoured(name: str) -> bool:
+        return name in supported or name not in OPTIONS or OPTIONS[name].any_engine
+
+    names = [name for name in offered_in(FrontEnd.COG) if is_honoured(name) or name in _COG_TRITON]
+    return list(dict.fromkeys([*_FIRST, *names]))
 
 
 def _config(chosen: Mapping[str, Any]) -> str:
@@ -102,13 +134,3 @@ def _config(chosen: Mapping[str, Any]) -> str:
         else:
             text += lines
     return text
-
-
-def _dockerfile(engine: str) -> str:
-    text = re.sub(
-        r"^ARG ENGINE=.*", f"ARG ENGINE={engine}", _repository_file("Dockerfile.gpu"), flags=re.M
-    )
-    text = text.replace("requirements-gpu.txt", "requirements.txt")
-    return text.replace(
-        "COPY requirements.txt .\n", "COPY requirements.txt .\nCOPY vendor vendor\n"
-    )

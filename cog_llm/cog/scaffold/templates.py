@@ -35,7 +35,7 @@ follows config.yaml, and then the model's generation_config.json.
 """
 
 import cog
-from cog import AsyncConcatenateIterator, Input, Path
+from cog import AsyncConcatenateIterator, Input{path}
 
 from cog_llm import BasePredictor
 
@@ -75,9 +75,16 @@ With Docker and Cog 0.23.1 or later, after creating the model on Replicate:
 {docker}
 ```
 
-Every cold boot there fetches the weights. To ship your own, or to start sooner, run
-`cog-llm pack MODEL -o model.tar{pack}`, upload the tarball, and set `model` to its URL.
+{weights}
+
+`train.py` lets Replicate make a new version from other weights, with no Docker.
 """
+FETCHED = """\
+Every cold boot there fetches the weights. To ship your own, or to start sooner, run
+`cog-llm pack MODEL -o model.tar{pack}`, upload the tarball, and set `model` to its URL."""
+BAKED = """\
+The image carries the weights, from `weights/`. To change them, delete that folder and run
+`cog-llm init . --bake --model MODEL`."""
 COG_COMMANDS = """\
 cog run -i prompt="Why is the sky blue?"
 cog push r8.im/YOUR-NAME/YOUR-MODEL"""
@@ -88,4 +95,15 @@ cog push r8.im/YOUR-NAME/YOUR-MODEL --dockerfile Dockerfile"""
 DOCKERFILE_NOTE = """\
 # Build and push with `--dockerfile Dockerfile`. Cog then ignores build steps and `environment`.
 """
-GITIGNORE = ".cog/\n.cache/\n.env\n.env.*\n.venv/\n__pycache__/\n*.tar\n*.tar.*\n"
+GITIGNORE = """\
+.cog/
+.cache/
+.env
+.env.*
+.venv/
+__pycache__/
+*.tar
+*.tar.*
+/weights/
+/compile-cache/
+"""

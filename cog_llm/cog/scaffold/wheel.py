@@ -6,6 +6,7 @@ https://packaging.python.org/en/latest/specifications/binary-distribution-format
 import base64
 import hashlib
 import io
+import re
 import zipfile
 
 from ... import __version__
@@ -14,7 +15,9 @@ from ...system import package_data
 NAME = f"cog_llm-{__version__}-py3-none-any.whl"
 
 _INFO = f"cog_llm-{__version__}.dist-info"
-# It states no dependencies, since a project pins its own, and a GPU image leaves some out.
+# Cog warns of these two in a project's requirements, so the wheel pins them. It states no other
+# dependency, since a project pins its own, and a GPU image leaves some out.
+COG_PIN = re.compile(r"^cog(?:let)?==.*\n", re.M)
 _METADATA = {
     "METADATA": f"Metadata-Version: 2.1\nName: cog-llm\nVersion: {__version__}\n"
     "Requires-Python: >=3.11\n",
@@ -34,6 +37,8 @@ def wheel_bytes() -> bytes:
         paths[path.relative_to(package.parent).as_posix()] = path
     files = {name: path.read_bytes() for name, path in sorted(paths.items())}
     files |= {f"{_INFO}/{name}": text.encode() for name, text in _METADATA.items()}
+    pins = COG_PIN.findall((package_data.TOP / "requirements.txt").read_text(encoding="utf-8"))
+    files[f"{_INFO}/METADATA"] += "".join(f"Requires-Dist: {pin}" for pin in pins).encode()
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
     buffer = io.BytesIO()

@@ -62,9 +62,10 @@ class Cache:
     The serving process sets `may_build` to False, and leaves all building to a child process.
     """
 
-    def __init__(self, root: Path, *, may_build: bool = True) -> None:
+    def __init__(self, root: Path, *, may_build: bool = True, skips_weights: bool = False) -> None:
         self.root = root
         self.may_build = may_build
+        self.skips_weights = skips_weights  # sources then give skeletons
         self.holds: list[Hold] = []
         # The damaged files for which an entry was built again.
         self.damaged: set[Path] = set()

@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import CorruptWeights, UnsupportedModel
 from ...text.tokenizer import from_transformers
 from .families import FAMILIES, TEXT_PARTS, Family
-from .refusals import cannot_cap_attention, refuse_quantised, unsupported
+from .refusals import cannot_cap_attention, refuse_family, refuse_quantised, unsupported
 from .rope import KINDS, Rope, read_rope
 
 Config = dict[str, Any]
@@ -71,9 +71,7 @@ def read_architecture(model: str, raw: Config, context_length: int | None) -> Ar
     refuse_quantised(model, raw)
     name = raw.get("model_type")
     if name not in FAMILIES:
-        raise unsupported(
-            model, f"its architecture is {name!r}, and only {', '.join(FAMILIES)} are built in"
-        )
+        refuse_family(model, raw, FAMILIES)
     try:
         # transformers knows each family's defaults, and both spellings of the rope settings.
         config = from_transformers("CONFIG_MAPPING")[name].from_dict(dict(raw)).to_dict()

@@ -1,14 +1,16 @@
 """Refusing weights that the CPU engine cannot take, with each way that does work."""
 
+import re
 import shlex
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
 from ...errors import UnsupportedModel
 
 _EXPORTER = "'optimum-intel[openvino]==2.2.*' 'torch==2.10.*'"
 _QUANTISERS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 _GGUF = "set `model` to a GGUF file of it, as in `OWNER/REPO-GGUF:Q4_K_M`, which llama.cpp runs"
+_NO_GENERATION = re.compile(r"(?!.*LMHead)\w+Model|\w+For(MaskedLM|\w+Classification)")
 _GPU = "on a GPU, set `engine: vllm`"
 
 
@@ -20,6 +22,30 @@ def unsupported(model: str, reason: str, first_way: str = "") -> UnsupportedMode
         "and set `model` to that folder"
     )
     return _refusal(model, reason, first_way, _GGUF, _GPU, export)
+
+
+def refuse_family(model: str, config: Mapping[str, Any], built_in: Iterable[str]) -> NoReturn:
+    """Refuse an architecture that the converter lacks. Only a text model can be exported."""
+    reason = why_it_cannot_generate(config)
+    if reason:
+        raise UnsupportedModel(f"{model} {reason}. Name a model that generates text.")
+    name = config.get("model_type")
+    reason = f"its architecture is {name!r}, and only {', '.join(built_in)} are built in"
+    if any("vision" in key or "visual" in key for key in config):
+        raise _refusal(model, reason, _GGUF, _GPU)
+    raise unsupported(model, reason)
+
+
+def why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:
+    """Say what a model is for, if that is not to go on with a text."""
+    names = config.get("architectures")
+    is_plain = isinstance(names, list) and not config.get("auto_map")  # own code has own names
+    name = str(names[0]) if is_plain and names else ""
+    if config.get("is_encoder_decoder"):
+        return "is an encoder-decoder model"
+    if "bert" in str(config.get("gguf_architecture")) or _NO_GENERATION.fullmatch(name):
+        return f"is for embedding or classifying ({name or config['gguf_architecture']})"
+    return None
 
 
 def cannot_cap_attention(model: str) -> UnsupportedModel:

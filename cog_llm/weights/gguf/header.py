@@ -39,10 +39,21 @@ def read_metadata(path: Path) -> dict[str, Any]:
                 ) from None
 
 
+def has_whole_metadata(start: bytes) -> bool:
+    """Say whether `read_metadata` would need no more of a file than this."""
+    try:
+        _Cursor(start).metadata("")
+    except struct.error:
+        return False
+    except (UnsupportedModel, KeyError, OverflowError, RecursionError):
+        pass  # it will report that
+    return True
+
+
 class _Cursor:
     """Reads one value after another from the header."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data = data
         self._place = len(MAGIC)
 

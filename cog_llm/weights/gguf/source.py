@@ -67,7 +67,8 @@ def gguf_source(source: Source, wanted: str, cache: Cache, *, with_tokenizer: bo
         shown = f"{source.name}:{names[0]}" if is_one_of_several else source.name
         return replace(source.identity(), name=shown)
 
-    return replace(open_folder(name, entry, lambda: entry.name, identity), settings=source.settings)
+    opened = open_folder(name, entry, lambda: entry.name, identity)
+    return replace(opened, settings=source.settings, made_from_hub=source.hub_models)
 
 
 def _has_its_tokenizer(folder: Path) -> bool:

@@ -192,8 +192,10 @@ def merged_source(name: str, base: Source, adapter: Source, cache: Cache) -> Sou
         whole=lambda: cache.entry("merged", label, key, merge_whole, origins),
         part=lambda _: small,
         tensors=lambda scratch: merge(scratch, for_converter=True),
+        size_of=base.size_of,
         base=base,
         adapter=adapter.name,
+        made_from_hub=base.hub_models + adapter.hub_models,
         settings=settings,
     )
 

@@ -1,6 +1,7 @@
 """Hashing and unpacking a tarball that may be damaged or hostile, in one pass and flat memory."""
 
 import bz2
+import contextlib
 import errno
 import gzip
 import lzma
@@ -162,11 +163,18 @@ def _extract(
     reader: HashingReader, target: Path, before_weights: BeforeWeights, create_file: CreateFile
 ) -> None:
     decompress = decompressor_for(reader.peek(512))
-    try:
+    with naming_damage():
         if decompress:
             _extract_members(decompress(reader), target, before_weights, _create_empty)
         else:
             _extract_members(reader, target, before_weights, create_file)
+
+
+@contextlib.contextmanager
+def naming_damage() -> Iterator[None]:
+    """Turn what a damaged tarball makes the libraries raise into a coded error."""
+    try:
+        yield
     except (*_DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, *_BAD_NAMES):
             raise
@@ -176,11 +184,8 @@ def _extract(
         ) from None
 
 
-def _extract_members(
-    stream: Any, target: Path, before_weights: BeforeWeights, create_file: CreateFile
-) -> None:
-    # Symbolic links are made last, so that no file is ever written through one.
-    links: dict[Path, str] = {}
+def members_of(stream: Any, target: Path) -> Iterator[tuple[tarfile.TarInfo, Path, Any]]:
+    """Make a plain tarball's folders, and yield each other member with its path and content."""
     # This mode only seeks forwards here, and unlike "r|" does not copy each byte several times.
     with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
         for member in archive:
@@ -189,19 +194,28 @@ def _extract_members(
                 path.mkdir(parents=True, exist_ok=True)
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
-            if member.issym():
-                links[path] = member.linkname
-            elif member.islnk() and not _inside(target, member.linkname).is_dir():
-                os.link(target / member.linkname, path)
-            elif member.isfile():
-                if WEIGHTS_FILE.fullmatch(path.name):
-                    before_weights(path.parent)
-                path.unlink(missing_ok=True)
-                create = _create_empty if member.issparse() else create_file
-                create(path, member.offset_data, member.size)
-                _write(archive.extractfile(member), path)
-            else:
-                raise BadArchive(f"{brief(member.name)} in the tarball is not a file. Remove it.")
+            yield member, path, archive.extractfile(member) if member.isfile() else None
+
+
+def _extract_members(
+    stream: Any, target: Path, before_weights: BeforeWeights, create_file: CreateFile
+) -> None:
+    # Symbolic links are made last, so that no file is ever written through one.
+    links: dict[Path, str] = {}
+    for member, path, content in members_of(stream, target):
+        if member.issym():
+            links[path] = member.linkname
+        elif member.islnk() and not _inside(target, member.linkname).is_dir():
+            os.link(target / member.linkname, path)
+        elif member.isfile():
+            if WEIGHTS_FILE.fullmatch(path.name):
+                before_weights(path.parent)
+            path.unlink(missing_ok=True)
+            create = _create_empty if member.issparse() else create_file
+            create(path, member.offset_data, member.size)
+            _write(content, path)
+        else:
+            raise BadArchive(f"{brief(member.name)} in the tarball is not a file. Remove it.")
     while stream.read(_BUFFER):  # a compressed stream checks itself only at its end
         pass
     _make_links(links, target)

@@ -29,6 +29,8 @@ class Source:
     # Gives the checkpoint's safetensors files, each once it is there, to be read once. It may write
     # them into the empty folder that it gets.
     tensors: Callable[[Path], Iterable[Path]]
+    # Returns the size of one of its files, without fetching it.
+    size_of: Callable[[str], int]
     is_on_hub: bool = False
     is_local: bool = False  # among the user's own files
     base: "Source | None" = None  # set if this is that base with an adapter merged in
@@ -36,6 +38,12 @@ class Source:
     file: str = ""  # the one GGUF file that was named, among the folder's others
     stamp: str = ""  # of local files: it changes whenever they are written
     settings: Mapping[str, Any] = field(default_factory=dict)  # that `cog-llm pack` carried
+    made_from_hub: Sequence[str] = ()  # for a merge or a GGUF model: see `hub_models`
+
+    @property
+    def hub_models(self) -> list[str]:
+        """The names of the models on the Hub that it is made from."""
+        return [self.name] if self.is_on_hub else list(self.made_from_hub)
 
     def quick_key(self) -> str:
         """Return a key for an entry that is cheaper to make again than the files are to read."""
@@ -67,6 +75,7 @@ def open_folder(
         identity,
         whole=lambda: folder,
         part=lambda _: folder,
+        size_of=lambda file: (folder / file).stat().st_size,
         tensors=lambda _: [folder / file for file in tensor_files(name, folder, names)],
     )
 

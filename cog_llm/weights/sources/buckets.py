@@ -130,9 +130,9 @@ class BucketFile(RemoteFile):
         try:
             yield
         except FileNotFoundError:
-            raise DownloadFailed(f"There is no {self.url}. Check the address.") from None
+            raise self.refused(f"There is no {self.url}. Check the address.") from None
         except _REFUSALS:
-            raise DownloadFailed(f"Access to {self.url} is denied. {_advice(self.url)}") from None
+            raise self.refused(f"Access to {self.url} is denied. {_advice(self.url)}") from None
         except _FAILURES as error:
             raise TransientError(f"{_reason(error)}. {_advice(self.url)}".rstrip(".")) from None
 

@@ -79,7 +79,7 @@ class HttpFile(RemoteFile):
             advice = "Check the URL."
             if status in (400, 401, 403):
                 advice = "The file may be private, or the URL's signature may have expired."
-            raise DownloadFailed(f"{public_url(self.url)} answered with HTTP {status}. {advice}")
+            raise self.refused(f"{public_url(self.url)} answered with HTTP {status}. {advice}")
 
 
 def _version_of(response: httpx.Response) -> str | None:

@@ -23,7 +23,7 @@ from ..cache.store import Cache, key_digest
 from ..convert.shards import INDEX, SINGLE, tensor_files
 from ..model import MORE_TEMPLATES, SMALL_SUFFIXES, TOKENIZER_FILES, Kind
 from .base import Source
-from .hub_client import Sizes, download_files, list_files
+from .hub_client import Sizes, download_files, file_size, list_files, open_file
 from .versions import Address, Version, current_version, warn_of_old_copy
 
 _KIND = "hub"
@@ -47,6 +47,7 @@ def open_hub(repo: str, revision: str | None, cache: Cache, hub_cache: Path | No
         part=commit.part,
         tensors=commit.tensors,
         is_on_hub=True,
+        size_of=commit.size_of,
     )
 
 
@@ -70,8 +71,13 @@ class _Commit:
     def key(self) -> str:
         return "@".join([self._repo, self._commit, *self._scope])
 
+    def size_of(self, name: str) -> int:
+        return self.sizes[name] or file_size(self._repo, self._commit, name)
+
     def part(self, names: Sequence[str]) -> Path:
-        return self._entry([self._repo, self._commit, *names], partial(self._link, names))
+        is_skipped = self._cache.skips_weights and all(name.endswith(".gguf") for name in names)
+        build = self._write_gguf_headers if is_skipped else self._link
+        return self._entry([self._repo, self._commit, *names], partial(build, names))
 
     def whole(self) -> Path:
         key = [self._repo, self._commit, "whole", *self._templates, *self._scope]
@@ -98,6 +104,14 @@ class _Commit:
     def _copy_small_files(self, staging: Path) -> None:
         for path in self._download(self._small_files):
             shutil.copyfile(path, staging / path.name)
+
+    def _write_gguf_headers(self, names: Sequence[str], staging: Path) -> None:
+        from .skeleton import write_gguf_header
+
+        for name in names:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            with open_file(self._repo, self._commit, name) as file:
+                write_gguf_header(file, self.size_of(name), staging / name)
 
     def _link(self, names: Sequence[str], staging: Path) -> None:
         """Download these files to the Hub's cache, and link them into an entry."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from ...errors import DownloadFailed, ModelGated, ModelNotFound
 from ...system.log import logger
@@ -36,14 +36,12 @@ def list_files(repo: str, revision: str | None, *, is_quick: bool) -> tuple[str,
     with IMPORTING:
         from huggingface_hub import HfApi
 
-    # The client reads these once, and a start must ask the Hub that its child would download from.
-    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise DownloadFailed(f"HF_HUB_OFFLINE is set. Unset it to download {repo}.")
 
     def attempt() -> Any:
         timeout = CHECK_SECONDS if is_quick else 60
-        api = HfApi(endpoint=endpoint)
+        api = HfApi(endpoint=_endpoint())
         return api.model_info(repo, revision=revision, files_metadata=True, timeout=timeout)
 
     def ask() -> Any:
@@ -52,6 +50,46 @@ def list_files(repo: str, revision: str | None, *, is_quick: bool) -> tuple[str,
 
     info = with_deadline(ask) if is_quick else ask()
     return str(info.sha), {file.rfilename: file.size for file in info.siblings or ()}
+
+
+def needs_token(repo: str) -> bool:
+    """Say whether the model is gated or private, so that only an account can download it."""
+    from huggingface_hub import HfApi
+
+    with _hub_errors(repo):
+        info = HfApi(endpoint=_endpoint()).model_info(repo, timeout=60)
+    return bool(info.gated or info.private)
+
+
+def file_size(repo: str, commit: str, name: str) -> int:
+    """Ask for a file's size, which a mirror's listing may leave out."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with _hub_errors(repo):
+        url = hf_hub_url(repo, name, revision=commit, endpoint=_endpoint())
+        return get_hf_file_metadata(url).size or 0
+
+
+@contextlib.contextmanager
+def open_file(repo: str, commit: str, name: str) -> Iterator[IO[bytes]]:
+    """Yield a stream of one of a model's files, of which only what is read is downloaded."""
+    from huggingface_hub import get_session, get_token, hf_hub_url, hf_raise_for_status
+
+    from .hashing_reader import HashingReader
+
+    url = hf_hub_url(repo, name, revision=commit, endpoint=_endpoint())
+    token = get_token()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    request = get_session().stream("GET", url, headers=headers, timeout=60, follow_redirects=True)
+    with _hub_errors(repo), request as response:
+        hf_raise_for_status(response)
+        with HashingReader(response.iter_bytes(1 << 20)) as stream:
+            yield cast("IO[bytes]", stream)
+
+
+def _endpoint() -> str | None:
+    # The client reads this once, and a start must ask the Hub that its child would download from.
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
 def _classify(error: Exception) -> Retry | None:

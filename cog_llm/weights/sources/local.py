@@ -72,6 +72,15 @@ def _open_tarball(path: Path, checksum: str | None, cache: Cache) -> Source:
 
         unpack_file(path, staging, checksum, cache.on_small_files)
 
+    def write_skeleton(staging: Path) -> None:
+        from .skeleton import from_stream
+
+        with path.open("rb") as file:
+            from_stream(file, path.stat().st_size, staging)
+
+    if cache.skips_weights:
+        entry = cache.entry("tarballs", "", _status(path), write_skeleton, [str(path)])
+        return replace(open_unpacked(str(path), entry, "not unpacked"), is_local=True)
     digest = checksum or _LocalFiles(str(path), [path], cache).sha256()
     entry = cache.entry("tarballs", "", [digest], extract, [str(path)])
     return replace(open_unpacked(str(path), entry, f"sha256 {digest}"), is_local=True)

@@ -107,6 +107,11 @@ class RemoteFile(ABC):
             "from the parts that have arrived."
         )
 
+    def refused(self, detail: str) -> DownloadFailed:
+        error = DownloadFailed(detail)
+        error.is_refusal = True
+        return error
+
     def changed(self) -> DownloadFailed:
         return DownloadFailed(f"{public_url(self.url)} changed during the download. Start again.")
 

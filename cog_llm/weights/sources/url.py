@@ -34,6 +34,8 @@ _UNKEYED = re.compile(
 
 def open_url(url: str, checksum: str | None, cache: Cache) -> Source:
     address = _Url(url, checksum, cache)
+    if cache.skips_weights:
+        return open_unpacked(address.name, address.skeleton(), "not downloaded")
     if checksum and len(address.parts) == 1:
         version = Version(f"sha256 {checksum}", [checksum], {"files": [None]})
     else:  # a checksum covers only the part that is named
@@ -96,6 +98,15 @@ class _Url(Address):
             self._download(staging, version.facts["files"])
 
         return self.cache.entry(_KIND, "", version.key, download, [self.name])
+
+    def skeleton(self) -> Path:
+        from .skeleton import from_url
+
+        def write(staging: Path) -> None:
+            for url, name in zip(self.parts, part_names(len(self.parts)), strict=True):
+                from_url(url, staging, name)
+
+        return self.cache.entry(_KIND, "", self.key, write, [self.name])
 
     def _download_to_identify(self) -> Version:
         """Download a file that has no usable ETag, and take its SHA-256 as its version."""

@@ -1,0 +1,1 @@
+"""Estimating the memory that a deployment needs, and the hardware that has it."""

@@ -1,0 +1,22 @@
+"""The result of checking a deployment from its model's small files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..weights.model import Kind
+
+if TYPE_CHECKING:  # which a start has no use for
+    from .estimate import Estimate
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What the small files tell of a model that passed its checks."""
+
+    unchecked: list[str]  # sentences on what could not be told
+    kind: Kind | None = None  # None if the files could not be read
+    engine: str = ""
+    has_vision: bool = False
+    estimate: "Estimate | None" = None
+    gated: Sequence[str] = ()  # the models on the Hub for which a start needs a token
