@@ -28,8 +28,9 @@ class HashingReader:
 
     def peek(self, size: int) -> bytes:
         """Return the next `size` bytes, or all that is left, without moving on."""
-        while len(self._buffer) - self._offset < size and (chunk := self._next_chunk()):
-            self._buffer = self._buffer[self._offset :] + chunk
+        lacking = size - (len(self._buffer) - self._offset)
+        if lacking > 0:
+            self._buffer = self._buffer[self._offset :] + self._take(lacking)
             self._offset = 0
         return self._buffer[self._offset : self._offset + size]
 
@@ -54,13 +55,18 @@ class HashingReader:
 
     def sha256(self) -> str:
         """Read to the end, and return the digest of all the bytes."""
-        while self._next_chunk():
+        while self._take(_SKIP_BYTES):
             pass
         self._hashed.result()
         return self._hash.hexdigest()
 
-    def _next_chunk(self) -> bytes:
-        chunk = next(self._chunks, b"")
-        self._hashed.result()  # so that chunks do not pile up
-        self._hashed = self._hasher.submit(self._hash.update, chunk)
-        return chunk
+    def _take(self, size: int) -> bytes:
+        """Take and hash at least `size` new bytes, or all that are left."""
+        pieces = []
+        while size > 0 and (chunk := next(self._chunks, b"")):
+            pieces.append(chunk)
+            size -= len(chunk)
+        data = b"".join(pieces)
+        self._hashed.result()  # so that they do not pile up
+        self._hashed = self._hasher.submit(self._hash.update, data)
+        return data
