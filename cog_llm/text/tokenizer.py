@@ -30,8 +30,10 @@ def from_transformers(name: str) -> Any:
 def load_pretrained(folder: Path) -> Any:
     """Load a folder's tokenizer with transformers, running none of the model's own code."""
     try:
+        # It takes a large vocabulary with no model_type for Mistral's, and warns of wrong tokens.
+        quiet = {"fix_mistral_regex": False} if any(folder.glob("*.gguf")) else {}
         pretrained = from_transformers("AutoTokenizer").from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
+            folder, local_files_only=True, trust_remote_code=False, **quiet
         )
         pretrained.backend_tokenizer  # noqa: B018 - tokenizers written in Python have none
     except Exception as error:

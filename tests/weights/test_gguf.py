@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import logging
 import random
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import snapshot_download
 
 from cog_llm import errors
-from cog_llm.text.tokenizer import Tokenizer
+from cog_llm.text.tokenizer import Tokenizer, from_transformers, load_pretrained
 from cog_llm.weights.gguf.header import read_metadata
 from cog_llm.weights.gguf.naming import choose
 from cog_llm.weights.gguf.tokenizer import write_tokenizer
@@ -150,3 +152,20 @@ def test_a_damaged_file_or_a_missing_part_is_named(tiny_model, tmp_path):
         first.write_bytes(data[: rng.randrange(4000)])
         with pytest.raises(errors.CorruptWeights):
             read_metadata(first)
+
+
+@pytest.mark.parametrize("is_gguf", [True, False])
+def test_a_large_vocabulary_is_not_taken_for_a_broken_mistral(
+    tmp_path, monkeypatch, caplog, is_gguf
+):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"{n}": n for n in range(100_001)}))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    (tmp_path / "config.json").write_text('{"gguf_architecture": "granite"}')
+    if is_gguf:
+        (tmp_path / "model.gguf").touch()
+    from_transformers("AutoTokenizer")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    load_pretrained(tmp_path)
+    assert ("incorrect regex" in caplog.text) != is_gguf
