@@ -17,7 +17,8 @@ from .rounds import in_turns, ratios, spread
 
 
 def server(root, *flags):
-    return Server("--model", SMOLLM2, *flags, env={"PYTHONPATH": str(root)}, cwd=root)
+    command = [root / ".venv/bin/python", "-m", "cog_llm"]  # each has its own packages
+    return Server("--model", SMOLLM2, *flags, command=command, cwd=root)
 
 
 @contextlib.asynccontextmanager
