@@ -1,6 +1,7 @@
 """Concurrent work that a signal can always end, and whose errors keep their codes."""
 
 import asyncio
+import contextvars
 import os
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -37,7 +38,7 @@ def in_daemon_thread(read: Callable[[], T]) -> Future[T]:
         except Exception as error:  # noqa: BLE001 - the caller raises it
             future.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
     return future
 
 
