@@ -114,7 +114,9 @@ async def test_triton_comes_up_during_the_download(server, tiny_model, caplog, i
         await start
         assert engine_process(llm, STUB) == stub
         assert caplog.text.count("Tokenizer ready") == 1
-        assert re.search(r"Timeline.*#[#.]*  downloading the weights.*tokenizer.*warming", caplog.text, re.S)
+        assert re.search(
+            r"Timeline.*#[#.]*  downloading the weights.*tokenizer.*warming", caplog.text, re.S
+        )
         assert (await health(llm)).json() == {"status": "ok"}
         early = await llm.generate("Hi", **GREEDY)
         stub.kill()  # the restart is an ordinary start, and waits for nothing
