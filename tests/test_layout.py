@@ -2,6 +2,8 @@ import ast
 import sys
 from pathlib import Path
 
+import pytest
+
 from .support import ROOT
 from .support.processes import run_cli
 
@@ -14,6 +16,7 @@ def test_each_folder_imports_only_those_below_it():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 def test_no_front_end_reaches_into_the_pipeline():
     folders = {"batch", "beam", "bench", "cli", "cog", "server"}
     assert not [

@@ -151,6 +151,7 @@ def test_init_writes_no_secret(flags):
     assert not Path("p").exists()
 
 
+@pytest.mark.slow
 def test_init_takes_a_signed_url_on_purpose_and_doctor_sees_a_secret_that_was_added(monkeypatch):
     closed = f"https://127.0.0.1:{free_port()}"  # init and doctor look for the small files
     assert call_cli("init", "q", "--model", f"{closed}/m?id=7&download=1").returncode == 0
@@ -278,7 +279,7 @@ def test_no_project_gets_what_was_written_into_the_repositorys_own_config(tmp_pa
     (tmp_path / "config.yaml").write_text(f"model: {SIGNED}")
     for module in (package_data, scaffold):
         monkeypatch.setattr(module, "TOP", tmp_path)
-    files = scaffold.project_files(Settings(), {})
+    files = scaffold.project_files(Settings(), {}, has_vision=False)
     with zipfile.ZipFile(io.BytesIO(files.pop(scaffold.WHEEL))) as wheel:
         contents = [*files.values(), *map(wheel.read, wheel.namelist())]
     assert not any(SIGNED.encode() in content for content in contents)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from contextlib import AbstractAsyncContextManager
 
 from ..config import Settings
@@ -53,9 +54,11 @@ class _Outdated(Exception):
 async def start(settings: Settings) -> Pipeline:
     """Start on the cached weights while their sources are checked, and again if they differ."""
     await asyncio.to_thread(check_machine, settings)
+    started = time.monotonic()
     model = await cached_model(settings)
     if model is None:
         return await _fetch_and_load(settings)
+    logger.info("Weights ready in %.1f s", time.monotonic() - started)
     check = asyncio.create_task(is_outdated(model))
     try:
         return await load(model, settings, None, check)

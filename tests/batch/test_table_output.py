@@ -87,6 +87,7 @@ async def test_deleting_the_table_starts_over_whatever_the_journal_has(batch):
         await batch("a.jsonl", "-i", "temperature=0", output=CSV)
 
 
+@pytest.mark.slow
 async def test_a_table_cut_anywhere_runs_exactly_the_rest(batch):
     rows = [{"id": text, "prompt": f"say {n}", "note": text} for n, text in enumerate(AWKWARD)]
     lines = await batch(write("a.jsonl", rows), "-i", "seed=1", output=CSV)

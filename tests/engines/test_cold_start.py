@@ -158,6 +158,7 @@ async def start_vllm(server, stand_ins, model, *, starts_early=True, **settings)
     return started
 
 
+@pytest.mark.slow
 async def test_vllm_waits_in_its_loader(server, stand_ins, tmp_path):
     url = serve_held(server, checkpoint_tarball(checkpoint(tmp_path / "model")))
     started = await start_vllm(server, stand_ins, url)
@@ -243,6 +244,7 @@ async def test_a_preview_that_points_outside_starts_nothing(server, stand_ins, t
     assert not (stand_ins.folder / "loading").exists()
 
 
+@pytest.mark.slow
 async def test_fine_tunes_give_vllm_the_same_key_for_its_compile_cache(
     stand_ins, tmp_path, monkeypatch
 ):
@@ -261,6 +263,7 @@ async def test_fine_tunes_give_vllm_the_same_key_for_its_compile_cache(
     assert seen[0] == seen[1]
 
 
+@pytest.mark.slow
 async def test_warm_fills_the_projects_compile_cache(stand_ins, tiny_model):
     flags = ["--model", tiny_model, "--engine", "vllm", "--engine-executable", stand_ins.folder]
     refused = await asyncio.to_thread(run_cli, "warm", *flags)

@@ -29,6 +29,7 @@ async def direct(llm, request):
     return [event async for event in llm._pipeline.supervisor.generate(request)]
 
 
+@pytest.mark.slow
 async def test_far_more_than_fits_is_all_served_and_right(small):
     asked = [
         {
@@ -44,6 +45,7 @@ async def test_far_more_than_fits_is_all_served_and_right(small):
     assert small._pipeline.supervisor.restarts == 0
 
 
+@pytest.mark.slow
 async def test_requests_that_may_use_all_the_room_still_start_together(small):
     replies = await asyncio.gather(
         *(small.generate(f"{n}", max_tokens=10**6, **FIXED) for n in range(4))
@@ -73,6 +75,7 @@ async def test_ids_outside_the_vocabulary_are_refused(small):
         await direct(small, EngineRequest([VOCAB], max_tokens=1))
 
 
+@pytest.mark.slow
 async def test_a_request_waiting_in_the_engine_can_be_cancelled():
     # Its prompt does not fit beside the first request.
     async with LLM(SMOLLM2, engine_args={"kv_cache_tokens": 8000}) as llm:

@@ -90,6 +90,7 @@ class Remains:
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
+@pytest.mark.slow
 async def test_streams_resume_where_they_were(llm, fault):
     supervisor = llm._pipeline.supervisor
     restarts = supervisor.restarts
@@ -112,6 +113,7 @@ async def test_streams_resume_where_they_were(llm, fault):
 
 
 @pytest.mark.parametrize("victim", ["tritonserver", "mpirun", "guardian"])
+@pytest.mark.slow
 async def test_the_death_of_any_other_process_is_a_crash_too(tiny, victim):
     supervisor = tiny._pipeline.supervisor
     restarts = supervisor.restarts
@@ -127,6 +129,7 @@ async def test_the_death_of_any_other_process_is_a_crash_too(tiny, victim):
     old.assert_gone()
 
 
+@pytest.mark.slow
 async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
     schema = {"type": "array", "items": {"type": "string"}, "minItems": 40}
     doomed = {"schema": await begun(llm, prompt="List some fruits.", json_schema=schema)}
@@ -143,6 +146,7 @@ async def test_a_resume_that_would_break_a_promise_is_an_error(llm):
     assert [result.output_token_count for _, result in await asyncio.gather(*fine)] == [60, 60]
 
 
+@pytest.mark.slow
 async def test_a_request_is_resumed_only_once(llm):
     supervisor = llm._pipeline.supervisor
     task = await begun(llm, prompt="Tell me a story.", max_tokens=2000, min_tokens=2000)
@@ -155,6 +159,7 @@ async def test_a_request_is_resumed_only_once(llm):
         await task
 
 
+@pytest.mark.slow
 async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny):
     supervisor = tiny._pipeline.supervisor
     restarts = supervisor.restarts
@@ -163,6 +168,7 @@ async def test_an_engine_that_freezes_while_idle_is_found_and_restarted(tiny):
     assert (await tiny.generate("Hi", max_tokens=1)).output_token_count == 1
 
 
+@pytest.mark.slow
 async def test_an_engine_that_cannot_come_back_fails_those_who_wait(tiny_model, tmp_path):
     before = descendants(os.getpid())
     model = await prepare_model(load_settings({"model": tiny_model}))
@@ -176,6 +182,7 @@ async def test_an_engine_that_cannot_come_back_fails_those_who_wait(tiny_model, 
         assert set(descendants(os.getpid())) <= set(before)
 
 
+@pytest.mark.slow
 async def test_through_cog_a_stream_survives_and_a_crash_loop_shows_in_the_health_check():
     with Server("--api", "cog", "--model", SMOLLM2, "--max-restarts", 1) as server:
         cog = CogClient(server.url)

@@ -57,6 +57,7 @@ def predicting(*arguments):
         (signal.SIGTERM, "mpirun", 143),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_in_mid_stream(number, launcher, status):
     with predicting("--launcher", launcher) as process:
         tree = Tree(process.pid)
@@ -66,6 +67,7 @@ def test_a_signal_in_mid_stream(number, launcher, status):
     tree.assert_gone()
 
 
+@pytest.mark.slow
 def test_a_reader_that_closes_the_pipe():
     with predicting() as process:
         tree = Tree(process.pid)
@@ -75,6 +77,7 @@ def test_a_reader_that_closes_the_pipe():
     tree.assert_gone()
 
 
+@pytest.mark.slow
 def test_a_script_that_exits_without_closing_its_model(tiny_model):
     script = (
         "import asyncio, sys; from cog_llm import LLM; "
@@ -132,6 +135,7 @@ def test_a_sweep_leaves_a_living_owners_folder_alone():
     second.remove()
 
 
+@pytest.mark.slow
 def test_killing_the_cog_server(tiny_model):
     with Server("--api", "cog", "--model", tiny_model, "--launcher", "mpirun") as server:
         tree = Tree(server.pid)
@@ -140,6 +144,7 @@ def test_killing_the_cog_server(tiny_model):
 
 
 @pytest.mark.parametrize("has_time", [True, False])
+@pytest.mark.slow
 async def test_after_sigterm_a_stream_may_finish_until_drain_timeout(triton, tiny_model, has_time):
     flags = ["--api", "cog", "--model", tiny_model, "--engine-url", triton.url]
     server = Server(*flags, "--drain-timeout", 200 if has_time else 0.2, "--log-level", "debug")

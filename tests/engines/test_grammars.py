@@ -65,6 +65,7 @@ def test_white_space_is_bounded():
 LOOSE = {"frozenset", "set", "old-optional"}
 
 
+@pytest.mark.slow
 def test_whatever_a_random_model_writes_under_the_real_grammar_is_valid(worker, tiny_model):  # noqa: F811
     engine = worker(2000)
     finished = set()

@@ -46,6 +46,7 @@ async def test_a_split_file_chooses_this_engine_and_gives_what_transformers_does
     assert ids_of(reply) == reference.load("tiny.json")["llama"]["greedy"]
 
 
+@pytest.mark.slow
 async def test_the_stream_is_put_back_to_the_ids_that_a_whole_reply_lists(tiny):
     client = tiny._pipeline.supervisor.process.client
     token_bytes = tiny.info.tokenizer.token_bytes
@@ -110,6 +111,7 @@ def test_tokens_that_straddle_characters_are_found_by_their_count(tokenizers, mo
     assert checked > 10
 
 
+@pytest.mark.slow
 async def test_its_grammars_hold_for_what_generators_write(tiny):
     async def finishes(schema):
         reply = await tiny.generate(**HOT, json_schema=schema, seed=1, max_tokens=200)

@@ -27,6 +27,7 @@ def settings(stand_ins, tiny_model, tmp_path):
     return {"model": tiny_model, "loras": loras, "engine_executable": stand_ins.folder}
 
 
+@pytest.mark.slow
 async def test_a_request_chooses_one_by_lora_or_by_model(
     settings, stand_ins, triton, tmp_path, monkeypatch
 ):
@@ -63,6 +64,7 @@ async def test_a_request_chooses_one_by_lora_or_by_model(
             await LLM(**settings | running | {"loras": {"other": "x"}}).start()
 
 
+@pytest.mark.slow
 async def test_a_batch_does_not_resume_over_a_retrained_adapter(settings, tmp_path):
     (tmp_path / "rows.csv").write_text("prompt,lora\nred,sql\n")
     flags = ["--model", settings["model"], "--engine-executable", settings["engine_executable"]]

@@ -20,6 +20,7 @@ def processes_of(llm):
     return processes
 
 
+@pytest.mark.slow
 async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, other_model):
     async with LLM(tiny_model) as llm:
         old_processes = processes_of(llm)
@@ -38,16 +39,18 @@ async def test_the_cpu_engine_swaps_weights_between_requests(tiny_model, other_m
         assert not any(map(is_alive, old_processes))
 
 
+@pytest.mark.slow
 async def test_weights_that_fail_to_load_give_way_to_the_old(stand_ins, tiny_model, other_model):
     async with LLM(tiny_model, **stand_ins.settings("vllm")) as llm:
         with pytest.raises(errors.UnexpectedEngineArg):
             await llm.reload(other_model, engine_args={"no_such": 1})
-        assert stand_ins.started_with()["model"] == str(tiny_model) == str(llm.settings.model)
+        assert stand_ins.started_with()["weights"] == str(tiny_model) == str(llm.settings.model)
         assert (await llm.generate("Hi", **GREEDY)).output_token_count == 8
         await llm.reload(other_model)
-        assert stand_ins.started_with()["model"] == str(other_model) == str(llm.settings.model)
+        assert stand_ins.started_with()["weights"] == str(other_model) == str(llm.settings.model)
 
 
+@pytest.mark.slow
 async def test_the_tokenizer_and_the_end_tokens_go_with_the_old_weights(
     stand_ins, tiny_model, tmp_path, caplog
 ):

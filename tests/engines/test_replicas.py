@@ -31,6 +31,7 @@ async def rest_of(stream):
     return "".join([chunk async for chunk in stream])
 
 
+@pytest.mark.slow
 async def test_streams_of_a_killed_replica_end_on_the_other_with_the_same_text(caplog):
     async with (
         LLM(SMOLLM2, replicas=2, max_restarts=0) as llm,
@@ -90,6 +91,7 @@ async def test_a_prompt_goes_where_its_start_is_cached_unless_that_is_much_busie
     await asyncio.gather(*map(rest_of, streams))
 
 
+@pytest.mark.slow
 async def test_a_listed_server_that_fails_is_left_out_until_it_answers_again(pair):
     llm, first, second = pair
     working = first.script
@@ -126,6 +128,7 @@ def test_each_replica_gets_gpus_of_its_own():
         gpu_shares(3, 2, list("4567"))
 
 
+@pytest.mark.slow
 async def test_a_reload_goes_one_at_a_time_and_no_request_waits(
     stand_ins, triton, tiny_model, tmp_path
 ):

@@ -123,6 +123,7 @@ def test_a_long_prompt_and_the_queue_behind_it_show_signs_of_work_at_every_step(
 
 
 @pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.slow
 def test_under_pressure_and_cancellation_every_reply_is_that_of_a_lone_run(worker, caching):
     rng = random.Random(10)
     alone = worker(enable_prefix_caching=False)
@@ -171,6 +172,7 @@ def test_prompts_that_extend_the_same_reply_do_not_overwrite_each_other(worker, 
             assert client.logprobs == pytest.approx(alone.logprobs(branch, 8), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_tree_of_chats_that_branch_and_repeat_at_random(worker):
     rng = random.Random(12)
     alone = worker(enable_prefix_caching=False)
@@ -203,6 +205,7 @@ def test_a_flood_of_short_prompts_does_not_starve_a_long_one(worker):
     assert long.ended
 
 
+@pytest.mark.slow
 def test_beside_a_stream_a_long_prompt_is_prefilled_a_block_a_step_unless_it_is_cached(worker):
     engine = worker()
     alone = worker(enable_prefix_caching=False)
@@ -261,6 +264,7 @@ def ended(engine, *arguments, **options):
 
 
 @pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.slow
 def test_a_sampled_reply_that_is_preempted_is_still_that_of_its_seed(worker, caching, capsys):
     asks = [{"sampling": SamplingParams(temperature=1.0), "seed": seed} for seed in range(4)]
     roomy = worker()
@@ -279,6 +283,7 @@ STATEFUL = [DIGITS, {"sampling": SamplingParams(presence_penalty=0.5)}]
 
 
 @pytest.mark.parametrize("options", STATEFUL)
+@pytest.mark.slow
 def test_replies_with_state_and_no_limit_run_together_and_survive_being_preempted(worker, options):
     room = 40 * 32 - 32 - 10
     expected = [ended(worker(), prompt_of(5 + n), room, **options).ids for n in range(3)]
@@ -328,6 +333,7 @@ def test_log_probs_without_the_memory_for_them_fail_alone_and_work_later(worker,
     assert len(stream.ids) == 500
 
 
+@pytest.mark.slow
 def test_replies_to_one_prompt_are_scored_without_prefilling_it_again(worker):
     engine = worker()
     prompt = prompt_of(1000)
@@ -340,6 +346,7 @@ def test_replies_to_one_prompt_are_scored_without_prefilling_it_again(worker):
 
 
 @pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.slow
 def test_prompt_lookup_saves_steps_and_changes_no_reply(worker, caching):
     rng = random.Random(14)
     plain = worker(enable_prefix_caching=False)

@@ -111,6 +111,7 @@ async def test_each_fault_has_the_engines_code_and_harms_nothing(engine, stand_i
 
 
 @pytest.mark.parametrize("engine", SERVERS)
+@pytest.mark.slow
 async def test_doctors_crash_check_kills_the_process_that_does_the_work(
     engine, stand_ins, tiny_model, triton
 ):
@@ -164,6 +165,7 @@ async def test_vllm_gathers_tokens_only_once_they_are_seen_to_come_fast(stand_in
             assert ("stream_interval" in stand_ins.last_request()) == is_gathered
 
 
+@pytest.mark.slow
 async def test_vllm_0_26_gets_plain_requests_on_its_token_route_with_every_option(
     stand_ins, triton, tiny_model, tmp_path
 ):
@@ -227,6 +229,7 @@ async def test_lmdeploys_other_repetition_penalty_is_refused(stand_ins, tmp_path
 
 
 @pytest.mark.parametrize("engine", ["vllm", "lmdeploy"])
+@pytest.mark.slow
 async def test_a_server_that_lives_on_without_its_model_is_restarted(engine, stand_ins, tiny_model):
     async with LLM(tiny_model, **stand_ins.settings(engine)) as llm:
         with pytest.raises(errors.EngineError):
@@ -265,6 +268,7 @@ async def test_an_old_trtllm_serve_never_ignores_a_seed(
                     await guest.generate("Hi", **{name: value})
 
 
+@pytest.mark.slow
 async def test_a_logit_bias_goes_only_to_a_server_that_applies_it(stand_ins, tiny_model, tmp_path):
     forcing = {"logit_bias": {len(SPECIALS) + ord("x"): 100}, "max_tokens": 2}
     pytorch = {"engine_args": {"backend": "pytorch"}}
@@ -308,6 +312,7 @@ def cog_vllm_tarball(folder, config):
     return folder / "model.tar"
 
 
+@pytest.mark.slow
 async def test_a_cog_vllm_tarball_loads_unchanged(stand_ins, tmp_path, caplog):
     args = {"dtype": "auto", "max_model_len": 64, "enforce_eager": True, "quantization": None}
     args |= {"disable_log_requests": True, "rope_theta": 7.0}
@@ -340,6 +345,7 @@ async def test_a_candidate_for_trtllm_serve_1_3_never_ignores_a_seed(triton, tin
 
 
 @pytest.mark.parametrize("engine", ["trtllm-serve", "lmdeploy"])
+@pytest.mark.slow
 async def test_false_is_refused_where_it_cannot_be_passed_on(engine, stand_ins, tiny_model):
     async with LLM(
         tiny_model, engine_args={"trust_remote_code": False}, **stand_ins.settings(engine)

@@ -67,6 +67,7 @@ async def test_a_missing_program_is_named():
     assert "cannot run /no/such/program" in await failure(Scripted("/no/such/program"))
 
 
+@pytest.mark.slow
 async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end():
     engine = Scripted("sh", "-c", "trap '' TERM; echo loading; setsid sleep 999 & sleep 999")
     message = await failure(engine, start_timeout=1)
@@ -74,6 +75,7 @@ async def test_a_child_that_hangs_meets_the_deadline_and_all_its_descendants_end
     assert "loading" in message
 
 
+@pytest.mark.slow
 async def test_a_brief_run_of_a_required_program_is_not_its_death():
     engine = Scripted("sh", "-c", "sleep 0.3 | cat; sleep 100")
     engine.required_processes = ["cat"]
@@ -94,6 +96,7 @@ async def test_a_lost_port_is_retried_three_times_at_most():
         ("echo memory; exit 1", False),
     ],
 )
+@pytest.mark.slow
 async def test_a_restart_is_tried_without_end_only_for_want_of_memory(
     stand_ins, tiny_model, monkeypatch, ending, is_tried_again
 ):
@@ -111,6 +114,7 @@ async def test_a_restart_is_tried_without_end_only_for_want_of_memory(
             await eventually(lambda: llm.healthy)
 
 
+@pytest.mark.slow
 async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
     llm, tiny_model, monkeypatch
 ):
@@ -123,6 +127,7 @@ async def test_real_triton_starts_after_losing_a_port_even_to_another_triton(
     assert not ports
 
 
+@pytest.mark.slow
 async def test_a_model_that_fails_to_load_says_why(tiny_model, tmp_path):
     model = await prepare_model(load_settings({"model": tiny_model}))
     export = shutil.copytree(model.folder, tmp_path / "export")
@@ -131,6 +136,7 @@ async def test_a_model_that_fails_to_load_says_why(tiny_model, tmp_path):
         await LLM(export).start()
 
 
+@pytest.mark.slow
 async def test_each_phase_logs_its_time(tiny_model, caplog):
     async with LLM(tiny_model):
         pass
@@ -144,6 +150,7 @@ async def test_each_phase_logs_its_time(tiny_model, caplog):
         assert any(message.startswith(f"{phase} in ") for message in caplog.messages)
 
 
+@pytest.mark.slow
 async def test_a_stub_that_is_killed_while_loading_is_reported():
     before = set(descendants(os.getpid(), STUB))
     starting = asyncio.create_task(LLM(SMOLLM2).start())

@@ -20,6 +20,7 @@ def test_every_state_can_be_stopped_and_reached():
     assert set().union(*TRANSITIONS.values()) == set(State) - {State.STARTING}
 
 
+@pytest.mark.slow
 async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scripted, triton):
     beats = [asyncio.Event() for _ in range(6)]
     prefill = [step for beat in beats for step in (beat, event({"output_ids": []}))]
@@ -48,6 +49,7 @@ async def test_a_long_prefill_and_a_canary_queued_behind_it_are_not_a_stall(scri
     assert scripted._pipeline.supervisor.process is process
 
 
+@pytest.mark.slow
 async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton):
     (replica,) = scripted._pipeline.supervisor.replicas
     working = triton.script
@@ -63,6 +65,7 @@ async def test_a_silent_server_times_out_and_health_follows_it(scripted, triton)
     await eventually(lambda: replica.state is State.READY and scripted.healthy)
 
 
+@pytest.mark.slow
 async def test_one_engine_runs_two_servers_and_a_stream_moves_between_them(
     stand_ins, triton, tiny_model
 ):

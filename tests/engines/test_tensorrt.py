@@ -27,6 +27,7 @@ def machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.19.0", "1.2.1"])
+@pytest.mark.slow
 async def test_cog_streams_from_the_generated_model_under_either_set_of_names(tmp_path, version):
     machine = GpuMachine(tmp_path / "machine", version)
     engine = write_engine(tmp_path / "engine", version)
@@ -88,6 +89,7 @@ async def test_engine_args_and_odd_paths_reach_the_backend_as_text(tmp_path, mac
     )
 
 
+@pytest.mark.slow
 async def test_a_cog_triton_deployment_works_unchanged(tmp_path, machine, monkeypatch, caplog):
     with tarfile.open("engine.tar", "w") as archive:
         archive.add(write_engine(tmp_path / "engine"), ".")
@@ -111,6 +113,7 @@ async def test_a_cog_triton_deployment_works_unchanged(tmp_path, machine, monkey
     assert caplog.text.count("preprocessing.tokenizer_type") == 1
 
 
+@pytest.mark.slow
 async def test_a_packed_engine_uses_the_chat_template(tmp_path, machine):
     engine = write_engine(tmp_path / "engine")
     (tmp_path / "tokenizer").mkdir()

@@ -177,6 +177,7 @@ async def test_closing_the_model_ends_its_streams_with_a_code(scripted, triton):
         await request
 
 
+@pytest.mark.slow
 async def test_a_wrong_engine_url_is_named(tiny_model):
     with pytest.raises(errors.EngineStartFailed, match="Nothing answers"):
         await LLM(tiny_model, engine_url=f"127.0.0.1:{free_port()}").start()

@@ -25,6 +25,7 @@ from .support import CHAT, HI, TEXT, error_of, samples
 from .support import serve as serve
 
 
+@pytest.mark.slow
 async def test_bad_input_is_refused_by_name_before_any_stream(http, triton):
     triton.requests.clear()
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
@@ -82,6 +83,7 @@ async def test_a_request_that_is_not_one_gets_the_same_shape(http):
     assert error_of(await http.get(CHAT))[:2] == (405, "E1011")
 
 
+@pytest.mark.slow
 async def test_the_key_guards_all_but_health(serve):
     async with serve(api_key="sécret") as http:
         assert (await http.get("/health")).status_code == 200

@@ -14,6 +14,7 @@ from tests.support.processes import run_cli
 FILES = {file.name: file.read_bytes() for file in STATIC.iterdir()}
 
 
+@pytest.mark.slow
 async def test_only_the_pages_own_files_need_no_key(serve):
     async with serve(api_key="k") as http:
         for name, content in FILES.items():

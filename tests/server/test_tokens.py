@@ -1,11 +1,14 @@
 """The tokenizer's routes."""
 
+import pytest
+
 from tests.support.tiny_tokenizer import CHAT_TEMPLATE
 from tests.text.test_tool_calls import TOOLS
 
 from .support import CHAT, HI, error_of
 
 
+@pytest.mark.slow
 async def test_text_becomes_the_ids_of_transformers_and_comes_back(http, tokenizers):
     pretrained = tokenizers["byte-fallback"].pretrained
     for text in ("", "Hello  there 🦜</s>", "the dog " * 20_000):

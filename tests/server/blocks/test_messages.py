@@ -195,6 +195,7 @@ async def test_only_an_eager_tool_streams_a_call_that_may_yet_break(http, speake
         assert shown(await stream.get_final_message()) == [json.loads(LONG)]
 
 
+@pytest.mark.slow
 async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
     def block(role="user", **fields):
         return {"messages": [{"role": role, "content": [fields]}]}

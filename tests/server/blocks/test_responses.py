@@ -280,6 +280,7 @@ async def test_references_cannot_multiply_past_the_size_of_a_body(http, speaker)
     assert "stored items" in response.text
 
 
+@pytest.mark.slow
 async def test_what_cannot_be_honoured_is_refused_by_name(http, triton):
     def part(**fields):
         return {"input": [{"role": "user", "content": [fields]}]}
