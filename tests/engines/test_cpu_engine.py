@@ -89,9 +89,13 @@ async def test_a_request_waiting_in_the_engine_can_be_cancelled():
     assert reply.output_token_count == 1
 
 
-async def test_engine_url_learns_the_limit_that_the_cache_sets(small, tiny_model, monkeypatch):
-    async with LLM(tiny_model, engine_url=reach_engine(small, monkeypatch)) as attached:
-        assert attached._pipeline.planner.engine.limits.context_length == CACHE
+@pytest.mark.slow
+async def test_the_cache_limits_the_context_even_of_a_server_that_started_early(tiny_model):
+    for _ in ("cold", "warm"):
+        async with LLM(
+            tiny_model, cache_dir="cache", engine_args={"kv_cache_tokens": CACHE}
+        ) as llm:
+            assert llm.info.context_length == CACHE
 
 
 async def test_the_model_takes_tensorrt_llms_tensors_from_any_client(small, monkeypatch):

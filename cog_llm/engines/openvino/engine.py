@@ -83,13 +83,9 @@ class OpenVinoEngine(TritonEngine):
         )
 
     def launch(self, folder: Path, port: int) -> Launch:
-        parameters: dict[str, object] = {
-            "cog_llm_engine": self.name,
-            "guided_decoding_backend": "xgrammar",
-        }
         if self._options:
-            parameters["cog_llm_context_length"] = self.capabilities.limits.context_length
             self._write_options(folder)
+        parameters = {"cog_llm_engine": self.name, "guided_decoding_backend": "xgrammar"}
         config = render_config(
             "openvino", {"max_batch_size": 64, "parameters": parameter_lines(parameters)}
         )

@@ -53,7 +53,6 @@ class TritonModel:
     inputs: frozenset[str]
     is_openvino: bool
     has_grammars: bool
-    context_length: int | None
 
     @classmethod
     def read(cls, metadata: dict[str, Any], config: dict[str, Any]) -> "TritonModel":
@@ -73,11 +72,10 @@ class TritonModel:
             inputs,
             is_openvino=values.get("cog_llm_engine") == "openvino",
             has_grammars=has_grammars,
-            context_length=int(values.get("cog_llm_context_length") or 0) or None,
         )
 
     def narrow(self, stated: Capabilities) -> Capabilities:
-        """Return the capabilities that this model's inputs and limits leave."""
+        """Return the capabilities that this model's inputs leave."""
         supports = dict(OPENVINO_SUPPORTS if self.is_openvino else TENSORRT_SUPPORTS)
         for option in supports.keys() & TENSORS:
             needed = {TENSORS[option]}
@@ -88,10 +86,7 @@ class TritonModel:
         if "logit_bias" in supports and not stated.limits.vocab_size:
             supports["logit_bias"] = Support(needs="the vocab_size in the model's config.json")
         met = frozenset([_XGRAMMAR.needs] if self.has_grammars else [])
-        limits = stated.limits.within(self.context_length)
-        return replace(
-            stated, limits=limits, supports=supports, met=met, writes_grammars=self.is_openvino
-        )
+        return replace(stated, supports=supports, met=met, writes_grammars=self.is_openvino)
 
     def body(
         self, request: EngineRequest, pad_id: int | None, vocab_size: int | None
