@@ -17,7 +17,7 @@ from ..sizing.survey import Survey
 from ..text.tokenizer import from_transformers
 from ..weights.cache import Cache, storage_errors
 from ..weights.convert.architecture import read_architecture
-from ..weights.convert.refusals import cannot_cap_attention, why_it_cannot_generate
+from ..weights.convert.refusals import cannot_cap_attention, check_generates_text
 from ..weights.convert.shards import INDEX, SINGLE, tensor_files
 from ..weights.external_references import check_holds_only_data
 from ..weights.from_settings import open_named, open_sources
@@ -89,15 +89,13 @@ def _survey(
     gated = list(filter(needs_token, hub_models)) if for_image else []
     if size is None:
         doubts.append("the memory that it needs, since its config has an unknown form.")
-    return Survey(doubts, kind, engine, model.has_vision(), size, gated)
+    return Survey(doubts, engine, model.has_vision(), size, gated)
 
 
 def _check_architecture(model: Model, settings: Settings) -> Iterator[str]:
     """Refuse what the engine is known not to run, and yield what cannot be told."""
     config = model.config()
-    reason = why_it_cannot_generate(config)
-    if reason:
-        raise UnsupportedModel(f"{model.name} {reason}. Name a model that generates text.")
+    check_generates_text(model.name, config)
     if model.engine == "openvino":
         if config.get("attn_logit_softcapping"):
             raise cannot_cap_attention(model.name)

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..weights.model import Kind
-
 if TYPE_CHECKING:  # which a start has no use for
     from .estimate import Estimate
 
@@ -15,8 +13,7 @@ class Survey:
     """What the small files tell of a model that passed its checks."""
 
     unchecked: list[str]  # sentences on what could not be told
-    kind: Kind | None = None  # None if the files could not be read
-    engine: str = ""
+    engine: str = ""  # empty if the files could not be read
     has_vision: bool = False
     estimate: "Estimate | None" = None
     gated: Sequence[str] = ()  # the models on the Hub for which a start needs a token

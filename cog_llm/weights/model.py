@@ -64,6 +64,11 @@ def have_same_small_files(first: Path, second: Path) -> bool:
     return equal == small_files(second) == names
 
 
+def describes_vision(config: Mapping[str, Any]) -> bool:
+    """Say whether a config.json is that of a model that takes images."""
+    return any("vision" in key or "visual" in key for key in config)
+
+
 def leads_outside(name: str) -> bool:
     """Say whether a name in one of a model's files is of a file outside its folder."""
     return name.startswith("/") or ".." in Path(name).parts
@@ -148,10 +153,7 @@ class Model:
         return read_predictor_config(self.folder)
 
     def has_vision(self) -> bool:
-        return any(
-            "vision" in key or "visual" in key
-            for key in read_model_json(self.folder / "config.json")
-        )
+        return describes_vision(read_model_json(self.folder / "config.json"))
 
     def end_ids(self) -> list[int]:
         """Return every token that the model's files say ends a reply."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from ...errors import UnsupportedModel
+from ..model import describes_vision
 
 _EXPORTER = "'optimum-intel[openvino]==2.2.*' 'torch==2.10.*'"
 _QUANTISERS = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
@@ -26,26 +27,26 @@ def unsupported(model: str, reason: str, first_way: str = "") -> UnsupportedMode
 
 def refuse_family(model: str, config: Mapping[str, Any], built_in: Iterable[str]) -> NoReturn:
     """Refuse an architecture that the converter lacks. Only a text model can be exported."""
-    reason = why_it_cannot_generate(config)
-    if reason:
-        raise UnsupportedModel(f"{model} {reason}. Name a model that generates text.")
+    check_generates_text(model, config)
     name = config.get("model_type")
     reason = f"its architecture is {name!r}, and only {', '.join(built_in)} are built in"
-    if any("vision" in key or "visual" in key for key in config):
+    if describes_vision(config):
         raise _refusal(model, reason, _GGUF, _GPU)
     raise unsupported(model, reason)
 
 
-def why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:
-    """Say what a model is for, if that is not to go on with a text."""
+def check_generates_text(model: str, config: Mapping[str, Any]) -> None:
+    """Refuse a model that is not made to go on with a text, on any engine."""
     names = config.get("architectures")
     is_plain = isinstance(names, list) and not config.get("auto_map")  # own code has own names
     name = str(names[0]) if is_plain and names else ""
     if config.get("is_encoder_decoder"):
-        return "is an encoder-decoder model"
-    if "bert" in str(config.get("gguf_architecture")) or _NO_GENERATION.fullmatch(name):
-        return f"is for embedding or classifying ({name or config['gguf_architecture']})"
-    return None
+        reason = "is an encoder-decoder model"
+    elif "bert" in str(config.get("gguf_architecture")) or _NO_GENERATION.fullmatch(name):
+        reason = f"is for embedding or classifying ({name or config['gguf_architecture']})"
+    else:
+        return
+    raise UnsupportedModel(f"{model} {reason}. Name a model that generates text.")
 
 
 def cannot_cap_attention(model: str) -> UnsupportedModel:
